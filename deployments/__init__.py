@@ -1,0 +1,1 @@
+"""Everything that touches Ray. Only `deployments.app:build_app` is public."""

@@ -1,0 +1,114 @@
+"""The Ray driver of `manta serve`: it deploys the application, reports, waits and removes it."""
+
+import json
+import logging
+import os
+import sys
+import threading
+import time
+from typing import Any
+
+import ray
+from ray import serve
+from ray.serve.handle import DeploymentHandle
+
+from deployments.app import application
+from deployments.cli.output import Output
+from deployments.ray_internals import forward_logs_of_every_job
+from deployments.report import Progress, addresses
+from serve_app import log
+from serve_app.errors import LoadError
+from serve_app.log import logger
+from serve_app.settings import Settings
+
+_WATCH_PERIOD_S = 5
+
+
+def main() -> None:
+    given, ray_address = json.loads(sys.stdin.readline())
+    settings = Settings.model_validate(given)
+    # Servers that share a cluster differ at least in their ports.
+    port = settings.http_port if settings.allow_http else settings.grpc_port
+    name = "manta" if port == 8000 else f"manta-{port}"
+    verbose = settings.log_verbose > 0
+    sys.stdout, sys.stderr = (Output(stream, name, verbose) for stream in (sys.stdout, sys.stderr))
+    log.configure(settings)
+    stop = threading.Event()
+    threading.Thread(target=lambda: (os.read(0, 1), stop.set()), daemon=True).start()
+    try:
+        _connect(ray_address, verbose)
+        _serve(name, settings, stop)
+    except LoadError as error:
+        sys.exit(f"manta: {error}")
+    finally:
+        ray.shutdown()
+
+
+def _connect(ray_address: str | None, verbose: bool) -> None:
+    logger.info("Connecting to Ray at %s" % ray_address if ray_address else "Starting Ray")  # noqa: UP031
+    level = logging.INFO if verbose else logging.CRITICAL
+    logging.getLogger("ray.serve").setLevel(level)
+    forward_logs_of_every_job()
+    try:
+        ray.init(ray_address or "local", include_dashboard=False, logging_level=level)
+    except Exception as error:
+        what = f"connect to Ray at {ray_address}" if ray_address else "start Ray"
+        raise LoadError(f"cannot {what}: {error}") from None
+    serve.start(proxy_location="Disabled")
+
+
+def _serve(name: str, settings: Settings, stop: threading.Event) -> None:
+    if name in serve.status().applications:
+        raise LoadError(f"this cluster already runs the application {name!r}, on the same port")
+    target = serve.RunTarget(application(settings, quiet=True), name, route_prefix=None)
+    serve.run_many([target], wait_for_applications_running=False)
+    try:
+        _report_start_up(name, serve.get_deployment_handle("manager", name), stop)
+        while not stop.is_set() and not _is_running(name):
+            time.sleep(0.05)
+        if not stop.is_set():
+            logger.info("%s", addresses(settings))
+        while not stop.wait(_WATCH_PERIOD_S):
+            if name not in serve.status().applications:
+                raise LoadError(f"the application {name!r} was deleted from the cluster")
+        logger.info("Stopping when the requests in flight are done; Ctrl-C again to stop now")
+    finally:
+        _remove(name)
+
+
+def _report_start_up(name: str, manager: DeploymentHandle[Any], stop: threading.Event) -> None:
+    seen, answer = 0, manager.progress.remote(0)
+    while not stop.is_set():
+        try:
+            progress: Progress = answer.result(timeout_s=1)
+        except TimeoutError:
+            _is_running(name)
+            continue
+        for level, text in progress.lines:
+            logger.log(level, "%s", text)
+        if progress.fatal:
+            raise LoadError(progress.fatal)
+        if progress.finished:
+            return
+        seen += len(progress.lines)
+        answer = manager.progress.remote(seen)
+
+
+def _is_running(name: str) -> bool:
+    """Raises if it never will be."""
+    status = serve.status().applications[name]
+    if status.status == "DEPLOY_FAILED":
+        said = "\n".join(deployment.message for deployment in status.deployments.values())
+        last_line = (said.strip() or status.message).splitlines()[-1]
+        raise LoadError(last_line.partition("LoadError: ")[2] or last_line)
+    return bool(status.status == "RUNNING")
+
+
+def _remove(name: str) -> None:
+    """The ingress drains, and then the manager removes the models."""
+    while True:
+        try:
+            serve.delete(name)
+            return
+        except TimeoutError:  # Serve waits for a minute; exit_timeout_secs may allow more.
+            continue

@@ -1,0 +1,95 @@
+"""The flags of `manta serve`: one for each setting, and all the others of `tritonserver`."""
+
+import argparse
+import typing
+from typing import Any
+
+from pydantic import ValidationError
+
+from serve_app.errors import LoadError
+from serve_app.repository.serve_options import parse_options
+from serve_app.settings import Settings
+from serve_app.strict import problems
+
+_IGNORED = """
+    allow-client-shm allow-cpu-metrics allow-gpu-metrics allow-metrics allow-sagemaker
+    allow-vertex-ai backend-directory buffer-manager-thread-count cache-config cache-directory
+    cuda-memory-pool-byte-size cuda-virtual-address-size enable-peer-access
+    grpc-header-forward-pattern grpc-infer-allocation-pool-size grpc-infer-thread-count
+    grpc-max-response-pool-size grpc-root-cert grpc-server-cert grpc-server-key host-policy
+    http-header-forward-pattern http-thread-count log-file log-format metrics-address
+    metrics-config metrics-interval-ms metrics-port min-supported-compute-capability
+    model-config-name model-load-gpu-limit model-load-retry-count model-load-thread-count
+    model-namespacing pinned-memory-pool-byte-size rate-limit rate-limit-resource
+    repoagent-directory repository-poll-secs response-cache-byte-size sagemaker-address
+    sagemaker-port sagemaker-safe-port-range sagemaker-thread-count trace-config trace-count
+    trace-file trace-level trace-log-frequency trace-rate vertex-ai-default-model vertex-ai-port
+    vertex-ai-thread-count
+""".split()  # noqa: SIM905
+
+# What each would protect. A server that ignored one would be more open than its operator thinks.
+_REFUSED = {
+    "grpc-use-ssl": "encrypt gRPC",
+    "grpc-use-ssl-mutual": "encrypt gRPC or check clients' certificates",
+    "grpc-restricted-protocol": "restrict access",
+    "http-restricted-api": "restrict access",
+}
+_OFF = ("false", "off", "0")
+_REPEATABLE = ("model_repository", "load_model", "backend_config")
+
+
+def _flag(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    for name, field in Settings.model_fields.items():
+        options: dict[str, Any] = {"help": field.description, "metavar": _placeholder(name)}
+        if name == "disable_auto_complete_config":
+            options = {"help": field.description, "action": "store_true"}
+        elif name in _REPEATABLE:
+            options["action"] = "append"
+        elif field.default is not None and name != "model_defaults":
+            options["help"] += f" (default: {str(field.default).lower()})"
+        parser.add_argument(_flag(name), default=None, **options)
+    parser.add_argument(
+        "--ray-address",
+        metavar="ADDRESS",
+        help="A running Ray cluster to deploy to, or auto. By default Manta starts one here.",
+    )
+    hidden = argparse.SUPPRESS
+    parser.add_argument("--model-store", dest="model_repository", action="append", help=hidden)
+    parser.add_argument("--strict-model-config", dest="disable_auto_complete_config", help=hidden)
+    for name in (*_IGNORED, *_REFUSED):
+        parser.add_argument(f"--{name}", dest=name, action="append", help=hidden)
+
+
+def _placeholder(name: str) -> str:
+    special = {"model_repository": "DIR", "backend_config": "SETTING", "model_defaults": "YAML"}
+    kind = Settings.model_fields[name].annotation
+    if typing.get_origin(kind) is typing.Literal:
+        return "|".join(typing.get_args(kind))
+    if kind in (bool, bool | None):
+        return "BOOL"
+    return special.get(name, "TEXT" if kind in (str, list[str]) else "N")
+
+
+def read_flags(given: argparse.Namespace) -> tuple[Settings, list[str]]:
+    """The settings, and warnings. Raises LoadError with one message for whatever is wrong."""
+    values = {name: value for name, value in vars(given).items() if value is not None}
+    for name, protection in _REFUSED.items():
+        if any(value.lower() not in _OFF for value in values.get(name, [])):
+            raise LoadError(
+                f"--{name} is refused, because Manta would not {protection}; "
+                "put a proxy in front that does, and drop the flag"
+            )
+    warnings = [f"--{name} has no effect in Manta" for name in _IGNORED if name in values]
+    chosen = {name: value for name, value in values.items() if name in Settings.model_fields}
+    if "model_defaults" in chosen:
+        chosen["model_defaults"] = parse_options(chosen["model_defaults"], "--model-defaults")
+    try:
+        return Settings.model_validate(chosen), warnings
+    except ValidationError as error:
+        found = ((name.partition(".")[0], cause) for name, cause in problems(error))
+        message = "; ".join(f"{_flag(name)}: {cause}" if name else cause for name, cause in found)
+        raise LoadError(message.replace(": Field required", " is required")) from None

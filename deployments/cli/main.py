@@ -1,0 +1,65 @@
+"""The entry point. It checks all that it can before Ray starts, and imports no Ray itself."""
+
+import argparse
+import sys
+from typing import NoReturn
+
+from deployments.cli import flags
+from deployments.cli.supervisor import supervise
+from deployments.report import Row, failure_summary, table
+from serve_app import __version__, log
+from serve_app.errors import LoadError, quote
+from serve_app.frontends import ports
+from serve_app.log import logger
+from serve_app.repository.scan import scan
+from serve_app.settings import Settings
+from serve_app.strict import suggest
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"manta: {message}\n")
+
+
+def parse(arguments: list[str]) -> argparse.Namespace:
+    parser = _Parser(prog="manta", description="An inference server on Ray Serve.")
+    parser.add_argument("--version", action="version", version=f"manta {__version__}")
+    serve = parser.add_subparsers(dest="command", required=True).add_parser(
+        "serve",
+        help="serve Triton model repositories",
+        usage="manta serve --model-repository DIR [flags]",
+        epilog="The other flags of tritonserver are accepted with a warning, "
+        "or refused where ignoring them would weaken security.",
+    )
+    flags.add_flags(serve)
+    given, unknown = parser.parse_known_args(arguments)
+    if unknown:
+        word = unknown[0].partition("=")[0]
+        known = ("--" + name.replace("_", "-") for name in vars(given))
+        kind = "flag" if word.startswith("-") else "argument"
+        parser.error(f"unknown {kind} {quote(word)}{suggest(word, known)}")
+    return given
+
+
+def _check_locally(settings: Settings) -> None:
+    found = scan(settings)
+    for endpoint in ports.endpoints(settings):
+        ports.check_free(endpoint)
+    rows = [Row(name, None, str(it)) for name, it in found.items() if isinstance(it, LoadError)]
+    if rows and settings.exit_on_error:
+        logger.error("Models:\n%s", table(rows))
+        raise LoadError(failure_summary(rows))
+
+
+def main() -> None:
+    given = parse(sys.argv[1:])
+    try:
+        settings, warnings = flags.read_flags(given)
+        log.configure(settings)
+        for warning in warnings:
+            logger.warning("%s", warning)
+        if given.ray_address is None:  # Otherwise the folders and ports are another machine's.
+            _check_locally(settings)
+    except LoadError as error:
+        sys.exit(f"manta: {error}")
+    sys.exit(supervise(settings, given.ray_address))

@@ -1,0 +1,55 @@
+"""The ingress deployment: it opens the v2 ports itself, in place of Serve's proxy."""
+
+import asyncio
+import gc
+from typing import Any
+
+import ray
+from ray import serve
+from ray.serve.handle import DeploymentHandle
+
+from deployments.report import addresses
+from deployments.routes import Follower
+from deployments.runtime_folder import runtime_folder
+from serve_app import log
+from serve_app.data_plane import DataPlane
+from serve_app.errors import LoadError
+from serve_app.frontends import ports
+from serve_app.frontends.grpc_server import GrpcServer
+from serve_app.frontends.http_server import HttpServer
+from serve_app.log import logger
+from serve_app.settings import Settings
+
+
+class Ingress:
+    async def __init__(  # type: ignore[misc]
+        self, settings: Settings, manager: DeploymentHandle[Any], quiet: bool
+    ) -> None:
+        log.configure(settings)
+        self._plane = DataPlane(settings)
+        self._follower = Follower(self._plane, manager)
+        self._servers: list[HttpServer | GrpcServer] = []
+        # As in Triton, the ports open when the models have loaded.
+        await self._follower.start()
+        owner = f"{ray.get_runtime_context().get_node_id()} {serve.get_replica_context().app_name}"
+        try:
+            folder = runtime_folder()
+            self._claims = [ports.claim(each, owner, folder) for each in ports.endpoints(settings)]
+        except LoadError as error:
+            if not quiet:
+                logger.error("%s", error)
+            raise
+        kinds = ((HttpServer, settings.allow_http), (GrpcServer, settings.allow_grpc))
+        for server in [kind(self._plane) for kind, allowed in kinds if allowed]:
+            await server.start()
+            self._servers.append(server)
+        gc.freeze()  # What exists by now stays, so collections need not walk it again.
+        if not quiet:
+            logger.info("%s", addresses(settings))
+
+    async def __del__(self) -> None:
+        servers, self._servers = self._servers, []
+        self._plane.stopping = True
+        grace_s = self._plane.settings.exit_timeout_secs
+        await asyncio.gather(*(server.stop(grace_s) for server in servers))
+        self._follower.stop()

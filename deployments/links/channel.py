@@ -1,0 +1,174 @@
+"""An ordered, two-way line of messages between two Serve replicas.
+
+A frame goes by actor call, which works across nodes and keeps references to the object store
+alive. Where the two also share a Unix socket, a frame without such references takes that instead.
+Frames are numbered, so their order holds whichever way each went.
+"""
+
+import asyncio
+from collections.abc import Awaitable
+from typing import Any, Protocol
+
+import numpy as np
+import ray
+from ray.actor import ActorHandle
+
+from deployments.links.frame_socket import FrameSocket
+from deployments.links.wire import Frame, Goodbye, Message, decode_frame
+from deployments.ray_internals import call_in
+from serve_app.log import logger
+from serve_app.tasks import spawn
+from serve_app.tensors import Array, Buffer, Reference
+
+_PING_PERIOD_S = 1
+_MAX_UNSENT_MESSAGES = 50_000
+_MAX_UNSENT_BYTES = 2**30
+
+open_channels: dict[str, "Channel"] = {}
+"""This process's ends, by id. An actor call has no other way to find one."""
+
+
+class Party(Protocol):
+    """What uses one end of a channel."""
+
+    @property
+    def watchful(self) -> bool:
+        """Whether it needs to hear of the other end's death now, and not only when it sends."""
+
+    def message_received(self, message: Message, references: list[Reference]) -> None: ...
+
+    def channel_closed(self) -> None: ...
+
+
+class Channel:
+    def __init__(self, id: str, peer: ActorHandle[Any], loop: asyncio.AbstractEventLoop) -> None:
+        """This touches no loop, so any thread may call it. `start` comes next, on the loop."""
+        self.id = id
+        self.loop = loop
+        self.closed = False
+        self._peer = peer
+        self._party: Party
+        self._socket: FrameSocket | None = None
+        self._unsent = Frame()
+        self._flush_pending = self._calling = self._said_goodbye = False
+        self._sent = self._received = 0
+        self._early: dict[int, tuple[list[Message], list[Reference]]] = {}
+        open_channels[id] = self
+
+    def start(self, party: Party, opening: Awaitable[None] | None = None) -> None:
+        """Nothing is sent until `opening` is done."""
+        self._party = party
+        if opening is not None:
+            self._occupy(opening)
+        self.loop.call_later(_PING_PERIOD_S, self._ping)
+
+    def use_socket(self, socket: FrameSocket) -> None:
+        self._socket = socket
+        if self.closed:
+            socket.close()
+
+    # Sending.
+
+    @property
+    def congested(self) -> bool:
+        unsent = self._unsent
+        return len(unsent.messages) >= _MAX_UNSENT_MESSAGES or unsent.nbytes >= _MAX_UNSENT_BYTES
+
+    def next_frame(self) -> Frame:
+        """The frame to add to. It leaves after this turn of the loop, with all that came in it."""
+        if not self._flush_pending:
+            self._flush_pending = True
+            self.loop.call_soon(self._flush)
+        return self._unsent
+
+    def send(self, message: Message) -> None:
+        self.next_frame().messages.append(message)
+
+    def _flush(self) -> None:
+        self._flush_pending = False
+        frame, socket = self._unsent, self._socket
+        if self.closed or self._calling or not frame.messages or (socket and not socket.writable):
+            return
+        self._unsent = Frame()
+        data = frame.encode(self._sent)
+        self._sent += 1
+        if socket is not None and not frame.large:
+            socket.write(data)
+        else:
+            self._occupy(self._send_by_call(data, frame.large))
+
+    async def _send_by_call(self, data: bytes | None, large: list[Array | Reference]) -> None:
+        references = await asyncio.to_thread(_store, large) if large else []
+        if not await call_in(self._peer, _deliver, self.id, data, references):
+            self._close()
+
+    def _occupy(self, work: Awaitable[None]) -> None:
+        """One call at a time, so that the messages which wait meanwhile share the next."""
+        self._calling = True
+        spawn(self._flush_after(work))
+
+    async def _flush_after(self, work: Awaitable[None]) -> None:
+        try:
+            await work
+        except Exception as error:
+            log = logger.debug if isinstance(error, ray.exceptions.RayActorError) else logger.error
+            log("a link broke: %s", error)
+            self._close()
+        self._calling = False
+        self._flush()
+
+    def _ping(self) -> None:
+        if self.closed:
+            return
+        watchful = self._said_goodbye or self._party.watchful
+        if watchful and self._socket is None and not self._calling:
+            self._occupy(self._send_by_call(None, []))
+        self.loop.call_later(_PING_PERIOD_S, self._ping)
+
+    # Receiving.
+
+    def frame_received(self, frame: Buffer, references: list[Reference] | None = None) -> None:
+        number, messages = decode_frame(frame)
+        self._early[number] = (messages, references or [])
+        while self._received in self._early:
+            messages, references = self._early.pop(self._received)
+            self._received += 1
+            for message in messages:
+                if isinstance(message, Goodbye):
+                    self._close()
+                if not self.closed:
+                    self._party.message_received(message, references)
+
+    def socket_writable(self) -> None:
+        self._flush()
+
+    def socket_closed(self) -> None:
+        self._close()
+
+    # Closing.
+
+    def close(self) -> None:
+        """Have the other end close, after all that was sent before. This end then follows."""
+        self.send(Goodbye())
+        self._said_goodbye = True
+
+    def _close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            del open_channels[self.id]
+            self._unsent, self._early = Frame(), {}
+            if self._socket is not None:
+                self._socket.close()
+            self._party.channel_closed()
+
+
+def _store(large: list[Array | Reference]) -> list[Reference]:
+    return [ray.put(item) if isinstance(item, np.ndarray) else item for item in large]
+
+
+def _deliver(_: object, id: str, frame: bytes | None, references: list[Reference]) -> bool:
+    """The receiving end of an actor call. Gives whether the channel is still open."""
+    channel = open_channels.get(id)
+    if channel is not None and frame is not None:
+        channel.loop.call_soon_threadsafe(channel.frame_received, frame, references)
+    return channel is not None

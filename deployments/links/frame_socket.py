@@ -1,0 +1,89 @@
+"""Length-prefixed frames on a Unix socket."""
+
+import asyncio
+import socket
+import struct
+from collections.abc import Callable
+from typing import Protocol, cast
+
+_LENGTH = struct.Struct("<Q")
+_READ_BYTES = 64 * 1024
+_KEEP_BYTES = 4 * 2**20  # A read buffer that has grown to this size is kept for the next frame.
+
+
+class FrameReader(Protocol):
+    def frame_received(self, frame: memoryview) -> None:
+        """The frame's memory is reused once this returns."""
+
+    def socket_writable(self) -> None: ...
+
+    def socket_closed(self) -> None: ...
+
+
+class FrameSocket(asyncio.BufferedProtocol):
+    """The first frame names a channel, and `identify` gives the reader for the rest."""
+
+    def __init__(
+        self,
+        reader: FrameReader | None = None,
+        identify: Callable[[str, "FrameSocket"], FrameReader | None] | None = None,
+    ) -> None:
+        self._reader = reader
+        self._identify = identify
+        self._buffer = memoryview(bytearray(_READ_BYTES))
+        self._filled = 0
+        self._transport: asyncio.Transport
+        self.writable = True
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        # With the default size, a tensor of 600 KB takes three turns of both processes.
+        raw = transport.get_extra_info("socket")
+        raw.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _KEEP_BYTES)
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._buffer[self._filled :]
+
+    def buffer_updated(self, nbytes: int) -> None:
+        buffer, start, filled = self._buffer, 0, self._filled + nbytes
+        needed = _READ_BYTES
+        while filled - start >= _LENGTH.size:
+            size = _LENGTH.size + _LENGTH.unpack_from(buffer, start)[0]
+            if start + size > filled:
+                needed = max(size, _READ_BYTES)
+                break
+            self._received(buffer[start + _LENGTH.size : start + size])
+            start += size
+        if needed > len(buffer) or len(buffer) > max(needed, _KEEP_BYTES):
+            self._buffer = memoryview(bytearray(needed))
+        self._filled = filled - start
+        if self._filled and (start or self._buffer is not buffer):
+            self._buffer[: self._filled] = buffer[start:filled]
+
+    def _received(self, frame: memoryview) -> None:
+        if self._reader is not None:
+            self._reader.frame_received(frame)
+        elif self._identify is not None:
+            self._reader, self._identify = self._identify(str(frame, "ascii"), self), None
+            if self._reader is None:
+                self.close()
+
+    def write(self, frame: bytes) -> None:
+        if not self._transport.is_closing():
+            self._transport.writelines((_LENGTH.pack(len(frame)), frame))
+
+    def close(self) -> None:
+        self._transport.close()
+
+    def pause_writing(self) -> None:
+        self.writable = False
+
+    def resume_writing(self) -> None:
+        self.writable = True
+        if self._reader is not None:
+            self._reader.socket_writable()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        reader, self._reader = self._reader, None
+        if reader is not None:
+            reader.socket_closed()

@@ -1,0 +1,105 @@
+"""Opening channels: one process listens, and others dial its address."""
+
+import asyncio
+import os
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import psutil
+import ray
+from ray.actor import ActorHandle
+
+from deployments.links.channel import Channel, Party, open_channels
+from deployments.links.frame_socket import FrameSocket
+from deployments.ray_internals import call_in, this_actor
+from deployments.runtime_folder import runtime_folder
+from serve_app.errors import LoadError
+from serve_app.log import logger
+
+
+@dataclass(frozen=True)
+class Address:
+    actor: ActorHandle[Any]
+    node: str
+    socket: str | None
+
+    @property
+    def is_local(self) -> bool:
+        return self.node == str(ray.get_runtime_context().get_node_id())
+
+
+class Listener:
+    """A process has at most one. `accept` is given each new channel, and the dialler's greeting."""
+
+    current: ClassVar["Listener"]
+
+    def __init__(self, accept: Callable[[Channel, Any], Party]) -> None:
+        self._accept = accept
+        self._loop = asyncio.get_running_loop()
+        self._socket: Path | None = None
+        Listener.current = self
+
+    async def listen(self, local_link: bool) -> Address:
+        if local_link:
+            try:
+                self._socket = await self._open_socket()
+            except (OSError, LoadError) as error:
+                logger.warning("the local link is off, for want of a socket: %s", error)
+        node = ray.get_runtime_context().get_node_id()
+        return Address(this_actor(), node, self._socket and str(self._socket))
+
+    async def _open_socket(self) -> Path:
+        folder = runtime_folder()
+        for stale in folder.glob("*-*.socket"):  # Left by processes that were killed.
+            if not psutil.pid_exists(int(stale.name.partition("-")[0])):
+                stale.unlink(missing_ok=True)
+        path = folder / f"{os.getpid()}-{uuid.uuid4().hex[:8]}.socket"
+        self._server = await self._loop.create_unix_server(
+            lambda: FrameSocket(identify=_attach), str(path)
+        )
+        return path
+
+    def close(self) -> None:
+        if self._socket is not None:
+            self._server.close()
+            self._socket.unlink(missing_ok=True)
+
+    def dialled(self, id: str, caller: ActorHandle[Any], greeting: Any) -> None:
+        channel = Channel(id, caller, self._loop)
+        self._loop.call_soon_threadsafe(lambda: channel.start(self._accept(channel, greeting)))
+
+
+def _dialled(_: object, id: str, caller: ActorHandle[Any], greeting: Any) -> None:
+    Listener.current.dialled(id, caller, greeting)
+
+
+def _attach(id: str, socket: FrameSocket) -> Channel | None:
+    channel = open_channels.get(id)
+    if channel is not None:
+        channel.use_socket(socket)
+    return channel
+
+
+def dial(address: Address, party: Party, greeting: Any = None) -> Channel:
+    """A channel that takes messages at once, and sends them when it has opened."""
+    loop = asyncio.get_running_loop()
+    channel = Channel(uuid.uuid4().hex, address.actor, loop)
+
+    async def opening() -> None:
+        await call_in(address.actor, _dialled, channel.id, this_actor(), greeting)
+        if address.socket and address.is_local:
+            try:
+                _, socket = await loop.create_unix_connection(
+                    lambda: FrameSocket(channel), address.socket
+                )
+            except OSError as error:  # As when a replica has a container of its own.
+                logger.debug("a replica's socket is out of reach: %s", error)
+            else:
+                socket.write(channel.id.encode())
+                channel.use_socket(socket)
+
+    channel.start(party, opening())
+    return channel

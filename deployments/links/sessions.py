@@ -1,0 +1,64 @@
+"""A replica's end of its channels: it submits what callers send, and sends back the responses."""
+
+import asyncio
+from functools import partial
+
+from deployments.links.channel import Channel
+from deployments.links.wire import Cancel, Draining, Message, Submit, read_request
+from serve_app.messages import Request, Response, Servable
+from serve_app.tensors import Reference
+
+
+class Sessions:
+    """Every caller of one replica."""
+
+    def __init__(self, servable: Servable) -> None:
+        self.servable = servable
+        self.open: set[_Session] = set()
+        self.draining = False
+
+    def accept(self, channel: Channel, greeting: object) -> "_Session":
+        session = _Session(self, channel)
+        self.open.add(session)
+        if self.draining:
+            channel.send(Draining())
+        return session
+
+    async def drain(self) -> None:
+        """Serve until every caller has hung up. Only it knows that it has nothing on the way."""
+        self.draining = True
+        for session in self.open:
+            session.channel.send(Draining())
+        while self.open:
+            await asyncio.sleep(0.02)
+
+
+class _Session:
+    def __init__(self, sessions: Sessions, channel: Channel) -> None:
+        self.channel = channel
+        self._sessions = sessions
+        self._requests: dict[int, Request] = {}
+
+    @property
+    def watchful(self) -> bool:
+        return bool(self._requests) or self._sessions.draining
+
+    def message_received(self, message: Message, references: list[Reference]) -> None:
+        if isinstance(message, Submit):
+            request = self._requests[message.call] = read_request(message, references)
+            self._sessions.servable.submit(request, partial(self._reply, message.call))
+        elif isinstance(message, Cancel) and message.call in self._requests:
+            self._requests[message.call].cancel()
+
+    def _reply(self, call: int, response: Response) -> None:
+        del self._requests[call]
+        if not self.channel.closed:
+            self.channel.next_frame().add_response(call, response)
+        elif not self._requests:
+            self._sessions.open.discard(self)
+
+    def channel_closed(self) -> None:
+        for request in list(self._requests.values()):
+            request.cancel()
+        if not self._requests:
+            self._sessions.open.discard(self)

@@ -1,0 +1,151 @@
+"""The messages that pass between a caller and a replica, and their encoding."""
+
+from typing import Any, TypeAlias
+
+import msgspec
+import numpy as np
+
+from serve_app.errors import Code, RequestError
+from serve_app.messages import Parameters, Request, Response
+from serve_app.tensors import (
+    DATATYPES,
+    DTYPES,
+    Array,
+    Reference,
+    Stored,
+    Tensor,
+    from_buffer,
+    to_buffer,
+)
+
+LARGE_TENSOR_BYTES = 2**20
+"""From this size on, a tensor goes through the object store."""
+
+# Name, datatype, shape and data. In place of its data, a large tensor has its size and its index
+# among the frame's references. The data is decoded as a bytearray so that models can write to it.
+_Packed: TypeAlias = tuple[str, str, tuple[int, ...], bytearray | tuple[int, int]]
+
+
+class _Message(msgspec.Struct, array_like=True, gc=False):
+    pass
+
+
+class Submit(_Message, tag=0):
+    call: int
+    inputs: list[_Packed]
+    outputs: tuple[str, ...]
+    id: str
+    parameters: Parameters
+    input_parameters: dict[str, Parameters] | None
+    correlation_id: int | str
+    flags: int
+    priority: int
+    timeout_us: int
+
+
+class Cancel(_Message, tag=1):
+    call: int
+
+
+class Reply(_Message, tag=2):
+    call: int
+    outputs: list[_Packed]
+    error: tuple[Code, str] | None
+    parameters: Parameters | None
+
+
+class Draining(_Message, tag=3):
+    """The replica is stopping: send it no more, and close the channel after the last reply."""
+
+
+class Goodbye(_Message, tag=4):
+    """The last message on a channel."""
+
+
+Message: TypeAlias = Submit | Cancel | Reply | Draining | Goodbye
+
+_encode = msgspec.msgpack.Encoder().encode
+decode_frame = msgspec.msgpack.Decoder(tuple[int, list[Message]]).decode
+
+
+class Frame:
+    """The messages that wait to be sent together."""
+
+    __slots__ = ("large", "messages", "nbytes")
+
+    def __init__(self) -> None:
+        self.messages: list[Message] = []
+        self.large: list[Array | Reference] = []
+        """What travels by reference: bytes that are yet to be stored, or that already are."""
+        self.nbytes = 0
+
+    def encode(self, number: int) -> bytes:
+        return _encode((number, self.messages))
+
+    def add_request(self, call: int, request: Request) -> None:
+        self.messages.append(
+            Submit(
+                call,
+                self._pack(request.inputs),
+                request.outputs,
+                request.id,
+                request.parameters,
+                request.input_parameters,
+                request.correlation_id,
+                request.flags,
+                request.priority,
+                request.timeout_us,
+            )
+        )
+
+    def add_response(self, call: int, response: Response) -> None:
+        error = None
+        if response.error is not None:
+            # One lone surrogate in a model's message would make the whole frame unencodable.
+            text = str(response.error).encode(errors="backslashreplace").decode()
+            error = (response.error.code, text)
+        self.messages.append(Reply(call, self._pack(response.outputs), error, response.parameters))
+
+    def _pack(self, tensors: dict[str, Tensor]) -> list[_Packed]:
+        packed = []
+        for name, tensor in tensors.items():
+            data: Any
+            if isinstance(tensor, Stored):
+                data = (tensor.nbytes, len(self.large))
+                self.large.append(tensor.reference)
+            else:
+                data = to_buffer(tensor)
+                self.nbytes += len(data)
+                if len(data) >= LARGE_TENSOR_BYTES:
+                    self.large.append(np.frombuffer(data, np.uint8))
+                    data = (len(data), len(self.large) - 1)
+            packed.append((name, DATATYPES[tensor.dtype], tensor.shape, data))
+        return packed
+
+
+def read_request(message: Submit, references: list[Reference]) -> Request:
+    return Request(
+        _unpack(message.inputs, references),
+        message.outputs,
+        message.id,
+        message.parameters,
+        message.input_parameters,
+        message.correlation_id,
+        message.flags,
+        message.priority,
+        message.timeout_us,
+    )
+
+
+def read_response(message: Reply, references: list[Reference]) -> Response:
+    error = message.error and RequestError(message.error[1], message.error[0])
+    return Response(_unpack(message.outputs, references), error, message.parameters)
+
+
+def _unpack(packed: list[_Packed], references: list[Reference]) -> dict[str, Tensor]:
+    return {
+        name: Stored(DTYPES[datatype], shape, data[0], references[data[1]])
+        if isinstance(data, tuple)
+        else from_buffer(name, DTYPES[datatype], shape, data)
+        for name, datatype, shape, data in packed
+    }

@@ -1,0 +1,40 @@
+"""All that Manta takes from Ray beyond its stable API. A test fails when Ray changes any of it."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import ray
+from ray._private import worker
+from ray.actor import ActorHandle
+
+# How a driver marks each line that it forwards from another process.
+_FORWARDED = re.compile(
+    r"(?:\x1b\[\d+m)*\((?P<source>[^()]*?)(?: pid=\d+)?(?:, ip=[^()]*)?\)(?:\x1b\[0m)? "
+)
+
+
+def this_actor() -> ActorHandle[Any]:
+    """The Serve replica that is running this code, as a plain actor."""
+    actor: ActorHandle[Any] = ray.get_runtime_context().current_actor
+    return actor
+
+
+def call_in(actor: ActorHandle[Any], function: Callable[..., Any], *args: Any) -> Any:
+    """Run `function(actor_instance, *args)` on the actor's main loop. Gives an awaitable."""
+    return actor.__ray_call__.remote(function, *args)
+
+
+def forward_logs_of_every_job() -> None:
+    """Replicas belong to the job that started Serve, which on a shared cluster is another one."""
+    worker.global_worker._filter_logs_by_job = False
+
+
+def split_forwarded(line: str) -> tuple[str, str, str] | None:
+    """A forwarded line's application, deployment and text. Ray's own processes have neither."""
+    found = _FORWARDED.match(line)
+    if found is None:
+        return None
+    kind, *names = found["source"].split(":")
+    app, deployment = names if kind == "ServeReplica" and len(names) == 2 else ("", "")
+    return app, deployment, line[found.end() :]

@@ -1,0 +1,89 @@
+"""The backends, and what can be known of each without importing its runtime."""
+
+import importlib
+from dataclasses import dataclass
+
+from serve_app.backends.base import Backend
+from serve_app.errors import LoadError
+
+
+@dataclass(frozen=True)
+class BackendInfo:
+    implementation: str
+    """`module:class`, imported only by the process that runs the model."""
+    threaded: bool
+    """Whether it releases the GIL, so that instances can be threads which share the weights."""
+    extra: str = ""
+    """The extra of manta-serve that installs its runtime."""
+    default_cpu_count: int = 1
+    settings: tuple[str, ...] = ()
+    """The `backend_config` names that it acts on."""
+    fields: tuple[str, ...] = ()
+    """The config fields that it acts on, of those that not every backend does."""
+    parameters: tuple[str, ...] | None = None
+    """The config `parameters` that it acts on; None if they are for the model to read."""
+    ignored_parameters: tuple[str, ...] = ()
+
+    def reads_parameter(self, key: str) -> bool:
+        if self.parameters is None:
+            return key not in self.ignored_parameters
+        return key in self.parameters
+
+
+BACKENDS = {
+    "onnxruntime": BackendInfo(
+        "serve_app.backends.onnx.backend:OnnxBackend",
+        threaded=True,
+        default_cpu_count=2,
+        settings=("default-max-batch-size", "intra_op_thread_count", "inter_op_thread_count"),
+        fields=("optimization.graph", "model_operations"),
+        parameters=(
+            "intra_op_thread_count",
+            "inter_op_thread_count",
+            "execution_mode",
+            "enable_mem_arena",
+            "enable_mem_pattern",
+            "memory.enable_memory_arena_shrinkage",
+            "session.use_device_allocator_for_initializers",
+            "session.intra_op.allow_spinning",
+            "session.inter_op.allow_spinning",
+            "cudnn_conv_algo_search",
+            "gpu_mem_limit",
+            "arena_extend_strategy",
+            "do_copy_in_default_stream",
+        ),
+    ),
+    "pytorch": BackendInfo(
+        "serve_app.backends.torchscript:TorchScriptBackend",
+        threaded=True,
+        extra="torch",
+        parameters=(
+            "INFERENCE_MODE",
+            "DISABLE_OPTIMIZED_EXECUTION",
+            "DISABLE_CUDNN",
+            "ENABLE_CACHE_CLEANING",
+            "ENABLE_WEIGHT_SHARING",
+            "INTRA_OP_THREAD_COUNT",
+            "INTER_OP_THREAD_COUNT",
+        ),
+    ),
+    "python": BackendInfo(
+        "serve_app.backends.python.backend:PythonBackend",
+        threaded=False,
+        ignored_parameters=("EXECUTION_ENV_PATH", "FORCE_CPU_ONLY_INPUT_TENSORS"),
+    ),
+}
+
+
+def backend_class(name: str) -> type[Backend]:
+    info = BACKENDS[name]
+    module, _, attribute = info.implementation.partition(":")
+    try:
+        found: type[Backend] = getattr(importlib.import_module(module), attribute)
+    except ModuleNotFoundError as error:
+        if not info.extra:
+            raise
+        raise LoadError(
+            f"the {name} backend needs the package {error.name!r}: pip install {info.extra}"
+        ) from None
+    return found

@@ -1,0 +1,93 @@
+"""What a backend is given, and what it must do."""
+
+import abc
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from serve_app.errors import LoadError
+from serve_app.messages import Request, Response
+from serve_app.repository.config import ConfigError, ModelConfig
+
+USE_CPU_INSTEAD = "to run it on the CPU instead, set --force-cpu true (force_cpu in YAML)"
+_SWITCHES = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
+
+
+@dataclass(frozen=True)
+class Device:
+    """Where one process runs a model. Its GPU, if it has one, is the first that it sees."""
+
+    kind: Literal["CPU", "GPU", "MODEL"]
+    instances: tuple[str, ...]
+    """A name for each thread."""
+
+
+@dataclass(frozen=True)
+class Context:
+    config: ModelConfig
+    directory: Path
+    version: int
+    device: Device
+    settings: dict[str, str]
+    """The backend's share of `backend_config`."""
+
+    @property
+    def version_directory(self) -> Path:
+        return self.directory / str(self.version)
+
+    @property
+    def file(self) -> Path:
+        return self.version_directory / str(self.config.default_model_filename)
+
+    def text(self, key: str) -> str | None:
+        """A value from the config's `parameters`, or else from `backend_config`."""
+        if key in self.config.parameters:
+            return str(self.config.parameters[key].string_value).strip()
+        return self.settings.get(key)
+
+    def number(self, key: str, default: int) -> int:
+        text = self.text(key)
+        if text is not None and not (text.isascii() and text.isdigit()):
+            raise self._wrong(key, "a whole number from 0")
+        return default if text is None else int(text)
+
+    def switch(self, key: str, default: bool) -> bool:
+        text = self.text(key)
+        if text is not None and text.lower() not in _SWITCHES:
+            raise self._wrong(key, "true or false")
+        return default if text is None else _SWITCHES[text.lower()]
+
+    def _wrong(self, key: str, wanted: str) -> LoadError:
+        cause = f"{key} must be {wanted}, not {self.text(key)!r}"
+        if key in self.config.parameters:
+            return ConfigError(f"parameter {cause}", f'"{key}"')
+        return LoadError(f"backend_config {cause}")
+
+
+class Backend(abc.ABC):
+    """Runs one version of one model. No method is called on the event loop.
+
+    The constructor opens the model's file. `complete_config` follows unless it is turned off,
+    then the config is validated, then comes `start`. Any of the three may raise LoadError.
+    """
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+
+    @abc.abstractmethod
+    def complete_config(self) -> None:
+        """Add to `context.config` what the model's file tells."""
+
+    @abc.abstractmethod
+    def start(self) -> None:
+        """Check the finished config against the model, and get ready to execute."""
+
+    @abc.abstractmethod
+    def execute(self, batch: list[Request]) -> list[Response]:
+        """One response for each request, with the outputs that it asks for.
+
+        An exception fails the whole batch. The arrays must not change afterwards.
+        """
+
+    def close(self) -> None:  # noqa: B027
+        """Release what the end of the process would not."""

@@ -1,0 +1,101 @@
+"""Runs `model.onnx`. Instances are threads on one session."""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+from serve_app.backends.base import Backend, Context
+from serve_app.backends.onnx.graph import Graph
+from serve_app.backends.onnx.session import open_session, run_options
+from serve_app.backends.stacking import Stacker
+from serve_app.errors import Code, RequestError
+from serve_app.messages import Request, Response, failure
+from serve_app.tensors import BF16, Array, read, strings
+
+_ONNX_BFLOAT16 = 16
+_DEFAULT_MAX_BATCH_SIZE = 4
+
+
+class OnnxBackend(Backend):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._session = open_session(context)
+        self._options = run_options(context)
+        self._graph = Graph(self._session)
+
+    def complete_config(self) -> None:
+        default = self.context.number("default-max-batch-size", _DEFAULT_MAX_BATCH_SIZE)
+        self._graph.complete(self.context.config, default)
+
+    def start(self) -> None:
+        config, graph = self.context.config, self._graph
+        graph.check(config)
+        self._stacker = Stacker(config, self._run)
+        inputs = graph.inputs | graph.initializers
+        # The protocol has no scalars: dims [1] stands for one.
+        self._scalars = {
+            entry.name
+            for entry in config.input
+            if entry.dims == [1] and not config.max_batch_size and not inputs[entry.name].shape
+        }
+        self._text_inputs = [name for name in inputs if inputs[name].datatype == "BYTES"]
+        self._gives_bf16 = any(graph.outputs[out.name].datatype == "BF16" for out in config.output)
+
+    def execute(self, batch: list[Request]) -> list[Response]:
+        if not self._text_inputs:
+            return self._stacker.execute(batch)
+        refusals = {request: self._decode_text(request) for request in batch}
+        valid = [request for request in batch if refusals[request] is None]
+        answers = iter(self._stacker.execute(valid) if valid else ())
+        return [refusals[request] or next(answers) for request in batch]
+
+    def _decode_text(self, request: Request) -> Response | None:
+        """The runtime takes `str`. A request with other bytes fails alone."""
+        for name in request.inputs.keys() & self._text_inputs:
+            array = read(request.inputs[name])
+            try:
+                request.inputs[name] = strings([item.decode() for item in array.flat], array.shape)
+            except UnicodeDecodeError:
+                return failure(f"input {name!r} must be UTF-8 text", Code.INVALID_ARG)
+        return None
+
+    def _run(self, inputs: dict[str, Array], names: list[str]) -> list[Array]:
+        feed = {
+            name: _to_runtime(array.reshape(()) if name in self._scalars else array)
+            for name, array in inputs.items()
+        }
+        try:
+            if self._gives_bf16:
+                values = {name: _as_ort_value(value) for name, value in feed.items()}
+                outputs = self._session.run_with_ort_values(names, values, self._options)
+            else:
+                outputs = self._session.run(names, feed, self._options)
+        except Exception as error:  # The runtime's exceptions share no base class.
+            raise RequestError(f"ONNX Runtime failed: {error}", Code.INTERNAL) from None
+        return [_from_runtime(output) for output in outputs]
+
+
+def _to_runtime(array: Array) -> Any:
+    if array.dtype != BF16:
+        return array
+    bits = np.require(array, requirements="CA").view(np.uint16)
+    return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, _ONNX_BFLOAT16)
+
+
+def _as_ort_value(value: Any) -> ort.OrtValue:
+    return value if isinstance(value, ort.OrtValue) else ort.OrtValue.ortvalue_from_numpy(value)
+
+
+def _from_runtime(value: Any) -> Array:
+    if not isinstance(value, ort.OrtValue):
+        array: Array = value
+    elif value.element_type() == _ONNX_BFLOAT16:  # The runtime has no NumPy type for it.
+        data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+        array = np.frombuffer(data, BF16).reshape(value.shape())
+    else:
+        array = value.numpy()
+    if array.dtype.hasobject:
+        array = strings([item.encode() for item in array.flat], array.shape)
+    return np.atleast_1d(array)

@@ -1,0 +1,72 @@
+"""Responses, as Python models see them."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from serve_app.backends.python.errors import TritonError, TritonModelException
+from serve_app.backends.python.tensor import Tensor
+from serve_app.errors import RequestError
+from serve_app.messages import Parameters, Response, failure
+from serve_app.protocol.parameters import scalar
+
+
+class InferenceResponse:
+    __slots__ = ("_error", "_outputs", "_parameters")
+
+    def __init__(
+        self,
+        output_tensors: Iterable[Tensor] = (),
+        error: TritonError | None = None,
+        parameters: Parameters | None = None,
+    ) -> None:
+        if error is not None and not isinstance(error, TritonError):
+            raise TritonModelException(f"error must be a TritonError, not a {type(error).__name__}")
+        self._outputs = checked_tensors(output_tensors)
+        self._error = error
+        self._parameters = checked_parameters(parameters) if parameters else None
+
+    def _export(self, wanted: tuple[str, ...]) -> Response:
+        if self._error is not None:
+            return failure(self._error.message(), self._error.code())
+        outputs = {out._name: out._export() for out in self._outputs if out._name in wanted}
+        return Response(outputs, None, self._parameters)
+
+    def output_tensors(self) -> list[Tensor]:
+        return list(self._outputs)
+
+    def has_error(self) -> bool:
+        return self._error is not None
+
+    def error(self) -> TritonError | None:
+        return self._error
+
+    def parameters(self) -> str:
+        return json.dumps(self._parameters) if self._parameters else ""
+
+
+def checked_tensors(given: Iterable[Tensor]) -> list[Tensor]:
+    tensors = list(given)
+    for tensor in tensors:
+        if not isinstance(tensor, Tensor):
+            raise TritonModelException(f"expected a Tensor, not a {type(tensor).__name__}")
+    return tensors
+
+
+def checked_parameters(given: Any) -> Parameters:
+    if not isinstance(given, dict) or not all(isinstance(name, str) for name in given):
+        raise TritonModelException("parameters must be a dict whose keys are strings")
+    try:
+        # Through JSON, so that subclasses such as numpy.float64 come out as the plain types.
+        text = json.dumps({name: scalar(name, v) for name, v in given.items()}, ensure_ascii=False)
+        plain: Parameters = json.loads(text.encode())
+    except (RequestError, UnicodeError) as error:
+        raise TritonModelException(str(error)) from None
+    return plain
+
+
+def get_output_tensor_by_name(inference_response: InferenceResponse, name: str) -> Tensor | None:
+    for tensor in inference_response.output_tensors():
+        if tensor.name() == name:
+            return tensor
+    return None

@@ -1,0 +1,39 @@
+"""The two failures that Manta expects: of a request, and of a load. Any other is a bug."""
+
+import enum
+
+
+class Code(enum.IntEnum):
+    """Triton's error codes, with its numbering."""
+
+    UNKNOWN = 0
+    INTERNAL = 1
+    NOT_FOUND = 2
+    INVALID_ARG = 3
+    UNAVAILABLE = 4
+    UNSUPPORTED = 5
+    ALREADY_EXISTS = 6
+    CANCELLED = 7
+
+
+class RequestError(Exception):
+    """Why a request failed. The message goes to the client."""
+
+    def __init__(self, message: str, code: Code = Code.INVALID_ARG) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class LoadError(Exception):
+    """Why a model or the server cannot start. The message goes to the operator."""
+
+
+def quote(value: object) -> str:
+    """A value that a user sent, short and on one line, to be put in a message."""
+    text = repr(value[:200] if isinstance(value, str | bytes | list | tuple) else value)
+    return text if len(text) <= 120 else text[:117] + "..."
+
+
+def describe(error: BaseException) -> str:
+    """An exception from users' code or a runtime, in the words of a traceback's last line."""
+    return f"{type(error).__name__}: {error}"

@@ -1,0 +1,1 @@
+"""The HTTP and gRPC servers: thin codecs over the data plane."""

@@ -1,0 +1,134 @@
+"""KServe v2's gRPC methods, and the standard health service."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health_pb2
+from tritonclient.grpc import service_pb2 as pb
+
+from serve_app.data_plane import DataPlane
+from serve_app.errors import Code, RequestError, quote
+from serve_app.log import logger
+from serve_app.messages import Response
+from serve_app.protocol import grpc_infer, metadata
+
+SERVICE = "inference.GRPCInferenceService"
+HEALTH_SERVICE = "grpc.health.v1.Health"
+
+_STATUSES = {
+    Code.UNKNOWN: grpc.StatusCode.UNKNOWN,
+    Code.INTERNAL: grpc.StatusCode.INTERNAL,
+    Code.NOT_FOUND: grpc.StatusCode.NOT_FOUND,
+    Code.INVALID_ARG: grpc.StatusCode.INVALID_ARGUMENT,
+    Code.UNAVAILABLE: grpc.StatusCode.UNAVAILABLE,
+    Code.UNSUPPORTED: grpc.StatusCode.UNIMPLEMENTED,
+    Code.ALREADY_EXISTS: grpc.StatusCode.ALREADY_EXISTS,
+    Code.CANCELLED: grpc.StatusCode.CANCELLED,
+}
+# A status travels as a header, escaped to three times its size. Clients refuse more than 8 KiB.
+_MAX_DETAIL_BYTES = 2500
+_WATCH_PERIOD_S = 0.5
+
+
+class GrpcApi:
+    def __init__(self, plane: DataPlane) -> None:
+        self._plane = plane
+
+    def handlers(self) -> dict[str, dict[str, Any]]:
+        """The methods of each service."""
+        return {
+            SERVICE: {
+                "ServerLive": _unary(pb.ServerLiveRequest, self._live),
+                "ServerReady": _unary(pb.ServerReadyRequest, self._ready),
+                "ServerMetadata": _unary(pb.ServerMetadataRequest, self._server_metadata),
+                "ModelReady": _unary(pb.ModelReadyRequest, self._model_ready),
+                "ModelMetadata": _unary(pb.ModelMetadataRequest, self._model_metadata),
+                "ModelConfig": _unary(pb.ModelConfigRequest, self._model_config),
+                "ModelInfer": _unary(pb.ModelInferRequest, self._infer),
+            },
+            HEALTH_SERVICE: {
+                "Check": _unary(health_pb2.HealthCheckRequest, self._check_health),
+                "Watch": grpc.unary_stream_rpc_method_handler(
+                    self._watch_health, health_pb2.HealthCheckRequest.FromString
+                ),
+            },
+        }
+
+    async def _live(self, message: Any) -> Any:
+        return pb.ServerLiveResponse(live=True)
+
+    async def _ready(self, message: Any) -> Any:
+        return pb.ServerReadyResponse(ready=self._plane.ready)
+
+    async def _server_metadata(self, message: Any) -> Any:
+        return pb.ServerMetadataResponse(**metadata.server_metadata(self._plane))
+
+    async def _model_ready(self, message: Any) -> Any:
+        return pb.ModelReadyResponse(ready=self._plane.is_ready(message.name, message.version))
+
+    async def _model_metadata(self, message: Any) -> Any:
+        fields = metadata.model_metadata(self._plane, message.name, message.version)
+        return pb.ModelMetadataResponse(**fields)
+
+    async def _model_config(self, message: Any) -> Any:
+        return pb.ModelConfigResponse(config=self._plane.find(message.name, message.version).config)
+
+    async def _infer(self, message: Any) -> Any:
+        model = self._plane.find(message.model_name, message.model_version)
+        request, classes = grpc_infer.decode(model.signature, message)
+        answer: asyncio.Future[Response] = asyncio.get_running_loop().create_future()
+        model.submit(request, lambda got: None if answer.done() else answer.set_result(got))
+        try:
+            response = await answer
+        except asyncio.CancelledError:  # The client left, or its deadline passed.
+            request.cancel()
+            raise
+        if response.error is not None:
+            # Raising that very error would tie it, and the request's tensors, into a cycle.
+            raise RequestError(str(response.error), response.error.code)
+        return grpc_infer.encode(model, request.id, classes, response)
+
+    def _health(self, service: str) -> Any:
+        reply = health_pb2.HealthCheckResponse
+        if service not in ("", SERVICE):
+            return reply(status=reply.SERVICE_UNKNOWN)
+        return reply(status=reply.SERVING if self._plane.ready else reply.NOT_SERVING)
+
+    async def _check_health(self, message: Any) -> Any:
+        reply = self._health(message.service)
+        if reply.status == reply.SERVICE_UNKNOWN:
+            raise RequestError(f"there is no service {quote(message.service)}", Code.NOT_FOUND)
+        return reply
+
+    async def _watch_health(self, message: Any, context: Any) -> AsyncIterator[bytes]:
+        last = None
+        while True:
+            if (reply := self._health(message.service)) != last:
+                last = reply
+                yield reply.SerializeToString()
+            if self._plane.stopping:
+                return
+            await asyncio.sleep(_WATCH_PERIOD_S)
+
+
+def _unary(message_type: Any, method: Callable[[Any], Awaitable[Any]]) -> Any:
+    """A handler that parses the message and turns errors into statuses."""
+
+    async def handle(data: bytes, context: Any) -> bytes:
+        try:
+            reply: bytes = (await method(grpc_infer.parse(message_type, data))).SerializeToString()
+            return reply
+        except RequestError as error:
+            code, detail = error.code, str(error)
+        except Exception:
+            logger.exception("a gRPC call met a bug")
+            code, detail = Code.INTERNAL, "internal error; see the server's log"
+        context.set_code(_STATUSES[code])
+        context.set_details(
+            detail.encode(errors="backslashreplace")[:_MAX_DETAIL_BYTES].decode(errors="ignore")
+        )
+        return b""
+
+    return grpc.unary_unary_rpc_method_handler(handle)

@@ -1,0 +1,63 @@
+"""The gRPC port."""
+
+from typing import Any
+
+import grpc
+from grpc_reflection.v1alpha import reflection
+
+from serve_app.data_plane import DataPlane
+from serve_app.frontends.grpc_api import GrpcApi
+from serve_app.frontends.ports import join_address
+from serve_app.settings import Settings
+
+_INT32_MAX = 2**31 - 1
+_OPTIONS = {
+    "grpc_keepalive_time": "grpc.keepalive_time_ms",
+    "grpc_keepalive_timeout": "grpc.keepalive_timeout_ms",
+    "grpc_keepalive_permit_without_calls": "grpc.keepalive_permit_without_calls",
+    "grpc_http2_max_pings_without_data": "grpc.http2.max_pings_without_data",
+    "grpc_http2_min_recv_ping_interval_without_data": (
+        "grpc.http2.min_ping_interval_without_data_ms"
+    ),
+    "grpc_http2_max_ping_strikes": "grpc.http2.max_ping_strikes",
+    "grpc_max_connection_age": "grpc.max_connection_age_ms",
+    "grpc_max_connection_age_grace": "grpc.max_connection_age_grace_ms",
+}
+
+
+def _options(settings: Settings) -> list[tuple[str, int]]:
+    given = {option: getattr(settings, name) for name, option in _OPTIONS.items()}
+    return [
+        ("grpc.max_receive_message_length", _INT32_MAX),
+        ("grpc.max_send_message_length", _INT32_MAX),
+        ("grpc.so_reuseport", 1),
+        # By default gRPC cancels calls once 1,000 wait for the event loop. Models' queues shed
+        # load, with a status that says so.
+        ("grpc.server.max_pending_requests", 20_000),
+        ("grpc.server.max_pending_requests_hard_limit", 30_000),
+        *((option, int(value)) for option, value in given.items() if value is not None),
+    ]
+
+
+class GrpcServer:
+    def __init__(self, plane: DataPlane) -> None:
+        self._plane = plane
+        self._server: Any
+
+    async def start(self) -> None:
+        settings = self._plane.settings
+        compress = settings.grpc_infer_response_compression_level != "none"
+        self._server = grpc.aio.server(
+            options=_options(settings), compression=grpc.Compression.Gzip if compress else None
+        )
+        services = GrpcApi(self._plane).handlers()
+        self._server.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(*service) for service in services.items()]
+        )
+        reflection.enable_server_reflection([*services, reflection.SERVICE_NAME], self._server)
+        self._server.add_insecure_port(join_address(settings.grpc_address, settings.grpc_port))
+        await self._server.start()
+
+    async def stop(self, grace_s: float) -> None:
+        """Accept no more, and give the calls in flight `grace_s` to finish."""
+        await self._server.stop(grace_s)

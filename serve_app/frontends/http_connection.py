@@ -1,0 +1,286 @@
+"""HTTP/1.1 on httptools: one connection, from bytes to exchanges and back.
+
+An ASGI server spends more on a small request than the rest of Manta does, and copies a large
+body several times. Here a large body is read straight into the buffer that its tensors will view.
+"""
+
+import asyncio
+import socket
+from collections import deque
+from collections.abc import Callable, Sequence
+from http import HTTPStatus
+from typing import cast
+
+import httptools
+import numpy as np
+
+from serve_app.protocol import json_text
+from serve_app.tensors import Buffer
+
+MAX_HEAD_BYTES = 64 * 1024
+_LARGE_BODY_BYTES = 64 * 1024
+_LINGER_S = 10
+_PROBE_S = 0.05
+_VERSION = b"HTTP/1.1 "
+_STATUS_LINES = {s.value: b"%b%d %b\r\n" % (_VERSION, s, s.phrase.encode()) for s in HTTPStatus}
+
+JSON = b"Content-Type: application/json\r\n"
+
+
+class Exchange:
+    """One request, and the means to answer it."""
+
+    __slots__ = ("body", "connection", "headers", "keep_alive", "method", "on_abort", "target")
+
+    def __init__(self, connection: "HttpConnection") -> None:
+        self.connection = connection
+        self.method = self.target = b""
+        self.headers: dict[bytes, bytes] = {}
+        self.body: Buffer = b""
+        self.keep_alive = False
+        self.on_abort: Callable[[], None] | None = None
+        """Called if the client leaves before it has its answer."""
+
+    def respond(self, status: int, parts: Sequence[Buffer] = (), headers: bytes = JSON) -> None:
+        self.on_abort = None
+        self.connection.respond(self, status, parts, headers)
+
+    def fail(self, status: int, message: str, headers: bytes = b"") -> None:
+        text = message.encode(errors="backslashreplace").decode()
+        self.respond(status, [json_text.encode({"error": text})], JSON + headers)
+
+
+class _RefusedError(Exception):
+    """A request after which the connection cannot go on. Its args are a status and a message."""
+
+
+class HttpConnection(asyncio.BufferedProtocol):
+    """Answers requests one at a time, in the order in which they came."""
+
+    def __init__(
+        self,
+        handle: Callable[[Exchange], None],
+        max_body_bytes: int,
+        scratch: memoryview,
+        connections: set["HttpConnection"],
+    ) -> None:
+        self._handle = handle
+        self._max_body_bytes = max_body_bytes
+        self._scratch = scratch
+        self._connections = connections
+        self._loop = asyncio.get_running_loop()
+        self._parser = httptools.HttpRequestParser(self)
+        self._transport: asyncio.Transport
+
+        self._incoming: Exchange | None = None
+        self._unfilled: memoryview | None = None  # The rest of a large body's buffer.
+        self._unframed = 0  # Bytes read since the last that belonged to a body.
+        self._owes_continue = False
+        self._waiting: deque[tuple[Exchange, Callable[[Exchange], None]]] = deque()
+        self._current: Exchange | None = None
+        self._advancing = self._reading_paused = self._writing_paused = False
+        self._closing = self._discarding = self._client_done = self._probed = False
+
+    # From the socket.
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._connections.add(self)
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._scratch if self._unfilled is None else self._unfilled
+
+    def buffer_updated(self, nbytes: int) -> None:
+        if self._unfilled is not None:
+            self._unfilled = self._unfilled[nbytes:]
+            if not self._unfilled:
+                # The parser has not seen these bytes, and would go on waiting for them.
+                self._parser = httptools.HttpRequestParser(self)
+                self.on_message_complete()
+        elif not self._discarding:
+            self._parse(self._scratch[:nbytes])
+        self._advance()
+
+    def _parse(self, data: Buffer) -> None:
+        self._unframed += len(data)
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            self._decline_upgrade(data[upgrade.args[0] :])
+        except httptools.HttpParserError as error:
+            cause = error.__context__
+            refused = isinstance(cause, _RefusedError)
+            self._refuse(*cause.args if cause and refused else (400, f"malformed HTTP: {error}"))
+        else:
+            if self._unframed > MAX_HEAD_BYTES:
+                self._refuse(431, f"the request's headers exceed {MAX_HEAD_BYTES} bytes")
+
+    def _decline_upgrade(self, rest: Buffer) -> None:
+        """Java's client offers HTTP/2 by default. The parser stops there, before the body."""
+        exchange, self._incoming = self._incoming, None
+        if exchange is None or exchange.headers.pop(b"upgrade", None) is None:
+            self._refuse(405, "this server is not a proxy")
+            return
+        lines = [b"%b %b HTTP/1.1" % (exchange.method, exchange.target)]
+        lines += map(b": ".join, exchange.headers.items())
+        self._parser = httptools.HttpRequestParser(self)
+        self._parse(b"\r\n".join([*lines, b"", rest]))
+
+    def _refuse(self, status: int, message: str) -> None:
+        self._incoming = self._unfilled = None
+        self._discarding = True
+        self._waiting.append((Exchange(self), lambda exchange: exchange.fail(status, message)))
+
+    def eof_received(self) -> bool:
+        self._client_done = True
+        self._incoming = self._unfilled = None
+        if self._current is not None:
+            self._probe()
+        return self._current is not None or bool(self._waiting)
+
+    def _probe(self) -> None:
+        """Tell a client that only finished sending from one that left: the latter resets.
+
+        What is sent to find out is the start of every answer.
+        """
+        if self._transport.is_closing():
+            return
+        if self._current is not None and not self._probed:
+            self._probed = True
+            self._transport.write(_VERSION)
+        if self._transport.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+            self._transport.abort()
+        else:
+            self._loop.call_later(_PROBE_S, self._probe)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._connections.discard(self)
+        current, self._current = self._current, None
+        self._incoming = self._unfilled = None
+        self._waiting.clear()
+        del self._parser  # It refers back to this object.
+        if current is not None and current.on_abort is not None:
+            current.on_abort()
+
+    def pause_writing(self) -> None:
+        self._writing_paused = True
+
+    def resume_writing(self) -> None:
+        self._writing_paused = False
+        self._advance()
+
+    # From the parser.
+
+    def on_url(self, part: bytes) -> None:
+        if self._incoming is None:
+            self._incoming = Exchange(self)
+        self._incoming.target += part
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        assert self._incoming is not None
+        if not self._incoming.method:  # Otherwise it is a trailer.
+            self._incoming.headers[name.lower()] = value.rstrip()
+
+    def on_headers_complete(self) -> None:
+        exchange = self._incoming
+        assert exchange is not None
+        exchange.method = self._parser.get_method()
+        exchange.keep_alive = self._parser.should_keep_alive()
+        length = int(exchange.headers.get(b"content-length", 0))
+        self._check_size(length)
+        self._owes_continue = b"expect" in exchange.headers
+        if length >= _LARGE_BODY_BYTES and not self._parser.should_upgrade():
+            # Unlike bytearray, this touches no page before its data arrives.
+            exchange.body = self._unfilled = np.empty(length, np.uint8).data
+
+    def on_body(self, part: bytes) -> None:
+        exchange = self._incoming
+        assert exchange is not None
+        self._unframed = 0
+        if self._unfilled is not None:
+            self._unfilled[: len(part)] = part
+            self._unfilled = self._unfilled[len(part) :]
+        elif not exchange.body:
+            self._check_size(len(part))
+            exchange.body = bytearray(part)
+        else:
+            self._check_size(len(exchange.body) + len(part))
+            cast(bytearray, exchange.body).extend(part)
+
+    def on_message_complete(self) -> None:
+        assert self._incoming is not None
+        if not self._parser.should_upgrade():
+            self._waiting.append((self._incoming, self._handle))
+            self._incoming = self._unfilled = None
+        self._unframed = 0
+        self._owes_continue = False
+
+    def _check_size(self, size: int) -> None:
+        if size > self._max_body_bytes:
+            limit = f"{self._max_body_bytes} bytes (http_max_input_size)"
+            raise _RefusedError(400, f"the body exceeds the limit of {limit}")
+
+    # To the application, and back.
+
+    def _advance(self) -> None:
+        """Start the next exchange if the last is over and the client keeps up with the answers."""
+        if self._advancing or self._transport.is_closing():
+            return
+        self._advancing = True
+        while self._waiting and self._current is None and not self._writing_paused:
+            self._current, handle = self._waiting.popleft()
+            handle(self._current)
+        self._advancing = False
+        if self._reading_paused != bool(self._waiting) and not self._client_done:
+            self._reading_paused = not self._reading_paused
+            (self._transport.pause_reading if self._waiting else self._transport.resume_reading)()
+        if self._owes_continue and self._current is None and not self._waiting:
+            self._owes_continue = False
+            if not self._discarding:
+                self._transport.write(_STATUS_LINES[100] + b"\r\n")
+
+    def respond(
+        self, exchange: Exchange, status: int, parts: Sequence[Buffer], headers: bytes
+    ) -> None:
+        if exchange is not self._current or self._transport.is_closing():
+            return
+        length = sum(map(len, parts))
+        last = not exchange.keep_alive or (
+            not self._waiting and (self._closing or self._client_done)
+        )
+        head = b"%b%bContent-Length: %d\r\nConnection: %b\r\n\r\n" % (
+            _STATUS_LINES[status],
+            headers,
+            length,
+            b"close" if last else b"keep-alive",
+        )
+        if self._probed:
+            head, self._probed = head.removeprefix(_VERSION), False
+        if exchange.method == b"HEAD":
+            self._transport.write(head)
+        elif length < _LARGE_BODY_BYTES:
+            self._transport.write(b"".join([head, *parts]))
+        else:
+            self._transport.writelines([head, *filter(len, parts)])
+        self._current = None
+        if last:
+            self._finish()
+        elif self._waiting or self._owes_continue:
+            self._advance()
+
+    def _finish(self) -> None:
+        self._waiting.clear()
+        if self._discarding and not self._client_done:
+            # Closing on a client that is still sending would reset it before it reads the answer.
+            self._transport.write_eof()
+            self._loop.call_later(_LINGER_S, self._transport.close)
+        else:
+            self._transport.close()
+
+    def close_when_idle(self) -> None:
+        self._closing = True
+        if self._current is None and self._incoming is None and not self._waiting:
+            self._transport.close()
+
+    def abort(self) -> None:
+        self._transport.abort()

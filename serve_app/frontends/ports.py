@@ -1,0 +1,71 @@
+"""The ports that the server listens on, and whether they are free.
+
+Ingress replicas on a node share their ports through SO_REUSEPORT, which also hides "address in
+use": a second server would silently take half the traffic. So the first replica tries each port
+without that option, and holds a lock that tells its siblings and successors not to.
+"""
+
+import errno
+import fcntl
+import hashlib
+import socket
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from serve_app.errors import LoadError
+from serve_app.settings import Settings
+
+
+class Endpoint(NamedTuple):
+    protocol: str
+    address: str
+    port: int
+    shared: bool
+
+    def __str__(self) -> str:
+        return join_address(self.address, self.port)
+
+
+def join_address(address: str, port: int) -> str:
+    return f"[{address.strip('[]')}]:{port}" if ":" in address else f"{address}:{port}"
+
+
+def endpoints(settings: Settings) -> list[Endpoint]:
+    http = Endpoint("HTTP", settings.http_address, settings.http_port, settings.reuse_http_port)
+    grpc = Endpoint("gRPC", settings.grpc_address, settings.grpc_port, settings.reuse_grpc_port)
+    return [http] * settings.allow_http + [grpc] * settings.allow_grpc
+
+
+def check_free(endpoint: Endpoint) -> None:
+    host = endpoint.address.strip("[]")
+    try:
+        family, *_, address = socket.getaddrinfo(host, endpoint.port, type=socket.SOCK_STREAM)[0]
+        with socket.socket(family) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, endpoint.shared)
+            probe.bind(address)
+    except (OSError, UnicodeError) as error:
+        name = endpoint.protocol.lower()
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            cause = f"the port is already in use; free it, or set --{name}-port"
+        else:
+            cause = f"{getattr(error, 'strerror', error)}; check --{name}-address and --{name}-port"
+        raise LoadError(f"cannot serve {endpoint.protocol} on {endpoint}: {cause}") from None
+
+
+def claim(endpoint: Endpoint, owner: str, folder: Path) -> IO[bytes]:
+    """Check that a port is free, or held by `owner`. The claim lasts while the file is open."""
+    stem = hashlib.sha256(f"{owner} {endpoint.port}".encode()).hexdigest()[:16]
+    members = (folder / f"{stem}.port").open("wb")
+    with (folder / "ports.lock").open("wb") as turn:
+        fcntl.flock(turn, fcntl.LOCK_EX)
+        try:
+            fcntl.flock(members, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            check_free(endpoint)
+        except BlockingIOError:
+            pass  # A sibling holds it.
+        except LoadError:
+            members.close()
+            raise
+        fcntl.flock(members, fcntl.LOCK_SH)
+    return members

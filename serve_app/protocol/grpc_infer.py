@@ -1,0 +1,111 @@
+"""Inference over gRPC: raw and typed contents."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias, cast
+
+from google.protobuf.message import DecodeError
+from tritonclient.grpc import service_pb2
+
+from serve_app.data_plane import Model
+from serve_app.errors import RequestError
+from serve_app.messages import Parameters, Request, Response
+from serve_app.protocol import parameters, values
+from serve_app.protocol.classification import classify
+from serve_app.signature import Signature
+from serve_app.tensors import DATATYPES, Array, DType, from_buffer, to_buffer
+
+InferRequest: TypeAlias = service_pb2.ModelInferRequest
+InferResponse: TypeAlias = service_pb2.ModelInferResponse
+
+_CONTENTS = {
+    "BOOL": "bool_contents",
+    **dict.fromkeys(("INT8", "INT16", "INT32"), "int_contents"),
+    "INT64": "int64_contents",
+    **dict.fromkeys(("UINT8", "UINT16", "UINT32"), "uint_contents"),
+    "UINT64": "uint64_contents",
+    **dict.fromkeys(("FP16", "BF16", "FP32"), "fp32_contents"),
+    "FP64": "fp64_contents",
+    "BYTES": "bytes_contents",
+}
+
+
+def parse(message_type: Any, data: bytes) -> Any:
+    try:
+        return message_type.FromString(data)
+    except DecodeError:
+        raise RequestError(f"the message is not a valid {message_type.__name__}") from None
+
+
+def decode(signature: Signature, message: InferRequest) -> tuple[Request, dict[str, int]]:
+    """The request, and how many classes it wants of each output that is to be classified."""
+    request = Request({}, id=message.id)
+    inputs, raw = message.inputs, message.raw_input_contents
+    if raw and len(raw) != len(inputs):
+        raise RequestError(f"there are {len(raw)} raw_input_contents for {len(inputs)} inputs")
+    for index, given in enumerate(inputs):
+        name, shape = given.name, given.shape[:]
+        dtype = signature.check_input(name, given.datatype, shape)
+        if name in request.inputs:
+            raise RequestError(f"input {name!r} is given twice")
+        if given.parameters:
+            parameters.apply_to_input(request, name, _read_parameters(given.parameters))
+        if not raw:
+            request.inputs[name] = _from_contents(name, dtype, shape, given.contents)
+        elif given.HasField("contents") and given.contents.ListFields():
+            raise RequestError(f"input {name!r} has both contents and raw_input_contents")
+        else:
+            request.inputs[name] = from_buffer(name, dtype, shape, raw[index])
+    if message.parameters:
+        given = _read_parameters(message.parameters)
+        given.pop("triton_enable_empty_final_response", None)
+        parameters.apply_to_request(request, given)
+    classes = {}
+    if message.outputs:
+        request.outputs = tuple({output.name: None for output in message.outputs})
+        for output in message.outputs:
+            if output.parameters:
+                given = _read_parameters(output.parameters)
+                classes[output.name] = parameters.classes_wanted(output.name, given)
+    return request, classes
+
+
+def _from_contents(name: str, dtype: DType, shape: Sequence[int], contents: Any) -> Array:
+    expected = _CONTENTS[DATATYPES[dtype]]
+    for field, _ in contents.ListFields():
+        if field.name != expected:
+            raise RequestError(
+                f"input {name!r} is {DATATYPES[dtype]}, "
+                f"so its values belong in {expected}, not in {field.name}"
+            )
+    return values.from_values(name, dtype, shape, getattr(contents, expected)[:])
+
+
+def _read_parameters(given: Any) -> dict[str, Any]:
+    choices = {name: value.WhichOneof("parameter_choice") for name, value in given.items()}
+    return {name: choice and getattr(given[name], choice) for name, choice in choices.items()}
+
+
+def encode(
+    model: Model, request_id: str, classes: dict[str, int], response: Response
+) -> InferResponse:
+    reply = InferResponse(model_name=model.name, model_version=model.version, id=request_id)
+    for name, array in cast("dict[str, Array]", response.outputs).items():
+        if classes and (count := classes.get(name)):
+            array = classify(model, name, array, count)
+        reply.outputs.add(name=name, datatype=DATATYPES[array.dtype], shape=array.shape)
+        reply.raw_output_contents.append(bytes(to_buffer(array)))
+    if response.parameters:
+        _write_parameters(reply.parameters, response.parameters)
+    return reply
+
+
+def _write_parameters(target: Any, given: Parameters) -> None:
+    for name, value in given.items():
+        if isinstance(value, bool):
+            target[name].bool_param = value
+        elif isinstance(value, int):
+            setattr(target[name], "int64_param" if value < 2**63 else "uint64_param", value)
+        elif isinstance(value, float):
+            target[name].double_param = value
+        else:
+            target[name].string_param = value

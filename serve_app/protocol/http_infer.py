@@ -1,0 +1,183 @@
+"""Inference over HTTP: JSON, the binary tensor extension, and raw binary requests."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+import msgspec
+
+from serve_app.data_plane import Model
+from serve_app.errors import RequestError, quote
+from serve_app.messages import Request, Response
+from serve_app.protocol import json_text, parameters, values
+from serve_app.protocol.classification import classify
+from serve_app.signature import Signature
+from serve_app.tensors import BYTES, DATATYPES, Array, Buffer, from_buffer, strings, to_buffer
+
+
+class _Input(msgspec.Struct, gc=False):
+    name: str
+    datatype: str
+    shape: list[int]
+    data: list[Any] | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class _Output(msgspec.Struct, gc=False):
+    name: str
+    parameters: dict[str, Any] | None = None
+
+
+class _Body(msgspec.Struct, gc=False):
+    inputs: list[_Input]
+    outputs: list[_Output] | None = None
+    id: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+_decode_body = json_text.Decoder(_Body).decode
+
+
+@dataclass(slots=True)
+class ReplyForm:
+    """How a client wants its outputs. The model never sees this."""
+
+    binary_by_default: bool = False
+    binary: dict[str, bool] = field(default_factory=dict)
+    classes: dict[str, int] = field(default_factory=dict)
+
+
+_PLAIN = ReplyForm()
+
+
+def decode(
+    signature: Signature, body: Buffer, header_length: bytes | None
+) -> tuple[Request, ReplyForm]:
+    """`header_length` is the Inference-Header-Content-Length header."""
+    binary: Buffer = b""
+    if header_length is not None:
+        split = int(header_length) if header_length.isdigit() and len(header_length) < 20 else -1
+        if not 0 <= split <= len(body):
+            raise RequestError(
+                "Inference-Header-Content-Length must be a number from 0 to the body's length, "
+                f"{len(body)}, not {quote(header_length.decode('latin-1'))}"
+            )
+        if split == 0:
+            return _decode_raw(signature, body), ReplyForm(binary_by_default=True)
+        body, binary = memoryview(body)[:split], memoryview(body)[split:]
+
+    parsed = _decode_body(body)
+    request = Request({}, id=parsed.id or "")
+    for given in parsed.inputs:
+        binary = _decode_input(signature, given, binary, request)
+    if binary:
+        raise RequestError(f"the body has {len(binary)} bytes more than its inputs account for")
+    if parsed.outputs or parsed.parameters:
+        return request, _decode_options(parsed, request)
+    return request, _PLAIN
+
+
+def _decode_input(signature: Signature, given: _Input, binary: Buffer, request: Request) -> Buffer:
+    """Add an input to the request. Gives the binary data that is left for the next."""
+    name, shape = given.name, given.shape
+    dtype = signature.check_input(name, given.datatype, shape)
+    if name in request.inputs:
+        raise RequestError(f"input {name!r} is given twice")
+    size = None
+    if given.parameters:
+        size = given.parameters.pop("binary_data_size", None)
+        if given.parameters:
+            parameters.apply_to_input(request, name, given.parameters)
+    if size is None:
+        if given.data is None:
+            raise RequestError(f"input {name!r} has neither data nor binary_data_size")
+        request.inputs[name] = values.from_json(name, dtype, shape, given.data)
+        return binary
+    if given.data is not None:
+        raise RequestError(f"input {name!r} has both data and binary_data_size")
+    if parameters.unsigned("binary_data_size", size) > len(binary):
+        raise RequestError(
+            f"input {name!r} has binary_data_size {size}, but only {len(binary)} bytes are left "
+            "after the JSON, whose length Inference-Header-Content-Length gives"
+        )
+    request.inputs[name] = from_buffer(name, dtype, shape, binary[:size])
+    return binary[size:]
+
+
+def _decode_options(parsed: _Body, request: Request) -> ReplyForm:
+    form = ReplyForm()
+    if parsed.parameters:
+        binary = parsed.parameters.pop("binary_data_output", False)
+        form.binary_by_default = parameters.switch("binary_data_output", binary)
+        parameters.apply_to_request(request, parsed.parameters)
+    if parsed.outputs:
+        request.outputs = tuple({output.name: None for output in parsed.outputs})
+        for output in parsed.outputs:
+            if output.parameters:
+                binary = output.parameters.pop("binary_data", form.binary_by_default)
+                form.binary[output.name] = parameters.switch("binary_data", binary)
+                form.classes[output.name] = parameters.classes_wanted(
+                    output.name, output.parameters
+                )
+    return form
+
+
+def _decode_raw(signature: Signature, body: Buffer) -> Request:
+    """A body that is nothing but the data of a model's only input."""
+    if len(signature.inputs) != 1:
+        raise RequestError(
+            f"a raw binary request needs a model with one input; "
+            f"{signature.model!r} has {len(signature.inputs)}"
+        )
+    (spec,) = signature.inputs.values()
+    shape = [1, *spec.shape[1:]] if signature.max_batch_size else list(spec.shape)
+    if spec.dtype is BYTES:
+        if set(shape) != {1}:
+            raise RequestError(f"a raw binary request needs input {spec.name!r} to be one string")
+        return Request({spec.name: strings([bytes(body)], shape)})
+    if shape.count(-1) > 1:
+        raise RequestError(
+            f"a raw binary request cannot tell the shape of input {spec.name!r}, "
+            "which has more than one variable size"
+        )
+    if -1 in shape:
+        shape[shape.index(-1)] = len(body) // (-math.prod(shape) * spec.dtype.itemsize)
+    return Request({spec.name: from_buffer(spec.name, spec.dtype, shape, body)})
+
+
+def encode(model: Model, request_id: str, form: ReplyForm, response: Response) -> list[Buffer]:
+    """The reply's JSON, then the data of each binary output."""
+    parts: list[Buffer] = [b""]
+    outputs = []
+    for name, array in cast("dict[str, Array]", response.outputs).items():
+        if form.classes and (count := form.classes.get(name)):
+            array = classify(model, name, array, count)
+        output = {"name": name, "datatype": DATATYPES[array.dtype], "shape": array.shape}
+        if form.binary.get(name, form.binary_by_default):
+            parts.append(to_buffer(array))
+            output["parameters"] = {"binary_data_size": len(parts[-1])}
+        else:
+            output["data"] = json_values(name, array)
+        outputs.append(output)
+    reply: dict[str, Any] = {"id": request_id} if request_id else {}
+    reply["model_name"], reply["model_version"] = model.name, model.version
+    if response.parameters:
+        reply["parameters"] = response.parameters
+    reply["outputs"] = outputs
+    parts[0] = json_text.encode(reply)
+    return parts
+
+
+def json_values(name: str, array: Array) -> Any:
+    """An output's values, flat, ready for `json_text.encode`."""
+    flat = array.ravel().tolist()
+    if array.dtype.kind in "fV":
+        return json_text.encode_floats(flat)
+    if not array.dtype.hasobject:
+        return flat
+    try:
+        return [item.decode() for item in flat]
+    except UnicodeDecodeError:
+        raise RequestError(
+            f"output {name!r} is not UTF-8 text, so JSON cannot carry it; ask for it as binary_data"
+        ) from None

@@ -1,0 +1,44 @@
+"""JSON as Triton speaks it: with NaN and Infinity.
+
+msgspec is several times faster than RapidJSON but has neither, so the rare text that needs them
+takes the slower way.
+"""
+
+from typing import Any, Generic, TypeVar
+
+import msgspec
+import rapidjson
+
+from serve_app.errors import RequestError
+from serve_app.tensors import Buffer
+
+T = TypeVar("T")
+
+encode = msgspec.json.Encoder().encode
+
+
+def encode_floats(values: list[float]) -> msgspec.Raw:
+    text = encode(values)
+    return msgspec.Raw(rapidjson.dumps(values).encode() if b"n" in text else text)
+
+
+class Decoder(Generic[T]):
+    def __init__(self, shape: type[T]) -> None:
+        self._shape = shape
+        self._decode = msgspec.json.Decoder(shape).decode
+
+    def decode(self, text: Buffer) -> T:
+        try:
+            try:
+                return self._decode(text)
+            except msgspec.ValidationError:
+                raise
+            except msgspec.DecodeError:
+                value: Any = rapidjson.loads(str(text, "utf-8-sig"))
+                return msgspec.convert(value, self._shape)
+        except msgspec.ValidationError as error:
+            raise RequestError(f"the request's JSON is not as expected: {error}") from None
+        except RecursionError:
+            raise RequestError("the request's JSON is nested too deeply") from None
+        except ValueError as error:
+            raise RequestError(f"the request is not valid JSON: {error}") from None

@@ -1,0 +1,34 @@
+"""Server metadata, model metadata and model configuration, as both protocols report them."""
+
+from typing import Any
+
+from serve_app import __version__
+from serve_app.data_plane import DataPlane
+from serve_app.signature import TensorSpec
+
+_EXTENSIONS = (
+    "classification",
+    "schedule_policy",
+    "model_configuration",
+    "binary_tensor_data",
+    "parameters",
+)
+
+
+def server_metadata(plane: DataPlane) -> dict[str, Any]:
+    return {"name": plane.settings.id, "version": __version__, "extensions": list(_EXTENSIONS)}
+
+
+def model_metadata(plane: DataPlane, name: str, version: str) -> dict[str, Any]:
+    model = plane.find(name, version)
+    return {
+        "name": model.name,
+        "versions": [model.version] if version else list(plane.versions(name)),
+        "platform": model.config.platform or model.config.backend,
+        "inputs": [_tensor(spec) for spec in model.signature.inputs.values()],
+        "outputs": [_tensor(spec) for spec in model.signature.outputs.values()],
+    }
+
+
+def _tensor(spec: TensorSpec) -> dict[str, Any]:
+    return {"name": spec.name, "datatype": spec.datatype, "shape": list(spec.shape)}

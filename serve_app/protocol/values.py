@@ -1,0 +1,67 @@
+"""Tensors from lists of values, as JSON and gRPC's typed contents carry them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from serve_app.errors import RequestError, quote
+from serve_app.tensors import BF16, BYTES, DATATYPES, Array, DType, strings
+
+_MAX_NESTING = 33  # The highest rank, and the batch dimension.
+_KINDS: dict[str, tuple[Any, tuple[type, ...], str]] = {
+    "b": (list[bool], (bool,), "true or false"),
+    "i": (list[int], (int,), "whole numbers"),
+    "u": (list[int], (int,), "whole numbers"),
+    "f": (list[float], (int, float), "numbers"),
+    "V": (list[float], (int, float), "numbers"),  # BF16
+    "O": (list[str], (str,), "strings"),
+}
+
+
+def from_json(name: str, dtype: DType, shape: Sequence[int], data: list[Any]) -> Array:
+    """A tensor from JSON values, flat or nested. NumPy alone would take 1.5 or "1" for 1."""
+    list_type, allowed, wanted = _KINDS[dtype.kind]
+    for _ in range(_MAX_NESTING):
+        try:
+            values = msgspec.convert(data, list_type)
+            break
+        except msgspec.ValidationError:
+            if not any(type(item) is list for item in data):
+                wrong = [item for item in data if type(item) not in allowed]
+                cause = (
+                    f"takes {wanted}, not {quote(wrong[0])}" if wrong else "has too large a value"
+                )
+                raise RequestError(f"input {name!r} is {DATATYPES[dtype]} and {cause}") from None
+            data = [leaf for item in data for leaf in (item if type(item) is list else (item,))]
+    else:
+        raise RequestError(f"the data of input {name!r} is nested more than {_MAX_NESTING} deep")
+    if dtype is BYTES:
+        values = [value.encode() for value in values]
+    return from_values(name, dtype, shape, values)
+
+
+def from_values(name: str, dtype: DType, shape: Sequence[int], values: Sequence[Any]) -> Array:
+    """A tensor from flat values of the right kind, each of which must fit the datatype."""
+    if len(values) != math.prod(shape):
+        raise RequestError(
+            f"input {name!r} has {len(values)} values, "
+            f"but its shape {list(shape)} holds {math.prod(shape)}"
+        )
+    if dtype is BYTES:
+        return strings(values, shape)
+    try:
+        with np.errstate(over="raise"):
+            array = np.array(values, dtype)
+        # ml_dtypes turns a value that is too large into infinity without a word.
+        if dtype is BF16 and (np.isinf(array) != np.isinf(values)).any():
+            raise OverflowError
+    except (OverflowError, FloatingPointError):
+        finite = [value for value in values if type(value) is int or math.isfinite(value)]
+        raise RequestError(
+            f"input {name!r} has a value that {DATATYPES[dtype]} cannot hold: "
+            f"its values span {quote(min(finite))} to {quote(max(finite))}"
+        ) from None
+    return array.reshape(shape)

@@ -1,0 +1,1 @@
+"""Reading a Triton model repository. Nothing here runs code from it."""

@@ -1,0 +1,119 @@
+"""Triton's rules for a config."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from tritonclient.grpc import model_config_pb2
+
+from serve_app.repository.config import ConfigError, Group, ModelConfig
+
+_MAX_RANK = 32
+
+
+def validate_model(config: ModelConfig) -> None:
+    """Check what must hold before the backend has completed the config."""
+    if not config.backend and config.platform != "ensemble":
+        if config.platform:
+            raise ConfigError(f"platform {config.platform!r} is unknown", "platform")
+        raise ConfigError(
+            "its backend cannot be told: set `backend`, or name the model's file "
+            "model.onnx, model.pt or model.py"
+        )
+    if config.max_batch_size < 0:
+        raise ConfigError("max_batch_size cannot be negative", "max_batch_size")
+    for group in config.instance_group:
+        _validate_group(group)
+
+
+def validate_complete(config: ModelConfig) -> None:
+    """Check a config to which nothing more will be added."""
+    validate_model(config)
+    for kind in ("input", "output"):
+        seen = set()
+        for entry in getattr(config, kind):
+            _validate_tensor(kind, entry, config.max_batch_size)
+            if entry.name in seen:
+                name = f'"{entry.name}"'
+                raise ConfigError(f"{kind} {entry.name!r} is listed twice", kind, name)
+            seen.add(entry.name)
+    if config.HasField("dynamic_batching"):
+        _validate_batching(config.dynamic_batching, config.max_batch_size)
+
+
+def _validate_group(group: Group) -> None:
+    def fault(cause: str, field: str) -> ConfigError:
+        return ConfigError(f"instance group {group.name!r} {cause}", "instance_group", field)
+
+    if group.gpus and group.kind in (Group.KIND_CPU, Group.KIND_MODEL):
+        raise fault(f"is {Group.Kind.Name(group.kind)}, so it cannot list gpus", "gpus")
+    if any(gpu < 0 for gpu in group.gpus):
+        raise fault("lists a negative GPU number", "gpus")
+    if group.profile:
+        raise fault("has a profile, which only TensorRT models can", "profile")
+
+
+def _validate_tensor(kind: str, entry: Any, max_batch_size: int) -> None:
+    def fault(cause: str, *field: str) -> ConfigError:
+        return ConfigError(f"{kind} {entry.name!r} {cause}", kind, f'"{entry.name}"', *field)
+
+    if not entry.name:
+        raise ConfigError(f"an {kind} has no name", kind)
+    if not entry.data_type or entry.data_type not in model_config_pb2.DataType.values():
+        raise fault("has no data_type")
+    if not entry.dims:
+        raise fault("has no dims; for a scalar, give dims: [1]")
+    for field, shape in (("dims", entry.dims), ("reshape", entry.reshape.shape)):
+        if any(size < 1 and size != -1 for size in shape):
+            raise fault(f"has {field} {list(shape)}; a size is positive, or -1 for any", field)
+        if len(shape) > _MAX_RANK:
+            raise fault(f"has more than {_MAX_RANK} dimensions", field)
+    if entry.HasField("reshape"):
+        if not entry.reshape.shape and not max_batch_size:
+            raise fault("has an empty reshape, which needs max_batch_size above 0", "reshape")
+        if _fixed_runs(entry.dims) != _fixed_runs(entry.reshape.shape):
+            raise fault(
+                f"cannot be reshaped from {list(entry.dims)} to {list(entry.reshape.shape)}",
+                "reshape",
+            )
+    if kind == "input" and entry.format and len(entry.dims) != 3:
+        raise fault("has an image format, which needs three dims")
+    for field in ("is_shape_tensor", "is_non_linear_format_io"):
+        if getattr(entry, field):
+            raise fault(f"sets {field}, which only TensorRT models can", field)
+
+
+def _fixed_runs(shape: Sequence[int]) -> list[int]:
+    """The element count of each stretch between variable sizes. A reshape must keep them all."""
+    runs: list[list[int]] = [[]]
+    for size in shape:
+        if size == -1:
+            runs.append([])
+        else:
+            runs[-1].append(size)
+    return [math.prod(run) for run in runs]
+
+
+def _validate_batching(batching: Any, max_batch_size: int) -> None:
+    for size in batching.preferred_batch_size:
+        if not 1 <= size <= max_batch_size:
+            raise ConfigError(
+                f"preferred_batch_size {size} is not within 1 to max_batch_size, {max_batch_size}",
+                "preferred_batch_size",
+            )
+    if levels := batching.priority_levels:
+        named = [("default_priority_level", batching.default_priority_level)]
+        named += [("priority_queue_policy", level) for level in batching.priority_queue_policy]
+        for field, level in named:
+            if not 1 <= level <= levels:
+                message = f"{field} {level} is not within 1 to priority_levels, {levels}"
+                raise ConfigError(message, "dynamic_batching", field)
+    if batching.preserve_ordering:
+        policies = [batching.default_queue_policy, *batching.priority_queue_policy.values()]
+        delays = any(
+            policy.default_timeout_microseconds and policy.timeout_action == policy.DELAY
+            for policy in policies
+        )
+        if levels > 1 or delays:
+            other = "timeout_action DELAY" if delays else "more than one priority level"
+            raise ConfigError(f"preserve_ordering cannot go with {other}", "preserve_ordering")

@@ -1,0 +1,1 @@
+"""What happens to a request between its arrival at a model and its execution."""

@@ -1,0 +1,229 @@
+"""The requests that wait for a model, and which of them run next. No clock, no I/O."""
+
+import asyncio
+from collections import Counter, OrderedDict
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from serve_app.errors import Code, RequestError
+from serve_app.messages import Request, Respond
+from serve_app.repository.config import ModelConfig
+from serve_app.repository.serve_options import ServeOptions
+from serve_app.tensors import byte_size
+
+
+class Policy(NamedTuple):
+    """A priority level's `ModelQueuePolicy`."""
+
+    max_size: int
+    timeout_us: int
+    overridable: bool
+    delay: bool
+
+    @classmethod
+    def read(cls, given: Any) -> "Policy":
+        return cls(
+            given.max_queue_size,
+            given.default_timeout_microseconds,
+            given.allow_timeout_override,
+            given.timeout_action == given.DELAY,
+        )
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    """A request, from its arrival at a model to its answer."""
+
+    request: Request
+    respond: Respond
+    arrived: float
+    rows: int = 1
+    nbytes: int = 0
+    shape: Hashable = None
+    """Equal for jobs that can share a batch."""
+    rank: tuple[int, bool] = (0, False)
+    """The priority level, and whether a timeout sent the job to the back of it."""
+    timer: asyncio.TimerHandle | None = None
+
+
+class _Line:
+    """Jobs by rank, then by arrival. Any of them can leave at no cost."""
+
+    __slots__ = ("_ranks",)
+
+    def __init__(self) -> None:
+        self._ranks: dict[tuple[int, bool], OrderedDict[Job, None]] = {}
+
+    def add(self, job: Job) -> None:
+        jobs = self._ranks.get(job.rank)
+        if jobs is None:
+            jobs = self._ranks[job.rank] = OrderedDict()
+        jobs[job] = None
+
+    def remove(self, job: Job) -> None:
+        jobs = self._ranks[job.rank]
+        del jobs[job]
+        if not jobs:
+            del self._ranks[job.rank]
+
+    def first(self) -> Job:
+        return next(iter(self._ranks[min(self._ranks)]))
+
+    def __iter__(self) -> Iterator[Job]:
+        for rank in sorted(self._ranks):
+            yield from self._ranks[rank]
+
+
+@dataclass(slots=True)
+class _Group:
+    """The jobs of one shape."""
+
+    line: _Line = field(default_factory=_Line)
+    rows: int = 0
+
+
+class BatchQueue:
+    """Triton's dynamic batcher, except that other shapes between two equal ones do not part them.
+
+    Without `dynamic_batching` it is a plain line, and every batch is one request.
+    """
+
+    def __init__(self, config: ModelConfig, options: ServeOptions) -> None:
+        batching = config.dynamic_batching
+        self._model: str = config.name
+        self._options = options
+        self._max_rows: int = config.max_batch_size if config.HasField("dynamic_batching") else 0
+        self._preferred = frozenset(batching.preferred_batch_size or [self._max_rows])
+        self._fewest_rows, self._most_rows = min(self._preferred), max(self._preferred)
+        self._delay_s: float = batching.max_queue_delay_microseconds / 1e6 if self._max_rows else 0
+        self._levels: int = batching.priority_levels
+        self._default_level: int = batching.default_priority_level if self._levels else 0
+        self._default_policy = Policy.read(batching.default_queue_policy)
+        self._policies = {k: Policy.read(v) for k, v in batching.priority_queue_policy.items()}
+        # The inputs in which two requests can differ, and whether their shapes must agree.
+        self._telling = [
+            (entry.name, not entry.allow_ragged_batch)
+            for entry in config.input
+            if entry.optional or (-1 in entry.dims and not entry.allow_ragged_batch)
+        ]
+
+        self._line = _Line()
+        self._groups: dict[Hashable, _Group] = {}
+        self._full: OrderedDict[Hashable, _Group] = OrderedDict()  # Those that need not wait.
+        self._sizes: Counter[int] = Counter()
+        self._count = self._bytes = 0
+
+    def __len__(self) -> int:
+        return self._count
+
+    def push(self, job: Job) -> float:
+        """Admit a job, or raise. Gives the seconds that it may wait; 0 for no limit."""
+        request = job.request
+        level = request.priority if 0 < request.priority <= self._levels else self._default_level
+        policy = self._policies.get(level, self._default_policy)
+        job.rank = (level, False)
+        for tensor in request.inputs.values():
+            job.nbytes += byte_size(tensor)
+            if self._max_rows:
+                job.rows = tensor.shape[0]
+        if self._telling and self._max_rows:
+            job.shape = self._shape_of(request)
+        self._check_room(job, policy)
+        self._add(job)
+        timeout_us = policy.timeout_us
+        if request.timeout_us and policy.overridable:
+            timeout_us = min(request.timeout_us, timeout_us or request.timeout_us)
+        return timeout_us / 1e6
+
+    def _shape_of(self, request: Request) -> Hashable:
+        inputs = request.inputs
+        return tuple(
+            (inputs[name].shape[1:] if must_agree else ()) if name in inputs else None
+            for name, must_agree in self._telling
+        )
+
+    def _check_room(self, job: Job, policy: Policy) -> None:
+        if policy.max_size and self._sizes[job.rank[0]] >= policy.max_size:
+            limit = f"max_queue_size, {policy.max_size}"
+        elif not policy.max_size and self._count >= self._options.max_queued_requests:
+            limit = f"max_queued_requests, {self._options.max_queued_requests}"
+        elif self._count and self._bytes + job.nbytes > self._options.max_queued_bytes:
+            limit = f"max_queued_bytes, {self._options.max_queued_bytes}"
+        else:
+            return
+        raise RequestError(f"the queue of {self._model!r} is full ({limit})", Code.UNAVAILABLE)
+
+    def _add(self, job: Job) -> None:
+        group = self._groups.get(job.shape)
+        if group is None:
+            group = self._groups[job.shape] = _Group()
+        group.line.add(job)
+        group.rows += job.rows
+        if self._delay_s and group.rows >= self._fewest_rows:
+            self._full[job.shape] = group
+        self._line.add(job)
+        self._sizes[job.rank[0]] += 1
+        self._count += 1
+        self._bytes += job.nbytes
+
+    def remove(self, job: Job) -> None:
+        group = self._groups[job.shape]
+        group.line.remove(job)
+        group.rows -= job.rows
+        if self._delay_s and group.rows < self._fewest_rows:
+            self._full.pop(job.shape, None)
+        if not group.rows:
+            del self._groups[job.shape]
+        self._line.remove(job)
+        self._sizes[job.rank[0]] -= 1
+        self._count -= 1
+        self._bytes -= job.nbytes
+
+    def time_out(self, job: Job) -> bool:
+        """Apply the job's `timeout_action`. Gives whether that removed it."""
+        self.remove(job)
+        level = job.rank[0]
+        if not self._policies.get(level, self._default_policy).delay:
+            return True
+        job.rank = (level, True)
+        self._add(job)
+        return False
+
+    def take(self, now: float) -> list[Job] | float:
+        """Remove and give the next batch, or say when one is due. The queue is not empty."""
+        first = self._line.first()
+        if not self._max_rows:
+            self.remove(first)
+            return [first]
+        batch = due = self._gather(self._groups[first.shape], now)
+        if isinstance(due, float):
+            others = (self._gather(group, now) for group in self._full.values())
+            batch = next((other for other in others if isinstance(other, list)), due)
+        if isinstance(batch, list):
+            for job in batch:
+                self.remove(job)
+        return batch
+
+    def _gather(self, group: _Group, now: float) -> list[Job] | float:
+        batch: list[Job] = []
+        rows = preferred = 0  # The latter counts the jobs that make the best preferred size.
+        oldest, cannot_grow = now, False
+        for job in group.line:
+            if batch and not preferred and rows + job.rows > self._most_rows:
+                preferred = len(batch)
+            if rows + job.rows > self._max_rows:
+                cannot_grow = True
+                break
+            batch.append(job)
+            rows += job.rows
+            oldest = min(oldest, job.arrived)
+            if rows in self._preferred:
+                preferred = len(batch)
+        due = oldest + self._delay_s
+        overdue = self._delay_s and now >= due
+        if preferred and not overdue:
+            return batch[:preferred]
+        if overdue or cannot_grow or rows >= self._most_rows or not self._delay_s:
+            return batch
+        return due

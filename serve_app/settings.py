@@ -1,0 +1,158 @@
+"""The server's settings. One model backs both the application's `args` and the command's flags."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+
+from serve_app.errors import quote
+from serve_app.repository.serve_options import ServeOptions
+from serve_app.strict import StrictModel
+
+Port = Annotated[int, Field(ge=1, le=65535)]
+GrpcNumber = Annotated[int, Field(ge=0, le=2**31 - 1)]
+
+
+class Settings(StrictModel):
+    # Settings that tritonserver has too, under the same names.
+
+    model_repository: list[Path] = Field(min_length=1)
+    """A folder of models. Give it more than once to serve several."""
+    model_control_mode: Literal["none", "explicit", "poll"] = "none"
+    """With explicit, only the models named by load_model are loaded."""
+    load_model: list[str] = Field(default_factory=list)
+    """A model to load in explicit mode, or * for all."""
+    disable_auto_complete_config: bool = False
+    """Require a complete config.pbtxt for every model."""
+    backend_config: dict[str, dict[str, str]] = Field(default_factory=dict)
+    """A backend's setting, as BACKEND,NAME=VALUE; or NAME=VALUE for every backend."""
+    exit_on_error: bool = True
+    """Stop if a model fails to load."""
+    strict_readiness: bool = True
+    """Report the server ready only while every model is."""
+    exit_timeout_secs: NonNegativeInt = 30
+    """How long requests in flight get to finish when the server stops."""
+    id: str = "manta"
+    """The name in the server's metadata."""
+
+    allow_http: bool = True
+    """Serve HTTP."""
+    http_address: str = "127.0.0.1"
+    """The address for HTTP; 0.0.0.0 for every interface."""
+    http_port: Port = 8000
+    """The port for HTTP."""
+    reuse_http_port: bool = False
+    """Share the HTTP port with other servers that allow it."""
+    http_max_input_size: PositiveInt = 64 * 2**20
+    """The largest request body in bytes, before and after decompression."""
+
+    allow_grpc: bool = True
+    """Serve gRPC."""
+    grpc_address: str = "127.0.0.1"
+    """The address for gRPC; 0.0.0.0 for every interface."""
+    grpc_port: Port = 8001
+    """The port for gRPC."""
+    reuse_grpc_port: bool = False
+    """Share the gRPC port with other servers that allow it."""
+    grpc_infer_response_compression_level: Literal["none", "low", "medium", "high"] = "none"
+    """Any level but none compresses gRPC responses with gzip."""
+    grpc_keepalive_time: GrpcNumber | None = None
+    """Milliseconds between keepalive pings."""
+    grpc_keepalive_timeout: GrpcNumber | None = None
+    """Milliseconds to wait for the answer to a ping."""
+    grpc_keepalive_permit_without_calls: bool | None = None
+    """Allow pings while no call is in flight."""
+    grpc_http2_max_pings_without_data: GrpcNumber | None = None
+    """How many pings may be sent with no data between them."""
+    grpc_http2_min_recv_ping_interval_without_data: GrpcNumber | None = None
+    """The least milliseconds between a client's pings."""
+    grpc_http2_max_ping_strikes: GrpcNumber | None = None
+    """How many early pings close a connection."""
+    grpc_max_connection_age: GrpcNumber | None = None
+    """Milliseconds after which a client is asked to reconnect."""
+    grpc_max_connection_age_grace: GrpcNumber | None = None
+    """Milliseconds that calls then get to finish."""
+
+    log_verbose: NonNegativeInt = 0
+    """Above 0, show verbose lines and Ray's own logs."""
+    log_info: bool = True
+    """Show info lines."""
+    log_warning: bool = True
+    """Show warnings."""
+    log_error: bool = True
+    """Show errors."""
+
+    # Manta's own.
+
+    force_cpu: bool = False
+    """Run every model on the CPU, whatever its instance_group says."""
+    local_link: bool = True
+    """Reach replicas on the same node through Unix sockets."""
+    ingress_replicas: PositiveInt = 1
+    """How many processes accept requests."""
+    model_load_timeout_secs: PositiveInt = 1800
+    """How long a model may take to be placed and loaded."""
+    model_defaults: ServeOptions = Field(default_factory=ServeOptions)
+    """Defaults for every model's serve.yaml, in the same form."""
+
+    @field_validator("model_repository", "load_model", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str | Path) else value
+
+    @field_validator("model_repository", mode="before")
+    @classmethod
+    def _local_only(cls, value: Any) -> Any:
+        for path in value if isinstance(value, list) else [value]:
+            if path == "" or "://" in str(path):
+                raise ValueError(f"{quote(path)} is not the path of a folder on disk")
+        return value
+
+    @field_validator("model_repository")
+    @classmethod
+    def _absolute(cls, paths: list[Path]) -> list[Path]:
+        return list(dict.fromkeys(path.expanduser().absolute() for path in paths))
+
+    @field_validator(
+        "model_control_mode", "grpc_infer_response_compression_level", mode="before"
+    )  # fmt: skip
+    @classmethod
+    def _any_case(cls, value: Any) -> Any:
+        return value.lower() if isinstance(value, str) else value
+
+    @field_validator("log_verbose", mode="before")
+    @classmethod
+    def _level_or_switch(cls, value: Any) -> Any:
+        return {"true": 1, "on": 1, "false": 0, "off": 0}.get(str(value).lower(), value)
+
+    @field_validator("backend_config", mode="before")
+    @classmethod
+    def _as_flags_spell_it(cls, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {
+                backend: {k: str(v) for k, v in given.items()} if isinstance(given, dict) else given
+                for backend, given in value.items()
+            }
+        by_backend: dict[str, dict[str, str]] = {}
+        for text in value if isinstance(value, list) else [value]:
+            key, _, setting = str(text).partition("=")
+            backend, _, name = key.rpartition(",")
+            if not name or not setting:
+                raise ValueError(f"expected BACKEND,NAME=VALUE, not {quote(text)}")
+            by_backend.setdefault(backend.strip(), {})[name.strip()] = setting
+        return by_backend
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not (self.allow_http or self.allow_grpc):
+            raise ValueError("allow_http and allow_grpc are both false, so nothing would be served")
+        if self.allow_http and self.allow_grpc and self.http_port == self.grpc_port:
+            raise ValueError(f"http_port and grpc_port are both {self.http_port}")
+        if self.load_model and self.model_control_mode != "explicit":
+            raise ValueError("load_model needs model_control_mode explicit")
+        if "*" in self.load_model and len(self.load_model) > 1:
+            raise ValueError("load_model * cannot be given together with other names")
+        return self
+
+    def for_backend(self, backend: str) -> dict[str, str]:
+        return self.backend_config.get("", {}) | self.backend_config.get(backend, {})

@@ -1,0 +1,122 @@
+"""A model's inputs and outputs, in the form that requests are checked against."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from serve_app.errors import Code, RequestError, quote
+from serve_app.messages import Request
+from serve_app.repository.config import ModelConfig, datatype_of
+from serve_app.tensors import DTYPES, DType, Tensor
+
+# NumPy cannot describe a larger array, even one that a zero dimension leaves empty.
+_MAX_ELEMENTS = 2**59
+
+
+class TensorSpec:
+    """One input or output. Both shapes include the batch dimension; -1 stands for any size."""
+
+    def __init__(self, entry: Any, batched: bool) -> None:
+        batch = (-1,) if batched else ()
+        self.name: str = entry.name
+        self.datatype = datatype_of(entry)
+        self.dtype = DTYPES[self.datatype]
+        self.shape: tuple[int, ...] = (*batch, *entry.dims)
+        """As clients see it."""
+        self.reshaped: bool = entry.HasField("reshape")
+        self.model_shape = (*batch, *entry.reshape.shape) if self.reshaped else self.shape
+        """As the model sees it."""
+
+
+def fits(shape: Sequence[int], pattern: Sequence[int]) -> bool:
+    if len(shape) != len(pattern):
+        return False
+    for size, wanted in zip(shape, pattern, strict=True):
+        if size != wanted and wanted != -1:
+            return False
+    return True
+
+
+def _convert(shape: Sequence[int], source: Sequence[int], target: Sequence[int]) -> list[int]:
+    """Carry the variable sizes of `shape`, which fits `source`, over into `target`."""
+    variable = (size for size, wanted in zip(shape, source, strict=True) if wanted == -1)
+    return [next(variable) if size == -1 else size for size in target]
+
+
+class Signature:
+    def __init__(self, config: ModelConfig) -> None:
+        self.model: str = config.name
+        self.max_batch_size: int = config.max_batch_size
+        batched = self.max_batch_size > 0
+        self.inputs = {entry.name: TensorSpec(entry, batched) for entry in config.input}
+        self.outputs = {entry.name: TensorSpec(entry, batched) for entry in config.output}
+        self.reshaped_outputs = [spec for spec in self.outputs.values() if spec.reshaped]
+        self._reshaped_inputs = [spec for spec in self.inputs.values() if spec.reshaped]
+        self._required = {entry.name for entry in config.input if not entry.optional}
+        self._all_outputs = tuple(self.outputs)
+
+    def check_input(self, name: str, datatype: str, shape: Sequence[int]) -> DType:
+        """Check what an input claims to be. Codecs do so before they read its data."""
+        spec = self.inputs.get(name)
+        if spec is None:
+            raise RequestError(
+                f"model {self.model!r} has no input {quote(name)}; it takes {list(self.inputs)}"
+            )
+        if datatype != spec.datatype:
+            raise RequestError(
+                f"input {name!r} has datatype {quote(datatype)}, "
+                f"but model {self.model!r} expects {spec.datatype!r}"
+            )
+        if not fits(shape, spec.shape):
+            batch = ", where the first is the batch size" if self.max_batch_size else ""
+            raise RequestError(
+                f"input {name!r} has shape {quote(list(shape))}, "
+                f"but model {self.model!r} expects {list(spec.shape)}{batch}"
+            )
+        if min(shape) < 0:
+            raise RequestError(f"input {name!r} has a negative size in shape {quote(list(shape))}")
+        if math.prod(filter(None, shape)) > _MAX_ELEMENTS:
+            raise RequestError(f"input {name!r} has too large a shape: {quote(list(shape))}")
+        if self.max_batch_size and not 1 <= shape[0] <= self.max_batch_size:
+            raise RequestError(
+                f"input {name!r} has batch size {shape[0]}, "
+                f"but model {self.model!r} takes 1 to {self.max_batch_size}"
+            )
+        return spec.dtype
+
+    def prepare(self, request: Request) -> None:
+        """Check a request whose inputs each passed `check_input`, and reshape it for the model."""
+        inputs = request.inputs
+        if not self._required <= inputs.keys():
+            missing = sorted(self._required - inputs.keys())
+            raise RequestError(f"the request lacks inputs that {self.model!r} needs: {missing}")
+        if self.max_batch_size and len({tensor.shape[0] for tensor in inputs.values()}) > 1:
+            sizes = {name: tensor.shape[0] for name, tensor in inputs.items()}
+            raise RequestError(f"the inputs differ in batch size: {sizes}")
+        for name in request.outputs:
+            if name not in self.outputs:
+                raise RequestError(
+                    f"model {self.model!r} has no output {quote(name)}; "
+                    f"it gives {list(self.outputs)}"
+                )
+        request.outputs = request.outputs or self._all_outputs
+        for spec in self._reshaped_inputs:
+            if (tensor := inputs.get(spec.name)) is not None:
+                shape = _convert(tensor.shape, spec.shape, spec.model_shape)
+                inputs[spec.name] = tensor.reshape(shape)
+
+    def restore(self, outputs: dict[str, Tensor]) -> None:
+        """Give reshaped outputs the shape that clients expect."""
+        for spec in self.reshaped_outputs:
+            tensor = outputs.get(spec.name)
+            if tensor is None:
+                continue
+            if fits(tensor.shape, spec.model_shape):
+                shape = _convert(tensor.shape, spec.model_shape, spec.shape)
+                outputs[spec.name] = tensor.reshape(shape)
+            elif not fits(tensor.shape, spec.shape):
+                raise RequestError(
+                    f"model {self.model!r} gave output {spec.name!r} the shape "
+                    f"{list(tensor.shape)}, but its reshape says {list(spec.model_shape)}",
+                    Code.INTERNAL,
+                )

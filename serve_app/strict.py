@@ -1,0 +1,49 @@
+"""The base of everything that users write in YAML or as flags: typos are errors, with a hint."""
+
+import difflib
+from collections.abc import Iterable
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from serve_app.errors import quote
+
+
+class StrictModel(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_names(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        check_names(values, cls.model_fields)
+        # A YAML key whose value or entries are commented out reads as null.
+        return {name: value for name, value in values.items() if value is not None}
+
+
+def check_names(names: Iterable[object], known: Iterable[str]) -> None:
+    known = list(known)
+    for name in names:
+        if name not in known:
+            raise ValueError(f"unknown setting {quote(name)}{suggest(str(name), known)}")
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word[:200].lower(), list(known), n=1)
+    return f"; did you mean {close[0]!r}?" if close else ""
+
+
+def problems(error: ValidationError) -> list[tuple[str, str]]:
+    """Each wrong setting's dotted name, and what is wrong with it."""
+    found = []
+    for problem in error.errors():
+        cause = problem["msg"].removeprefix("Value error, ")
+        if problem["type"] not in ("value_error", "missing"):
+            cause += f", not {quote(problem['input'])}"
+        found.append((".".join(map(str, problem["loc"])), cause))
+    return found
+
+
+def explain(error: ValidationError) -> str:
+    return "; ".join(f"{name}: {cause}" if name else cause for name, cause in problems(error))

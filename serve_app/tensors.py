@@ -1,0 +1,135 @@
+"""Tensors: NumPy arrays, their KServe datatypes and their binary form.
+
+An array's dtype is its datatype. BYTES tensors are object arrays of `bytes`.
+"""
+
+import asyncio
+import dataclasses
+import math
+import struct
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any, Protocol, TypeAlias
+
+import ml_dtypes
+import numpy as np
+import numpy.typing as npt
+
+from serve_app.errors import RequestError, quote
+
+Array: TypeAlias = npt.NDArray[Any]
+DType: TypeAlias = np.dtype[Any]
+Buffer: TypeAlias = bytes | bytearray | memoryview
+
+DTYPES: dict[str, DType] = {
+    "BOOL": np.dtype(np.bool_),
+    "UINT8": np.dtype(np.uint8),
+    "UINT16": np.dtype(np.uint16),
+    "UINT32": np.dtype(np.uint32),
+    "UINT64": np.dtype(np.uint64),
+    "INT8": np.dtype(np.int8),
+    "INT16": np.dtype(np.int16),
+    "INT32": np.dtype(np.int32),
+    "INT64": np.dtype(np.int64),
+    "FP16": np.dtype(np.float16),
+    "FP32": np.dtype(np.float32),
+    "FP64": np.dtype(np.float64),
+    "BYTES": np.dtype(object),
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+}
+DATATYPES = {dtype: datatype for datatype, dtype in DTYPES.items()}
+BYTES = DTYPES["BYTES"]
+BF16 = DTYPES["BF16"]
+
+_LENGTH = struct.Struct("<I")
+_COPY_BELOW_BYTES = 16 * 1024  # Under this size, a copy costs less than making a view.
+
+
+class Reference(Protocol):
+    """Names bytes that lie in a store which processes share. Ray's ObjectRef is one."""
+
+    def future(self) -> Future[Any]: ...
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Stored:
+    """A large tensor that lies in the shared store. It can be checked and batched unread."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+    nbytes: int
+    reference: Reference
+
+    def reshape(self, shape: Sequence[int]) -> "Stored":
+        return dataclasses.replace(self, shape=tuple(shape))
+
+    def _view(self, data: Array) -> Array:
+        return from_buffer("stored tensor", self.dtype, self.shape, data.data)
+
+
+Tensor: TypeAlias = Array | Stored
+
+
+def read(tensor: Tensor) -> Array:
+    """The tensor's values, which may be read-only. This can block: keep it off the event loop."""
+    if isinstance(tensor, Stored):
+        return tensor._view(tensor.reference.future().result())
+    return tensor
+
+
+async def read_async(tensor: Tensor) -> Array:
+    if isinstance(tensor, Stored):
+        return tensor._view(await asyncio.wrap_future(tensor.reference.future()))
+    return tensor
+
+
+def byte_size(tensor: Tensor) -> int:
+    """The length of the tensor's binary form."""
+    if tensor.dtype.hasobject and not isinstance(tensor, Stored):
+        return sum(map(len, tensor.flat)) + _LENGTH.size * tensor.size
+    return tensor.nbytes
+
+
+def strings(values: Sequence[bytes], shape: Sequence[int]) -> Array:
+    """A BYTES tensor."""
+    array = np.empty(len(values), BYTES)
+    array[:] = values
+    return array.reshape(shape)
+
+
+def to_buffer(array: Array) -> Buffer:
+    """The binary form: little-endian and row-major, with a 4-byte length before each string."""
+    if array.dtype.hasobject:
+        return b"".join([part for item in array.flat for part in (_LENGTH.pack(len(item)), item)])
+    if array.nbytes < _COPY_BELOW_BYTES:
+        return array.tobytes()
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def from_buffer(name: str, dtype: DType, shape: Sequence[int], data: Buffer) -> Array:
+    """The reverse of `to_buffer`. Numbers are read in place."""
+    count = math.prod(shape)
+    if dtype.hasobject:
+        return strings(_split_strings(name, count, data), shape)
+    if len(data) != count * dtype.itemsize:
+        raise RequestError(
+            f"input {quote(name)} has {len(data)} bytes of data, but {DATATYPES[dtype]} "
+            f"of shape {list(shape)} takes {count * dtype.itemsize}"
+        )
+    return np.ndarray(shape, dtype, data)
+
+
+def _split_strings(name: str, count: int, data: Buffer) -> list[bytes]:
+    items: list[bytes] = []
+    end, size = 0, len(data)
+    if count * _LENGTH.size <= size:
+        while len(items) < count and end + _LENGTH.size <= size:
+            start = end + _LENGTH.size
+            end = start + _LENGTH.unpack_from(data, end)[0]
+            items.append(bytes(data[start:end]))
+    if len(items) != count or end != size:
+        raise RequestError(
+            f"input {quote(name)} has {size} bytes of data, which are not the {count} strings "
+            "that its shape asks for, each after its 4-byte length"
+        )
+    return items

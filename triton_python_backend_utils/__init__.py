@@ -1,0 +1,50 @@
+"""What Triton's Python backend offers a `model.py`, under the name by which models import it."""
+
+from serve_app.backends.python.datatypes import (
+    TRITON_STRING_TO_NUMPY,
+    deserialize_bytes_tensor,
+    numpy_to_triton_type,
+    serialize_byte_tensor,
+    triton_string_to_numpy,
+    triton_to_numpy_type,
+)
+from serve_app.backends.python.errors import TritonError, TritonModelException
+from serve_app.backends.python.importing import get_model_dir
+from serve_app.backends.python.logger import Logger
+from serve_app.backends.python.model_config import (
+    ModelConfig,
+    get_input_config_by_name,
+    get_output_config_by_name,
+    using_decoupled_model_transaction_policy,
+)
+from serve_app.backends.python.request import InferenceRequest, get_input_tensor_by_name
+from serve_app.backends.python.response import InferenceResponse, get_output_tensor_by_name
+from serve_app.backends.python.tensor import Tensor
+from serve_app.messages import SEQUENCE_END, SEQUENCE_START
+
+TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = SEQUENCE_START
+TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = SEQUENCE_END
+
+__all__ = [
+    "TRITONSERVER_REQUEST_FLAG_SEQUENCE_END",
+    "TRITONSERVER_REQUEST_FLAG_SEQUENCE_START",
+    "TRITON_STRING_TO_NUMPY",
+    "InferenceRequest",
+    "InferenceResponse",
+    "Logger",
+    "ModelConfig",
+    "Tensor",
+    "TritonError",
+    "TritonModelException",
+    "deserialize_bytes_tensor",
+    "get_input_config_by_name",
+    "get_input_tensor_by_name",
+    "get_model_dir",
+    "get_output_config_by_name",
+    "get_output_tensor_by_name",
+    "numpy_to_triton_type",
+    "serialize_byte_tensor",
+    "triton_string_to_numpy",
+    "triton_to_numpy_type",
+    "using_decoupled_model_transaction_policy",
+]
