@@ -11,6 +11,13 @@ from deployments.manager import Manager
 from serve_app.settings import Settings
 from serve_app.strict import explain
 
+# By default Serve runs three event loops in a replica. grpc.aio wakes every loop that uses it for
+# each of its events, and the three threads then take turns at the GIL.
+_ONE_EVENT_LOOP = {
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+}
+
 
 def build_app(args: dict[str, Any]) -> serve.Application:
     """The `import_path` of a Serve config. `args` are the settings."""
@@ -31,6 +38,7 @@ def application(settings: Settings, quiet: bool) -> serve.Application:
     )
     ingress = serve.deployment(Ingress, name="ingress", **common).options(
         num_replicas=settings.ingress_replicas,
+        ray_actor_options={"num_cpus": 0, "runtime_env": {"env_vars": _ONE_EVENT_LOOP}},
         max_surge_percent=100,  # On an update, the new replicas listen before the old ones stop.
     )
     return ingress.bind(settings, manager.bind(settings, quiet), quiet)

@@ -44,6 +44,7 @@ class Ingress:
             await server.start()
             self._servers.append(server)
         gc.freeze()  # What exists by now stays, so collections need not walk it again.
+        gc.set_threshold(20_000)  # Above what the requests in flight hold, which is no garbage.
         if not quiet:
             logger.info("%s", addresses(settings))
 

@@ -26,6 +26,8 @@ class TensorSpec:
         self.reshaped: bool = entry.HasField("reshape")
         self.model_shape = (*batch, *entry.reshape.shape) if self.reshaped else self.shape
         """As the model sees it."""
+        self.last_accepted: Sequence[int] | None = None
+        """Most requests repeat the shape of the one before, which needs no second check."""
 
 
 def fits(shape: Sequence[int], pattern: Sequence[int]) -> bool:
@@ -67,6 +69,13 @@ class Signature:
                 f"input {name!r} has datatype {quote(datatype)}, "
                 f"but model {self.model!r} expects {spec.datatype!r}"
             )
+        if shape != spec.last_accepted:
+            self._check_shape(spec, shape)
+            spec.last_accepted = shape
+        return spec.dtype
+
+    def _check_shape(self, spec: TensorSpec, shape: Sequence[int]) -> None:
+        name = spec.name
         if not fits(shape, spec.shape):
             batch = ", where the first is the batch size" if self.max_batch_size else ""
             raise RequestError(
@@ -82,7 +91,6 @@ class Signature:
                 f"input {name!r} has batch size {shape[0]}, "
                 f"but model {self.model!r} takes 1 to {self.max_batch_size}"
             )
-        return spec.dtype
 
     def prepare(self, request: Request) -> None:
         """Check a request whose inputs each passed `check_input`, and reshape it for the model."""

@@ -34,7 +34,7 @@ def main() -> None:
     sys.stdout, sys.stderr = (Output(stream, name, verbose) for stream in (sys.stdout, sys.stderr))
     log.configure(settings)
     stop = threading.Event()
-    threading.Thread(target=lambda: (os.read(0, 1), stop.set()), daemon=True).start()
+    threading.Thread(target=_await_order, args=[stop], daemon=True).start()
     try:
         _connect(ray_address, verbose)
         _serve(name, settings, stop)
@@ -44,8 +44,13 @@ def main() -> None:
         ray.shutdown()
 
 
+def _await_order(stop: threading.Event) -> None:
+    os.read(0, 1)  # Returns when the supervisor closes its end.
+    stop.set()
+
+
 def _connect(ray_address: str | None, verbose: bool) -> None:
-    logger.info("Connecting to Ray at %s" % ray_address if ray_address else "Starting Ray")  # noqa: UP031
+    logger.info("%s", f"Connecting to Ray at {ray_address}" if ray_address else "Starting Ray")
     level = logging.INFO if verbose else logging.CRITICAL
     logging.getLogger("ray.serve").setLevel(level)
     forward_logs_of_every_job()

@@ -48,13 +48,12 @@ class Link:
         return bool(self._connections)
 
     def submit(self, request: Request, respond: Respond) -> None:
-        connection = min(self._connections.values(), key=_load, default=None)
+        connection = None
+        for candidate in self._connections.values():
+            if connection is None or len(candidate.calls) < len(connection.calls):
+                connection = candidate
         if connection is None:
             message = f"model {self._model!r} has no running replica"
             respond(failure(message, Code.UNAVAILABLE))
         else:
             connection.submit(request, respond)
-
-
-def _load(connection: Connection) -> int:
-    return len(connection.calls)

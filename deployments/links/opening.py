@@ -49,7 +49,7 @@ class Listener:
             except (OSError, LoadError) as error:
                 logger.warning("the local link is off, for want of a socket: %s", error)
         node = ray.get_runtime_context().get_node_id()
-        return Address(this_actor(), node, self._socket and str(self._socket))
+        return Address(this_actor(), node, str(self._socket) if self._socket else None)
 
     async def _open_socket(self) -> Path:
         folder = runtime_folder()

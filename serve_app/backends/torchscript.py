@@ -63,7 +63,7 @@ class TorchScriptBackend(Backend):
 
     def _run(self, inputs: dict[str, Array], names: list[str]) -> list[Array]:
         mode = torch.inference_mode() if self._inference_mode else torch.no_grad()
-        with mode, torch.jit.optimized_execution(self._optimize):
+        with mode, torch.jit.optimized_execution(self._optimize):  # type: ignore[attr-defined]
             arguments = {
                 self._argument_of[name]: _to_torch(array).to(self._device)
                 for name, array in inputs.items()
@@ -140,7 +140,7 @@ def _bind_inputs(inputs: Sequence[Any], arguments: list[Any]) -> dict[str, str]:
 
 
 def _to_torch(array: Array) -> torch.Tensor:
-    array = np.require(array, requirements="AW")  # A model may write to its inputs.
+    array = np.require(array, requirements=["A", "W"])  # A model may write to its inputs.
     if array.dtype == BF16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)

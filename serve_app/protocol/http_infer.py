@@ -116,9 +116,9 @@ def _decode_options(parsed: _Body, request: Request) -> ReplyForm:
             if output.parameters:
                 binary = output.parameters.pop("binary_data", form.binary_by_default)
                 form.binary[output.name] = parameters.switch("binary_data", binary)
-                form.classes[output.name] = parameters.classes_wanted(
-                    output.name, output.parameters
-                )
+            if output.parameters:
+                count = parameters.classes_wanted(output.name, output.parameters)
+                form.classes[output.name] = count
     return form
 
 
@@ -152,7 +152,8 @@ def encode(model: Model, request_id: str, form: ReplyForm, response: Response) -
     for name, array in cast("dict[str, Array]", response.outputs).items():
         if form.classes and (count := form.classes.get(name)):
             array = classify(model, name, array, count)
-        output = {"name": name, "datatype": DATATYPES[array.dtype], "shape": array.shape}
+        datatype = DATATYPES[array.dtype]
+        output: dict[str, Any] = {"name": name, "datatype": datatype, "shape": array.shape}
         if form.binary.get(name, form.binary_by_default):
             parts.append(to_buffer(array))
             output["parameters"] = {"binary_data_size": len(parts[-1])}

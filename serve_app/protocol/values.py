@@ -1,6 +1,7 @@
 """Tensors from lists of values, as JSON and gRPC's typed contents carry them."""
 
 import math
+import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from serve_app.errors import RequestError, quote
 from serve_app.tensors import BF16, BYTES, DATATYPES, Array, DType, strings
 
 _MAX_NESTING = 33  # The highest rank, and the batch dimension.
+_CODES = dict(zip(DATATYPES, "?BHIQbhiqefd", strict=False))  # struct's, in the same order.
 _KINDS: dict[str, tuple[Any, tuple[type, ...], str]] = {
     "b": (list[bool], (bool,), "true or false"),
     "i": (list[int], (int,), "whole numbers"),
@@ -53,15 +55,21 @@ def from_values(name: str, dtype: DType, shape: Sequence[int], values: Sequence[
     if dtype is BYTES:
         return strings(values, shape)
     try:
-        with np.errstate(over="raise"):
-            array = np.array(values, dtype)
-        # ml_dtypes turns a value that is too large into infinity without a word.
-        if dtype is BF16 and (np.isinf(array) != np.isinf(values)).any():
-            raise OverflowError
-    except (OverflowError, FloatingPointError):
+        if dtype is BF16:
+            return _to_bf16(values).reshape(shape)
+        # Unlike NumPy, struct refuses a float that is too large for its type.
+        return np.ndarray(shape, dtype, struct.pack(f"<{len(values)}{_CODES[dtype]}", *values))
+    except (OverflowError, struct.error):
         finite = [value for value in values if type(value) is int or math.isfinite(value)]
         raise RequestError(
             f"input {name!r} has a value that {DATATYPES[dtype]} cannot hold: "
             f"its values span {quote(min(finite))} to {quote(max(finite))}"
         ) from None
-    return array.reshape(shape)
+
+
+def _to_bf16(values: Sequence[float]) -> Array:
+    with np.errstate(over="ignore"):
+        array = np.array(values, BF16)
+    if (np.isinf(array) != np.isinf(values)).any():
+        raise OverflowError
+    return array

@@ -20,8 +20,8 @@ from serve_app.strict import StrictModel, explain
 class ActorOptions(StrictModel):
     """Serve's `ray_actor_options`."""
 
-    num_cpus: NonNegativeFloat = Field(0, allow_inf_nan=False)
-    num_gpus: NonNegativeFloat | None = Field(None, allow_inf_nan=False)
+    num_cpus: NonNegativeFloat = Field(default=0, allow_inf_nan=False)
+    num_gpus: NonNegativeFloat | None = Field(default=None, allow_inf_nan=False)
     memory: PositiveFloat | None = None
     resources: dict[str, NonNegativeFloat] | None = None
     accelerator_type: str | None = None
@@ -39,7 +39,7 @@ class ActorOptions(StrictModel):
 class ServeOptions(StrictModel):
     num_replicas: PositiveInt | None = None
     ray_actor_options: ActorOptions = Field(default_factory=ActorOptions)
-    max_replicas_per_node: int | None = Field(None, ge=1, le=100)
+    max_replicas_per_node: int | None = Field(default=None, ge=1, le=100)
     health_check_period_s: PositiveFloat = 1
     health_check_timeout_s: PositiveFloat = 30
     graceful_shutdown_timeout_s: PositiveFloat | None = None

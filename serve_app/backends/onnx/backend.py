@@ -80,7 +80,7 @@ class OnnxBackend(Backend):
 def _to_runtime(array: Array) -> Any:
     if array.dtype != BF16:
         return array
-    bits = np.require(array, requirements="CA").view(np.uint16)
+    bits = np.require(array, requirements=["C", "A"]).view(np.uint16)
     return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, _ONNX_BFLOAT16)
 
 

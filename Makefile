@@ -1,0 +1,56 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+
+export RAY_USAGE_STATS_ENABLED ?= 0
+export RAY_DEDUP_LOGS ?= 0
+# Despite its name, this keeps a local Ray on loopback on any system.
+export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER ?= 0
+
+.PHONY: run run-minilm run-torch install test lint bench lock
+
+run: .venv/.runtime
+	$(BIN)/serve run configs/app.yaml
+
+run-minilm: .venv/.hub
+	$(BIN)/python examples/minilm/fetch.py
+	$(BIN)/manta serve --model-repository examples/minilm/models
+
+run-torch: install
+	$(BIN)/python examples/torch_module/train.py
+	$(BIN)/manta serve --model-repository examples/torch_module/models
+
+install: .venv/.test
+
+test: install
+	$(BIN)/pytest $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: install
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# Pin what is installed now. A local suffix such as +cpu would not install elsewhere.
+lock:
+	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+.*//' > constraints.txt
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Manta needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+.venv/.runtime: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing Manta into .venv; the first time takes a minute or two"
+	$(PIP) -e .
+	@touch $@
+
+.venv/.hub: .venv/.runtime
+	$(PIP) -e '.[hub]'
+	@touch $@
+
+.venv/.test: .venv/.runtime
+	$(PIP) -e '.[hub,test]'
+	@touch .venv/.hub $@

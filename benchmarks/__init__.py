@@ -1,0 +1,1 @@
+"""Measures Manta beside Triton: `make bench`."""
