@@ -51,6 +51,6 @@ class Load:
 
 
 def _cause_of_death(message: str) -> str:
-    if "worker process has died" in message:
+    if "ActorDiedError" in message:
         return "its process died while loading: it crashed, exited or ran out of memory"
     return "its replica could not start: " + (message.strip().splitlines() or [""])[-1]

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import ray
-from ray._private import worker
 from ray.actor import ActorHandle
 
 # How a driver marks each line that it forwards from another process.
@@ -23,11 +22,6 @@ def this_actor() -> ActorHandle[Any]:
 def call_in(actor: ActorHandle[Any], function: Callable[..., Any], *args: Any) -> Any:
     """Run `function(actor_instance, *args)` on the actor's main loop. Gives an awaitable."""
     return actor.__ray_call__.remote(function, *args)
-
-
-def forward_logs_of_every_job() -> None:
-    """Replicas belong to the job that started Serve, which on a shared cluster is another one."""
-    worker.global_worker._filter_logs_by_job = False
 
 
 def split_forwarded(line: str) -> tuple[str, str, str] | None:

@@ -14,7 +14,6 @@ from ray.serve.handle import DeploymentHandle
 
 from deployments.app import application
 from deployments.cli.output import Output
-from deployments.ray_internals import forward_logs_of_every_job
 from deployments.report import Progress, addresses
 from serve_app import log
 from serve_app.errors import LoadError
@@ -53,7 +52,6 @@ def _connect(ray_address: str | None, verbose: bool) -> None:
     logger.info("%s", f"Connecting to Ray at {ray_address}" if ray_address else "Starting Ray")
     level = logging.INFO if verbose else logging.CRITICAL
     logging.getLogger("ray.serve").setLevel(level)
-    forward_logs_of_every_job()
     try:
         ray.init(ray_address or "local", include_dashboard=False, logging_level=level)
     except Exception as error:

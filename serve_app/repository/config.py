@@ -31,7 +31,7 @@ copyreg.pickle(
 
 
 class ConfigError(LoadError):
-    """A fault in a config. `path` leads to it: field names, and tensor names in quotes."""
+    """A fault in a config. `path` leads to it: patterns for field names, and names in quotes."""
 
     def __init__(self, message: str, *path: str) -> None:
         super().__init__(message)

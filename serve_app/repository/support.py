@@ -36,7 +36,7 @@ def refuse_unsupported(config: ModelConfig) -> None:
         raise ConfigError(
             f"Manta has no backend {config.backend or config.platform!r}; "
             f"it has {', '.join(BACKENDS)}",
-            "backend" if "backend" in given else "platform",
+            "(?:backend|platform)",
         )
 
 

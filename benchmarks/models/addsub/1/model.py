@@ -7,5 +7,7 @@ class TritonPythonModel:
         for request in requests:
             a = pb.get_input_tensor_by_name(request, "A").as_numpy()
             b = pb.get_input_tensor_by_name(request, "B").as_numpy()
-            responses.append(pb.InferenceResponse([pb.Tensor("SUM", a + b), pb.Tensor("DIFF", a - b)]))
+            responses.append(
+                pb.InferenceResponse([pb.Tensor("SUM", a + b), pb.Tensor("DIFF", a - b)])
+            )
         return responses

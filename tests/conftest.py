@@ -1,0 +1,31 @@
+import os
+
+# Ray reads these when it is imported.
+os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ.pop("RAY_ADDRESS", None)
+
+import pytest
+
+from tests.support.local import LocalServer
+from tests.support.repository import Repository
+
+
+@pytest.fixture
+def repo(tmp_path):
+    return Repository(tmp_path / "models")
+
+
+@pytest.fixture
+def serve(repo):
+    """Serves `repo` from this process, with no Ray. Gives a client."""
+    servers = []
+
+    def start(**settings):
+        servers.append(LocalServer(repo, **settings))
+        return servers[-1].client
+
+    yield start
+    for server in servers:
+        server.stop()

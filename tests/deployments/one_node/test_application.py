@@ -1,0 +1,109 @@
+import os
+import signal
+
+import numpy as np
+import pytest
+import ray
+from ray import serve
+
+from deployments import ray_internals
+from deployments.app import build_app
+from tests.support import cluster
+from tests.support.client import Client, background, free_ports, until
+from tests.support.repository import io
+
+X = {"X": np.int32([1])}
+WHERE = """reply(Y=text([self.args["model_instance_kind"], os.environ.get("CUDA_VISIBLE_DEVICES"),
+    os.environ.get("OMP_NUM_THREADS"), self.args["model_instance_name"], time.sleep(0.2)]))"""
+
+
+def test_placement_on_logical_gpus(repo):
+    config = io(out="BYTES")
+    whole = {"serve.yaml": "ray_actor_options: {num_gpus: 1, num_cpus: 1}"}
+    repo.each("whole", config, WHERE, files=whole)
+    repo.each("shared", config, WHERE)
+    repo.each("mixed", config + "instance_group [{ kind: KIND_CPU }, { kind: KIND_MODEL }]", WHERE)
+    repo.each("absent", config + "instance_group { kind: KIND_GPU gpus: 7 }", WHERE)
+    with cluster.Deployed(repo, "--exit-on-error=false") as server:
+
+        def replicas(model, count):
+            seen = set()
+            ask = lambda: [background(server.client.told, model) for _ in range(count)]  # noqa: E731
+            until(lambda: seen.update(tuple(c.result()[:4]) for c in ask()) or len(seen) >= count)
+            return seen
+
+        def gpus_asked(model):
+            found = cluster.deployments(server.app, model)
+            return sorted(d["deployment_config"]["ray_actor_options"]["num_gpus"] for d in found)
+
+        ((kind, taken, threads, _),) = replicas("whole", 1)
+        assert (kind, threads) == ("GPU", "1")
+        rest = sorted({"0", "1", "2"} - {taken})
+        threads = os.environ.get("OMP_NUM_THREADS")
+        assert replicas("shared", 2) == {("GPU", gpu, threads, "shared_0") for gpu in rest}
+        assert {seen[:2] for seen in replicas("mixed", 2)} == {
+            ("CPU", None),
+            ("MODEL", ",".join(rest)),
+        }
+        assert [gpus_asked(m) for m in ("whole", "shared", "mixed")] == [[1], [0.01], [0, 0.01]]
+        assert "asks for GPU 7" in server.output
+    assert not cluster.model_apps(server.app)
+
+
+def test_broken_models_do_not_stop_the_others(repo):
+    cpu = io() + "instance_group { kind: KIND_CPU }"
+    chatty = "(print('printed'), pb.Logger.log_warn('logged'), reply(Y=get(r)))[2]"
+    repo.each("good #1", cpu, chatty)
+    repo.each("typo", "\nmax_batch: 1")
+    repo.python("raises", cpu, "execute = 1\ndef initialize(self, args): 1 / 0")
+    repo.python("crashes", cpu, "os._exit(1)")
+    repo.each("waits", cpu, files={"serve.yaml": "ray_actor_options: {resources: {TPUv9: 1}}"})
+    flags = ["--exit-on-error=false", "--model-load-timeout-secs=20", "--ingress-replicas=2"]
+    with cluster.Deployed(repo, *flags) as server:
+        rows = {
+            line.split("  ")[1]: line for line in server.output.splitlines() if line[:2] == "  "
+        }
+        assert rows["good #1"].endswith("READY")
+        assert "typo/config.pbtxt:2" in rows["typo"]
+        assert "model.py:21: ZeroDivisionError" in rows["raises"]
+        assert "died while loading" in rows["crashes"]
+        assert "within 20 s" in rows["waits"] and "waits for 1 of 'TPUv9'" in server.output
+        assert all(server.client.infer("good #1", X, "http")["Y"] == 1 for _ in range(20))
+        assert not server.client.is_ready() and server.client.is_ready("/v2/health/live")
+        until(lambda: "[good__1] printed" in server.output and "WARNING logged" in server.output)
+        until(lambda: len(cluster.model_apps(server.app)) == 1)
+
+
+def test_models_outlive_a_manager_and_an_update_but_not_the_application(repo):
+    repo.each("m", io() + "instance_group { kind: KIND_CPU }", "reply(Y=np.int32([os.getpid()]))")
+    ports = free_ports()
+    client, args = Client(**ports), {"model_repository": str(repo.path), **ports}
+    serve.run(build_app(args), name="app", route_prefix=None)
+    pid = client.infer("m", X)["Y"]
+
+    (manager,) = cluster.pids("app", "manager")
+    os.kill(manager, signal.SIGKILL)
+    until(
+        lambda: client.infer("m", X)["Y"] == pid and set(cluster.pids("app", "manager")) - {manager}
+    )
+    serve.run(build_app(args | {"id": "renamed"}), name="app", route_prefix=None)
+    until(lambda: client.call("/v2")[1]["name"] == "renamed")
+    assert client.infer("m", X)["Y"] == pid and len(cluster.model_apps("app")) == 1
+
+    with pytest.raises(RuntimeError):
+        serve.run(build_app(args), name="rival", route_prefix=None)
+    assert "already in use" in cluster.deployments("rival", "ingress")[0]["message"]
+    serve.delete("rival")
+    serve.delete("app")
+    assert not cluster.model_apps("app") + cluster.model_apps("rival")
+
+
+def test_what_manta_takes_from_rays_internals():
+    @serve.deployment(ray_actor_options={"num_cpus": 0})
+    class Probe:
+        async def __call__(self):
+            return ray_internals.this_actor(), os.getpid()
+
+    actor, pid = serve.run(Probe.bind(), name="probe", route_prefix=None).remote().result()
+    assert ray.get(ray_internals.call_in(actor, lambda _, add: os.getpid() + add, 1)) == pid + 1
+    serve.delete("probe")

@@ -1,0 +1,124 @@
+"""One contract, with the local link on and off."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import psutil
+import pytest
+from ray import serve
+from tritonclient.utils import InferenceServerException
+
+from serve_app.tensors import DTYPES
+from tests.support import cluster
+from tests.support.client import PROTOCOLS, Gate, background, until
+from tests.support.repository import SHARED, Repository, io
+
+CONFORMANCE = SHARED / "conformance"
+CPU = "instance_group { kind: KIND_CPU }"
+MB = 2**20
+
+
+@pytest.fixture(scope="module", params=["true", "false"], ids=["socket", "actor calls"])
+def server(request, tmp_path_factory):
+    repo = Repository(tmp_path_factory.mktemp("links"))
+    repo.echo().rename(repo.path / "mirror")
+    repo.gated("pair", "instance_group { kind: KIND_CPU count: 2 }")
+    repo.gated(more=CPU + "dynamic_batching {}")
+    repo.each("resize", io(dims=[-1]), "reply(Y=np.resize(get(r).__iadd__(1), get(r)[0] - 1))")
+    flags = ["--local-link", request.param, "--force-cpu=true"]
+    if CONFORMANCE.exists():
+        flags += ["--model-repository", CONFORMANCE / "models/core"]
+    with cluster.Deployed(repo, *flags) as server:
+        server.local_link = request.param == "true"
+        yield server
+
+
+@pytest.mark.skipif(not CONFORMANCE.exists(), reason="the conformance cases are absent")
+def test_conformance(server):
+    client = server.client
+    addresses = [f"--http=127.0.0.1:{client.http_port}", f"--grpc=127.0.0.1:{client.grpc_port}"]
+    command = [sys.executable, "-B", CONFORMANCE / "check", "core", *addresses]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_the_setting_decides_whether_there_is_a_socket(server):
+    (pid,) = cluster.pids(server.app, "mirror")
+    paths = [connection.laddr for connection in psutil.Process(pid).net_connections("unix")]
+    assert any(path.endswith(".socket") for path in paths) == server.local_link
+
+
+@pytest.mark.parametrize("width", [0, 3, MB])
+def test_every_datatype_crosses(server, width):
+    arrays = {name: np.ones((1, width), dtype) for name, dtype in DTYPES.items()}
+    arrays["BYTES"] = np.array([[b"\xff" * width, b""]], object)
+    got = server.client.infer("mirror", arrays)
+    for name, array in arrays.items():
+        assert got[f"out_{name}"].dtype == array.dtype
+        assert np.array_equal(got[f"out_{name}"], array)
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+@pytest.mark.parametrize(("sent", "returned"), [(4 * MB, 1), (1, 4 * MB), (4 * MB, 4 * MB)])
+def test_large_tensors_use_the_store_and_leave_it(server, protocol, sent, returned):
+    before = cluster.store()
+    got = server.client.infer("resize", {"X": np.full(sent, returned, np.int32)}, protocol)["Y"]
+    assert got.shape == (returned,) and (got == returned + 1).all()
+    stored = cluster.store().cumulative_created_bytes - before.cumulative_created_bytes
+    assert round(stored / MB) == round(4 * (sent + returned) / MB)
+    until(lambda: cluster.store().object_store_bytes_used <= before.object_store_bytes_used)
+
+
+def test_many_callers_each_get_their_own_answer(server):
+    def ask(number):
+        x = np.full((1, [1, 50_000, 300_000][number % 3]), number, np.int32)
+        got = server.client.infer("mirror", {"INT32": x}, PROTOCOLS[number % 2])
+        return np.array_equal(got["out_INT32"], x)
+
+    assert all(call.result() for call in [background(ask, number) for number in range(200)])
+
+
+def test_no_response_waits_for_a_busy_replica(server, tmp_path):
+    gate = Gate(tmp_path / "gate")
+    held = gate.enter(server.client, "pair")
+    others = {server.client.infer("pair", Gate.OPEN)["Y"][0, 0] for _ in range(5)}
+    gate.open()
+    assert len(others) == 1 and held.result()["Y"][0, 0] not in others
+
+
+def test_a_deadline_removes_the_request_from_the_replicas_queue(server, tmp_path):
+    first, second = Gate(tmp_path / "first"), Gate(tmp_path / "second")
+    held = first.enter(server.client)
+    with pytest.raises(InferenceServerException, match="DEADLINE_EXCEEDED"):
+        server.client.infer("gated", second.input, client_timeout=0.3)
+    server.client.infer("pair", Gate.OPEN)  # By the end of this round trip, the ingress knows.
+    last = background(server.client.infer, "gated", Gate.OPEN)
+    with pytest.raises(TimeoutError):
+        last.result(1)
+    first.open()
+    assert last.result()["Y"][0].tolist() == (held.result()["Y"][0] + [0, 1, 0]).tolist()
+    assert not second.reached
+
+
+def test_a_dead_replica_fails_its_requests_and_is_replaced(server, tmp_path):
+    (pid,) = cluster.pids(server.app, "gated")
+    held = Gate(tmp_path / "gate").enter(server.client)
+    os.kill(pid, signal.SIGKILL)
+    assert "UNAVAILABLE" in str(held.exception()) and "died" in str(held.exception())
+    until(lambda: set(cluster.pids(server.app, "gated")) - {pid})
+    until(lambda: background(server.client.infer, "gated", Gate.OPEN).exception() is None)
+    assert server.client.is_ready()
+
+
+def test_a_stopping_replica_finishes_its_requests(server, tmp_path):
+    gate = Gate(tmp_path / "gate")
+    held = gate.enter(server.client)
+    (app,) = (name for name in cluster.model_apps(server.app) if "~gated~" in name)
+    deleted = background(serve.delete, app)
+    until(lambda: not server.client.is_ready("/v2/models/gated/ready"))
+    gate.open()
+    assert held.result()["Y"].shape == (1, 3)
+    deleted.result()

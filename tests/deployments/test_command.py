@@ -1,0 +1,109 @@
+"""`manta serve` on a Ray of its own, and `serve run`."""
+
+import json
+import os
+import re
+import runpy
+import signal
+import socket
+import subprocess
+
+import numpy as np
+import onnxruntime as ort
+import pytest
+import yaml
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
+
+from tests.support.client import PROTOCOLS, Client, Gate, free_ports, until
+from tests.support.processes import BIN, Command, MantaServe
+from tests.support.repository import ROOT, io
+
+CPU = "instance_group { kind: KIND_CPU }"
+
+
+@pytest.mark.parametrize(
+    ("flags", "says"),
+    [
+        (["--model-repository", "absent"], "absent does not exist"),
+        (["--model-repository", ".", "--http-prot=1"], "did you mean '--http-port'"),
+        (["--model-repository", ".", "--local-link=sometimes"], "--local-link"),
+        ([], "--model-repository is required"),
+    ],
+)
+def test_a_mistake_gets_one_line(flags, says):
+    with MantaServe(*flags) as server:
+        assert server.wait() != 0
+        assert says in server.output and server.output.count("\n") == 1
+
+
+@pytest.mark.parametrize("port", ["http_port", "grpc_port"])
+def test_a_busy_port_gets_one_line(repo, port):
+    ports = free_ports()
+    with (
+        socket.create_server(("127.0.0.1", ports[port]), reuse_port=True),
+        MantaServe("--model-repository", repo.path, ports=ports) as server,
+    ):
+        assert server.wait() == 1
+        assert f"{ports[port]}: the port is already in use" in server.output
+        assert server.output.count("\n") == 1
+
+
+def test_a_failed_load_ends_the_server(repo):
+    repo.each("needs_gpu", io() + "instance_group { kind: KIND_GPU gpus: 99 }")
+    repo.add("corrupt", CPU, {"1/model.onnx": "junk"})
+    with MantaServe("--model-repository", repo.path) as server:
+        assert server.wait() == 1
+        assert "--force-cpu" in server.output and "ONNX Runtime cannot load" in server.output
+        assert "--exit-on-error false" in server.output
+        assert server.output.count("\n") < 12 and not server.survivors()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["Ctrl-C", "SIGTERM"])
+def test_a_signal_to_the_whole_group_loses_no_request(repo, tmp_path, number):
+    model = repo.gated(more=CPU) / "1/model.py"
+    model.write_text(model.read_text() + f"    def finalize(self): os.mkdir('{tmp_path}/final')\n")
+    with MantaServe("--model-repository", repo.path) as server:
+        server.await_output("Serving HTTP on 127.0.0.1")
+        assert re.search(
+            r"Starting Ray.*Loaded gated.*gated +1 +READY.*Serving", server.output, re.S
+        )
+        gate = Gate(tmp_path / "gate")
+        answer = gate.enter(server.client, protocol="http" if number == signal.SIGINT else "grpc")
+        os.killpg(server.process.pid, number)
+        until(lambda: not server.client.is_ready("/v2/health/live"))
+        gate.open()
+        assert answer.result()["Y"].shape == (1, 3)
+        assert server.wait() == 0
+        assert (tmp_path / "final").exists() and not server.survivors()
+        assert server.output.count("\n") < 12
+
+
+def test_serve_run_answers_the_readmes_curl_and_serves_minilm(repo, tmp_path):
+    runpy.run_path(ROOT / "examples/minilm/fetch.py")["fetch"](repo.path)
+    config, ports = yaml.safe_load((ROOT / "configs/app.yaml").read_text()), free_ports()
+    args = config["applications"][0]["args"]
+    args |= ports | {
+        "model_repository": [args["model_repository"], str(repo.path)],
+        "force_cpu": True,
+    }
+    (tmp_path / "app.yaml").write_text(yaml.dump(config))
+    with Command(BIN / "serve", "run", tmp_path / "app.yaml", cwd=ROOT) as server:
+        server.await_output("Serving HTTP")
+        curl = re.search(r"^curl .*?^}'", (ROOT / "README.md").read_text(), re.S | re.M)[0]
+        curl = curl.replace(":8000", f":{ports['http_port']}")
+        reply = json.loads(subprocess.run(curl, shell=True, capture_output=True).stdout)
+        assert reply["outputs"][0]["data"][0].endswith(":7:seven")
+
+        tokenizer = Tokenizer.from_file(
+            hf_hub_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json")
+        )
+        ids = np.int64([tokenizer.encode("A manta ray glides by.").ids])
+        feed = {"input_ids": ids, "attention_mask": np.sign(ids), "token_type_ids": ids * 0}
+        file = repo.path / "minilm/1/model.onnx"
+        (expected,) = ort.InferenceSession(file, providers=["CPUExecutionProvider"]).run(None, feed)
+        for protocol in PROTOCOLS:
+            got = Client(**ports).infer("minilm", feed, protocol)["last_hidden_state"]
+            assert np.array_equal(got, expected)
+        server.process.send_signal(signal.SIGINT)
+        assert server.wait() == 0

@@ -1,0 +1,81 @@
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from deployments.app import build_app
+from deployments.cli.flags import read_flags
+from deployments.cli.main import parse
+from serve_app.errors import LoadError
+from serve_app.settings import Settings
+from tests.support.repository import ROOT
+
+
+def read(line):
+    return read_flags(parse(["serve", *line.split()]))
+
+
+def test_a_triton_command_line():
+    settings, warnings = read(
+        "--model-repo=/a --model-store /b --http-port 9 --exit-on-error=OFF --strict-readiness 0 "
+        "--log-verbose=true --strict-model-config=true --grpc-use-ssl false --trace-count -1 "
+        "--backend-config=onnxruntime,default-max-batch-size=8 "
+        '--model-defaults {"num_replicas":2}'
+    )
+    assert settings.model_repository == [Path("/a"), Path("/b")]
+    assert (settings.http_port, settings.exit_on_error, settings.strict_readiness) == (
+        9,
+        False,
+        False,
+    )
+    assert settings.log_verbose == 1 and settings.disable_auto_complete_config
+    assert settings.for_backend("onnxruntime") == {"default-max-batch-size": "8"}
+    assert settings.model_defaults.num_replicas == 2
+    assert warnings == ["--trace-count has no effect in Manta"]
+
+
+def test_ports_bind_to_loopback_by_default():
+    settings, _ = read("--model-repository m")
+    assert settings.http_address == settings.grpc_address == "127.0.0.1"
+
+
+@pytest.mark.parametrize(
+    ("flags", "says"),
+    [
+        ("--grpc-use-ssl=1", "--grpc-use-ssl is refused"),
+        ("--grpc-use-ssl-mutual true", "refused"),
+        ("--http-restricted-api inference:key=secret", "refused"),
+        ("--grpc-restricted-protocol health:key=secret", "refused"),
+        ("--http-port abc", "--http-port: .*'abc'"),
+        ("--http-port 8001", "both 8001"),
+        ("--exit-on-error maybe", "--exit-on-error: .*'maybe'"),
+        ("--backend-config python", "BACKEND,NAME=VALUE"),
+        ("--load-model m", "explicit"),
+        ("--model-repository s3://bucket", "not the path of a folder"),
+    ],
+)
+def test_wrong_flags(flags, says):
+    with pytest.raises(LoadError, match=says) as error:
+        read(f"--model-repository m {flags}")
+    assert "secret" not in str(error.value)
+
+
+def test_a_mistyped_name_in_the_applications_args():
+    with pytest.raises(ValueError, match="unknown setting 'http-port'; did you mean 'http_port'"):
+        build_app({"model_repository": "m", "http-port": 1})
+
+
+@pytest.mark.skipif(not shutil.which("tritonserver"), reason="tritonserver is not on PATH")
+def test_every_flag_of_tritonserver_is_known():
+    usage = subprocess.run(["tritonserver", "--help"], capture_output=True, text=True)
+    flags = re.findall(r"^  (--[a-z0-9-]+) <", usage.stdout + usage.stderr, re.MULTILINE)
+    assert len(flags) > 70
+    for flag in flags:
+        assert "1" in str(list(vars(parse(["serve", flag, "1"])).values()))
+
+
+def test_every_setting_is_documented():
+    page = (ROOT / "docs/settings.md").read_text()
+    assert [name for name in Settings.model_fields if f"`{name}`" not in page] == []

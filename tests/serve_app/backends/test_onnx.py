@@ -1,0 +1,133 @@
+import shutil
+
+import ml_dtypes
+import numpy as np
+import onnxruntime as ort
+import pytest
+from onnx import TensorProto as T
+from onnx.helper import make_node
+
+from serve_app.errors import LoadError
+from tests.support.client import background
+from tests.support.repository import io, tensor
+
+HAS_GPU = shutil.which("nvidia-smi") is not None
+WAIT = "dynamic_batching { max_queue_delay_microseconds: 60000000 }\n"
+
+
+def unary(repo, config=None, kind=T.FLOAT, shape=("n", 2), op="Neg"):
+    spec = (kind, list(shape))
+    return repo.onnx("m", [make_node(op, ["X"], ["Y"])], {"X": spec}, {"Y": spec}, config)
+
+
+def parameters(**values):
+    entry = 'parameters {{ key: "{}" value {{ string_value: "{}" }} }}\n'
+    return "".join(entry.format(*pair) for pair in values.items())
+
+
+@pytest.mark.parametrize(
+    ("shape", "settings", "max_batch_size", "dims", "sent"),
+    [
+        (["n", 2], {}, 4, [2], (3, 2)),
+        (["n", "m"], {"backend_config": "onnxruntime,default-max-batch-size=16"}, 16, [-1], (9, 5)),
+        (["n", 2], {"backend_config": "default-max-batch-size=0"}, 0, [-1, 2], (9, 2)),
+        (["n"], {}, 4, [1], (3, 1)),
+        ([1, 2], {}, 0, [1, 2], (1, 2)),
+        ([], {}, 0, [1], (1,)),
+    ],
+)
+def test_a_model_needs_no_config(repo, serve, shape, settings, max_batch_size, dims, sent):
+    unary(repo, shape=shape)
+    client = serve(**settings)
+    config = client.call("/v2/models/m/config")[1]
+    assert (config["max_batch_size"], config["input"][0]["dims"]) == (max_batch_size, dims)
+    assert ("dynamic_batching" in config) == bool(max_batch_size)
+    x = np.random.default_rng(0).random(sent, np.float32)
+    assert np.array_equal(client.infer("m", {"X": x})["Y"], -x)
+
+
+def test_batching_changes_no_answer(repo, serve):
+    spec = (T.FLOAT, ["n", 2])
+    nodes = [make_node("Neg", ["X"], ["Y"]), make_node("Add", ["X", "X"], ["Z"])]
+    repo.onnx("m", nodes, {"X": spec}, {"Y": spec, "Z": spec}, "max_batch_size: 6 " + WAIT)
+    client = serve()
+    xs = [np.full((rows, 2), rows, np.float32) for rows in (1, 2, 3)]
+    wanted = [["Y"], ["Z"], []]
+    calls = [
+        background(client.infer, "m", {"X": x}, outputs=o) for x, o in zip(xs, wanted, strict=True)
+    ]
+    got = [{name: array.tolist() for name, array in call.result().items()} for call in calls]
+    assert got == [{"Y": [[-1, -1]]}, {"Z": [[4, 4]] * 2}, {"Y": [[-3, -3]] * 3, "Z": [[6, 6]] * 3}]
+
+
+def test_strings_that_are_not_text_fail_alone(repo, serve):
+    unary(repo, "max_batch_size: 2 " + WAIT, T.STRING, ["n", 1], "Identity")
+    client = serve()
+    good, bad = (
+        background(client.infer, "m", {"X": np.array([[x]], object)})
+        for x in ("é".encode(), b"\xff")
+    )
+    assert good.result()["Y"].tolist() == [["é".encode()]]
+    assert "must be UTF-8" in str(bad.exception())
+
+
+def test_bf16(repo, serve):
+    unary(repo, kind=T.BFLOAT16, op="Identity")
+    x = np.array([[0.5, -3e38]], ml_dtypes.bfloat16)
+    assert serve().infer("m", {"X": x})["Y"].tobytes() == x.tobytes()
+
+
+def test_an_output_that_is_not_batched_is_an_error(repo, serve):
+    node = make_node("ReduceSum", ["X"], ["Y"])
+    spec = (T.FLOAT, ["n", "m"])
+    repo.onnx("m", [node], {"X": spec}, {"Y": spec}, "max_batch_size: 4" + io("FP32", [-1]))
+    with pytest.raises(Exception, match="needs max_batch_size 0"):
+        serve().infer("m", {"X": np.ones((2, 2), np.float32)})
+
+
+def test_session_options(repo, serve):
+    given = parameters(intra_op_thread_count=1, execution_mode=1, enable_mem_arena=0)
+    unary(repo, given + "optimization { graph { level: -1 } }")
+    client = serve(backend_config="onnxruntime,inter_op_thread_count=3")
+    options = client.server.loaded["m", 1]._backend._session.get_session_options()
+    assert (options.intra_op_num_threads, options.inter_op_num_threads) == (1, 3)
+    assert options.execution_mode == ort.ExecutionMode.ORT_PARALLEL
+    assert options.graph_optimization_level == ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    assert not options.enable_cpu_mem_arena
+
+
+@pytest.mark.parametrize(
+    ("config", "says"),
+    [
+        (io("FP64", [-1, 2]), r"pbtxt:1: input 'X' is FP64, but FP32"),
+        (io("FP32", [-1, 3]), r"pbtxt:1: input 'X' has shape \[-1, 3\], but \[-1, 2\]"),
+        ("max_batch_size: 2" + io("FP32", [-1, 2]), "batch dimension"),
+        (io("FP32", [-1, 2]) + tensor("output", "Z"), r"pbtxt:3: output 'Z' is not in the model"),
+        (tensor("input", "X", "FP32", [-1, 2], "optional: true") + tensor("output", "Y"), "needs"),
+        (parameters(intra_op_thread_count="many"), "pbtxt:1: parameter intra_op_thread_count"),
+        ('backend: "onnxruntime" default_model_filename: "b.onnx"', "b.onnx does not exist"),
+    ],
+)
+def test_a_config_that_contradicts_the_model(repo, serve, config, says):
+    unary(repo, config)
+    with pytest.raises(LoadError, match=says):
+        serve()
+
+
+def test_a_file_that_is_not_onnx(repo, serve):
+    repo.add("m", None, {"1/model.onnx": "a pointer left by Git LFS"})
+    with pytest.raises(LoadError, match=r"cannot load .*model\.onnx"):
+        serve()
+
+
+@pytest.mark.skipif(HAS_GPU, reason="this machine has a GPU")
+def test_a_gpu_model_never_falls_back(repo, serve):
+    unary(repo)
+    with pytest.raises(LoadError, match="--force-cpu"):
+        serve(kind="GPU")
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+def test_on_a_gpu(repo, serve):
+    unary(repo, parameters(cudnn_conv_algo_search=1))
+    assert serve(kind="GPU").infer("m", {"X": np.float32([[1, 2]])})["Y"].tolist() == [[-1, -2]]

@@ -1,0 +1,98 @@
+import io as streams
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+
+from serve_app.errors import LoadError
+from tests.support.repository import io, tensor
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+
+
+class Pair(torch.nn.Module):
+    def forward(self, a, b, scale: torch.Tensor | None = None):
+        a -= b
+        return a if scale is None else a * scale, b
+
+
+class Double(torch.nn.Module):
+    def forward(self, x):
+        return x * 2
+
+
+def save(
+    repo, module, config, how=lambda module, file: torch.jit.save(torch.jit.script(module), file)
+):
+    file = streams.BytesIO()
+    how(module, file)
+    repo.add("m", config, {"1/model.pt": file.getvalue()})
+
+
+def sides(inputs, outputs):
+    return "".join([*(tensor("input", n) for n in inputs), *(tensor("output", n) for n in outputs)])
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "first", "second", "difference"),
+    [
+        (["b", "a"], ["OUT__1", "OUT__0"], "a", "b", "OUT__0"),
+        (["IN__1", "IN__0"], ["diff", "same"], "IN__0", "IN__1", "diff"),
+        (["z", "IN__0"], ["OUT__1", "y"], "z", "IN__0", "OUT__1"),
+    ],
+    ids=["argument names", "indices", "config order"],
+)
+def test_naming_conventions(repo, serve, inputs, outputs, first, second, difference):
+    save(repo, Pair(), sides(inputs, outputs))
+    got = serve().infer("m", {first: np.int32([7]), second: np.int32([2])})
+    assert got.pop(difference) == 5 and got.popitem()[1] == 2
+
+
+def test_an_optional_input(repo, serve):
+    save(repo, Pair(), sides("ab", "Y") + tensor("input", "scale", more="optional: true"))
+    client, given = serve(), {"a": np.int32([7]), "b": np.int32([2])}
+    assert client.infer("m", given)["Y"] == 5
+    assert client.infer("m", given | {"scale": np.int32([3])})["Y"] == 15
+
+
+def test_bf16_in_a_batch(repo, serve):
+    save(repo, Double(), "max_batch_size: 4 dynamic_batching {}" + io("BF16"))
+    got = serve().infer("m", {"X": np.array([[1.5], [-4]], ml_dtypes.bfloat16)})["Y"]
+    assert (got.dtype, got.tolist()) == (ml_dtypes.bfloat16, [[3], [-8]])
+
+
+@pytest.mark.parametrize(
+    ("config", "says"),
+    [(io(out="FP32"), "is torch.int32, but"), (sides("X", ["Y__1"]), "tensor at position 1")],
+)
+def test_outputs_that_contradict_the_config(repo, serve, config, says):
+    save(repo, Double(), config)
+    with pytest.raises(Exception, match=says):
+        serve().infer("m", {"X": np.int32([1])})
+
+
+@pytest.mark.parametrize("inputs", [["a"], ["x__0", "y__0"], ["x__0", "y__5"], list("wxyz")])
+def test_inputs_that_do_not_match_forward(repo, serve, inputs):
+    save(repo, Pair(), sides(inputs, "Y"))
+    with pytest.raises(LoadError, match=r"forward\(a, b, scale\)"):
+        serve()
+
+
+def test_a_state_dict_is_pointed_to_the_example(repo, serve):
+    save(repo, torch.nn.Linear(1, 1).state_dict(), io(), torch.save)
+    with pytest.raises(LoadError, match=r"not TorchScript.*examples/torch_module"):
+        serve()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
+def test_a_gpu_model_never_falls_back(repo, serve):
+    save(repo, Double(), io())
+    with pytest.raises(LoadError, match="--force-cpu"):
+        serve(kind="GPU")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_on_a_gpu(repo, serve):
+    save(repo, Double(), io())
+    assert serve(kind="GPU").infer("m", {"X": np.int32([4])})["Y"] == 8

@@ -1,0 +1,112 @@
+"""Talking to a server, through the real tritonclient and as raw HTTP."""
+
+import contextlib
+import http.client
+import json
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import tritonclient.grpc as triton_grpc
+import tritonclient.http as triton_http
+from tritonclient.utils import np_to_triton_dtype
+
+PROTOCOLS = ("http", "grpc")
+background = ThreadPoolExecutor(64).submit
+
+
+def free_ports():
+    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
+        return {"http_port": a.getsockname()[1], "grpc_port": b.getsockname()[1]}
+
+
+def until(condition, timeout_s=40):
+    """Wait for something that must happen. The limit only keeps a failure from hanging."""
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return result
+
+
+def given(name, datatype, shape, data, **more):
+    return {"name": name, "datatype": datatype, "shape": shape, "data": data, **more}
+
+
+def inputs(module, arrays):
+    return [
+        module.InferInput(name, list(a.shape), np_to_triton_dtype(a.dtype)).set_data_from_numpy(a)
+        for name, a in arrays.items()
+    ]
+
+
+class Gate:
+    """Holds up a request to the model of `Repository.gated`."""
+
+    OPEN = {"X": np.array([[b""]], object)}  # noqa: RUF012
+
+    def __init__(self, path):
+        self.path = path
+        self.input = {"X": np.array([[str(path).encode()]], object)}
+
+    @property
+    def reached(self):
+        return Path(f"{self.path}.started").exists()
+
+    def enter(self, client, model="gated", **options):
+        """Gives the future answer, once the model is running the request."""
+        answer = background(client.infer, model, self.input, **options)
+        until(lambda: self.reached or answer.done())
+        return answer
+
+    def open(self):
+        self.path.touch()
+
+
+class Client:
+    def __init__(self, http_port, grpc_port):
+        self.http_port, self.grpc_port = http_port, grpc_port
+
+    def triton(self, protocol):
+        if protocol == "http":
+            return triton_http.InferenceServerClient(f"127.0.0.1:{self.http_port}")
+        return triton_grpc.InferenceServerClient(f"127.0.0.1:{self.grpc_port}")
+
+    def infer(self, model, arrays, protocol="grpc", outputs=(), **options):
+        module = triton_http if protocol == "http" else triton_grpc
+        wanted = [module.InferRequestedOutput(name) for name in outputs] or None
+        with self.triton(protocol) as client:
+            result = client.infer(model, inputs(module, arrays), outputs=wanted, **options)
+        reply = result.get_response() if protocol == "http" else result.get_response(as_json=True)
+        return {out["name"]: result.as_numpy(out["name"]) for out in reply.get("outputs", [])}
+
+    def told(self, model, arrays=None, **options):
+        """The JSON that a model returned as its output Y."""
+        return json.loads(self.infer(model, arrays or {"X": np.int32([1])}, **options)["Y"].item())
+
+    def raw(self, path, body=None, headers=None):
+        connection = http.client.HTTPConnection("127.0.0.1", self.http_port, timeout=60)
+        with contextlib.closing(connection):
+            body = json.dumps(body) if isinstance(body, dict) else body
+            connection.request("GET" if body is None else "POST", path, body, headers or {})
+            response = connection.getresponse()
+            return response, response.read()
+
+    def call(self, path, body=None, headers=None):
+        """The status and the JSON."""
+        response, data = self.raw(path, body, headers)
+        return response.status, json.loads(data) if data else None
+
+    def post(self, model, *tensors, **more):
+        return self.call(f"/v2/models/{model}/infer", {"inputs": tensors, **more})
+
+    def is_ready(self, path="/v2/health/ready"):
+        try:
+            return self.raw(path)[0].status == 200
+        except OSError:
+            return False
+
+    def socket(self):
+        return socket.create_connection(("127.0.0.1", self.http_port), timeout=60)

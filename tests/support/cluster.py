@@ -1,0 +1,52 @@
+"""Looking into the Ray cluster that the test's process is connected to."""
+
+import ray
+from ray import serve
+from ray._private import internal_api
+from ray.serve.context import _get_global_client
+
+from tests.support.processes import MantaServe
+
+
+class Deployed(MantaServe):
+    """`manta serve` on that cluster."""
+
+    def __init__(self, repo, *flags):
+        address = ray.get_runtime_context().gcs_address
+        super().__init__("--ray-address", address, "--model-repository", repo.path, *flags)
+        self.app = f"manta-{self.client.http_port}"
+
+    def __enter__(self):
+        try:
+            self.await_output("Serving HTTP")
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.process.terminate()
+        self.wait()
+        super().__exit__()
+
+
+def model_apps(app):
+    return sorted(name for name in serve.status().applications if name.startswith(f"{app}~"))
+
+
+def deployments(app, name):
+    """Serve's details of the application's deployments, and its models', that have this name."""
+    found = _get_global_client().get_serve_details()["applications"]
+    ours = (details for known, details in found.items() if known.partition("~")[0] == app)
+    return [details["deployments"][name] for details in ours if name in details["deployments"]]
+
+
+def pids(app, name):
+    replicas = (replica for each in deployments(app, name) for replica in each["replicas"])
+    return [replica["pid"] for replica in replicas if replica["state"] == "RUNNING"]
+
+
+def store():
+    """The object store's statistics, summed over the nodes."""
+    state = internal_api.get_state_from_address(ray.get_runtime_context().gcs_address)
+    return internal_api.get_memory_info_reply(state).store_stats

@@ -1,0 +1,43 @@
+import runpy
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from benchmarks.load import BenchmarkError, Ports, measure
+from benchmarks.servers import MODELS
+from benchmarks.workloads import WORKLOADS
+from tests.support.repository import ROOT
+
+EXAMPLES = ROOT / "examples"
+
+
+def test_the_digit_classifier_reads_images_that_it_never_saw(repo, serve):
+    shutil.copytree(EXAMPLES / "digits/models", repo.path, dirs_exist_ok=True)
+    _, images, _, digits = runpy.run_path(EXAMPLES / "digits/train.py")["split"]()
+    got = serve().infer("digits", {"pixels": np.float32(images[:64])})["probabilities"]
+    assert (got.argmax(axis=1) == digits[:64]).mean() > 0.9
+
+
+def test_the_plain_torch_module(repo, serve):
+    shutil.copytree(EXAMPLES / "torch_module", repo.path.parent, dirs_exist_ok=True)
+    subprocess.run([sys.executable, repo.path.parent / "train.py"], check=True)
+    got = serve().infer("regressor", {"x": np.float32([[1, 1, 1], [0, 0, -1]])})["y"]
+    assert np.allclose(got, [[6], [-3]], atol=1e-3)
+    assert len((repo.path / "regressor/1/model.py").read_text().splitlines()) < 30
+
+
+@pytest.mark.skipif(
+    not (shutil.which("wrk") and shutil.which("h2load")), reason="needs wrk and h2load"
+)
+def test_the_benchmark_measures_only_right_answers(repo, serve):
+    shutil.copytree(MODELS, repo.path, dirs_exist_ok=True)
+    model = repo.path / "identity/1/model.py"
+    model.write_text(model.read_text().replace('"Y", x', '"Y", x + 1'))
+    client = serve()
+    ports, by_key = Ports(client.http_port, client.grpc_port), {w.key: w for w in WORKLOADS}
+    assert measure(by_key["json-1"], ports, 1) > 0 and measure(by_key["grpc-64"], ports, 1) > 0
+    with pytest.raises(BenchmarkError, match="output Y is wrong"):
+        measure(by_key["600kb"], ports, 1)
