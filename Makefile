@@ -4,10 +4,11 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c const
 
 export RAY_USAGE_STATS_ENABLED ?= 0
 export RAY_DEDUP_LOGS ?= 0
+export RAY_worker_niceness ?= 0
 # Despite its name, this keeps a local Ray on loopback on any system.
 export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER ?= 0
 
-.PHONY: run run-minilm run-torch install test lint bench lock
+.PHONY: run run-minilm run-torch run-generate install test lint bench lock
 
 run: .venv/.runtime
 	$(BIN)/serve run configs/app.yaml
@@ -19,6 +20,9 @@ run-minilm: .venv/.hub
 run-torch: install
 	$(BIN)/python examples/torch_module/train.py
 	$(BIN)/manta serve --model-repository examples/torch_module/models
+
+run-generate: install
+	$(BIN)/manta serve --model-repository examples/generate/models
 
 install: .venv/.test
 

@@ -53,3 +53,20 @@ WORKLOADS = [
         0.7,
     ),
 ]
+for _model, _title in (("ensemble", "Three-step ensemble"), ("chain", "BLS chain of three calls")):
+    WORKLOADS += [
+        Workload(
+            f"{_model}-small",
+            f"{_title}, 64 bytes, HTTP JSON, 1 client",
+            *_identity(_model, 64),
+            "json",
+            1,
+        ),
+        Workload(
+            f"{_model}-16mb",
+            f"{_title}, 16 MB, binary HTTP, 1 client",
+            *_identity(_model, 16_000_000),
+            "binary",
+            1,
+        ),
+    ]

@@ -1,5 +1,6 @@
 """The Serve application: an ingress and a manager. The manager adds the models."""
 
+import uuid
 from typing import Any
 
 from pydantic import ValidationError
@@ -41,4 +42,4 @@ def application(settings: Settings, quiet: bool) -> serve.Application:
         ray_actor_options={"num_cpus": 0, "runtime_env": {"env_vars": _ONE_EVENT_LOOP}},
         max_surge_percent=100,  # On an update, the new replicas listen before the old ones stop.
     )
-    return ingress.bind(settings, manager.bind(settings, quiet), quiet)
+    return ingress.bind(settings, manager.bind(settings, uuid.uuid4().hex, quiet), quiet)

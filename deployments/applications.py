@@ -76,10 +76,7 @@ def fresh_name(assignment: Assignment) -> str:
 
 
 def _bind(assignment: Assignment) -> serve.Application:
-    given = assignment.source.options
-    options = common_options(assignment.settings) | given.model_dump(
-        exclude_none=True, exclude={"max_queued_requests", "max_queued_bytes"}
-    )
+    options = common_options(assignment.settings) | assignment.source.options.for_serve()
     options["num_replicas"] = len(assignment.pool.slots)
     options["ray_actor_options"]["num_gpus"] = assignment.pool.num_gpus
     deployment = serve.deployment(ModelReplica, name=_label(assignment), **options)

@@ -8,10 +8,11 @@ import contextlib
 import logging
 import time
 import uuid
+from collections.abc import Iterator
 
 from ray import serve
 
-from deployments import applications
+from deployments import applications, snapshot
 from deployments.links.channel import Channel
 from deployments.links.opening import Address, Listener
 from deployments.loads import Load
@@ -24,25 +25,31 @@ from serve_app import log
 from serve_app.errors import LoadError, describe
 from serve_app.log import logger, printable
 from serve_app.repository.config import CONFIG_FILE, ConfigError
-from serve_app.repository.scan import ModelSource, scan
+from serve_app.repository.ensembles import plan_ensembles
+from serve_app.repository.scan import ModelSource
 from serve_app.repository.support import ignored_settings
 from serve_app.settings import Settings
 from serve_app.tasks import spawn
+from serve_app.waits import WaitGraph
 
 _POLL_S = 2  # How long a caller's wait for news lasts. The manager cannot stop during one.
 _DIAGNOSE_PERIOD_S = 0.5
+_ALIVE = ("NOT_STARTED", "DEPLOYING", "RUNNING", "UNHEALTHY")
 
 
 class Manager:
-    async def __init__(self, settings: Settings, quiet: bool) -> None:  # type: ignore[misc]
+    async def __init__(self, settings: Settings, deployment: str, quiet: bool) -> None:  # type: ignore[misc]
         """With `quiet`, a launcher fetches the start-up's progress and prints it."""
         log.configure(settings)
         self._settings = settings
+        self._deployment = deployment
         self._quiet = quiet
+        self._is_successor = False
         self._server = serve.get_replica_context().app_name
         self._loads: list[Load] = []
         self._members: dict[Channel, Member] = {}
         self._lines: list[tuple[int, str]] = []
+        self._waits = WaitGraph(self._steps_of)
         self._fatal = ""
         self._revision = ""  # Empty until the start-up is over.
         self._changed = asyncio.Event()
@@ -70,6 +77,20 @@ class Manager:
         if len(self._lines) == seen and not self._revision:
             await self._wait_for_change(0.2)
         return Progress(self._lines[seen:], bool(self._revision), self._fatal)
+
+    async def has_loaded(self, app: str) -> bool:
+        return any(app in load.apps and load.config is not None for load in self._loads)
+
+    async def find_cycle(self, caller: str, callee: str) -> list[str]:
+        return self._waits.add(caller, callee, time.monotonic())
+
+    def _steps_of(self, label: str) -> Iterator[str]:
+        loaded = [load for load in self._loads if load.config is not None]
+        highest = {load.name: load.version for load in loaded}  # Versions load in rising order.
+        for load in loaded:
+            if load.plan is not None and label == f"{load.name}:{load.version}":
+                for step in load.plan.steps.values():
+                    yield f"{step.model}:{step.version or highest[step.model]}"
 
     async def load_failed(self, app: str, reason: str) -> None:
         for load in self._loads:
@@ -105,7 +126,7 @@ class Manager:
             await self._load_repository()
             rows = [Row(load.name, load.version, load.failure) for load in self._loads]
             self._say(logging.INFO, "Models:\n" + table(rows))
-            if self._settings.exit_on_error:
+            if self._settings.exit_on_error and not self._is_successor:
                 self._fatal = failure_summary(rows)
         except Exception as error:
             logger.debug("the start-up failed", exc_info=True)
@@ -118,20 +139,44 @@ class Manager:
         await applications.delete(await self._own_applications() - wanted)
 
     async def _load_repository(self) -> None:
+        known, self._is_successor = await asyncio.to_thread(
+            snapshot.take_or_recall, self._server, self._deployment, self._settings
+        )
+        found, cluster = known.models, known.cluster
+        if self._is_successor:
+            self._quiet = False  # The launcher has stopped asking.
+            logger.warning("The manager died; this one takes over its models")
         for warning in ignored_settings(self._settings):
             self._say(logging.WARNING, warning)
-        found = await asyncio.to_thread(scan, self._settings)
         self._say(logging.INFO, f"Loading {len(found)} model{'s' * (len(found) != 1)}")
         self._loads = [
             Load(n, failure=str(e)) for n, e in found.items() if isinstance(e, LoadError)
         ]
         sources = [source for source in found.values() if isinstance(source, ModelSource)]
-        cluster = await asyncio.to_thread(Cluster.survey)
+        ensembles = [source for source in sources if source.is_ensemble]
+        sources = [source for source in sources if not source.is_ensemble]
         # Which GPUs are left to share is known once Ray has handed out the whole ones.
         await self._load([source for source in sources if wants_whole_gpus(source)], cluster)
         whole = {app for load in self._loads for app in load.apps}
         cluster.taken = {gpu for m in self._members.values() if m.app in whole for gpu in m.gpus}
         await self._load([source for source in sources if not wants_whole_gpus(source)], cluster)
+        self._add_ensembles(ensembles)
+
+    def _add_ensembles(self, sources: list[ModelSource]) -> None:
+        loaded = {(x.name, x.version or 0): x.config for x in self._loads if x.config is not None}
+        plans = plan_ensembles(sources, loaded)
+        for source in sources:
+            self._warn(source)
+            name, plan = source.config.name, plans[source.config.name]
+            for version in source.versions:
+                if isinstance(plan, LoadError):
+                    self._loads.append(Load(name, version, failure=str(plan)))
+                else:
+                    self._loads.append(Load(name, version, source.labels, {}, plan, source.config))
+
+    def _warn(self, source: ModelSource) -> None:
+        for warning in source.warnings:
+            self._say(logging.WARNING, printable(f"{source.config.name}: {warning}"))
 
     async def _load(self, sources: list[ModelSource], cluster: Cluster) -> None:
         statuses = await applications.statuses()
@@ -155,9 +200,8 @@ class Manager:
         except ConfigError as error:
             return [Load(name, failure=str(error.located(source.directory / CONFIG_FILE)))]
         finally:
-            for warning in source.warnings:
-                self._say(logging.WARNING, printable(f"{name}: {warning}"))
-        loads = [Load(name, version) for version in source.versions]
+            self._warn(source)
+        loads = [Load(name, version, source.labels) for version in source.versions]
         for load, version in zip(loads, source.versions, strict=True):
             for pool in pools:
                 assignment = Assignment(source, version, pool, self._settings, self._server)
@@ -209,8 +253,6 @@ class Manager:
             ingress = own.deployments.get("ingress")
             if ingress is None or not any(ingress.replica_states.values()):
                 await applications.delete(await self._own_applications())
+                await asyncio.to_thread(snapshot.forget, self._server)
                 return
             await asyncio.sleep(0.1)
-
-
-_ALIVE = ("NOT_STARTED", "DEPLOYING", "RUNNING", "UNHEALTHY")

@@ -11,7 +11,8 @@ from typing import Any
 from ray.serve.handle import DeploymentHandle
 
 from deployments.links.channel import Channel
-from deployments.links.opening import Address, dial
+from deployments.links.link import Replica
+from deployments.links.opening import dial
 from serve_app.log import logger
 from serve_app.repository.config import ModelConfig
 from serve_app.tasks import spawn
@@ -24,8 +25,8 @@ class Member:
     """A replica that has loaded its model."""
 
     app: str
-    id: str
-    address: Address
+    rank: int
+    replica: Replica
     config: ModelConfig
     """As its backend completed it."""
     gpus: list[str]

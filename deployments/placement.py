@@ -153,7 +153,9 @@ def _instances(group: Group, source: ModelSource, cluster: Cluster) -> Iterator[
 
 def _slots(instances: list[_Instance], source: ModelSource) -> tuple[Slot, ...]:
     """A replica for each instance or, where instances can be threads, for each device."""
-    threaded = BACKENDS[source.config.backend].threaded
+    # A sequence's slot is in one instance, which may keep state of its own.
+    stateful = source.config.HasField("sequence_batching")
+    threaded = BACKENDS[source.config.backend].threaded and not stateful
     replicas: dict[object, list[_Instance]] = {}
     for number, instance in enumerate(instances):
         replicas.setdefault((instance.kind, instance.gpu) if threaded else number, []).append(

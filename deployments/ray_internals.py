@@ -6,7 +6,9 @@ from typing import Any
 
 import ray
 from ray.actor import ActorHandle
+from ray.experimental import internal_kv
 
+_NAMESPACE = "manta"
 # How a driver marks each line that it forwards from another process.
 _FORWARDED = re.compile(
     r"(?:\x1b\[\d+m)*\((?P<source>[^()]*?)(?: pid=\d+)?(?:, ip=[^()]*)?\)(?:\x1b\[0m)? "
@@ -22,6 +24,20 @@ def this_actor() -> ActorHandle[Any]:
 def call_in(actor: ActorHandle[Any], function: Callable[..., Any], *args: Any) -> Any:
     """Run `function(actor_instance, *args)` on the actor's main loop. Gives an awaitable."""
     return actor.__ray_call__.remote(function, *args)
+
+
+def kv_get(key: str) -> bytes | None:
+    """From the cluster's key-value store, which outlives any replica."""
+    value: bytes | None = internal_kv._internal_kv_get(key, namespace=_NAMESPACE)
+    return value
+
+
+def kv_put(key: str, value: bytes) -> None:
+    internal_kv._internal_kv_put(key, value, namespace=_NAMESPACE)
+
+
+def kv_delete_prefix(prefix: str) -> None:
+    internal_kv._internal_kv_del(prefix, del_by_prefix=True, namespace=_NAMESPACE)
 
 
 def split_forwarded(line: str) -> tuple[str, str, str] | None:

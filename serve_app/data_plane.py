@@ -1,6 +1,6 @@
 """The models being served. Every frontend finds a model here and submits to it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 
 from serve_app.errors import Code, RequestError, quote
@@ -11,6 +11,12 @@ from serve_app.settings import Settings
 from serve_app.signature import Signature
 
 
+def cycle_error(labels: Sequence[str]) -> RequestError:
+    return RequestError(
+        f"the models call one another in a cycle: {' -> '.join([*labels, labels[0]])}"
+    )
+
+
 class Model:
     """One loaded version of a model."""
 
@@ -19,18 +25,27 @@ class Model:
     ) -> None:
         self.name: str = config.name
         self.version = str(version)
+        self.label = f"{self.name}:{version}"
+        """What stands for it among a request's callers."""
+        self.decoupled: bool = config.model_transaction_policy.decoupled
         self.config = config
         self.labels = labels
         self.signature = Signature(config)
-        ordered = config.dynamic_batching.preserve_ordering
+        batching = config.sequence_batching.oldest, config.dynamic_batching
+        ordered = any(each.preserve_ordering for each in batching)
         self._servable = InOrder(servable) if ordered else servable
 
     @property
     def ready(self) -> bool:
         return self._servable.ready
 
+    async def probe(self) -> bool:
+        return self.ready and await self._servable.probe()
+
     def submit(self, request: Request, respond: Respond) -> None:
         try:
+            if self.label in request.callers:
+                raise cycle_error(request.callers[request.callers.index(self.label) :])
             self.signature.prepare(request)
         except RequestError as error:
             respond(Response(error=error.with_traceback(None)))
@@ -63,16 +78,15 @@ class DataPlane:
 
     @property
     def ready(self) -> bool:
-        if self.stopping:
-            return False
-        if not self.settings.strict_readiness:
-            return True
-        models = (model for versions in self._models.values() for model in versions.values())
-        return not self._failed and all(model.ready for model in models)
+        return not self.stopping and not (self.settings.strict_readiness and self.unready())
 
-    def is_ready(self, name: str, version: str = "") -> bool:
+    def unready(self) -> frozenset[str]:
+        models = (model for versions in self._models.values() for model in versions.values())
+        return self._failed | {model.name for model in models if not model.ready}
+
+    async def is_ready(self, name: str, version: str = "") -> bool:
         try:
-            return not self.stopping and self.find(name, version).ready
+            return not self.stopping and await self.find(name, version).probe()
         except RequestError:
             return False
 

@@ -20,7 +20,8 @@ class RequestError(Exception):
     """Why a request failed. The message goes to the client."""
 
     def __init__(self, message: str, code: Code = Code.INVALID_ARG) -> None:
-        super().__init__(message)
+        # A lone surrogate, as from a model's own message, could not be encoded on the way out.
+        super().__init__(message.encode(errors="backslashreplace").decode())
         self.code = code
 
 

@@ -8,14 +8,22 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from serve_app.backends import backend_class
-from serve_app.backends.base import Backend, Context, Device
+from serve_app.backends.base import Backend, Context, Device, Executor
+from serve_app.calls import Calls, Server
 from serve_app.errors import LoadError, describe
 from serve_app.log import logger
 from serve_app.repository.config import CONFIG_FILE, ConfigError, ModelConfig, apply_defaults
-from serve_app.repository.scan import ModelSource
+from serve_app.repository.hidden_tensors import with_hidden_tensors
+from serve_app.repository.scan import OPTIONS_FILE, ModelSource
+from serve_app.repository.serve_options import ServeOptions
 from serve_app.repository.validation import validate_complete
 from serve_app.scheduling.batch_queue import BatchQueue
-from serve_app.scheduling.scheduler import Instance, Scheduler
+from serve_app.scheduling.instance import Instance
+from serve_app.scheduling.padding import PaddedExecutor, Padding
+from serve_app.scheduling.scheduler import Queue, Scheduler
+from serve_app.scheduling.sequence_inputs import SequenceInputs
+from serve_app.scheduling.sequences import SequenceBatcher
+from serve_app.scheduling.slot_queue import SlotQueue
 from serve_app.settings import Settings
 
 T = TypeVar("T")
@@ -25,14 +33,14 @@ T = TypeVar("T")
 class LoadedModel:
     config: ModelConfig
     """As the backend completed it."""
-    scheduler: Scheduler
-    _backend: Backend
+    servable: Scheduler | SequenceBatcher
+    backend: Backend
     _instances: list[Instance]
 
     async def unload(self) -> None:
         """Call this when no request is left."""
         try:
-            await _run_on(self._instances[0], self._backend.close)
+            await _run_on(self._instances[0], self.backend.close)
         except LoadError as error:
             logger.error("the model did not unload cleanly: %s", error)
         for instance in self._instances:
@@ -40,38 +48,72 @@ class LoadedModel:
 
 
 async def load(
-    source: ModelSource, version: int, device: Device, settings: Settings
+    source: ModelSource, version: int, device: Device, settings: Settings, server: Server
 ) -> LoadedModel:
     """Raises LoadError for every way in which that can fail."""
     config = copy.deepcopy(source.config)
-    context = Context(
-        config, source.directory, version, device, settings.for_backend(config.backend)
-    )
+    calls = Calls(f"{config.name}:{version}", server)
+    backend_settings = settings.for_backend(config.backend)
+    context = Context(config, source.directory, version, device, backend_settings, calls)
     instances = [Instance() for _ in device.instances]
     try:
         # On the thread that will execute, since models keep thread-local state.
         backend = await _run_on(instances[0], lambda: _start(context, settings))
-    except LoadError:
+        servable = _schedule(context, source.options, backend, instances)
+    except LoadError as error:
         for instance in instances:
             instance.stop()
+        if isinstance(error, ConfigError):
+            raise error.located(source.directory / CONFIG_FILE) from None
         raise
-    scheduler = Scheduler(BatchQueue(config, source.options), backend, instances)
-    return LoadedModel(config, scheduler, backend, instances)
+    return LoadedModel(config, servable, backend, instances)
 
 
 def _start(context: Context, settings: Settings) -> Backend:
     if not context.file.exists():
         raise LoadError(f"the model's file {context.file} does not exist")
-    try:
-        backend = backend_class(context.config.backend)(context)
-        if not settings.disable_auto_complete_config:
-            backend.complete_config()
-            apply_defaults(context.config)
-        validate_complete(context.config)
-        backend.start()
-    except ConfigError as error:
-        raise error.located(context.directory / CONFIG_FILE) from None
+    backend = backend_class(context.config.backend)(context)
+    if not settings.disable_auto_complete_config:
+        backend.complete_config()
+        apply_defaults(context.config)
+    validate_complete(context.config)
+    backend.start()
     return backend
+
+
+def _schedule(
+    context: Context, options: ServeOptions, backend: Backend, instances: list[Instance]
+) -> Scheduler | SequenceBatcher:
+    config = context.config
+    executor: Executor = backend
+    padding = None
+    if options.padding or options.trim:
+        try:
+            padding = Padding(config, options)
+        except LoadError as error:
+            raise LoadError(f"{context.directory / OPTIONS_FILE}: {error}") from None
+        executor = PaddedExecutor(padding, backend)
+    inputs = SequenceInputs(config, context.directory)
+    scheduler = Scheduler(_queue(config, options, padding, inputs), executor, instances)
+    context.calls.running = scheduler.running
+    if config.HasField("sequence_batching"):
+        return SequenceBatcher(config, options, inputs, scheduler)
+    return scheduler
+
+
+def _queue(
+    config: ModelConfig, options: ServeOptions, padding: Padding | None, inputs: SequenceInputs
+) -> Queue:
+    if not config.HasField("sequence_batching"):
+        return BatchQueue(config, options, padding)
+    if not config.sequence_batching.HasField("oldest"):
+        return SlotQueue(config, inputs.filler)
+    # The oldest strategy is dynamic batching of each sequence's next request.
+    oldest, as_dynamic = config.sequence_batching.oldest, with_hidden_tensors(config)
+    as_dynamic.dynamic_batching.preferred_batch_size.extend(oldest.preferred_batch_size)
+    as_dynamic.dynamic_batching.max_queue_delay_microseconds = oldest.max_queue_delay_microseconds
+    # The sequence batcher has applied the limits. A refusal here would skip a request.
+    return BatchQueue(as_dynamic, ServeOptions(max_queued_requests=2**62, max_queued_bytes=2**62))
 
 
 async def _run_on(instance: Instance, work: Callable[[], T]) -> T:

@@ -2,6 +2,7 @@
 
 import logging
 
+from serve_app.errors import Code, RequestError
 from serve_app.settings import Settings
 
 logger = logging.getLogger("manta")
@@ -21,6 +22,14 @@ def configure(settings: Settings) -> None:
     logger.handlers = [handler]
     logger.propagate = False
     logger.setLevel(logging.DEBUG if settings.log_verbose else logging.INFO)
+
+
+def for_client(error: BaseException) -> RequestError:
+    """What to tell a client. Anything but a RequestError is a bug, and goes to the log instead."""
+    if isinstance(error, RequestError):
+        return RequestError(str(error), error.code)  # Its traceback would hold the tensors.
+    logger.error("a request met a bug", exc_info=error)
+    return RequestError("internal error; see the server's log", Code.INTERNAL)
 
 
 def printable(text: str) -> str:

@@ -25,17 +25,26 @@ class Request:
     flags: int = 0
     priority: int = 0
     timeout_us: int = 0
+    callers: tuple[str, ...] = ()
+    """The models that wait on this request, outermost first."""
 
+    by_reference: bool = False
+    """Whether the caller takes large outputs as they lie in the store, unread."""
     cancelled: bool = False
     holder: "Holder | None" = None
-    """Whatever has the request now, if it can give it up."""
+    """Whatever has the request now."""
 
     def cancel(self) -> None:
-        """Say that nobody waits for the answer. The request still gets its response."""
+        """Say that nobody waits for the answer. The request still gets its final response."""
         if not self.cancelled:
             self.cancelled = True
             if self.holder is not None:
                 self.holder.cancel(self)
+
+    def acknowledge(self) -> None:
+        """Say that one response which was not final has been dealt with, so more may come."""
+        if self.holder is not None:
+            self.holder.acknowledge(self)
 
 
 @dataclass(slots=True)
@@ -43,29 +52,48 @@ class Response:
     outputs: dict[str, Tensor] = field(default_factory=dict)
     error: RequestError | None = None
     parameters: Parameters | None = None
+    final: bool = True
+    """Only a decoupled model sends responses that are not."""
+
+    @property
+    def is_bare_end(self) -> bool:
+        """Whether it says nothing but that the responses are over."""
+        return self.final and not (self.outputs or self.error or self.parameters)
 
 
 def failure(message: str, code: Code) -> Response:
     return Response(error=RequestError(message, code))
 
 
+def cancellation() -> Response:
+    return failure("the request was cancelled", Code.CANCELLED)
+
+
 Respond: TypeAlias = Callable[[Response], None]
 
 
 class Servable(Protocol):
-    """Takes requests for one model version: a scheduler, a link, or a wrapper around either.
+    """Takes requests for one model version: a scheduler, a link, an ensemble, or a wrapper.
 
     `submit` is called on the event loop and neither blocks nor raises. It calls `respond` on that
-    loop, exactly once, possibly before it returns. Callbacks stand where coroutines might because
-    a task per request would be a large part of what a small request costs.
+    loop, possibly before it returns, for each response up to exactly one that is final. Callbacks
+    stand where coroutines might because a task per request would be a large part of what a small
+    request costs.
     """
 
     @property
-    def ready(self) -> bool: ...
+    def ready(self) -> bool:
+        """Whether there is something to take a request."""
+
+    async def probe(self) -> bool:
+        """Whether the model itself says that it is ready, if it has an opinion."""
 
     def submit(self, request: Request, respond: Respond) -> None: ...
 
 
 class Holder(Protocol):
-    def cancel(self, request: Request) -> None:
-        """Give the request up if that is still possible. It may have been answered already."""
+    """Both methods may be called for a request that has had its final response."""
+
+    def cancel(self, request: Request) -> None: ...
+
+    def acknowledge(self, request: Request) -> None: ...

@@ -7,21 +7,22 @@ from typing import Any
 from serve_app.errors import Code, RequestError, quote
 from serve_app.messages import Request
 from serve_app.repository.config import ModelConfig, datatype_of
-from serve_app.tensors import DTYPES, DType, Tensor
+from serve_app.tensors import DATATYPES, DTYPES, DType, Tensor
 
 # NumPy cannot describe a larger array, even one that a zero dimension leaves empty.
 _MAX_ELEMENTS = 2**59
 
 
 class TensorSpec:
-    """One input or output. Both shapes include the batch dimension; -1 stands for any size."""
+    """One input or output. Its shapes, unlike its dims, include the batch. -1 is any size."""
 
     def __init__(self, entry: Any, batched: bool) -> None:
         batch = (-1,) if batched else ()
         self.name: str = entry.name
         self.datatype = datatype_of(entry)
         self.dtype = DTYPES[self.datatype]
-        self.shape: tuple[int, ...] = (*batch, *entry.dims)
+        self.dims: tuple[int, ...] = tuple(entry.dims)
+        self.shape = (*batch, *self.dims)
         """As clients see it."""
         self.reshaped: bool = entry.HasField("reshape")
         self.model_shape = (*batch, *entry.reshape.shape) if self.reshaped else self.shape
@@ -74,6 +75,10 @@ class Signature:
             spec.last_accepted = shape
         return spec.dtype
 
+    def check_tensor(self, name: str, tensor: Tensor) -> None:
+        """The same, for an input that comes from another model."""
+        self.check_input(name, DATATYPES[tensor.dtype], tensor.shape)
+
     def _check_shape(self, spec: TensorSpec, shape: Sequence[int]) -> None:
         name = spec.name
         if not fits(shape, spec.shape):
@@ -92,8 +97,8 @@ class Signature:
                 f"but model {self.model!r} takes 1 to {self.max_batch_size}"
             )
 
-    def prepare(self, request: Request) -> None:
-        """Check a request whose inputs each passed `check_input`, and reshape it for the model."""
+    def check(self, request: Request) -> None:
+        """Check a request whose inputs each passed `check_input`."""
         inputs = request.inputs
         if not self._required <= inputs.keys():
             missing = sorted(self._required - inputs.keys())
@@ -107,6 +112,11 @@ class Signature:
                     f"model {self.model!r} has no output {quote(name)}; "
                     f"it gives {list(self.outputs)}"
                 )
+
+    def prepare(self, request: Request) -> None:
+        """Check it, and reshape it for the model."""
+        self.check(request)
+        inputs = request.inputs
         request.outputs = request.outputs or self._all_outputs
         for spec in self._reshaped_inputs:
             if (tensor := inputs.get(spec.name)) is not None:

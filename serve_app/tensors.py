@@ -15,7 +15,7 @@ import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
-from serve_app.errors import RequestError, quote
+from serve_app.errors import Code, RequestError, quote
 
 Array: TypeAlias = npt.NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
@@ -59,6 +59,8 @@ class Stored:
     shape: tuple[int, ...]
     nbytes: int
     reference: Reference
+    lease: object = None
+    """What stored it stays up for as long as this object lives."""
 
     def reshape(self, shape: Sequence[int]) -> "Stored":
         return dataclasses.replace(self, shape=tuple(shape))
@@ -73,14 +75,27 @@ Tensor: TypeAlias = Array | Stored
 def read(tensor: Tensor) -> Array:
     """The tensor's values, which may be read-only. This can block: keep it off the event loop."""
     if isinstance(tensor, Stored):
-        return tensor._view(tensor.reference.future().result())
+        try:
+            return tensor._view(tensor.reference.future().result())
+        except Exception:  # The store's errors are its own.
+            raise _lost() from None
     return tensor
 
 
-async def read_async(tensor: Tensor) -> Array:
-    if isinstance(tensor, Stored):
-        return tensor._view(await asyncio.wrap_future(tensor.reference.future()))
-    return tensor
+async def read_all(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The same tensors, none of them `Stored`."""
+    arrays = dict(tensors)
+    for name, tensor in tensors.items():
+        if isinstance(tensor, Stored):
+            try:
+                arrays[name] = tensor._view(await asyncio.wrap_future(tensor.reference.future()))
+            except Exception:  # The store's errors are its own.
+                raise _lost() from None
+    return arrays
+
+
+def _lost() -> RequestError:
+    return RequestError("a large tensor was lost with the replica that made it", Code.UNAVAILABLE)
 
 
 def byte_size(tensor: Tensor) -> int:
@@ -95,6 +110,11 @@ def strings(values: Sequence[bytes], shape: Sequence[int]) -> Array:
     array = np.empty(len(values), BYTES)
     array[:] = values
     return array.reshape(shape)
+
+
+def zeros(shape: Sequence[int], dtype: DType) -> Array:
+    """Zeros, or empty strings."""
+    return np.full(shape, b"" if dtype.hasobject else 0, dtype)
 
 
 def to_buffer(array: Array) -> Buffer:

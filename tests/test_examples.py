@@ -1,3 +1,4 @@
+import json
 import runpy
 import shutil
 import subprocess
@@ -9,6 +10,8 @@ import pytest
 from benchmarks.load import BenchmarkError, Ports, measure
 from benchmarks.servers import MODELS
 from benchmarks.workloads import WORKLOADS
+from tests.support import hub
+from tests.support.client import background
 from tests.support.repository import ROOT
 
 EXAMPLES = ROOT / "examples"
@@ -41,3 +44,31 @@ def test_the_benchmark_measures_only_right_answers(repo, serve):
     assert measure(by_key["json-1"], ports, 1) > 0 and measure(by_key["grpc-64"], ports, 1) > 0
     with pytest.raises(BenchmarkError, match="output Y is wrong"):
         measure(by_key["600kb"], ports, 1)
+
+
+@pytest.mark.parametrize("padded", [True, False])
+def test_the_embeddings_are_those_of_sentence_transformers(repo, serve, padded):
+    from sentence_transformers import SentenceTransformer
+
+    shutil.copytree(EXAMPLES / "minilm/models", repo.path, dirs_exist_ok=True)
+    runpy.run_path(EXAMPLES / "minilm/fetch.py")["fetch"](repo.path)
+    texts = [["Hi"], ["A manta ray glides by.", "Naïve café ☃"], ["word " * 300], [""]]
+    if padded:  # Then the requests are answered only if they all share one batch.
+        wait = "preferred_batch_size: 5 max_queue_delay_microseconds: 600000000"
+        repo.add("minilm", f"max_batch_size: 32 dynamic_batching {{ {wait} }}")
+    else:
+        (repo.path / "minilm/serve.yaml").unlink()
+    client = serve()
+    arrays = [np.array([[text.encode()] for text in some], object) for some in texts]
+    calls = [background(client.infer, "embed", {"text": array}) for array in arrays]
+    got = np.concatenate([call.result()["embedding"] for call in calls])
+    direct = SentenceTransformer(hub.fetch("sentence-transformers/all-MiniLM-L6-v2"), device="cpu")
+    assert np.abs(got - direct.encode([text for some in texts for text in some])).max() < 1e-5
+
+
+def test_the_language_model_streams_its_answer(repo, serve):
+    shutil.copytree(EXAMPLES / "generate/models", repo.path, dirs_exist_ok=True)
+    body = {"text_input": "What is the capital of France?", "max_tokens": 12}
+    _, data = serve().raw("/v2/models/smollm/generate_stream", body)
+    words = [json.loads(event[6:])["text_output"] for event in data.split(b"\n\n")[:-1]]
+    assert len(words) > 3 and "Paris" in "".join(words)

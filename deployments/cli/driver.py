@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import socket
 import sys
 import threading
 import time
@@ -20,6 +21,7 @@ from serve_app.errors import LoadError
 from serve_app.log import logger
 from serve_app.settings import Settings
 
+_CONNECT_TIMEOUT_S = 10
 _WATCH_PERIOD_S = 5
 
 
@@ -32,10 +34,10 @@ def main() -> None:
     verbose = settings.log_verbose > 0
     sys.stdout, sys.stderr = (Output(stream, name, verbose) for stream in (sys.stdout, sys.stderr))
     log.configure(settings)
-    stop = threading.Event()
-    threading.Thread(target=_await_order, args=[stop], daemon=True).start()
+    stop = _Stop()
     try:
         _connect(ray_address, verbose)
+        stop.needs_care = ray_address is not None  # What is deployed there must be removed.
         _serve(name, settings, stop)
     except LoadError as error:
         sys.exit(f"manta: {error}")
@@ -43,9 +45,19 @@ def main() -> None:
         ray.shutdown()
 
 
-def _await_order(stop: threading.Event) -> None:
-    os.read(0, 1)  # Returns when the supervisor closes its end.
-    stop.set()
+class _Stop(threading.Event):
+    """The supervisor's order to stop. Until there is something to lose, it ends the process."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.needs_care = False
+        threading.Thread(target=self._await_order, daemon=True).start()
+
+    def _await_order(self) -> None:
+        os.read(0, 1)  # Returns when the supervisor closes its end.
+        if not self.needs_care:
+            os._exit(0)  # Ray's processes die with this one.
+        self.set()
 
 
 def _connect(ray_address: str | None, verbose: bool) -> None:
@@ -53,6 +65,9 @@ def _connect(ray_address: str | None, verbose: bool) -> None:
     level = logging.INFO if verbose else logging.CRITICAL
     logging.getLogger("ray.serve").setLevel(level)
     try:
+        host, _, port = (ray_address or "").rpartition(":")
+        if port.isdigit() and "://" not in host:  # Ray would go on trying for many minutes.
+            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_TIMEOUT_S).close()
         ray.init(ray_address or "local", include_dashboard=False, logging_level=level)
     except Exception as error:
         what = f"connect to Ray at {ray_address}" if ray_address else "start Ray"
@@ -60,17 +75,20 @@ def _connect(ray_address: str | None, verbose: bool) -> None:
     serve.start(proxy_location="Disabled")
 
 
-def _serve(name: str, settings: Settings, stop: threading.Event) -> None:
+def _serve(name: str, settings: Settings, stop: _Stop) -> None:
     if name in serve.status().applications:
         raise LoadError(f"this cluster already runs the application {name!r}, on the same port")
     target = serve.RunTarget(application(settings, quiet=True), name, route_prefix=None)
     serve.run_many([target], wait_for_applications_running=False)
     try:
         _report_start_up(name, serve.get_deployment_handle("manager", name), stop)
+        stop.needs_care = True
         while not stop.is_set() and not _is_running(name):
             time.sleep(0.05)
-        if not stop.is_set():
-            logger.info("%s", addresses(settings))
+        if stop.is_set():
+            logger.info("Stopping")
+            return
+        logger.info("%s", addresses(settings))
         while not stop.wait(_WATCH_PERIOD_S):
             if name not in serve.status().applications:
                 raise LoadError(f"the application {name!r} was deleted from the cluster")

@@ -1,4 +1,4 @@
-"""The entry point. It checks all that it can before Ray starts, and imports no Ray itself."""
+"""The command line. It checks all that it can before Ray starts, and imports no Ray itself."""
 
 import argparse
 import sys
@@ -51,7 +51,7 @@ def _check_locally(settings: Settings) -> None:
         raise LoadError(failure_summary(rows))
 
 
-def main() -> None:
+def run() -> None:
     given = parse(sys.argv[1:])
     try:
         settings, warnings = flags.read_flags(given)

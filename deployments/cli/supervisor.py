@@ -21,8 +21,10 @@ _RAY_DEFAULTS = {
     "RAY_DEDUP_LOGS": "0",  # Ray would fold lines that differ only in their numbers.
     "RAY_FLUSH_DRIVER_LOGS": "1",
 }
-# Despite its name, this makes a Ray that Manta starts bind to loopback on any system.
-_LOCAL_RAY_DEFAULTS = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_LOCAL_RAY_DEFAULTS = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name: bind to loopback, on any system.
+    "RAY_worker_niceness": "0",  # At Ray's 15, any other busy process would starve the server.
+}
 
 
 def supervise(settings: Settings, ray_address: str | None) -> int:

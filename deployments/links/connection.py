@@ -1,14 +1,36 @@
 """A caller's end of a channel: the requests that it has out with one replica."""
 
+import asyncio
+import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from deployments.links.opening import Address, dial
-from deployments.links.wire import Cancel, Draining, Message, Reply, read_response
-from serve_app.errors import Code
-from serve_app.log import logger
+from deployments.links.wire import (
+    Acknowledge,
+    Cancel,
+    Draining,
+    Message,
+    Probe,
+    Reply,
+    read_response,
+)
+from serve_app.errors import Code, RequestError
 from serve_app.messages import Request, Respond, Response, failure
 from serve_app.tasks import spawn
-from serve_app.tensors import Reference, read_async
+from serve_app.tensors import Reference, read_all
+
+
+@dataclass(slots=True)
+class _Call:
+    request: Request
+    respond: Respond
+    reading: asyncio.Task[None] | None = None
+    """Its latest response that waits for the store. Those after it wait their turn."""
+
+
+class _Lease:
+    """What a replica stored dies with it, and it stays up until its callers hang up."""
 
 
 class Connection:
@@ -18,21 +40,31 @@ class Connection:
         self._on_retired = on_retired
         self._retired = False
         # By the id of the request, which is kept here so that no other can have it.
-        self.calls: dict[int, tuple[Request, Respond]] = {}
-        self._reading = 0
+        self.calls: dict[int, _Call] = {}
+        self._leases = 0
         self._channel = dial(address, self)
 
     def submit(self, request: Request, respond: Respond) -> None:
         if self._channel.congested:
             respond(failure(f"model {self._model!r} is not taking requests", Code.UNAVAILABLE))
             return
-        self.calls[id(request)] = (request, respond)
+        self.calls[id(request)] = _Call(request, respond)
         request.holder = self
         self._channel.next_frame().add_request(id(request), request)
+
+    async def probe(self) -> bool:
+        token, answers = Request({}), asyncio.Queue[Response]()
+        self.calls[id(token)] = _Call(token, answers.put_nowait)
+        self._channel.send(Probe(id(token)))
+        return (await answers.get()).error is None
 
     def cancel(self, request: Request) -> None:
         if id(request) in self.calls:
             self._channel.send(Cancel(id(request)))
+
+    def acknowledge(self, request: Request) -> None:
+        if id(request) in self.calls:
+            self._channel.send(Acknowledge(id(request)))
 
     def retire(self) -> None:
         """Take no more requests, and close after the last answer."""
@@ -42,7 +74,7 @@ class Connection:
             self._close_if_done()
 
     def _close_if_done(self) -> None:
-        if self._retired and not self.calls and not self._reading:
+        if self._retired and not self.calls and not self._leases:
             self._channel.close()
 
     @property
@@ -51,31 +83,45 @@ class Connection:
 
     def message_received(self, message: Message, references: list[Reference]) -> None:
         if isinstance(message, Reply):
-            _, respond = self.calls.pop(message.call)
-            response = read_response(message, references)
-            if references:
-                self._reading += 1
-                spawn(self._read_then_respond(response, respond))
-            else:
-                respond(response)
-                self._close_if_done()
+            call = self.calls.pop(message.call) if message.final else self.calls[message.call]
+            response = read_response(message, references, self._lease() if references else None)
+            self._deliver(call, response, stored=bool(references))
+            self._close_if_done()
         elif isinstance(message, Draining):
             self.retire()
 
-    async def _read_then_respond(self, response: Response, respond: Respond) -> None:
-        """What a replica stored dies with it, so the channel stays open until it is read."""
-        try:
-            response.outputs = {name: await read_async(t) for name, t in response.outputs.items()}
-        except Exception as error:
-            logger.error("an output of %r was lost: %s", self._model, error)
-            response = failure(f"an output of model {self._model!r} was lost", Code.UNAVAILABLE)
-        self._reading -= 1
+    def _deliver(self, call: _Call, response: Response, stored: bool) -> None:
+        if call.reading is not None or (stored and not call.request.by_reference):
+            call.reading = spawn(_read_then_respond(call.reading, response, call.respond))
+        else:
+            call.respond(response)
+
+    def _lease(self) -> _Lease:
+        lease = _Lease()
+        self._leases += 1
+        ended = weakref.finalize(lease, self._channel.loop.call_soon_threadsafe, self._lease_ended)
+        ended.atexit = False
+        return lease
+
+    def _lease_ended(self) -> None:
+        self._leases -= 1
         self._close_if_done()
-        respond(response)
 
     def channel_closed(self) -> None:
         calls, self.calls = self.calls, {}
         self.retire()
-        for _, respond in calls.values():
+        for call in calls.values():
             message = f"the replica of model {self._model!r} that had this request died"
-            respond(failure(message, Code.UNAVAILABLE))
+            self._deliver(call, failure(message, Code.UNAVAILABLE), stored=False)
+
+
+async def _read_then_respond(
+    before: asyncio.Task[None] | None, response: Response, respond: Respond
+) -> None:
+    try:
+        response.outputs = await read_all(response.outputs)
+    except RequestError as error:
+        response.outputs, response.error = {}, RequestError(str(error), error.code)
+    if before is not None:
+        await before
+    respond(response)

@@ -1,59 +1,100 @@
 """A model version as its callers see it: a servable that spreads requests over the replicas."""
 
 import asyncio
-from collections.abc import Mapping
+import zlib
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from deployments.links.connection import Connection
 from deployments.links.opening import Address
-from serve_app.errors import Code
+from serve_app.errors import Code, quote
 from serve_app.messages import Request, Respond, failure
+from serve_app.repository.config import ModelConfig
 
 _REDIAL_S = 3
 
 
+class Replica(NamedTuple):
+    id: str
+    address: Address
+    has_readiness: bool
+
+
 class Link:
-    def __init__(self, model: str) -> None:
-        self._model = model
-        self._replicas: Mapping[str, Address] = {}
+    def __init__(self, config: ModelConfig, eager: bool) -> None:
+        """Unless it is `eager`, it connects when it is first used."""
+        self._model: str = config.name
+        self._stateful: bool = config.HasField("sequence_batching")
+        self._connected = eager
+        self._seats: Sequence[Replica | None] = []
+        self._replicas: dict[str, Replica] = {}
         self._connections: dict[str, Connection] = {}
 
-    def set_replicas(self, replicas: Mapping[str, Address]) -> None:
-        before, self._replicas = self._replicas, replicas
-        for replica, connection in list(self._connections.items()):
-            if replica not in replicas:
+    def set_replicas(self, seats: Sequence[Replica | None]) -> None:
+        """A replica keeps its seat for life. That of a dead one is None until it is replaced."""
+        before, self._seats = self._replicas, seats
+        self._replicas = {replica.id: replica for replica in seats if replica is not None}
+        for id, connection in list(self._connections.items()):
+            if id not in self._replicas:
                 connection.retire()
-        for replica in replicas.keys() - before.keys():
-            self._connect(replica)
+        if self._connected:
+            for id in self._replicas.keys() - before.keys():
+                self._connect(id)
 
-    def _connect(self, replica: str) -> None:
-        if replica not in self._replicas or replica in self._connections:
+    def _connect_all(self) -> None:
+        self._connected = True
+        for id in self._replicas:
+            self._connect(id)
+
+    def _connect(self, id: str) -> None:
+        if id not in self._replicas or id in self._connections:
             return
 
         def retired() -> None:
-            del self._connections[replica]
+            del self._connections[id]
             # If the replica is gone, the routes will say so by then.
-            asyncio.get_running_loop().call_later(_REDIAL_S, self._connect, replica)
+            asyncio.get_running_loop().call_later(_REDIAL_S, self._connect, id)
 
-        connection = Connection(self._model, self._replicas[replica], retired)
+        self._connections[id] = Connection(self._model, self._replicas[id].address, retired)
         # Of equally busy replicas the first is chosen, so those on this node go first.
-        self._connections = dict(
-            sorted(
-                (self._connections | {replica: connection}).items(),
-                key=lambda item: not item[1].address.is_local,
-            )
-        )
+        by_distance = sorted(self._connections.items(), key=lambda x: not x[1].address.is_local)
+        self._connections = dict(by_distance)
 
     @property
     def ready(self) -> bool:
-        return bool(self._connections)
+        reachable = len(self._connections if self._connected else self._replicas)
+        # Each sequence has one seat that can serve it.
+        return reachable >= max(1, len(self._seats) if self._stateful else 1)
+
+    async def probe(self) -> bool:
+        if not any(replica.has_readiness for replica in self._replicas.values()):
+            return True
+        if not self._connected:
+            self._connect_all()
+        return all(await asyncio.gather(*(each.probe() for each in self._connections.values())))
 
     def submit(self, request: Request, respond: Respond) -> None:
-        connection = None
-        for candidate in self._connections.values():
-            if connection is None or len(candidate.calls) < len(connection.calls):
-                connection = candidate
-        if connection is None:
-            message = f"model {self._model!r} has no running replica"
-            respond(failure(message, Code.UNAVAILABLE))
-        else:
+        if not self._connected:
+            self._connect_all()
+        pinned = self._stateful and request.correlation_id and self._seats
+        connection = self._home_of(request.correlation_id) if pinned else self._least_busy()
+        if connection is not None:
             connection.submit(request, respond)
+        elif pinned:
+            sequence = f"sequence {quote(request.correlation_id)} of model {self._model!r}"
+            respond(failure(f"the replica for {sequence} died, with its state", Code.UNAVAILABLE))
+        else:
+            respond(failure(f"model {self._model!r} has no running replica", Code.UNAVAILABLE))
+
+    def _home_of(self, sequence: int | str) -> Connection | None:
+        """Every caller works out the same seat, so none has to ask. Consecutive ids take turns."""
+        number = sequence if isinstance(sequence, int) else zlib.crc32(sequence.encode())
+        replica = self._seats[number % len(self._seats)]
+        return self._connections.get(replica.id) if replica else None
+
+    def _least_busy(self) -> Connection | None:
+        best = None
+        for candidate in self._connections.values():
+            if best is None or len(candidate.calls) < len(best.calls):
+                best = candidate
+        return best

@@ -4,8 +4,18 @@ import asyncio
 from functools import partial
 
 from deployments.links.channel import Channel
-from deployments.links.wire import Cancel, Draining, Message, Submit, read_request
-from serve_app.messages import Request, Response, Servable
+from deployments.links.wire import (
+    Acknowledge,
+    Cancel,
+    Draining,
+    Message,
+    Probe,
+    Submit,
+    read_request,
+)
+from serve_app.errors import Code
+from serve_app.messages import Request, Response, Servable, failure
+from serve_app.tasks import spawn
 from serve_app.tensors import Reference
 
 
@@ -49,9 +59,18 @@ class _Session:
             self._sessions.servable.submit(request, partial(self._reply, message.call))
         elif isinstance(message, Cancel) and message.call in self._requests:
             self._requests[message.call].cancel()
+        elif isinstance(message, Acknowledge) and message.call in self._requests:
+            self._requests[message.call].acknowledge()
+        elif isinstance(message, Probe):
+            spawn(self._probe(message.call))
+
+    async def _probe(self, call: int) -> None:
+        ready = await self._sessions.servable.probe()
+        self._reply(call, Response() if ready else failure("not ready", Code.UNAVAILABLE))
 
     def _reply(self, call: int, response: Response) -> None:
-        del self._requests[call]
+        if response.final:
+            self._requests.pop(call, None)
         if not self.channel.closed:
             self.channel.next_frame().add_response(call, response)
         elif not self._requests:

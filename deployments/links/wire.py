@@ -41,6 +41,7 @@ class Submit(_Message, tag=0):
     flags: int
     priority: int
     timeout_us: int
+    callers: tuple[str, ...]
 
 
 class Cancel(_Message, tag=1):
@@ -52,6 +53,7 @@ class Reply(_Message, tag=2):
     outputs: list[_Packed]
     error: tuple[Code, str] | None
     parameters: Parameters | None
+    final: bool
 
 
 class Draining(_Message, tag=3):
@@ -62,7 +64,17 @@ class Goodbye(_Message, tag=4):
     """The last message on a channel."""
 
 
-Message: TypeAlias = Submit | Cancel | Reply | Draining | Goodbye
+class Acknowledge(_Message, tag=5):
+    call: int
+
+
+class Probe(_Message, tag=6):
+    """Asks whether the model says that it is ready. The reply is an error if not."""
+
+    call: int
+
+
+Message: TypeAlias = Submit | Cancel | Acknowledge | Probe | Reply | Draining | Goodbye
 
 _encode = msgspec.msgpack.Encoder().encode
 decode_frame = msgspec.msgpack.Decoder(tuple[int, list[Message]]).decode
@@ -95,16 +107,14 @@ class Frame:
                 request.flags,
                 request.priority,
                 request.timeout_us,
+                request.callers,
             )
         )
 
     def add_response(self, call: int, response: Response) -> None:
-        error = None
-        if response.error is not None:
-            # One lone surrogate in a model's message would make the whole frame unencodable.
-            text = str(response.error).encode(errors="backslashreplace").decode()
-            error = (response.error.code, text)
-        self.messages.append(Reply(call, self._pack(response.outputs), error, response.parameters))
+        error = (response.error.code, str(response.error)) if response.error else None
+        outputs = self._pack(response.outputs)
+        self.messages.append(Reply(call, outputs, error, response.parameters, response.final))
 
     def _pack(self, tensors: dict[str, Tensor]) -> list[_Packed]:
         packed = []
@@ -134,17 +144,22 @@ def read_request(message: Submit, references: list[Reference]) -> Request:
         message.flags,
         message.priority,
         message.timeout_us,
+        message.callers,
     )
 
 
-def read_response(message: Reply, references: list[Reference]) -> Response:
+def read_response(message: Reply, references: list[Reference], lease: object) -> Response:
     error = message.error and RequestError(message.error[1], message.error[0])
-    return Response(_unpack(message.outputs, references), error, message.parameters)
+    return Response(
+        _unpack(message.outputs, references, lease), error, message.parameters, message.final
+    )
 
 
-def _unpack(packed: list[_Packed], references: list[Reference]) -> dict[str, Tensor]:
+def _unpack(
+    packed: list[_Packed], references: list[Reference], lease: object = None
+) -> dict[str, Tensor]:
     return {
-        name: Stored(DTYPES[datatype], shape, data[0], references[data[1]])
+        name: Stored(DTYPES[datatype], shape, data[0], references[data[1]], lease)
         if isinstance(data, tuple)
         else from_buffer(name, DTYPES[datatype], shape, data)
         for name, datatype, shape, data in packed

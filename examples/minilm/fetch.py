@@ -1,21 +1,21 @@
-"""Fetch Xenova/all-MiniLM-L6-v2 from Hugging Face into a model repository. It needs no config."""
+"""Fetch the weights and the tokenizer of Xenova/all-MiniLM-L6-v2 from Hugging Face."""
 
 import shutil
-import sys
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download
 
 HUB_MODEL = "Xenova/all-MiniLM-L6-v2"
+FILES = {"onnx/model.onnx": "minilm/1/model.onnx", "tokenizer.json": "tokenize/1/tokenizer.json"}
 
 
 def fetch(repository: Path) -> None:
-    target = repository / "minilm/1/model.onnx"
-    if not target.exists():
-        target.parent.mkdir(parents=True, exist_ok=True)
-        partial = shutil.copyfile(hf_hub_download(HUB_MODEL, "onnx/model.onnx"), f"{target}.part")
-        Path(partial).rename(target)
+    for name, place in FILES.items():
+        target = repository / place
+        if not target.exists():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            Path(shutil.copyfile(hf_hub_download(HUB_MODEL, name), f"{target}.part")).rename(target)
 
 
 if __name__ == "__main__":
-    fetch(Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).parent / "models")
+    fetch(Path(__file__).parent / "models")

@@ -13,8 +13,8 @@ class BackendInfo:
     """`module:class`, imported only by the process that runs the model."""
     threaded: bool
     """Whether it releases the GIL, so that instances can be threads which share the weights."""
-    extra: str = ""
-    """The extra of manta-serve that installs its runtime."""
+    package: str = ""
+    """What to install for its runtime, if that does not come with Manta."""
     default_cpu_count: int = 1
     settings: tuple[str, ...] = ()
     """The `backend_config` names that it acts on."""
@@ -36,7 +36,7 @@ BACKENDS = {
         threaded=True,
         default_cpu_count=2,
         settings=("default-max-batch-size", "intra_op_thread_count", "inter_op_thread_count"),
-        fields=("optimization.graph", "model_operations"),
+        fields=("optimization.graph", "model_operations", "batch_input", "batch_output"),
         parameters=(
             "intra_op_thread_count",
             "inter_op_thread_count",
@@ -56,7 +56,8 @@ BACKENDS = {
     "pytorch": BackendInfo(
         "serve_app.backends.torchscript:TorchScriptBackend",
         threaded=True,
-        extra="torch",
+        package="torch",
+        fields=("batch_input", "batch_output"),
         parameters=(
             "INFERENCE_MODE",
             "DISABLE_OPTIMIZED_EXECUTION",
@@ -81,9 +82,9 @@ def backend_class(name: str) -> type[Backend]:
     try:
         found: type[Backend] = getattr(importlib.import_module(module), attribute)
     except ModuleNotFoundError as error:
-        if not info.extra:
+        if not info.package:
             raise
         raise LoadError(
-            f"the {name} backend needs the package {error.name!r}: pip install {info.extra}"
+            f"the {name} backend needs the package {error.name!r}: pip install {info.package}"
         ) from None
     return found

@@ -1,13 +1,18 @@
 """What a backend is given, and what it must do."""
 
 import abc
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal, Protocol
 
 from serve_app.errors import LoadError
-from serve_app.messages import Request, Response
+from serve_app.messages import Response
 from serve_app.repository.config import ConfigError, ModelConfig
+from serve_app.scheduling.job import Job, OpenOutlet
+
+if TYPE_CHECKING:
+    from serve_app.calls import Calls
 
 USE_CPU_INSTEAD = "to run it on the CPU instead, set --force-cpu true (force_cpu in YAML)"
 _SWITCHES = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
@@ -30,6 +35,8 @@ class Context:
     device: Device
     settings: dict[str, str]
     """The backend's share of `backend_config`."""
+    calls: "Calls"
+    """The way to other models."""
 
     @property
     def version_directory(self) -> Path:
@@ -64,6 +71,14 @@ class Context:
         return LoadError(f"backend_config {cause}")
 
 
+class Executor(Protocol):
+    """What a scheduler needs of a backend."""
+
+    def execute(self, batch: list[Job], outlet: OpenOutlet) -> Sequence[Response | None]: ...
+
+    def is_ready(self) -> bool: ...
+
+
 class Backend(abc.ABC):
     """Runs one version of one model. No method is called on the event loop.
 
@@ -83,11 +98,20 @@ class Backend(abc.ABC):
         """Check the finished config against the model, and get ready to execute."""
 
     @abc.abstractmethod
-    def execute(self, batch: list[Request]) -> list[Response]:
-        """One response for each request, with the outputs that it asks for.
+    def execute(self, batch: list[Job], outlet: OpenOutlet) -> Sequence[Response | None]:
+        """For each job its final response, or None if that goes through the job's outlet.
 
         An exception fails the whole batch. The arrays must not change afterwards.
         """
+
+    @property
+    def has_readiness(self) -> bool:
+        """Whether `is_ready` is worth asking."""
+        return False
+
+    def is_ready(self) -> bool:
+        """Called on any thread, also while the model executes. It does not raise."""
+        return True
 
     def close(self) -> None:  # noqa: B027
         """Release what the end of the process would not."""

@@ -1,14 +1,16 @@
 """Batches for runtimes that take one set of tensors: requests stacked, and outputs split again."""
 
+import math
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from serve_app.errors import Code, RequestError
 from serve_app.messages import Request, Response
-from serve_app.repository.config import ModelConfig
-from serve_app.tensors import Array, read
+from serve_app.repository.config import ModelConfig, datatype_of
+from serve_app.repository.hidden_tensors import batch_inputs, scattered_outputs
+from serve_app.tensors import DTYPES, Array, read
 
 Run: TypeAlias = Callable[[dict[str, Array], list[str]], list[Array]]
 """Runs a model on its inputs, and gives the named outputs."""
@@ -20,15 +22,22 @@ class Stacker:
         self._batched: bool = config.max_batch_size > 0
         self._ragged = {entry.name for entry in config.input if entry.allow_ragged_batch}
         self._outputs: list[str] = [entry.name for entry in config.output]
+        self._batch_inputs = batch_inputs(config)
+        self._scattered = scattered_outputs(config)
 
     def execute(self, batch: list[Request]) -> list[Response]:
         wanted = {name for request in batch for name in request.outputs}
         names = [name for name in self._outputs if name in wanted]
         inputs = {name: self._stack(name, batch) for name in batch[0].inputs}
-        outputs = dict(zip(names, self._run(inputs, names), strict=True))
-        if not self._batched or not inputs:
-            return [Response({n: a for n, a in outputs.items() if n in r.outputs}) for r in batch]
-        return self._split(outputs, batch)
+        for name, entry in self._batch_inputs.items():
+            inputs[name] = self._describe(entry, _shapes(batch, entry.source_input[0]))
+        responses = [Response() for _ in batch]
+        for name, array in zip(names, self._run(inputs, names), strict=True):
+            shares = self._split(name, array, batch)
+            for request, response, share in zip(batch, responses, shares, strict=True):
+                if name in request.outputs:
+                    response.outputs[name] = share
+        return responses
 
     def _stack(self, name: str, batch: list[Request]) -> Array:
         arrays = [read(request.inputs[name]) for request in batch]
@@ -36,19 +45,48 @@ class Stacker:
             arrays = [array.reshape(-1) for array in arrays]
         return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
 
-    def _split(self, outputs: dict[str, Array], batch: list[Request]) -> list[Response]:
+    def _describe(self, entry: Any, shapes: list[tuple[int, ...]]) -> Array:
+        """A `batch_input`, which tells the model where the requests lie in a ragged input."""
+        counts = [math.prod(shape) for shape in shapes]
+        values: Any = counts
+        if entry.kind == entry.BATCH_ACCUMULATED_ELEMENT_COUNT:
+            values = np.cumsum(counts)
+        elif entry.kind == entry.BATCH_ACCUMULATED_ELEMENT_COUNT_WITH_ZERO:
+            values = np.cumsum([0, *counts])
+        elif entry.kind == entry.BATCH_MAX_ELEMENT_COUNT_AS_SHAPE:
+            values = np.zeros(max(counts))
+        elif entry.kind in (entry.BATCH_ITEM_SHAPE, entry.BATCH_ITEM_SHAPE_FLATTEN):
+            values = [s[1:] for s in shapes for _ in range(s[0])] if self._batched else shapes
+            values = np.ravel(values) if entry.kind == entry.BATCH_ITEM_SHAPE_FLATTEN else values
+        return np.asarray(values, DTYPES[datatype_of(entry)])
+
+    def _split(self, name: str, array: Array, batch: list[Request]) -> list[Array]:
+        if name in self._scattered:
+            shapes = _shapes(batch, self._scattered[name])
+            counts = [math.prod(shape) for shape in shapes]
+            if array.size != sum(counts):
+                cause = f"has {array.size} values, but its batch_output needs {sum(counts)}"
+                raise RequestError(f"output {name!r} {cause}", Code.INTERNAL)
+            return list(map(np.reshape, _cut(array.reshape(-1), counts), shapes))
+        if not self._batched or not batch[0].inputs:
+            return [array] * len(batch)
         rows = [next(iter(request.inputs.values())).shape[0] for request in batch]
-        for name, array in outputs.items():
-            if array.shape[:1] != (sum(rows),):
-                raise RequestError(
-                    f"output {name!r} has shape {list(array.shape)} for a batch of {sum(rows)}; "
-                    "a model whose first dimension is not the batch needs max_batch_size 0",
-                    Code.INTERNAL,
-                )
-        responses, start = [], 0
-        for request, count in zip(batch, rows, strict=True):
-            share = slice(start, start + count)
-            wanted = request.outputs
-            responses.append(Response({n: a[share] for n, a in outputs.items() if n in wanted}))
-            start += count
-        return responses
+        if array.shape[:1] != (sum(rows),):
+            raise RequestError(
+                f"output {name!r} has shape {list(array.shape)} for a batch of {sum(rows)}; "
+                "a model whose first dimension is not the batch needs max_batch_size 0",
+                Code.INTERNAL,
+            )
+        return _cut(array, rows)
+
+
+def _shapes(batch: list[Request], name: str) -> list[tuple[int, ...]]:
+    return [request.inputs[name].shape if name in request.inputs else (0,) for request in batch]
+
+
+def _cut(array: Array, sizes: list[int]) -> list[Array]:
+    shares, start = [], 0
+    for size in sizes:
+        shares.append(array[start : start + size])
+        start += size
+    return shares

@@ -12,8 +12,10 @@ import torch
 from serve_app.backends.base import USE_CPU_INSTEAD, Backend, Context
 from serve_app.backends.stacking import Stacker
 from serve_app.errors import Code, LoadError, RequestError
-from serve_app.messages import Request, Response
+from serve_app.messages import Response
 from serve_app.repository.config import ConfigError, datatype_of
+from serve_app.repository.hidden_tensors import batch_inputs, with_hidden_tensors
+from serve_app.scheduling.job import Job, OpenOutlet
 from serve_app.tensors import BF16, DATATYPES, Array
 
 _INDEXED = re.compile(r".*?__([0-9]+)")
@@ -44,7 +46,7 @@ class TorchScriptBackend(Backend):
         """TorchScript records neither shapes nor datatypes."""
 
     def start(self) -> None:
-        config = self.context.config
+        config = with_hidden_tensors(self.context.config)
         if not config.input or not config.output:
             raise ConfigError(
                 "a TorchScript model needs a config that lists its inputs and outputs"
@@ -53,13 +55,14 @@ class TorchScriptBackend(Backend):
             if datatype_of(entry) == "BYTES":
                 message = f"{entry.name!r} is TYPE_STRING, which this backend does not support"
                 raise ConfigError(message, f'"{entry.name}"')
-        self._argument_of = _bind_inputs(config.input, self._module.forward.schema.arguments[1:])
+        names = [*(entry.name for entry in config.input), *batch_inputs(config)]
+        self._argument_of = _bind_inputs(names, self._module.forward.schema.arguments[1:])
         self._position_of = _positions([entry.name for entry in config.output])
         self._datatypes = {entry.name: datatype_of(entry) for entry in config.output}
         self._stacker = Stacker(config, self._run)
 
-    def execute(self, batch: list[Request]) -> list[Response]:
-        return self._stacker.execute(batch)
+    def execute(self, batch: list[Job], outlet: OpenOutlet) -> list[Response]:
+        return self._stacker.execute([job.request for job in batch])
 
     def _run(self, inputs: dict[str, Array], names: list[str]) -> list[Array]:
         mode = torch.inference_mode() if self._inference_mode else torch.no_grad()
@@ -116,9 +119,8 @@ def _positions(names: list[str]) -> dict[str, int]:
     return indexed if len(indexed) == len(names) else {name: i for i, name in enumerate(names)}
 
 
-def _bind_inputs(inputs: Sequence[Any], arguments: list[Any]) -> dict[str, str]:
+def _bind_inputs(names: list[str], arguments: list[Any]) -> dict[str, str]:
     """The argument of `forward` for each input: by its name, or else by its position."""
-    names = [entry.name for entry in inputs]
     known = {argument.name: argument for argument in arguments}
     if set(names) <= known.keys():
         bound = {name: name for name in names}

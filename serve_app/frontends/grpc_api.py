@@ -8,33 +8,24 @@ import grpc
 from grpc_health.v1 import health_pb2
 from tritonclient.grpc import service_pb2 as pb
 
+from serve_app.awaiting import response_to
 from serve_app.data_plane import DataPlane
 from serve_app.errors import Code, RequestError, quote
-from serve_app.log import logger
-from serve_app.messages import Response
+from serve_app.frontends.grpc_errors import set_status
+from serve_app.frontends.grpc_stream import InferStream
+from serve_app.log import for_client
 from serve_app.protocol import grpc_infer, metadata
 
 SERVICE = "inference.GRPCInferenceService"
 HEALTH_SERVICE = "grpc.health.v1.Health"
 
-_STATUSES = {
-    Code.UNKNOWN: grpc.StatusCode.UNKNOWN,
-    Code.INTERNAL: grpc.StatusCode.INTERNAL,
-    Code.NOT_FOUND: grpc.StatusCode.NOT_FOUND,
-    Code.INVALID_ARG: grpc.StatusCode.INVALID_ARGUMENT,
-    Code.UNAVAILABLE: grpc.StatusCode.UNAVAILABLE,
-    Code.UNSUPPORTED: grpc.StatusCode.UNIMPLEMENTED,
-    Code.ALREADY_EXISTS: grpc.StatusCode.ALREADY_EXISTS,
-    Code.CANCELLED: grpc.StatusCode.CANCELLED,
-}
-# A status travels as a header, escaped to three times its size. Clients refuse more than 8 KiB.
-_MAX_DETAIL_BYTES = 2500
 _WATCH_PERIOD_S = 0.5
 
 
 class GrpcApi:
     def __init__(self, plane: DataPlane) -> None:
         self._plane = plane
+        self._streams: set[InferStream] = set()
 
     def handlers(self) -> dict[str, dict[str, Any]]:
         """The methods of each service."""
@@ -47,6 +38,7 @@ class GrpcApi:
                 "ModelMetadata": _unary(pb.ModelMetadataRequest, self._model_metadata),
                 "ModelConfig": _unary(pb.ModelConfigRequest, self._model_config),
                 "ModelInfer": _unary(pb.ModelInferRequest, self._infer),
+                "ModelStreamInfer": grpc.stream_stream_rpc_method_handler(self._stream_infer),
             },
             HEALTH_SERVICE: {
                 "Check": _unary(health_pb2.HealthCheckRequest, self._check_health),
@@ -66,7 +58,9 @@ class GrpcApi:
         return pb.ServerMetadataResponse(**metadata.server_metadata(self._plane))
 
     async def _model_ready(self, message: Any) -> Any:
-        return pb.ModelReadyResponse(ready=self._plane.is_ready(message.name, message.version))
+        return pb.ModelReadyResponse(
+            ready=await self._plane.is_ready(message.name, message.version)
+        )
 
     async def _model_metadata(self, message: Any) -> Any:
         fields = metadata.model_metadata(self._plane, message.name, message.version)
@@ -77,18 +71,29 @@ class GrpcApi:
 
     async def _infer(self, message: Any) -> Any:
         model = self._plane.find(message.model_name, message.model_version)
+        if model.decoupled:
+            raise RequestError(f"model {model.name!r} is decoupled: use a stream", Code.UNSUPPORTED)
         request, classes = grpc_infer.decode(model.signature, message)
-        answer: asyncio.Future[Response] = asyncio.get_running_loop().create_future()
-        model.submit(request, lambda got: None if answer.done() else answer.set_result(got))
-        try:
-            response = await answer
-        except asyncio.CancelledError:  # The client left, or its deadline passed.
-            request.cancel()
-            raise
+        response = await response_to(request, model)
         if response.error is not None:
             # Raising that very error would tie it, and the request's tensors, into a cycle.
-            raise RequestError(str(response.error), response.error.code)
-        return grpc_infer.encode(model, request.id, classes, response)
+            raise for_client(response.error)
+        reply = pb.ModelInferResponse()
+        grpc_infer.encode(reply, model, request.id, classes, response)
+        return reply
+
+    async def _stream_infer(self, messages: Any, context: Any) -> None:
+        stream = InferStream(self._plane, context)
+        self._streams.add(stream)
+        try:
+            await stream.run()
+        finally:
+            self._streams.remove(stream)
+
+    def end_streams(self) -> None:
+        """Have each end once its requests are answered. An idle one would hold up a stop."""
+        for stream in self._streams:
+            stream.stop_reading()
 
     def _health(self, service: str) -> Any:
         reply = health_pb2.HealthCheckResponse
@@ -120,15 +125,8 @@ def _unary(message_type: Any, method: Callable[[Any], Awaitable[Any]]) -> Any:
         try:
             reply: bytes = (await method(grpc_infer.parse(message_type, data))).SerializeToString()
             return reply
-        except RequestError as error:
-            code, detail = error.code, str(error)
-        except Exception:
-            logger.exception("a gRPC call met a bug")
-            code, detail = Code.INTERNAL, "internal error; see the server's log"
-        context.set_code(_STATUSES[code])
-        context.set_details(
-            detail.encode(errors="backslashreplace")[:_MAX_DETAIL_BYTES].decode(errors="ignore")
-        )
-        return b""
+        except Exception as error:
+            set_status(context, for_client(error))
+            return b""
 
     return grpc.unary_unary_rpc_method_handler(handle)

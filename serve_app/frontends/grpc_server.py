@@ -42,6 +42,7 @@ def _options(settings: Settings) -> list[tuple[str, int]]:
 class GrpcServer:
     def __init__(self, plane: DataPlane) -> None:
         self._plane = plane
+        self._api = GrpcApi(plane)
         self._server: Any
 
     async def start(self) -> None:
@@ -50,7 +51,7 @@ class GrpcServer:
         self._server = grpc.aio.server(
             options=_options(settings), compression=grpc.Compression.Gzip if compress else None
         )
-        services = GrpcApi(self._plane).handlers()
+        services = self._api.handlers()
         self._server.add_generic_rpc_handlers(
             [grpc.method_handlers_generic_handler(*service) for service in services.items()]
         )
@@ -60,4 +61,5 @@ class GrpcServer:
 
     async def stop(self, grace_s: float) -> None:
         """Accept no more, and give the calls in flight `grace_s` to finish."""
+        self._api.end_streams()
         await self._server.stop(grace_s)

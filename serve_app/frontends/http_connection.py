@@ -8,6 +8,7 @@ import asyncio
 import socket
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import cast
 
@@ -27,27 +28,30 @@ _STATUS_LINES = {s.value: b"%b%d %b\r\n" % (_VERSION, s, s.phrase.encode()) for 
 JSON = b"Content-Type: application/json\r\n"
 
 
+@dataclass(slots=True, eq=False)
 class Exchange:
     """One request, and the means to answer it."""
 
-    __slots__ = ("body", "connection", "headers", "keep_alive", "method", "on_abort", "target")
-
-    def __init__(self, connection: "HttpConnection") -> None:
-        self.connection = connection
-        self.method = self.target = b""
-        self.headers: dict[bytes, bytes] = {}
-        self.body: Buffer = b""
-        self.keep_alive = False
-        self.on_abort: Callable[[], None] | None = None
-        """Called if the client leaves before it has its answer."""
+    connection: "HttpConnection"
+    method: bytes = b""
+    target: bytes = b""
+    headers: dict[bytes, bytes] = field(default_factory=dict)
+    body: Buffer = b""
+    keep_alive: bool = False
+    knows_chunks: bool = False
+    on_abort: Callable[[], object] | None = None
+    """Called if the client leaves before it has its answer."""
 
     def respond(self, status: int, parts: Sequence[Buffer] = (), headers: bytes = JSON) -> None:
         self.on_abort = None
         self.connection.respond(self, status, parts, headers)
 
     def fail(self, status: int, message: str, headers: bytes = b"") -> None:
-        text = message.encode(errors="backslashreplace").decode()
-        self.respond(status, [json_text.encode({"error": text})], JSON + headers)
+        self.respond(status, [error_body(message)], JSON + headers)
+
+
+def error_body(message: str) -> bytes:
+    return json_text.encode({"error": message})
 
 
 class _RefusedError(Exception):
@@ -78,7 +82,9 @@ class HttpConnection(asyncio.BufferedProtocol):
         self._owes_continue = False
         self._waiting: deque[tuple[Exchange, Callable[[Exchange], None]]] = deque()
         self._current: Exchange | None = None
-        self._advancing = self._reading_paused = self._writing_paused = False
+        self._writable = asyncio.Event()
+        self._writable.set()
+        self._advancing = self._reading_paused = self._streaming = False
         self._closing = self._discarding = self._client_done = self._probed = False
 
     # From the socket.
@@ -134,7 +140,9 @@ class HttpConnection(asyncio.BufferedProtocol):
     def eof_received(self) -> bool:
         self._client_done = True
         self._incoming = self._unfilled = None
-        if self._current is not None:
+        if self._streaming:  # Nothing harmless can be sent to ask, so take it that the client left.
+            self._transport.abort()
+        elif self._current is not None:
             self._probe()
         return self._current is not None or bool(self._waiting)
 
@@ -145,7 +153,7 @@ class HttpConnection(asyncio.BufferedProtocol):
         """
         if self._transport.is_closing():
             return
-        if self._current is not None and not self._probed:
+        if self._current is not None and not (self._probed or self._streaming):
             self._probed = True
             self._transport.write(_VERSION)
         if self._transport.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
@@ -160,13 +168,14 @@ class HttpConnection(asyncio.BufferedProtocol):
         self._waiting.clear()
         del self._parser  # It refers back to this object.
         if current is not None and current.on_abort is not None:
-            current.on_abort()
+            abort, current.on_abort = current.on_abort, None
+            abort()
 
     def pause_writing(self) -> None:
-        self._writing_paused = True
+        self._writable.clear()
 
     def resume_writing(self) -> None:
-        self._writing_paused = False
+        self._writable.set()
         self._advance()
 
     # From the parser.
@@ -186,6 +195,7 @@ class HttpConnection(asyncio.BufferedProtocol):
         assert exchange is not None
         exchange.method = self._parser.get_method()
         exchange.keep_alive = self._parser.should_keep_alive()
+        exchange.knows_chunks = self._parser.get_http_version() == "1.1"
         length = int(exchange.headers.get(b"content-length", 0))
         self._check_size(length)
         self._owes_continue = b"expect" in exchange.headers
@@ -227,7 +237,7 @@ class HttpConnection(asyncio.BufferedProtocol):
         if self._advancing or self._transport.is_closing():
             return
         self._advancing = True
-        while self._waiting and self._current is None and not self._writing_paused:
+        while self._waiting and self._current is None and self._writable.is_set():
             self._current, handle = self._waiting.popleft()
             handle(self._current)
         self._advancing = False
@@ -242,26 +252,60 @@ class HttpConnection(asyncio.BufferedProtocol):
     def respond(
         self, exchange: Exchange, status: int, parts: Sequence[Buffer], headers: bytes
     ) -> None:
-        if exchange is not self._current or self._transport.is_closing():
+        if not self._is_answering(exchange):
+            return
+        if self._streaming:  # Too late for a status. A cut stream at least does not look whole.
+            self._transport.abort()
             return
         length = sum(map(len, parts))
-        last = not exchange.keep_alive or (
-            not self._waiting and (self._closing or self._client_done)
-        )
-        head = b"%b%bContent-Length: %d\r\nConnection: %b\r\n\r\n" % (
-            _STATUS_LINES[status],
-            headers,
-            length,
-            b"close" if last else b"keep-alive",
-        )
-        if self._probed:
-            head, self._probed = head.removeprefix(_VERSION), False
+        last = self._is_last(exchange)
+        head = self._head(status, b"%bContent-Length: %d\r\n" % (headers, length), last)
         if exchange.method == b"HEAD":
             self._transport.write(head)
         elif length < _LARGE_BODY_BYTES:
             self._transport.write(b"".join([head, *parts]))
         else:
             self._transport.writelines([head, *filter(len, parts)])
+        self._answered(last)
+
+    def start_stream(self, exchange: Exchange, status: int, headers: bytes) -> None:
+        """Begin an answer of unknown length, unless it has begun."""
+        if self._is_answering(exchange) and not self._streaming:
+            # HTTP/1.0 has no chunks: there the end of the connection ends the answer.
+            exchange.keep_alive &= exchange.knows_chunks
+            framing = b"Transfer-Encoding: chunked\r\n" * exchange.knows_chunks
+            self._transport.write(self._head(status, headers + framing, self._is_last(exchange)))
+            self._streaming = True
+
+    async def stream(self, exchange: Exchange, data: bytes) -> None:
+        """Returns when the client is not far behind."""
+        if self._is_answering(exchange):
+            self._transport.write(
+                b"%x\r\n%b\r\n" % (len(data), data) if exchange.knows_chunks else data
+            )
+            await self._writable.wait()
+
+    def end_stream(self, exchange: Exchange) -> None:
+        exchange.on_abort = None
+        if self._is_answering(exchange):
+            self._transport.write(b"0\r\n\r\n" * exchange.knows_chunks)
+            self._streaming = False
+            self._answered(self._is_last(exchange))
+
+    def _is_answering(self, exchange: Exchange) -> bool:
+        return exchange is self._current and not self._transport.is_closing()
+
+    def _is_last(self, exchange: Exchange) -> bool:
+        ending = self._closing or self._client_done
+        return not exchange.keep_alive or (ending and not self._waiting)
+
+    def _head(self, status: int, headers: bytes, last: bool) -> bytes:
+        line = _STATUS_LINES[status]
+        if self._probed:
+            line, self._probed = line.removeprefix(_VERSION), False
+        return b"%b%bConnection: %b\r\n\r\n" % (line, headers, b"close" if last else b"keep-alive")
+
+    def _answered(self, last: bool) -> None:
         self._current = None
         if last:
             self._finish()

@@ -17,6 +17,7 @@ from serve_app.tensors import DATATYPES, Array, DType, from_buffer, to_buffer
 InferRequest: TypeAlias = service_pb2.ModelInferRequest
 InferResponse: TypeAlias = service_pb2.ModelInferResponse
 
+_BARE_END = "triton_enable_empty_final_response"
 _CONTENTS = {
     "BOOL": "bool_contents",
     **dict.fromkeys(("INT8", "INT16", "INT32"), "int_contents"),
@@ -57,7 +58,7 @@ def decode(signature: Signature, message: InferRequest) -> tuple[Request, dict[s
             request.inputs[name] = from_buffer(name, dtype, shape, raw[index])
     if message.parameters:
         given = _read_parameters(message.parameters)
-        given.pop("triton_enable_empty_final_response", None)
+        given.pop(_BARE_END, None)
         parameters.apply_to_request(request, given)
     classes = {}
     if message.outputs:
@@ -85,10 +86,15 @@ def _read_parameters(given: Any) -> dict[str, Any]:
     return {name: choice and getattr(given[name], choice) for name, choice in choices.items()}
 
 
+def wants_bare_end(message: InferRequest) -> bool:
+    """Whether the client asked to be told when a decoupled model has no more to send."""
+    return _BARE_END in message.parameters and bool(message.parameters[_BARE_END].bool_param)
+
+
 def encode(
-    model: Model, request_id: str, classes: dict[str, int], response: Response
-) -> InferResponse:
-    reply = InferResponse(model_name=model.name, model_version=model.version, id=request_id)
+    reply: InferResponse, model: Model, request_id: str, classes: dict[str, int], response: Response
+) -> None:
+    reply.model_name, reply.model_version, reply.id = model.name, model.version, request_id
     for name, array in cast("dict[str, Array]", response.outputs).items():
         if classes and (count := classes.get(name)):
             array = classify(model, name, array, count)
@@ -96,7 +102,6 @@ def encode(
         reply.raw_output_contents.append(bytes(to_buffer(array)))
     if response.parameters:
         _write_parameters(reply.parameters, response.parameters)
-    return reply
 
 
 def _write_parameters(target: Any, given: Parameters) -> None:

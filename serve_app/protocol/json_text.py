@@ -1,7 +1,7 @@
 """JSON as Triton speaks it: with NaN and Infinity.
 
 msgspec is several times faster than RapidJSON but has neither, so the rare text that needs them
-takes the slower way.
+takes the slower way. So does one with a byte order mark, or a C string's closing NUL.
 """
 
 from typing import Any, Generic, TypeVar
@@ -14,12 +14,13 @@ from serve_app.tensors import Buffer
 
 T = TypeVar("T")
 
+Raw = msgspec.Raw
 encode = msgspec.json.Encoder().encode
 
 
-def encode_floats(values: list[float]) -> msgspec.Raw:
+def encode_floats(values: list[float]) -> Raw:
     text = encode(values)
-    return msgspec.Raw(rapidjson.dumps(values).encode() if b"n" in text else text)
+    return Raw(rapidjson.dumps(values).encode() if b"n" in text else text)
 
 
 class Decoder(Generic[T]):
@@ -34,7 +35,7 @@ class Decoder(Generic[T]):
             except msgspec.ValidationError:
                 raise
             except msgspec.DecodeError:
-                value: Any = rapidjson.loads(str(text, "utf-8-sig"))
+                value: Any = rapidjson.loads(str(text, "utf-8-sig").rstrip("\0"))
                 return msgspec.convert(value, self._shape)
         except msgspec.ValidationError as error:
             raise RequestError(f"the request's JSON is not as expected: {error}") from None

@@ -8,6 +8,7 @@ from serve_app.signature import TensorSpec
 
 _EXTENSIONS = (
     "classification",
+    "sequence",
     "schedule_policy",
     "model_configuration",
     "binary_tensor_data",

@@ -41,7 +41,12 @@ def classes_wanted(name: str, given: dict[str, Any]) -> int:
 def of_tensor(tensor: str, given: dict[str, Any]) -> Parameters:
     if "shared_memory_region" in given:
         raise RequestError(f"{tensor} is in shared memory, which Manta does not support")
-    return {name: scalar(name, value) for name, value in given.items()}
+    # Triton passes over those of other types, so clients exist that send them.
+    return {
+        name: scalar(name, value)
+        for name, value in given.items()
+        if name == "classification" or not isinstance(value, list | dict | None)
+    }
 
 
 def correlation_id(value: Any) -> int | str:

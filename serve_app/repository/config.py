@@ -42,10 +42,10 @@ class ConfigError(LoadError):
         if not file.is_file():
             return LoadError(f"{file.parent} has no {file.name}, and {self}")
         text = re.sub(r"#.*", "", _read(file))
-        position, line = 0, ""
+        position, line = -1, ""
         for step in self.path:
             word = rf"[\"']{re.escape(step[1:-1])}[\"']" if step[0] == '"' else rf"\b{step}\b"
-            if found := re.compile(word).search(text, position):
+            if found := re.compile(word).search(text, position + 1):
                 position = found.start()
                 line = ":" + str(text.count("\n", 0, position) + 1)
         return LoadError(f"{file}{line}: {self}")
@@ -99,6 +99,8 @@ def parse_config(file: Path) -> ModelConfig:
 
 def choose_backend(config: ModelConfig, files: set[str]) -> None:
     """Fill in backend, platform and file name, from one another or from a version's `files`."""
+    if config.HasField("ensemble_scheduling") and not config.backend:
+        config.platform = config.platform or "ensemble"
     if config.platform == "ensemble":
         return
     if config.backend:
@@ -124,10 +126,13 @@ def apply_defaults(config: ModelConfig) -> None:
     """Fill in what Triton does, except for what depends on the cluster's GPUs."""
     if config.version_policy.WhichOneof("policy_choice") is None:
         config.version_policy.latest.num_versions = 1
-    batching = config.dynamic_batching
-    batches = config.HasField("dynamic_batching") and config.max_batch_size > 0
-    if batches and not batching.preferred_batch_size:
-        batching.preferred_batch_size.append(config.max_batch_size)
+    sequences = config.sequence_batching
+    if config.HasField("sequence_batching") and not sequences.max_sequence_idle_microseconds:
+        sequences.max_sequence_idle_microseconds = 1_000_000
+    for owner, field in ((config, "dynamic_batching"), (sequences, "oldest")):
+        sizes = getattr(owner, field).preferred_batch_size
+        if owner.HasField(field) and config.max_batch_size > 0 and not sizes:
+            sizes.append(config.max_batch_size)
     if config.HasField("ensemble_scheduling"):
         return
     for name in ("input_pinned_memory", "output_pinned_memory"):

@@ -15,6 +15,7 @@ from serve_app.repository.config import (
     choose_backend,
     parse_config,
 )
+from serve_app.repository.ensemble_plan import order_steps
 from serve_app.repository.serve_options import ServeOptions, parse_options
 from serve_app.repository.validation import validate_complete, validate_model
 from serve_app.settings import Settings
@@ -34,6 +35,10 @@ class ModelSource:
     versions: list[int]
     labels: dict[str, list[str]] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+
+    @property
+    def is_ensemble(self) -> bool:
+        return bool(self.config.platform == "ensemble")
 
 
 def check_repositories(settings: Settings) -> None:
@@ -56,16 +61,20 @@ def scan(settings: Settings) -> dict[str, ModelSource | LoadError]:
                     folders.setdefault(path.name, []).append(path)
         except OSError as error:
             raise LoadError(f"the model repository {root} cannot be read: {error}") from None
-    if settings.model_control_mode == "explicit" and settings.load_model != ["*"]:
-        folders = {name: folders.get(name, []) for name in settings.load_model}
+    chosen = settings.model_control_mode == "explicit" and settings.load_model != ["*"]
+    wanted = list(dict.fromkeys(settings.load_model) if chosen else folders)
 
     found: dict[str, ModelSource | LoadError] = {}
-    for name, paths in folders.items():
+    for name in wanted:  # An ensemble adds its steps to this list.
+        paths = folders.get(name, [])
         try:
             if len(paths) != 1:
                 places = " and ".join(str(path.parent) for path in paths) or "no repository"
                 raise LoadError(f"a model of this name is in {places}")
-            found[name] = read_model(paths[0], settings)
+            source = found[name] = read_model(paths[0], settings)
+            for step in source.config.ensemble_scheduling.step:
+                if step.model_name in folders and step.model_name not in wanted:
+                    wanted.append(step.model_name)
         except (LoadError, OSError) as error:
             found[name] = LoadError(str(error))
     return found
@@ -82,10 +91,12 @@ def read_model(directory: Path, settings: Settings) -> ModelSource:
             source.warnings.append(f"{path} is not read: name it {CONFIG_FILE} or {OPTIONS_FILE}")
         elif path.is_dir() and path.name.isdigit() and not _VERSION.fullmatch(path.name):
             source.warnings.append(f"{path} is not a version: drop the leading zeros")
+    misnamed = list(source.warnings)
     try:
         _interpret(source, settings)
     except ConfigError as error:
-        raise error.located(file) from None
+        # A misnamed file or folder is often the cause.
+        raise LoadError("; ".join([str(error.located(file)), *misnamed])) from None
     return source
 
 
@@ -96,17 +107,25 @@ def _interpret(source: ModelSource, settings: Settings) -> None:
         raise ConfigError(message, "name")
     config.name = directory.name
     present = _versions_present(directory)
-    if not present:
+    if config.HasField("ensemble_scheduling"):
+        present = present or [1]  # Its version's folder is empty, and git keeps no such folder.
+    elif not present:
         raise LoadError(f"{directory} has no version: put the model's file in a folder named 1")
-    choose_backend(config, {path.name for path in (directory / str(present[-1])).iterdir()})
+    choose_backend(config, {path.name for path in directory.glob(f"{present[-1]}/*")})
     validate_model(config)
     support.refuse_unsupported(config)
     file = directory / CONFIG_FILE
     for name in dict.fromkeys(support.ignored_fields(config)):
         source.warnings.append(f"{file}: {name} has no effect in Manta")
     apply_defaults(config)
-    if settings.disable_auto_complete_config:
+    if settings.disable_auto_complete_config or source.is_ensemble:
         validate_complete(config)
+    if source.is_ensemble:
+        order_steps(config)
+        for entry in (*config.input, *config.output):
+            entry.ClearField("reshape")
+        if (directory / OPTIONS_FILE).exists():
+            source.warnings.append(f"{OPTIONS_FILE} has no effect: an ensemble has no replicas")
     _choose_versions(source, present)
     _read_labels(source)
 

@@ -45,6 +45,13 @@ class ServeOptions(StrictModel):
     graceful_shutdown_timeout_s: PositiveFloat | None = None
     max_queued_requests: PositiveInt = 10_000
     max_queued_bytes: PositiveInt = 2**30
+    padding: dict[str, bool | int | float | str] = Field(default_factory=dict)
+    trim: dict[str, list[int]] = Field(default_factory=dict)
+
+    def for_serve(self) -> dict[str, Any]:
+        """Those that are options of a Serve deployment."""
+        ours = {"max_queued_requests", "max_queued_bytes", "padding", "trim"}
+        return self.model_dump(exclude_none=True, exclude=ours)
 
     def over(self, defaults: Self) -> Self:
         """These options, with `defaults` for those not given."""

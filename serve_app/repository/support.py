@@ -6,14 +6,6 @@ from serve_app.backends import BACKENDS
 from serve_app.repository.config import ConfigError, ModelConfig
 from serve_app.settings import Settings
 
-# Without these a model would give wrong answers, or skip a check that its owner asked for.
-_REFUSED = (
-    "ensemble_scheduling",
-    "sequence_batching",
-    "batch_input",
-    "batch_output",
-    "model_repository_agents",
-)
 _IGNORED = (
     "runtime",
     "cc_model_filenames",
@@ -22,17 +14,14 @@ _IGNORED = (
     "model_warmup",
     "response_cache",
 )
+_BY_BACKEND = ("model_operations", "batch_input", "batch_output")
 _IGNORED_IN_GROUPS = ("rate_limiter", "secondary_devices", "host_policy")
 
 
 def refuse_unsupported(config: ModelConfig) -> None:
-    given = _given(config)
-    for field in _REFUSED:
-        if field in given:
-            raise ConfigError(f"Manta does not support {field}", field)
-    if config.model_transaction_policy.decoupled:
-        raise ConfigError("Manta does not support decoupled models", "decoupled")
-    if config.backend not in BACKENDS:
+    if config.HasField("model_repository_agents"):  # To skip one could be to skip a checksum.
+        raise ConfigError("Manta does not run model_repository_agents", "model_repository_agents")
+    if config.backend not in BACKENDS and config.platform != "ensemble":
         raise ConfigError(
             f"Manta has no backend {config.backend or config.platform!r}; "
             f"it has {', '.join(BACKENDS)}",
@@ -42,11 +31,19 @@ def refuse_unsupported(config: ModelConfig) -> None:
 
 def ignored_fields(config: ModelConfig) -> Iterator[str]:
     """The fields that a config sets, as its author wrote it, to no effect."""
-    backend = BACKENDS[config.backend]
     given = _given(config)
     yield from (field for field in _IGNORED if field in given)
-    if "model_operations" in given and "model_operations" not in backend.fields:
-        yield "model_operations"
+    if config.platform == "ensemble":
+        yield from (field for field in given if field in (*_BY_BACKEND, "parameters"))
+        if any(entry.HasField("reshape") for entry in (*config.input, *config.output)):
+            yield "reshape"
+        if any(step.model_namespace for step in config.ensemble_scheduling.step):
+            yield "model_namespace"
+        return
+    backend = BACKENDS[config.backend]
+    yield from (field for field in given if field in _BY_BACKEND and field not in backend.fields)
+    for state in config.sequence_batching.state:
+        yield from (f"state.{name}" for name in _given(state) if name.startswith("use_"))
     for name in _given(config.optimization):
         if (field := f"optimization.{name}") not in backend.fields:
             yield field

@@ -6,7 +6,9 @@ from typing import Any
 
 from tritonclient.grpc import model_config_pb2
 
-from serve_app.repository.config import ConfigError, Group, ModelConfig
+from serve_app.repository.config import ConfigError, Group, ModelConfig, datatype_of
+from serve_app.repository.hidden_tensors import scattered_outputs, with_hidden_tensors
+from serve_app.signature import fits
 
 _MAX_RANK = 32
 
@@ -24,6 +26,11 @@ def validate_model(config: ModelConfig) -> None:
         raise ConfigError("max_batch_size cannot be negative", "max_batch_size")
     for group in config.instance_group:
         _validate_group(group)
+    if (config.platform == "ensemble") != config.HasField("ensemble_scheduling"):
+        raise ConfigError("platform ensemble and ensemble_scheduling need each other", "platform")
+    if config.platform == "ensemble" and (config.backend or config.instance_group):
+        message = "an ensemble has no backend and no instance_group: its steps do"
+        raise ConfigError(message, "(?:backend|instance_group)")
 
 
 def validate_complete(config: ModelConfig) -> None:
@@ -39,6 +46,11 @@ def validate_complete(config: ModelConfig) -> None:
             seen.add(entry.name)
     if config.HasField("dynamic_batching"):
         _validate_batching(config.dynamic_batching, config.max_batch_size)
+    if config.HasField("sequence_batching"):
+        _validate_sequences(config)
+    _validate_batch_tensors(config)
+    if config.model_transaction_policy.decoupled and config.backend not in ("", "python"):
+        raise ConfigError(f"the {config.backend} backend cannot be decoupled", "decoupled")
 
 
 def _validate_group(group: Group) -> None:
@@ -94,13 +106,68 @@ def _fixed_runs(shape: Sequence[int]) -> list[int]:
     return [math.prod(run) for run in runs]
 
 
-def _validate_batching(batching: Any, max_batch_size: int) -> None:
+def _validate_batch_tensors(config: ModelConfig) -> None:
+    inputs = [entry.name for entry in config.input]
+    outputs = {entry.name for entry in config.output}
+    for field in ("batch_input", "batch_output"):
+        for entry in getattr(config, field):
+            if len(entry.source_input) != 1 or entry.source_input[0] not in inputs:
+                raise ConfigError(f"a {field} needs one source_input, out of {inputs}", field)
+    if any(datatype_of(entry) not in ("INT32", "FP32") for entry in config.batch_input):
+        raise ConfigError("a batch_input is TYPE_INT32 or TYPE_FP32", "batch_input")
+    if unknown := scattered_outputs(config).keys() - outputs:
+        raise ConfigError(
+            f"batch_output names {min(unknown)!r}, which is no output", "batch_output"
+        )
+
+
+def _validate_sequences(config: ModelConfig) -> None:
+    batching = config.sequence_batching
+    _validate_preferred_sizes(batching.oldest, config.max_batch_size)
+    if batching.oldest.max_candidate_sequences < 0:
+        raise ConfigError("max_candidate_sequences cannot be negative", "max_candidate_sequences")
+    if not 0 <= batching.direct.minimum_slot_utilization <= 1:
+        raise ConfigError("minimum_slot_utilization is from 0 to 1", "minimum_slot_utilization")
+    full = with_hidden_tensors(config)
+    seen = {entry.name for entry in config.input}
+    for entry in full.input[len(config.input) :]:
+        _validate_tensor("input", entry, config.max_batch_size)
+        if entry.name in seen:
+            message = f"{entry.name!r} is a control or a state, so it cannot be another input too"
+            raise ConfigError(message, "sequence_batching", f'"{entry.name}"')
+        seen.add(entry.name)
+    for state in batching.state:
+        _validate_state(state)
+
+
+def _validate_state(state: Any) -> None:
+    def fault(cause: str) -> ConfigError:
+        return ConfigError(f"state {state.input_name!r} {cause}", f'"{state.input_name}"')
+
+    if not state.output_name:
+        raise fault("has no output_name")
+    if len(state.initial_state) > 1:
+        raise fault("has more than one initial_state")
+    for initial in state.initial_state:
+        if initial.data_type != state.data_type:
+            raise fault("differs in data_type from its initial_state")
+        if not fits(initial.dims, state.dims) or min(initial.dims) < 0:
+            raise fault(f"has dims {state.dims}, which its initial_state's {initial.dims} must fix")
+        if not initial.WhichOneof("state_data"):
+            raise fault("needs zero_data or data_file in its initial_state")
+
+
+def _validate_preferred_sizes(batching: Any, max_batch_size: int) -> None:
     for size in batching.preferred_batch_size:
         if not 1 <= size <= max_batch_size:
             raise ConfigError(
                 f"preferred_batch_size {size} is not within 1 to max_batch_size, {max_batch_size}",
                 "preferred_batch_size",
             )
+
+
+def _validate_batching(batching: Any, max_batch_size: int) -> None:
+    _validate_preferred_sizes(batching, max_batch_size)
     if levels := batching.priority_levels:
         named = [("default_priority_level", batching.default_priority_level)]
         named += [("priority_queue_policy", level) for level in batching.priority_queue_policy]

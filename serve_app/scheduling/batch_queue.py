@@ -1,15 +1,16 @@
 """The requests that wait for a model, and which of them run next. No clock, no I/O."""
 
-import asyncio
 from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from serve_app.errors import Code, RequestError
-from serve_app.messages import Request, Respond
+from serve_app.messages import Request
 from serve_app.repository.config import ModelConfig
 from serve_app.repository.serve_options import ServeOptions
+from serve_app.scheduling.job import Job
+from serve_app.scheduling.padding import Padding
 from serve_app.tensors import byte_size
 
 
@@ -29,22 +30,6 @@ class Policy(NamedTuple):
             given.allow_timeout_override,
             given.timeout_action == given.DELAY,
         )
-
-
-@dataclass(slots=True, eq=False)
-class Job:
-    """A request, from its arrival at a model to its answer."""
-
-    request: Request
-    respond: Respond
-    arrived: float
-    rows: int = 1
-    nbytes: int = 0
-    shape: Hashable = None
-    """Equal for jobs that can share a batch."""
-    rank: tuple[int, bool] = (0, False)
-    """The priority level, and whether a timeout sent the job to the back of it."""
-    timer: asyncio.TimerHandle | None = None
 
 
 class _Line:
@@ -89,10 +74,13 @@ class BatchQueue:
     Without `dynamic_batching` it is a plain line, and every batch is one request.
     """
 
-    def __init__(self, config: ModelConfig, options: ServeOptions) -> None:
+    def __init__(
+        self, config: ModelConfig, options: ServeOptions, padding: Padding | None = None
+    ) -> None:
         batching = config.dynamic_batching
         self._model: str = config.name
         self._options = options
+        self._padding = padding
         self._max_rows: int = config.max_batch_size if config.HasField("dynamic_batching") else 0
         self._preferred = frozenset(batching.preferred_batch_size or [self._max_rows])
         self._fewest_rows, self._most_rows = min(self._preferred), max(self._preferred)
@@ -122,7 +110,7 @@ class BatchQueue:
         request = job.request
         level = request.priority if 0 < request.priority <= self._levels else self._default_level
         policy = self._policies.get(level, self._default_policy)
-        job.rank = (level, False)
+        job.rank, job.nbytes = (level, False), 0
         for tensor in request.inputs.values():
             job.nbytes += byte_size(tensor)
             if self._max_rows:
@@ -138,10 +126,16 @@ class BatchQueue:
 
     def _shape_of(self, request: Request) -> Hashable:
         inputs = request.inputs
-        return tuple(
-            (inputs[name].shape[1:] if must_agree else ()) if name in inputs else None
+        shapes = {
+            name: inputs[name].shape[1:] if must_agree else ()
             for name, must_agree in self._telling
-        )
+            if name in inputs
+        }
+        if self._padding is not None and self._padding.length(request) is not None:
+            for name, axis in self._padding.axes.items():
+                if name in shapes:
+                    shapes[name] = (*shapes[name][: axis - 1], -1, *shapes[name][axis:])
+        return tuple(shapes.items())
 
     def _check_room(self, job: Job, policy: Policy) -> None:
         if policy.max_size and self._sizes[job.rank[0]] >= policy.max_size:

@@ -1,16 +1,40 @@
 """`preserve_ordering`: responses leave in the order in which their requests came."""
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from serve_app.messages import Request, Respond, Response, Servable
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Turn:
     respond: Respond
-    response: Response | None = None
+    responses: deque[Response] = field(default_factory=deque)
+
+
+class Turns:
+    """Passes responses on in the order in which their requests took a turn."""
+
+    def __init__(self, errors_wait: bool) -> None:
+        self._errors_wait = errors_wait
+        self._turns: deque[_Turn] = deque()
+
+    def take(self, respond: Respond) -> Respond:
+        self._turns.append(_Turn(respond))
+        return partial(self._answered, self._turns[-1])
+
+    def _answered(self, turn: _Turn, response: Response) -> None:
+        if response.error and response.final and not turn.responses and not self._errors_wait:
+            self._turns.remove(turn)
+            turn.respond(response)
+        else:
+            turn.responses.append(response)
+        while self._turns and (first := self._turns[0]).responses:
+            due = first.responses.popleft()
+            if due.final:
+                self._turns.popleft()
+            first.respond(due)
 
 
 class InOrder:
@@ -18,22 +42,14 @@ class InOrder:
 
     def __init__(self, inner: Servable) -> None:
         self._inner = inner
-        self._turns: deque[_Turn] = deque()
+        self._turns = Turns(errors_wait=False)  # A refusal must not wait for the full queue.
 
     @property
     def ready(self) -> bool:
         return self._inner.ready
 
-    def submit(self, request: Request, respond: Respond) -> None:
-        turn = _Turn(respond)
-        self._turns.append(turn)
-        self._inner.submit(request, partial(self._answered, turn))
+    async def probe(self) -> bool:
+        return await self._inner.probe()
 
-    def _answered(self, turn: _Turn, response: Response) -> None:
-        if response.error is None:
-            turn.response = response
-        else:  # A refusal must not wait for the queue that caused it.
-            self._turns.remove(turn)
-            turn.respond(response)
-        while self._turns and (due := self._turns[0].response) is not None:
-            self._turns.popleft().respond(due)
+    def submit(self, request: Request, respond: Respond) -> None:
+        self._inner.submit(request, self._turns.take(respond))

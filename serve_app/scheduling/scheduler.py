@@ -1,69 +1,91 @@
 """Runs a model: takes batches from its queue, and gives each to an idle instance."""
 
 import asyncio
-import queue
-import threading
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import partial
+from typing import Protocol
 
-from serve_app.backends.base import Backend
+from serve_app.backends.base import Executor
 from serve_app.errors import Code, RequestError, describe
 from serve_app.log import logger
-from serve_app.messages import Request, Respond, Response, failure
-from serve_app.scheduling.batch_queue import BatchQueue, Job
+from serve_app.messages import Request, Respond, Response, cancellation, failure
+from serve_app.scheduling.instance import Instance
+from serve_app.scheduling.job import Job, Outlet, Send
+
+_PROBE_TIMEOUT_S = 5
 
 
-class Instance:
-    """A thread that runs a model, so that the event loop never does."""
+class Queue(Protocol):
+    """Decides what runs next. `BatchQueue` describes the methods."""
 
-    def __init__(self) -> None:
-        self._work: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self.run = self._work.put
-        threading.Thread(target=self._serve, name="instance", daemon=True).start()
+    def __len__(self) -> int: ...
 
-    def _serve(self) -> None:
-        while (work := self._work.get()) is not None:
-            work()
-            del work  # It holds the last batch's tensors.
+    def push(self, job: Job) -> float: ...
 
-    def stop(self) -> None:
-        self._work.put(None)
+    def remove(self, job: Job) -> None: ...
+
+    def time_out(self, job: Job) -> bool: ...
+
+    def take(self, now: float) -> list[Job] | float: ...
 
 
 class Scheduler:
-    """All but `_execute` runs on the event loop."""
+    """All but `_execute` and `_outlet` runs on the event loop."""
 
-    def __init__(self, waiting: BatchQueue, backend: Backend, instances: list[Instance]) -> None:
+    def __init__(self, waiting: Queue, backend: Executor, instances: list[Instance]) -> None:
         self._loop = asyncio.get_running_loop()
         self._queue = waiting
         self._backend = backend
         self._idle = list(instances)
         self._queued: dict[Request, Job] = {}
+        self._running: dict[Request, Job] = {}  # From the first execution to the final response.
         self._dispatch_pending = False
         self._delay_timer: asyncio.TimerHandle | None = None
+        self._probing: asyncio.Future[bool] | None = None
 
     @property
     def ready(self) -> bool:
         return True
 
+    async def probe(self) -> bool:
+        if self._probing is None or self._probing.done():
+            self._probing = self._loop.run_in_executor(None, self._backend.is_ready)
+        done, _ = await asyncio.wait([self._probing], timeout=_PROBE_TIMEOUT_S)
+        return bool(done) and done.pop().result()
+
+    def running(self) -> list[Request]:
+        """The requests that the model has been given, and has not finished. Any thread may ask."""
+        return list(self._running)
+
     def submit(self, request: Request, respond: Respond) -> None:
-        job = Job(request, respond, time.monotonic())
+        request.holder = self
+        self.enqueue(Job(request, respond, time.monotonic()))
+
+    def enqueue(self, job: Job) -> None:
         try:
             timeout_s = self._queue.push(job)
         except RequestError as error:
-            respond(Response(error=error.with_traceback(None)))
+            self._release(job, Response(error=error.with_traceback(None)))
             return
-        self._queued[request] = job
-        request.holder = self
+        self._queued[job.request] = job
         if timeout_s:
             job.timer = self._loop.call_later(timeout_s, self._time_out, job)
         self._dispatch_soon()
 
+    def is_queued(self, request: Request) -> bool:
+        return request in self._queued
+
     def cancel(self, request: Request) -> None:
         if (job := self._queued.get(request)) is not None:
             self._queue.remove(job)
-            self._drop(job, failure("the request was cancelled", Code.CANCELLED))
+            self._drop(job, cancellation())
+        elif (job := self._running.get(request)) is not None and job.outlet is not None:
+            job.outlet.wake()
+
+    def acknowledge(self, request: Request) -> None:
+        if (job := self._running.get(request)) is not None and job.outlet is not None:
+            job.outlet.acknowledge()
 
     def _time_out(self, job: Job) -> None:
         job.timer = None
@@ -72,11 +94,18 @@ class Scheduler:
 
     def _drop(self, job: Job, response: Response) -> None:
         self._left_queue(job)
-        job.respond(response)
+        self._release(job, response)
         self._dispatch_soon()
 
+    def _release(self, job: Job, response: Response) -> None:
+        """Answer a job that will not run."""
+        self._running[job.request] = job
+        if job.released is not None:
+            job.released(job, response)
+        self._answer(job, response)
+
     def _left_queue(self, job: Job) -> None:
-        del self._queued[job.request]
+        self._queued.pop(job.request, None)  # A filler for an empty slot was never there.
         if job.timer is not None:
             job.timer.cancel()
             job.timer = None
@@ -100,21 +129,45 @@ class Scheduler:
                 return
             for job in batch:
                 self._left_queue(job)
+                self._running[job.request] = job
             instance = self._idle.pop()
             instance.run(partial(self._execute, instance, batch))
 
     def _execute(self, instance: Instance, batch: list[Job]) -> None:
+        responses: Sequence[Response | None]
         try:
-            responses = self._backend.execute([job.request for job in batch])
+            responses = self._backend.execute(batch, self._outlet)
         except RequestError as error:
             responses = [failure(str(error), error.code) for _ in batch]
-        except BaseException as error:  # Even sys.exit() in a model must not end the thread.
+        except BaseException as error:  # Nothing may end the thread.
             logger.exception("execute failed")
             responses = [failure(describe(error), Code.INTERNAL) for _ in batch]
         self._loop.call_soon_threadsafe(self._executed, instance, batch, responses)
 
-    def _executed(self, instance: Instance, batch: list[Job], responses: list[Response]) -> None:
+    def _outlet(self, job: Job) -> Send:
+        outlet = job.outlet
+        if outlet is None:
+            deliver = partial(self._loop.call_soon_threadsafe, partial(self._answer, job))
+            outlet = job.outlet = Outlet(job.request, deliver)
+        return outlet.send
+
+    def _executed(
+        self, instance: Instance, batch: list[Job], responses: Sequence[Response | None]
+    ) -> None:
+        answered = list(zip(batch, responses, strict=True))
+        for job, response in answered:
+            if job.released is not None:
+                job.released(job, response)  # This queues the next request of its sequence.
         self._idle.append(instance)
         self._dispatch()
-        for job, response in zip(batch, responses, strict=True):
-            job.respond(response)
+        for job, response in answered:
+            if response is not None:
+                self._answer(job, response)
+
+    def _answer(self, job: Job, response: Response) -> None:
+        if job.request not in self._running:
+            return
+        if response.final:
+            del self._running[job.request]
+            job.outlet = None  # It refers back to the job.
+        job.respond(response)

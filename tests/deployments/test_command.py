@@ -3,18 +3,18 @@
 import json
 import os
 import re
-import runpy
 import signal
 import socket
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import onnxruntime as ort
 import pytest
 import yaml
-from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
+from tests.support import hub
 from tests.support.client import PROTOCOLS, Client, Gate, free_ports, until
 from tests.support.processes import BIN, Command, MantaServe
 from tests.support.repository import ROOT, io
@@ -49,6 +49,22 @@ def test_a_busy_port_gets_one_line(repo, port):
         assert server.output.count("\n") == 1
 
 
+def test_a_cluster_that_is_not_there(repo):
+    address = f"127.0.0.1:{free_ports()['http_port']}"
+    with MantaServe("--model-repository", repo.path, "--ray-address", address) as server:
+        assert server.wait() == 1
+        assert f"cannot connect to Ray at {address}" in server.output
+        assert server.output.count("\n") == 2
+
+
+def test_ctrl_c_during_a_load_that_never_ends(repo):
+    repo.python("stuck", CPU, "print('loading'); time.sleep(9999)")
+    with MantaServe("--model-repository", repo.path) as server:
+        server.await_output("[stuck] loading")
+        os.killpg(server.process.pid, signal.SIGINT)
+        assert server.wait() == 0 and not server.survivors()
+
+
 def test_a_failed_load_ends_the_server(repo):
     repo.each("needs_gpu", io() + "instance_group { kind: KIND_GPU gpus: 99 }")
     repo.add("corrupt", CPU, {"1/model.onnx": "junk"})
@@ -80,7 +96,8 @@ def test_a_signal_to_the_whole_group_loses_no_request(repo, tmp_path, number):
 
 
 def test_serve_run_answers_the_readmes_curl_and_serves_minilm(repo, tmp_path):
-    runpy.run_path(ROOT / "examples/minilm/fetch.py")["fetch"](repo.path)
+    fetched = Path(hub.fetch("Xenova/all-MiniLM-L6-v2"))
+    repo.add("minilm", None, {"1/model.onnx": (fetched / "onnx/model.onnx").read_bytes()})
     config, ports = yaml.safe_load((ROOT / "configs/app.yaml").read_text()), free_ports()
     args = config["applications"][0]["args"]
     args |= ports | {
@@ -95,9 +112,7 @@ def test_serve_run_answers_the_readmes_curl_and_serves_minilm(repo, tmp_path):
         reply = json.loads(subprocess.run(curl, shell=True, capture_output=True).stdout)
         assert reply["outputs"][0]["data"][0].endswith(":7:seven")
 
-        tokenizer = Tokenizer.from_file(
-            hf_hub_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json")
-        )
+        tokenizer = Tokenizer.from_file(str(fetched / "tokenizer.json"))
         ids = np.int64([tokenizer.encode("A manta ray glides by.").ids])
         feed = {"input_ids": ids, "attention_mask": np.sign(ids), "token_type_ids": ids * 0}
         file = repo.path / "minilm/1/model.onnx"

@@ -1,3 +1,4 @@
+import asyncio
 from types import SimpleNamespace
 
 import pytest
@@ -12,9 +13,10 @@ from serve_app.settings import Settings
 @pytest.mark.parametrize(("running", "failed"), [(True, []), (False, []), (True, ["broken"])])
 def test_readiness(strict, running, failed):
     plane = DataPlane(Settings(model_repository="models", strict_readiness=strict))
-    plane.update([Model(ModelConfig(name="m"), 1, {}, SimpleNamespace(ready=running))], failed)
+    servable = SimpleNamespace(ready=running, probe=lambda: asyncio.sleep(0, True))
+    plane.update([Model(ModelConfig(name="m"), 1, {}, servable)], failed)
     assert plane.ready == (not strict or (running and not failed))
-    assert plane.is_ready("m") == running and not plane.is_ready("broken")
+    assert [asyncio.run(plane.is_ready(name)) for name in ("m", "broken")] == [running, False]
     plane.stopping = True
     assert not plane.ready
 

@@ -1,11 +1,34 @@
 """Looking into the Ray cluster that the test's process is connected to."""
 
+import subprocess
+import sys
+
+import pytest
 import ray
 from ray import serve
 from ray._private import internal_api
 from ray.serve.context import _get_global_client
 
 from tests.support.processes import MantaServe
+from tests.support.repository import SHARED
+
+CONFORMANCE = SHARED / "conformance"
+needs_conformance = pytest.mark.skipif(
+    not CONFORMANCE.exists(), reason="the conformance cases are absent"
+)
+
+
+def conformance_flags():
+    groups = ("core", "pipelines") if CONFORMANCE.exists() else ()
+    return [f"--model-repository={CONFORMANCE}/models/{group}" for group in groups]
+
+
+def check_conformance(server, *groups):
+    client = server.client
+    addresses = [f"--http=127.0.0.1:{client.http_port}", f"--grpc=127.0.0.1:{client.grpc_port}"]
+    command = [sys.executable, "-B", CONFORMANCE / "check", *groups, *addresses]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
 
 
 class Deployed(MantaServe):

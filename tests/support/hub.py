@@ -1,10 +1,20 @@
 """The public models that tests use. Run as a module, this fetches them all into the cache."""
 
-from huggingface_hub import hf_hub_download
+from huggingface_hub import snapshot_download
 
-FILES = {"Xenova/all-MiniLM-L6-v2": ["onnx/model.onnx", "tokenizer.json"]}
+_PYTORCH = ["*.json", "*.txt", "model.safetensors"]
+FILES = {
+    "Xenova/all-MiniLM-L6-v2": ["onnx/model.onnx", "tokenizer.json"],
+    "sentence-transformers/all-MiniLM-L6-v2": _PYTORCH,
+    "HuggingFaceTB/SmolLM2-135M-Instruct": _PYTORCH,
+}
+
+
+def fetch(model):
+    """The folder of its files."""
+    return snapshot_download(model, allow_patterns=FILES[model])
+
 
 if __name__ == "__main__":
-    for model, files in FILES.items():
-        for file in files:
-            hf_hub_download(model, file)
+    for model in FILES:
+        fetch(model)

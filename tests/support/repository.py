@@ -107,7 +107,8 @@ class Repository:
                     if path := get(r).item().decode():
                         pathlib.Path(path + ".started").touch()
                         wait_for(path)
-                return [reply(Y=np.int32([[os.getpid(), self.runs, len(requests)]])) for r in requests]
+                y = np.int32([[os.getpid(), self.runs, len(requests)]])
+                return [reply(Y=y) for r in requests]
         """
         config = "max_batch_size: 8\n" + io("BYTES", out="INT32", out_dims=[3]) + more
         return self.python(name, config, body, **options)

@@ -12,6 +12,8 @@ from serve_app.backends.onnx.session import open_session, run_options
 from serve_app.backends.stacking import Stacker
 from serve_app.errors import Code, RequestError
 from serve_app.messages import Request, Response, failure
+from serve_app.repository.hidden_tensors import with_hidden_tensors
+from serve_app.scheduling.job import Job, OpenOutlet
 from serve_app.tensors import BF16, Array, read, strings
 
 _ONNX_BFLOAT16 = 16
@@ -30,7 +32,7 @@ class OnnxBackend(Backend):
         self._graph.complete(self.context.config, default)
 
     def start(self) -> None:
-        config, graph = self.context.config, self._graph
+        config, graph = with_hidden_tensors(self.context.config), self._graph
         graph.check(config)
         self._stacker = Stacker(config, self._run)
         inputs = graph.inputs | graph.initializers
@@ -43,13 +45,14 @@ class OnnxBackend(Backend):
         self._text_inputs = [name for name in inputs if inputs[name].datatype == "BYTES"]
         self._gives_bf16 = any(graph.outputs[out.name].datatype == "BF16" for out in config.output)
 
-    def execute(self, batch: list[Request]) -> list[Response]:
+    def execute(self, batch: list[Job], outlet: OpenOutlet) -> list[Response]:
+        requests = [job.request for job in batch]
         if not self._text_inputs:
-            return self._stacker.execute(batch)
-        refusals = {request: self._decode_text(request) for request in batch}
-        valid = [request for request in batch if refusals[request] is None]
+            return self._stacker.execute(requests)
+        refusals = {request: self._decode_text(request) for request in requests}
+        valid = [request for request in requests if refusals[request] is None]
         answers = iter(self._stacker.execute(valid) if valid else ())
-        return [refusals[request] or next(answers) for request in batch]
+        return [refusals[request] or next(answers) for request in requests]
 
     def _decode_text(self, request: Request) -> Response | None:
         """The runtime takes `str`. A request with other bytes fails alone."""

@@ -1,9 +1,11 @@
 """An ONNX graph's inputs and outputs: completing a config from them, and checking one."""
 
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
-from serve_app.repository.config import ConfigError, ModelConfig, data_type_for
+from serve_app.repository.config import ConfigError, ModelConfig, data_type_for, datatype_of
+from serve_app.repository.hidden_tensors import batch_inputs, scattered_outputs
 from serve_app.signature import TensorSpec
 
 _DATATYPES = {
@@ -56,7 +58,7 @@ class Graph:
 
     def complete(self, config: ModelConfig, default_max_batch_size: int) -> None:
         """As in Triton, a config that lists both inputs and outputs is left alone."""
-        if config.input and config.output:
+        if (config.input or config.batch_input) and config.output:
             return
         tensors = self.inputs | self.outputs
         fixed = [name for name, tensor in tensors.items() if tensor.shape[:1] != (-1,)]
@@ -78,13 +80,22 @@ class Graph:
     def check(self, config: ModelConfig) -> None:
         batched = config.max_batch_size > 0
         for entry in config.input:
-            tensor = _check(entry, "input", self.inputs | self.initializers, batched)
+            tensor = _check(entry, "input", self.inputs | self.initializers)
+            shape = TensorSpec(entry, batched).model_shape
+            ragged = batched and entry.allow_ragged_batch
+            _check_shape(entry, "input", (-1,) if ragged else shape, tensor, batched and not ragged)
             if entry.optional and not tensor.optional:
                 message = f"input {entry.name!r} is optional, but the model needs it"
                 raise ConfigError(message, "input", f'"{entry.name}"')
         for entry in config.output:
-            _check(entry, "output", self.outputs, batched)
-        listed = {entry.name for entry in config.input}
+            tensor = _check(entry, "output", self.outputs)
+            if entry.name not in scattered_outputs(config):
+                _check_shape(
+                    entry, "output", TensorSpec(entry, batched).model_shape, tensor, batched
+                )
+        for name, entry in batch_inputs(config).items():
+            _check(SimpleNamespace(name=name, data_type=entry.data_type), "input", self.inputs)
+        listed = {entry.name for entry in config.input} | batch_inputs(config).keys()
         missing = [
             n for n, tensor in self.inputs.items() if n not in listed and not tensor.optional
         ]
@@ -107,16 +118,23 @@ def _add(config: ModelConfig, kind: str, name: str, tensor: GraphTensor) -> None
         entry.optional = tensor.optional
 
 
-def _check(entry: Any, kind: str, tensors: dict[str, GraphTensor], batched: bool) -> GraphTensor:
-    def fault(cause: str) -> ConfigError:
-        return ConfigError(f"{kind} {entry.name!r} {cause}", kind, f'"{entry.name}"')
+def _fault(entry: Any, kind: str, cause: str) -> ConfigError:
+    return ConfigError(f"{kind} {entry.name!r} {cause}", kind, f'"{entry.name}"')
 
-    spec, tensor = TensorSpec(entry, batched), tensors.get(entry.name)
+
+def _check(entry: Any, kind: str, tensors: dict[str, GraphTensor]) -> GraphTensor:
+    tensor = tensors.get(entry.name)
     if tensor is None:
-        raise fault(f"is not in the model, which has {list(tensors)}")
-    if spec.datatype != tensor.datatype:
-        raise fault(f"is {spec.datatype}, but {tensor.datatype or tensor.onnx_type} in the model")
-    shape = (-1,) if batched and getattr(entry, "allow_ragged_batch", False) else spec.model_shape
+        raise _fault(entry, kind, f"is not in the model, which has {list(tensors)}")
+    if datatype_of(entry) != tensor.datatype:
+        theirs = tensor.datatype or tensor.onnx_type
+        raise _fault(entry, kind, f"is {datatype_of(entry)}, but {theirs} in the model")
+    return tensor
+
+
+def _check_shape(
+    entry: Any, kind: str, shape: tuple[int, ...], tensor: GraphTensor, batched: bool
+) -> None:
     # An output may be declared more loosely than the graph does; an input may not.
     agrees = len(shape) == len(tensor.shape) and all(
         theirs in (-1, ours) or (ours == -1 and kind == "output")
@@ -124,5 +142,5 @@ def _check(entry: Any, kind: str, tensors: dict[str, GraphTensor], batched: bool
     )
     if tensor.shape and not agrees:
         batch = " with the batch dimension that max_batch_size adds" if batched else ""
-        raise fault(f"has shape {list(shape)}{batch}, but {list(tensor.shape)} in the model")
-    return tensor
+        cause = f"has shape {list(shape)}{batch}, but {list(tensor.shape)} in the model"
+        raise _fault(entry, kind, cause)

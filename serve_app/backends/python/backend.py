@@ -1,27 +1,37 @@
 """Runs the `TritonPythonModel` of a `model.py`."""
 
+import asyncio
 import contextlib
 import json
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from google.protobuf import json_format
 
 from serve_app.backends.base import Backend, Context
+from serve_app.backends.python.hosting import host
 from serve_app.backends.python.importing import import_model
 from serve_app.backends.python.model_config import ModelConfig
-from serve_app.backends.python.request import InferenceRequest
+from serve_app.backends.python.model_loop import ModelLoop
+from serve_app.backends.python.request import REQUEST_RELEASE_RESCHEDULE, InferenceRequest
 from serve_app.backends.python.response import InferenceResponse
+from serve_app.backends.python.sender import InferenceResponseSender
+from serve_app.calls import executing
 from serve_app.errors import Code, LoadError, RequestError, describe
 from serve_app.log import logger
-from serve_app.messages import Request, Response, failure
+from serve_app.messages import Response, failure
 from serve_app.repository.config_json import config_to_dict
+from serve_app.scheduling.job import Job, OpenOutlet
 
 
 class PythonBackend(Backend):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
+        host(context)
+        self._loop = ModelLoop()
+        # In Triton a model has the main thread, where get_event_loop() always gives one.
+        asyncio.set_event_loop(asyncio.new_event_loop())
         with self._users_code():
             self._class: Any = getattr(import_model(context), "TritonPythonModel", None)
         if not hasattr(self._class, "execute"):
@@ -39,6 +49,9 @@ class PythonBackend(Backend):
 
     def start(self) -> None:
         context = self.context
+        self._decoupled: bool = context.config.model_transaction_policy.decoupled
+        self._stateful: bool = context.config.HasField("sequence_batching")
+        self._iterative: bool = context.config.sequence_batching.iterative_sequence
         args = {
             "model_config": self._config_json(),
             "model_instance_kind": context.device.kind,
@@ -51,52 +64,123 @@ class PythonBackend(Backend):
         with self._users_code():
             self._model = self._class()
             if hasattr(self._model, "initialize"):
-                self._model.initialize(args)
+                self._loop.result(self._model.initialize(args))
 
-    def execute(self, batch: list[Request]) -> list[Response]:
-        answers = self._model.execute([InferenceRequest(request) for request in batch])
-        if not isinstance(answers, list | tuple) or len(answers) != len(batch):
+    def execute(self, batch: list[Job], outlet: OpenOutlet) -> list[Response | None]:
+        requests = [InferenceRequest._wrap(job, outlet, self._decoupled) for job in batch]
+        token = executing.set([job.request for job in batch])
+        try:
+            answers = self._model.execute(requests[:])
+            if self._decoupled and asyncio.iscoroutine(answers) and not self._stateful:
+                self._execute_meanwhile(answers, requests)
+                return [None] * len(batch)
+            answers = self._checked(self._loop.result(answers), len(batch))
+        except BaseException as error:  # Even sys.exit() fails only this batch.
+            return self._fail(requests, error)
+        finally:
+            executing.reset(token)
+        return list(map(self._settle, batch, requests, answers))
+
+    def _execute_meanwhile(self, work: Any, requests: list[InferenceRequest]) -> None:
+        """As in Triton, the next batch of an async decoupled model does not wait for this one."""
+        senders: list[Any] = [request.get_response_sender() for request in requests]
+
+        async def guarded() -> None:
+            try:
+                self._checked(await work, len(requests))
+            except BaseException as error:
+                for sender, response in zip(senders, self._fail(requests, error), strict=True):
+                    if response is not None:
+                        sender._outlet()(response)
+
+        self._loop.start(guarded())
+
+    def _checked(self, answers: Any, count: int) -> Sequence[Any]:
+        if answers is None:
+            return [None] * count
+        if not isinstance(answers, list | tuple) or len(answers) != count:
             got = len(answers) if isinstance(answers, list | tuple) else type(answers).__name__
-            raise RequestError(
-                f"execute must return a list with one response for each of its {len(batch)} "
-                f"requests, not {got}",
-                Code.INTERNAL,
-            )
-        return list(map(_export, answers, batch))
+            cause = f"a list with one response for each of its {count} requests, not {got}"
+        elif self._decoupled and any(answers):
+            cause = "None, since the model is decoupled"
+        else:
+            return answers
+        raise RequestError(f"execute must return {cause}", Code.INTERNAL)
+
+    def _settle(self, job: Job, request: InferenceRequest, answer: object) -> Response | None:
+        """What to send for a request now. A response that cannot be sent fails only its own."""
+        if request._release_flags == REQUEST_RELEASE_RESCHEDULE:
+            owed = _take_over(request)  # The next execution has a sender of its own.
+            job.again = owed and answer is None and self._iterative
+            if job.again or not owed:
+                return None
+            cause = "rescheduling needs iterative_sequence, and None in place of the response"
+        elif answer is None:
+            request.get_response_sender()  # It answers for the model, if that forgets to.
+            return None
+        elif not _take_over(request):
+            return None
+        elif not isinstance(answer, InferenceResponse):
+            cause = f"execute returned a {type(answer).__name__}, not an InferenceResponse"
+        else:
+            try:
+                return answer._export(job.request.outputs)
+            except Exception as error:
+                cause = f"the model's response cannot be sent: {describe(error)}"
+        return failure(cause, Code.INTERNAL)
+
+    def _fail(
+        self, requests: list[InferenceRequest], error: BaseException
+    ) -> list[Response | None]:
+        if isinstance(error, RequestError):
+            cause = str(error)
+        else:
+            cause = describe(error)
+            self._log_traceback(error)
+        # A traceback that is part of a cycle would keep the batch's tensors until a collection.
+        traceback.clear_frames(error.__traceback__)
+        return [failure(cause, Code.INTERNAL) if _take_over(each) else None for each in requests]
+
+    @property
+    def has_readiness(self) -> bool:
+        return hasattr(self._model, "is_ready")
+
+    def is_ready(self) -> bool:
+        try:
+            return not self.has_readiness or self._loop.result(self._model.is_ready()) is True
+        except BaseException as error:
+            self._log_traceback(error)
+            return False
 
     def close(self) -> None:
-        if hasattr(self._model, "finalize"):
-            with self._users_code():
-                self._model.finalize()
+        try:
+            if hasattr(self._model, "finalize"):
+                with self._users_code():
+                    self._loop.result(self._model.finalize())
+        finally:
+            self._loop.stop()
 
     def _config_json(self) -> str:
         return json.dumps(config_to_dict(self.context.config))
 
     @contextlib.contextmanager
     def _users_code(self) -> Iterator[None]:
-        """Log the traceback of whatever is raised, and name the model's own line in the error."""
         try:
             yield
         except BaseException as error:
-            folder = str(self.context.directory)
-            frames = traceback.extract_tb(error.__traceback__)
-            ours = [
-                index for index, frame in enumerate(frames) if frame.filename.startswith(folder)
-            ]
-            place = str(self.context.file)
-            if ours:
-                place = f"{frames[ours[-1]].filename}:{frames[ours[-1]].lineno}"
-                lines = "".join(traceback.format_list(frames[ours[0] :]))
-                logger.error("Traceback (most recent call last):\n%s%s", lines, describe(error))
-            raise LoadError(f"{place}: {describe(error)}") from None
+            raise LoadError(f"{self._log_traceback(error)}: {describe(error)}") from None
+
+    def _log_traceback(self, error: BaseException) -> str:
+        """Log it from the model's first frame on. Gives the place of the model's last."""
+        report = traceback.TracebackException.from_exception(error)
+        folder = str(self.context.directory)
+        ours = [frame for frame in report.stack if frame.filename.startswith(folder)]
+        del report.stack[: report.stack.index(ours[0]) if ours else None]
+        logger.error("%s", "".join(report.format()).rstrip())
+        return f"{ours[-1].filename}:{ours[-1].lineno}" if ours else str(self.context.file)
 
 
-def _export(answer: object, request: Request) -> Response:
-    """A response that cannot be sent fails only its own request."""
-    if not isinstance(answer, InferenceResponse):
-        kind = type(answer).__name__
-        return failure(f"execute returned a {kind}, not an InferenceResponse", Code.INTERNAL)
-    try:
-        return answer._export(request.outputs)
-    except Exception as error:
-        return failure(f"the model's response cannot be sent: {describe(error)}", Code.INTERNAL)
+def _take_over(request: InferenceRequest) -> bool:
+    """Whether the request is still owed its final response, which its sender then cannot send."""
+    sender = request._sender
+    return not isinstance(sender, InferenceResponseSender) or sender._take_over()

@@ -1,18 +1,94 @@
-"""Requests, as Python models see them."""
+"""Requests, as Python models get them and as they make them to call other models."""
 
+import asyncio
+import dataclasses
+import enum
 import json
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
 
+from serve_app.backends.python import bls
+from serve_app.backends.python.errors import TritonModelException
+from serve_app.backends.python.hosting import hosted
+from serve_app.backends.python.response import checked_parameters, checked_tensors
+from serve_app.backends.python.sender import InferenceResponseSender, RecordingSender
 from serve_app.backends.python.tensor import Tensor
-from serve_app.messages import Request
+from serve_app.calls import Calls
+from serve_app.errors import RequestError
+from serve_app.messages import Parameters, Request
+from serve_app.protocol import parameters as reserved
+from serve_app.scheduling.job import Job, OpenOutlet
+
+REQUEST_RELEASE_ALL = 1
+REQUEST_RELEASE_RESCHEDULE = 2
+
+
+class MemoryType(enum.Enum):
+    TRITONSERVER_MEMORY_GPU = 0
+    TRITONSERVER_MEMORY_CPU = 1
+
+
+@dataclasses.dataclass
+class PreferredMemory:
+    """Only a preference, as in Triton. Manta's tensors are always on the CPU."""
+
+    preferred_memory_type: MemoryType
+    preferred_device_id: int = 0
+
+
+class InferenceTrace:
+    def get_context(self) -> str | None:
+        """None, as in Triton while tracing is off."""
+        return None
 
 
 class InferenceRequest:
-    def __init__(self, request: Request) -> None:
-        self._request = request
-        parameters = request.input_parameters or {}
-        self._inputs = [
-            Tensor._wrap(name, data, parameters.get(name)) for name, data in request.inputs.items()
-        ]
+    _model_name = _model_version = ""
+    _release_flags = REQUEST_RELEASE_ALL
+    _sender: InferenceResponseSender | RecordingSender | None = None
+    _served: tuple[Job, OpenOutlet, bool] | None = None
+
+    def __init__(
+        self,
+        request_id: str = "",
+        correlation_id: int | str = 0,
+        inputs: Iterable[Tensor] = (),
+        requested_output_names: Iterable[str] = (),
+        model_name: str = "",
+        model_version: int = -1,
+        flags: int = 0,
+        timeout: int = 0,
+        preferred_memory: PreferredMemory | None = None,
+        trace: InferenceTrace | None = None,
+        parameters: Parameters | None = None,
+    ) -> None:
+        self._inputs = checked_tensors(inputs)
+        self._model_name = str(model_name)
+        self._model_version = "" if int(model_version) == -1 else str(int(model_version))
+        id = str(correlation_id) if isinstance(correlation_id, str) else int(correlation_id)
+        try:
+            self._request = Request(
+                {},
+                tuple(dict.fromkeys(map(str, requested_output_names))),
+                str(request_id).encode().decode(),
+                checked_parameters(parameters) if parameters is not None else {},
+                correlation_id=reserved.correlation_id(id),
+                flags=reserved.unsigned("flags", int(flags)),
+                timeout_us=reserved.unsigned("timeout", int(timeout)),
+            )
+        except (RequestError, UnicodeError) as error:
+            raise TritonModelException(str(error)) from None
+
+    @classmethod
+    def _wrap(cls, job: Job, outlet: OpenOutlet, decoupled: bool) -> "InferenceRequest":
+        """A request that comes from the server."""
+        self = cls.__new__(cls)
+        request = self._request = job.request
+        given = request.input_parameters or {}
+        self._inputs = [Tensor._wrap(n, data, given.get(n)) for n, data in request.inputs.items()]
+        self._served = (job, outlet, decoupled)
+        return self
 
     def inputs(self) -> list[Tensor]:
         return list(self._inputs)
@@ -26,6 +102,9 @@ class InferenceRequest:
     def flags(self) -> int:
         return self._request.flags
 
+    def set_flags(self, flags: int) -> None:
+        self._request.flags = int(flags)
+
     def timeout(self) -> int:
         return self._request.timeout_us
 
@@ -34,6 +113,46 @@ class InferenceRequest:
 
     def requested_output_names(self) -> set[str]:
         return set(self._request.outputs)
+
+    def trace(self) -> InferenceTrace:
+        return InferenceTrace()
+
+    def is_cancelled(self) -> bool:
+        return self._request.cancelled
+
+    def set_release_flags(self, flags: int) -> None:
+        self._release_flags = flags
+
+    def get_response_sender(self) -> InferenceResponseSender | RecordingSender:
+        if self._sender is None and self._served is None:
+            self._sender = RecordingSender(self._request)
+        elif self._sender is None and self._served is not None:
+            job, outlet, decoupled = self._served
+            self._sender = InferenceResponseSender(job.request, decoupled, partial(outlet, job))
+        assert self._sender is not None
+        return self._sender
+
+    def exec(self, decoupled: bool = False) -> Any:
+        start, calls, request = self._prepare(decoupled)
+        return bls.ResponseIterator(start, calls, request) if decoupled else bls.wait(start)
+
+    def async_exec(self, decoupled: bool = False) -> asyncio.Future[Any]:
+        if not decoupled:
+            return bls.wait_async(*self._prepare(decoupled))
+        responses = asyncio.get_running_loop().create_future()
+        responses.set_result(self.exec(decoupled=True))
+        return responses
+
+    def _prepare(self, decoupled: bool) -> tuple[bls.Start, Calls, Request]:
+        calls = hosted("exec").calls
+        if calls.running is None:
+            raise TritonModelException("a model cannot call others before it has loaded")
+        inputs = {tensor.name(): tensor._export() for tensor in self._inputs}
+        if len(inputs) != len(self._inputs):
+            raise TritonModelException("two of the request's inputs have the same name")
+        request = dataclasses.replace(self._request, inputs=inputs, holder=None)
+        name, version = self._model_name, self._model_version
+        return partial(calls.submit, name, version, request, stream=decoupled), calls, request
 
 
 def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> Tensor | None:

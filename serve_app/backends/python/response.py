@@ -26,6 +26,14 @@ class InferenceResponse:
         self._error = error
         self._parameters = checked_parameters(parameters) if parameters else None
 
+    @classmethod
+    def _wrap(cls, response: Response) -> "InferenceResponse":
+        """A response that comes from another model."""
+        error = TritonError(str(response.error), response.error.code) if response.error else None
+        wrapped = cls([Tensor._wrap(*output) for output in response.outputs.items()], error)
+        wrapped._parameters = response.parameters
+        return wrapped
+
     def _export(self, wanted: tuple[str, ...]) -> Response:
         if self._error is not None:
             return failure(self._error.message(), self._error.code())

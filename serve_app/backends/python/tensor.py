@@ -1,10 +1,12 @@
 """Tensors, as Python models see them."""
 
 import json
+from typing import Any
 
 import numpy as np
 
 from serve_app import tensors
+from serve_app.backends.python import dlpack
 from serve_app.backends.python.datatypes import as_strings, numpy_to_triton_type
 from serve_app.backends.python.errors import TritonModelException
 from serve_app.messages import Parameters
@@ -63,6 +65,20 @@ class Tensor:
         if not array.flags.behaved:  # Models write to their inputs.
             array = self._data = array.copy()
         return array
+
+    def to_dlpack(self) -> Any:
+        return dlpack.to_capsule(self.as_numpy())
+
+    def __dlpack__(self, stream: object = None, **options: Any) -> Any:
+        return dlpack.to_capsule(self.as_numpy(), **options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.CPU_DEVICE
+
+    @staticmethod
+    def from_dlpack(name: str, dlpack_tensor: Any) -> "Tensor":
+        """It shares the memory of a tensor on the CPU, and copies one from a GPU."""
+        return Tensor(name, dlpack.to_array(dlpack_tensor))
 
     def parameters(self) -> str:
         """The parameters that the client gave this input, as JSON. Triton has no such method."""

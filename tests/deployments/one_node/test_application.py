@@ -57,8 +57,9 @@ def test_broken_models_do_not_stop_the_others(repo):
     repo.each("typo", "\nmax_batch: 1")
     repo.python("raises", cpu, "execute = 1\ndef initialize(self, args): 1 / 0")
     repo.python("crashes", cpu, "os._exit(1)")
-    repo.each("waits", cpu, files={"serve.yaml": "ray_actor_options: {resources: {TPUv9: 1}}"})
-    flags = ["--exit-on-error=false", "--model-load-timeout-secs=20", "--ingress-replicas=2"]
+    options = "{ray_actor_options: {resources: {TPUv9: 1}}, graceful_shutdown_timeout_s: 1}"
+    repo.each("waits", cpu, files={"serve.yaml": options})
+    flags = ["--exit-on-error=false", "--model-load-timeout-secs=25", "--ingress-replicas=2"]
     with cluster.Deployed(repo, *flags) as server:
         rows = {
             line.split("  ")[1]: line for line in server.output.splitlines() if line[:2] == "  "
@@ -67,7 +68,7 @@ def test_broken_models_do_not_stop_the_others(repo):
         assert "typo/config.pbtxt:2" in rows["typo"]
         assert "model.py:21: ZeroDivisionError" in rows["raises"]
         assert "died while loading" in rows["crashes"]
-        assert "within 20 s" in rows["waits"] and "waits for 1 of 'TPUv9'" in server.output
+        assert "within 25 s" in rows["waits"] and "waits for 1 of 'TPUv9'" in server.output
         assert all(server.client.infer("good #1", X, "http")["Y"] == 1 for _ in range(20))
         assert not server.client.is_ready() and server.client.is_ready("/v2/health/live")
         until(lambda: "[good__1] printed" in server.output and "WARNING logged" in server.output)
@@ -82,10 +83,16 @@ def test_models_outlive_a_manager_and_an_update_but_not_the_application(repo):
     pid = client.infer("m", X)["Y"]
 
     (manager,) = cluster.pids("app", "manager")
+    config = repo.path / "m/config.pbtxt"
+    as_deployed = config.read_text()
+    config.write_text("half edited")  # A successor must not act on this.
     os.kill(manager, signal.SIGKILL)
     until(
         lambda: client.infer("m", X)["Y"] == pid and set(cluster.pids("app", "manager")) - {manager}
     )
+    routes = serve.get_deployment_handle("manager", "app").routes
+    assert until(lambda: routes.remote("").result()).failed == []
+    config.write_text(as_deployed)
     serve.run(build_app(args | {"id": "renamed"}), name="app", route_prefix=None)
     until(lambda: client.call("/v2")[1]["name"] == "renamed")
     assert client.infer("m", X)["Y"] == pid and len(cluster.model_apps("app")) == 1
@@ -107,3 +114,7 @@ def test_what_manta_takes_from_rays_internals():
     actor, pid = serve.run(Probe.bind(), name="probe", route_prefix=None).remote().result()
     assert ray.get(ray_internals.call_in(actor, lambda _, add: os.getpid() + add, 1)) == pid + 1
     serve.delete("probe")
+    ray_internals.kv_put("a/b", b"c")
+    assert ray_internals.kv_get("a/b") == b"c"
+    ray_internals.kv_delete_prefix("a/")
+    assert ray_internals.kv_get("a/b") is None

@@ -2,8 +2,6 @@
 
 import os
 import signal
-import subprocess
-import sys
 
 import numpy as np
 import psutil
@@ -14,9 +12,10 @@ from tritonclient.utils import InferenceServerException
 from serve_app.tensors import DTYPES
 from tests.support import cluster
 from tests.support.client import PROTOCOLS, Gate, background, until
-from tests.support.repository import SHARED, Repository, io
+from tests.support.pipelines import flood, unread_stream
+from tests.support.repository import Repository, io
+from tests.support.stream_contract import StreamContract
 
-CONFORMANCE = SHARED / "conformance"
 CPU = "instance_group { kind: KIND_CPU }"
 MB = 2**20
 
@@ -28,21 +27,28 @@ def server(request, tmp_path_factory):
     repo.gated("pair", "instance_group { kind: KIND_CPU count: 2 }")
     repo.gated(more=CPU + "dynamic_batching {}")
     repo.each("resize", io(dims=[-1]), "reply(Y=np.resize(get(r).__iadd__(1), get(r)[0] - 1))")
-    flags = ["--local-link", request.param, "--force-cpu=true"]
-    if CONFORMANCE.exists():
-        flags += ["--model-repository", CONFORMANCE / "models/core"]
+    flood(repo)
+    with (repo.path / "flood/1/model.py").open("a") as code:
+        code.write("    is_ready = iter([True, False]).__next__\n")
+    flags = ["--local-link", request.param, "--force-cpu=true", *cluster.conformance_flags()]
     with cluster.Deployed(repo, *flags) as server:
         server.local_link = request.param == "true"
         yield server
 
 
-@pytest.mark.skipif(not CONFORMANCE.exists(), reason="the conformance cases are absent")
+@cluster.needs_conformance
 def test_conformance(server):
-    client = server.client
-    addresses = [f"--http=127.0.0.1:{client.http_port}", f"--grpc=127.0.0.1:{client.grpc_port}"]
-    command = [sys.executable, "-B", CONFORMANCE / "check", "core", *addresses]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
+    cluster.check_conformance(server, "core", "pipelines")
+
+
+def test_a_slow_reader_slows_the_producer(server, tmp_path):
+    StreamContract().test_a_slow_reader_slows_the_producer(
+        server.client, tmp_path, "flood", unread_stream
+    )
+
+
+def test_the_models_own_readiness_is_asked(server):
+    assert [server.client.is_ready("/v2/models/flood/ready") for _ in range(2)] == [True, False]
 
 
 def test_the_setting_decides_whether_there_is_a_socket(server):

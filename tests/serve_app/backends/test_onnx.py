@@ -89,7 +89,7 @@ def test_session_options(repo, serve):
     given = parameters(intra_op_thread_count=1, execution_mode=1, enable_mem_arena=0)
     unary(repo, given + "optimization { graph { level: -1 } }")
     client = serve(backend_config="onnxruntime,inter_op_thread_count=3")
-    options = client.server.loaded["m", 1]._backend._session.get_session_options()
+    options = client.server.loaded["m", 1].backend._session.get_session_options()
     assert (options.intra_op_num_threads, options.inter_op_num_threads) == (1, 3)
     assert options.execution_mode == ort.ExecutionMode.ORT_PARALLEL
     assert options.graph_optimization_level == ort.GraphOptimizationLevel.ORT_ENABLE_BASIC

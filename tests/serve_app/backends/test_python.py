@@ -42,6 +42,20 @@ def test_siblings_import_plainly_and_relatively_and_nothing_is_written(repo, ser
     assert not list(folder.rglob("__pycache__"))
 
 
+def test_a_model_can_spawn_processes_and_ask_for_an_event_loop(repo, serve):
+    body = """
+        @staticmethod
+        def square(x): return x * x
+        def execute(self, requests):
+            import multiprocessing
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                y = pool.apply_async(TritonPythonModel.square, [get(requests[0])]).get(60)
+            return [reply(Y=asyncio.get_event_loop().run_until_complete(asyncio.sleep(0, y)))]
+    """
+    repo.python("m", io(), body)
+    assert serve().infer("m", {"X": np.int32([3])})["Y"] == 9
+
+
 def test_inputs_are_writable_and_outputs_may_be_anything_numpy(repo, serve):
     config = tensor("input", "X", dims=[2, 2]) + tensor("output", "T", dims=[2, 2])
     config += "".join(tensor("output", name, "BYTES", [-1]) for name in ("S", "U", "O"))

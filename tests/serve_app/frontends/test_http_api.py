@@ -108,12 +108,12 @@ def test_wrong_bodies_are_refused(client, body, says):
 
 def test_json_as_windows_saves_it(client):
     saved = b"\xef\xbb\xbf" + json.dumps(json.loads(BODY), indent=2).replace("\n", "\r\n").encode()
-    assert client.call(INFER, saved) == client.call(INFER, BODY)
+    assert client.call(INFER, saved) == client.call(INFER, BODY + b"\0") == client.call(INFER, BODY)
 
 
 def test_parameters_of_every_type_reach_the_model(client):
     parameters = {"b": False, "i": -(2**63), "u": 2**64 - 1, "d": 1.5, "s": "x"}
-    x = given("X", "INT32", [1], [1], parameters=parameters)
+    x = given("X", "INT32", [1], [1], parameters=parameters | {"list": [1], "none": None})
     seen = json.loads(client.post("seen", x, parameters=parameters)[1]["outputs"][0]["data"][0])
     assert seen["parameters"] == seen["of_input"] == parameters
 

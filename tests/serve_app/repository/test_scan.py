@@ -95,6 +95,7 @@ def test_an_error_names_file_line_and_cause(repo, config, line, says):
     [
         ("", {"model.py": ""}, {}, "no version"),
         (None, {"1/weights.bin": ""}, {}, "backend cannot be told"),
+        (None, {"1/w.bin": "", "config.pbtxt.txt": ""}, {}, "config.pbtxt.txt is not read"),
         (None, CODE, {"disable_auto_complete_config": True}, "config.pbtxt is missing"),
         ("name: 'm'".encode("utf-16"), CODE, {}, "not UTF-8"),
         ("", CODE | {"serve.yaml": "num_replica: 2"}, {}, "did you mean 'num_replicas'"),

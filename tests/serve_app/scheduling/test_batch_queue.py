@@ -8,7 +8,8 @@ from serve_app.errors import Code, RequestError
 from serve_app.messages import Request
 from serve_app.repository.config import ModelConfig, apply_defaults
 from serve_app.repository.serve_options import ServeOptions
-from serve_app.scheduling.batch_queue import BatchQueue, Job
+from serve_app.scheduling.batch_queue import BatchQueue
+from serve_app.scheduling.job import Job
 from tests.support.repository import tensor
 
 SECOND = "max_queue_delay_microseconds: 1000000"

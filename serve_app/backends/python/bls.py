@@ -1,0 +1,72 @@
+"""Business logic scripting (BLS): how a model waits for the answers to its calls."""
+
+import asyncio
+import contextlib
+import queue
+from collections.abc import Callable
+from typing import Self
+
+from serve_app.backends.python.response import InferenceResponse
+from serve_app.calls import Calls
+from serve_app.messages import Request, Respond, Response
+
+Start = Callable[[Respond], None]
+"""Submits the request."""
+
+
+def wait(start: Start) -> InferenceResponse:
+    arrived: queue.SimpleQueue[Response] = queue.SimpleQueue()
+    start(arrived.put)
+    return InferenceResponse._wrap(arrived.get())
+
+
+def wait_async(start: Start, calls: Calls, request: Request) -> asyncio.Future[InferenceResponse]:
+    """A future, as in Triton, so that the call is under way before it is awaited."""
+    loop = asyncio.get_running_loop()
+    answer: asyncio.Future[InferenceResponse] = loop.create_future()
+
+    def deliver(response: Response) -> None:
+        if not answer.done():
+            answer.set_result(InferenceResponse._wrap(response))
+
+    def respond(response: Response) -> None:
+        with contextlib.suppress(RuntimeError):  # The model's own loop may have closed.
+            loop.call_soon_threadsafe(deliver, response)
+
+    def cancel_too(done: asyncio.Future[InferenceResponse]) -> None:
+        if done.cancelled():
+            calls.loop.call_soon_threadsafe(request.cancel)
+
+    answer.add_done_callback(cancel_too)
+    start(respond)
+    return answer
+
+
+class ResponseIterator:
+    """The responses of a decoupled call. The last may be empty."""
+
+    def __init__(self, start: Start, calls: Calls, request: Request) -> None:
+        self._on_loop = calls.loop.call_soon_threadsafe
+        self._request = request
+        self._arrived: queue.SimpleQueue[Response] = queue.SimpleQueue()
+        self._over = False
+        start(self._arrived.put)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> InferenceResponse:
+        if self._over:
+            raise StopIteration
+        response = self._arrived.get()
+        self._over = response.final
+        if not response.final:
+            self._on_loop(self._request.acknowledge)
+        return InferenceResponse._wrap(response)
+
+    def cancel(self) -> None:
+        if not self._over:
+            self._on_loop(self._request.cancel)
+
+    def __del__(self) -> None:
+        self.cancel()

@@ -1,0 +1,84 @@
+"""Response senders, through which a model answers a request in its own time."""
+
+import threading
+from collections.abc import Callable
+
+from serve_app.backends.python.errors import TritonModelException
+from serve_app.backends.python.response import InferenceResponse
+from serve_app.errors import Code
+from serve_app.messages import Request, Response, failure
+from serve_app.scheduling.job import Send
+
+RESPONSE_COMPLETE_FINAL = 1
+
+
+class InferenceResponseSender:
+    def __init__(self, request: Request, decoupled: bool, outlet: Callable[[], Send]) -> None:
+        self._request = request
+        self._decoupled = decoupled
+        self._outlet = outlet
+        self._lock = threading.Lock()
+        self._closed = self._answered = False
+
+    def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
+        """This waits while the client is far behind in reading."""
+        if not isinstance(response, InferenceResponse | None):
+            raise TritonModelException(f"send takes an InferenceResponse, not {response!r}")
+        final = bool(flags & RESPONSE_COMPLETE_FINAL)
+        exported = Response() if response is None else response._export(self._request.outputs)
+        with self._lock:
+            self._check(response is not None, final)
+            repeats_the_end = self._answered and not self._decoupled
+            self._closed, self._answered = final, True
+            if repeats_the_end:
+                return
+            send = self._outlet()
+        exported.final = final or not self._decoupled
+        send(exported)
+
+    def _check(self, has_response: bool, final: bool) -> None:
+        if self._closed:
+            cause = "the final response has been sent"
+        elif not has_response and not final:
+            cause = "it needs a response, the final flag, or both"
+        elif not self._decoupled and has_response == self._answered:
+            cause = "a model that is not decoupled sends exactly one response"
+        else:
+            return
+        raise TritonModelException(f"cannot send: {cause}")
+
+    def is_cancelled(self) -> bool:
+        return self._request.cancelled
+
+    def _take_over(self) -> bool:
+        """Close the sender for the server to answer instead. Gives whether an answer is owed."""
+        with self._lock:
+            owed = not self._closed and (self._decoupled or not self._answered)
+            self._closed = True
+            return owed
+
+    def __del__(self) -> None:
+        """A model that forgets a request must not leave its client waiting."""
+        if self._take_over():
+            lost = failure("the model gave the request no response", Code.INTERNAL)
+            self._outlet()(Response() if self._decoupled else lost)
+
+
+class RecordingSender:
+    """The sender of a request that was made by hand, as in a unit test."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self.responses: list[InferenceResponse] = []
+        self.finished = threading.Event()
+
+    def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
+        if self.finished.is_set():
+            raise TritonModelException("cannot send: the final response has been sent")
+        if response is not None:
+            self.responses.append(response)
+        if flags & RESPONSE_COMPLETE_FINAL:
+            self.finished.set()
+
+    def is_cancelled(self) -> bool:
+        return self._request.cancelled

@@ -1,0 +1,152 @@
+"""Calls from a model to other models, made from any of its threads."""
+
+import asyncio
+import contextvars
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
+
+from serve_app.data_plane import DataPlane, Model, cycle_error
+from serve_app.errors import RequestError
+from serve_app.messages import Request, Respond, Response, cancellation
+from serve_app.tasks import spawn
+
+_WATCH_PERIOD_S = 0.05
+SLOW_CALL_S = 1.0
+"""A call that lasts this long is checked for a cycle, and again each time that this passes."""
+
+executing: contextvars.ContextVar[Sequence[Request]] = contextvars.ContextVar("batch", default=())
+"""The batch that the calling code works on. The threads that a model starts do not inherit it."""
+
+
+class Server(Protocol):
+    """The rest of the server, as one model sees it."""
+
+    async def plane(self) -> DataPlane:
+        """Waits until the models of the start-up have loaded."""
+
+    async def find_cycle(self, caller: str, callee: str) -> list[str]:
+        """Note that one model has long waited for another. Gives a cycle that this closes."""
+
+
+@dataclass(eq=False)
+class _Call:
+    model: Model
+    respond: Respond
+    parents: Sequence[Request]
+    """The requests on whose behalf it may have been made."""
+    checked: float
+
+
+class Calls:
+    def __init__(self, label: str, server: Server) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.running: Callable[[], list[Request]] | None = None
+        """Gives the model's unfinished requests. It is None while the model loads."""
+        self._label = label
+        self._server = server
+        self._plane: DataPlane | None = None
+        self._early: list[Callable[[DataPlane], None]] = []
+        self._calls: dict[Request, _Call] = {}
+        self._watching = False
+
+    def submit(
+        self, name: str, version: str, request: Request, respond: Respond, stream: bool
+    ) -> None:
+        """Any thread may call this. `respond` is called on the event loop."""
+        running = self.running() if self.running else []
+        parents = [each for each in executing.get() if each in running] or running
+        callers = dict.fromkeys(label for parent in parents for label in parent.callers)
+        request.callers = (*callers, self._label)
+        request.by_reference = True
+        route = partial(self._route, name, version, request, respond, stream, parents)
+        self.loop.call_soon_threadsafe(self._with_plane, route)
+
+    def _with_plane(self, route: Callable[[DataPlane], None]) -> None:
+        """The first calls wait for the routes, and keep their order."""
+        if self._plane is not None:
+            route(self._plane)
+            return
+        self._early.append(route)
+        if len(self._early) == 1:
+            spawn(self._connect())
+
+    async def _connect(self) -> None:
+        self._plane = await self._server.plane()
+        while self._early:
+            self._early.pop(0)(self._plane)
+
+    def _route(
+        self,
+        name: str,
+        version: str,
+        request: Request,
+        respond: Respond,
+        stream: bool,
+        parents: list[Request],
+        plane: DataPlane,
+    ) -> None:
+        try:
+            model = plane.find(name, version)
+            if model.decoupled and not stream:
+                raise RequestError(f"model {name!r} is decoupled: call it with decoupled=True")
+            for input, tensor in request.inputs.items():
+                model.signature.check_tensor(input, tensor)
+        except RequestError as error:
+            respond(Response(error=error.with_traceback(None)))
+            return
+        # A sequence's request goes on regardless: it may be the one that frees the slot.
+        call = _Call(model, respond, () if request.correlation_id else parents, time.monotonic())
+        if request.cancelled or self._is_abandoned(call):
+            respond(cancellation())
+            return
+        self._calls[request] = call
+        model.submit(request, partial(self._answered, request))
+        if not self._watching:
+            self._watching = True
+            self.loop.call_later(_WATCH_PERIOD_S, self._watch)
+
+    def _answered(self, request: Request, response: Response) -> None:
+        call = self._calls.pop(request, None) if response.final else self._calls.get(request)
+        if call is not None:
+            call.respond(response)
+
+    def _is_abandoned(self, call: _Call) -> bool:
+        """Whether a client left, and nobody who may be waiting for this call is still there."""
+        if not any(parent.cancelled for parent in call.parents):
+            return False
+        running = self.running() if self.running else []
+        return all(parent.cancelled or parent not in running for parent in call.parents)
+
+    def _watch(self) -> None:
+        now = time.monotonic()
+        for request, call in list(self._calls.items()):
+            if self._is_abandoned(call):
+                request.cancel()
+            if now - call.checked > SLOW_CALL_S:
+                call.checked = now
+                spawn(self._break_cycle(request, call))
+        self._watching = bool(self._calls)
+        if self._watching:
+            self.loop.call_later(_WATCH_PERIOD_S, self._watch)
+
+    async def _break_cycle(self, request: Request, call: _Call) -> None:
+        """Two requests can close a cycle between them, though neither's callers show one."""
+        if cycle := await self._server.find_cycle(self._label, call.model.label):
+            self._answered(request, Response(error=cycle_error(cycle)))
+            request.cancel()
+
+    def is_ready(self, name: str, version: str) -> bool:
+        """Blocks. While the model loads, the start-up may be waiting for it: nothing is ready."""
+
+        async def ask() -> bool:
+            try:
+                async with asyncio.timeout(None if self.running else 2):
+                    plane = await self._server.plane()
+            except TimeoutError:
+                return False
+            return await plane.is_ready(name, version)
+
+        return asyncio.run_coroutine_threadsafe(ask(), self.loop).result()

@@ -1,0 +1,120 @@
+"""`ModelStreamInfer`: any number of requests and responses on one call."""
+
+import asyncio
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import grpc
+from tritonclient.grpc import service_pb2 as pb
+
+from serve_app.data_plane import DataPlane, Model
+from serve_app.errors import Code, RequestError
+from serve_app.frontends.grpc_errors import set_status
+from serve_app.log import for_client
+from serve_app.messages import Request, Respond, Response
+from serve_app.protocol import grpc_infer
+from serve_app.scheduling.ordering import Turns
+from serve_app.tasks import spawn
+
+# Past either, no more is read from the client until it has read some of its responses.
+_MAX_UNWRITTEN = 64
+_MAX_UNFINISHED = 10_000
+
+
+@dataclass(slots=True, eq=False)
+class _Entry:
+    """One request of the stream."""
+
+    id: str = ""
+    model: Model | None = None
+    request: Request | None = None
+    classes: dict[str, int] = field(default_factory=dict)
+    wants_bare_end: bool = False
+
+
+class InferStream:
+    def __init__(self, plane: DataPlane, context: Any) -> None:
+        self._plane = plane
+        self._context = context
+        self._errors_end_it = ("triton_grpc_error", "true") in map(
+            tuple, context.invocation_metadata() or ()
+        )
+        # As in Triton, models that are not decoupled answer in the order in which they were asked.
+        self._turns = Turns(errors_wait=True)
+        self._unfinished: set[_Entry] = set()
+        self._unwritten: asyncio.Queue[tuple[_Entry, Response] | None] = asyncio.Queue()
+        self._wrote = asyncio.Event()
+        self._reading = spawn(self._read())
+        self._reading.add_done_callback(lambda _: self._unwritten.put_nowait(None))
+
+    def stop_reading(self) -> None:
+        """The stream then ends with its last response."""
+        self._reading.cancel()
+
+    async def run(self) -> None:
+        try:
+            while self._unfinished or not self._reading.done():
+                item = await self._unwritten.get()
+                if item is not None and not await self._write(*item):
+                    return
+                del item  # An idle stream must not hold its last tensors.
+                self._wrote.set()
+            if self._reading.cancelled():
+                set_status(self._context, RequestError("the server is stopping", Code.UNAVAILABLE))
+        finally:
+            self._reading.cancel()
+            for entry in list(self._unfinished):
+                if entry.request is not None:
+                    entry.request.cancel()
+
+    async def _read(self) -> None:
+        while (data := await self._context.read()) is not grpc.aio.EOF:
+            self._submit(data)
+            del data
+            while (
+                self._unwritten.qsize() > _MAX_UNWRITTEN or len(self._unfinished) > _MAX_UNFINISHED
+            ):
+                self._wrote.clear()
+                await self._wrote.wait()
+
+    def _submit(self, data: bytes) -> None:
+        entry = _Entry()
+        self._unfinished.add(entry)
+        respond: Respond = partial(self._arrived, entry)
+        try:
+            message = grpc_infer.parse(pb.ModelInferRequest, data)
+            entry.id, entry.wants_bare_end = message.id, grpc_infer.wants_bare_end(message)
+            model = entry.model = self._plane.find(message.model_name, message.model_version)
+            entry.request, entry.classes = grpc_infer.decode(model.signature, message)
+        except Exception as error:
+            self._turns.take(respond)(Response(error=for_client(error)))
+        else:
+            model.submit(entry.request, respond if model.decoupled else self._turns.take(respond))
+
+    def _arrived(self, entry: _Entry, response: Response) -> None:
+        self._unwritten.put_nowait((entry, response))
+
+    async def _write(self, entry: _Entry, response: Response) -> bool:
+        """Gives whether the stream goes on."""
+        reply, error = pb.ModelStreamInferResponse(), response.error
+        model, body = entry.model, reply.infer_response
+        if model is not None:
+            try:
+                grpc_infer.encode(body, model, entry.id, entry.classes, response)
+            except RequestError as unsendable:
+                error = unsendable
+                body.Clear()
+        if error is not None and self._errors_end_it:
+            set_status(self._context, error)
+            return False
+        if error is not None:
+            reply.error_message, body.id = str(error) or "the model gave an error", entry.id
+        body.parameters["triton_final_response"].bool_param = response.final
+        if entry.wants_bare_end or not (model and model.decoupled and response.is_bare_end):
+            await self._context.write(reply.SerializeToString())
+        if response.final:
+            self._unfinished.discard(entry)
+        elif entry.request is not None:
+            entry.request.acknowledge()
+        return True

@@ -1,0 +1,89 @@
+"""A request inside a replica, and the way out for responses that a model sends by itself."""
+
+import asyncio
+import threading
+from collections import deque
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from serve_app.errors import Code
+from serve_app.messages import Request, Respond, Response, failure
+from serve_app.tensors import byte_size
+
+WINDOW_BYTES = 4 * 2**20
+"""How far a model may run ahead of the reader of one request's responses."""
+STALL_S = 120
+_RESPONSE_OVERHEAD_BYTES = 1024
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    request: Request
+    respond: Respond
+    arrived: float
+    rows: int = 1
+    nbytes: int = 0
+    shape: Hashable = None
+    """Equal for jobs that can share a batch."""
+    rank: tuple[int, bool] = (0, False)
+    """The priority level, and whether a timeout sent the job to the back of it."""
+    slot: int = 0
+    """Its sequence's place in a batch."""
+    timer: asyncio.TimerHandle | None = None
+    released: "Callable[[Job, Response | None], None] | None" = None
+    """Called when the job leaves the scheduler, which a stream's responses may outlast."""
+    outlet: "Outlet | None" = None
+    again: bool = False
+    """Set by a model that wants the request in a later batch too."""
+
+
+Send: TypeAlias = Callable[[Response], None]
+OpenOutlet: TypeAlias = Callable[[Job], Send]
+"""Gives the `send` of a job's outlet. Any thread may call both."""
+
+
+class Outlet:
+    """Any thread may send here. A sender waits while the reader is a whole window behind."""
+
+    def __init__(self, request: Request, deliver: Callable[[Response], object]) -> None:
+        """`deliver` gets the responses in order, and is thread-safe."""
+        self._request = request
+        self._deliver = deliver
+        self._changed = threading.Condition()
+        self._unread: deque[int] = deque()
+        self._unread_bytes = 0
+        self._over = False
+
+    def send(self, response: Response) -> None:
+        with self._changed:
+            if not response.final:
+                if not self._changed.wait_for(self._has_room, STALL_S):
+                    self._request.cancelled = True
+                    message = f"the responses were not read for {STALL_S} s"
+                    response = failure(message, Code.CANCELLED)
+                elif self._request.cancelled:
+                    return
+                else:
+                    size = _RESPONSE_OVERHEAD_BYTES + sum(map(byte_size, response.outputs.values()))
+                    self._unread.append(size)
+                    self._unread_bytes += size
+            if not self._over:
+                self._over = response.final
+                self._deliver(response)
+
+    def _has_room(self) -> bool:
+        # Two may always be on their way, so that large responses overlap too.
+        behind = len(self._unread) >= 2 and self._unread_bytes >= WINDOW_BYTES
+        return not behind or self._request.cancelled or self._over
+
+    def acknowledge(self) -> None:
+        with self._changed:
+            if self._unread:
+                self._unread_bytes -= self._unread.popleft()
+            self._changed.notify_all()
+
+    def wake(self) -> None:
+        """Call this once the request is cancelled."""
+        with self._changed:
+            self._changed.notify_all()

@@ -1,0 +1,103 @@
+"""Padded batching: requests of different lengths share a batch, and get back their own length.
+
+A request's length is the size of the first variable dimension of its padded inputs.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from serve_app.backends.base import Executor
+from serve_app.errors import LoadError, RequestError
+from serve_app.messages import Request, Response
+from serve_app.protocol import values
+from serve_app.repository.config import ModelConfig
+from serve_app.repository.serve_options import ServeOptions
+from serve_app.scheduling.job import Job, OpenOutlet, Send
+from serve_app.signature import Signature, TensorSpec
+from serve_app.tensors import Tensor, read
+
+
+class Padding:
+    def __init__(self, config: ModelConfig, options: ServeOptions) -> None:
+        """Raises LoadError if `padding` or `trim` does not suit the model."""
+        if not (config.max_batch_size and config.HasField("dynamic_batching")):
+            raise LoadError("padding needs dynamic_batching, and max_batch_size above 0")
+        if config.model_transaction_policy.decoupled:
+            raise LoadError("padding does not work for a decoupled model")
+        signature = Signature(config)
+        self.axes: dict[str, int] = {}
+        self._values: dict[str, Any] = {}
+        for name, value in options.padding.items():
+            spec = _named("padding", name, signature.inputs)
+            if not (variable := _variable_axes(spec)):
+                raise LoadError(f"padding: input {name!r} has no variable dimension")
+            self.axes[name] = variable[0]
+            try:
+                self._values[name] = values.from_json(name, spec.dtype, [1], [value])[0]
+            except RequestError as error:
+                raise LoadError(f"padding: {error}") from None
+        self._trimmed = {name: _variable_axes(spec) for name, spec in signature.outputs.items()}
+        for name, axes in options.trim.items():
+            variable = _variable_axes(_named("trim", name, signature.outputs))
+            if not set(axes) <= set(variable):
+                raise LoadError(f"trim: the variable axes of {name!r} are {variable}, not {axes}")
+            self._trimmed[name] = axes
+
+    def length(self, request: Request) -> int | None:
+        """None if its padded inputs disagree. Such a request is batched only with its like."""
+        inputs = request.inputs
+        lengths = {inputs[name].shape[axis] for name, axis in self.axes.items() if name in inputs}
+        return lengths.pop() if len(lengths) == 1 else None
+
+    def pad(self, request: Request, length: int) -> None:
+        for name in self.axes.keys() & request.inputs.keys():
+            array, axis = read(request.inputs[name]), self.axes[name]
+            shape = (*array.shape[:axis], length, *array.shape[axis + 1 :])
+            padded = request.inputs[name] = np.full(shape, self._values[name], array.dtype)
+            padded[tuple(map(slice, array.shape))] = array
+
+    def trim(self, outputs: dict[str, Tensor], padded: int, length: int) -> None:
+        for name, tensor in outputs.items():
+            cuts = [
+                slice(length if size == padded and axis in self._trimmed[name] else None)
+                for axis, size in enumerate(tensor.shape)
+            ]
+            outputs[name] = read(tensor)[tuple(cuts)]
+
+
+def _named(key: str, name: str, specs: dict[str, TensorSpec]) -> TensorSpec:
+    if name not in specs:
+        raise LoadError(f"{key}: {name!r} is none of {list(specs)}")
+    return specs[name]
+
+
+def _variable_axes(spec: TensorSpec) -> list[int]:
+    return [axis for axis, size in enumerate(spec.model_shape) if axis and size == -1]
+
+
+class PaddedExecutor:
+    def __init__(self, padding: Padding, inner: Executor) -> None:
+        self._padding = padding
+        self._inner = inner
+        self.is_ready = inner.is_ready
+
+    def execute(self, batch: list[Job], outlet: OpenOutlet) -> Sequence[Response | None]:
+        lengths = [self._padding.length(job.request) or 0 for job in batch]
+        longest = max(lengths)
+        short = {job: n for job, n in zip(batch, lengths, strict=True) if n < longest}
+        for job in short:
+            self._padding.pad(job.request, longest)
+
+        def trimmed(job: Job, response: Response) -> Response:
+            if job in short:
+                self._padding.trim(response.outputs, longest, short[job])
+            return response
+
+        def trimming_outlet(job: Job) -> Send:
+            send = outlet(job)
+            return lambda response: send(trimmed(job, response))
+
+        responses = zip(batch, self._inner.execute(batch, trimming_outlet), strict=True)
+        return [response and trimmed(job, response) for job, response in responses]

@@ -1,0 +1,238 @@
+"""The sequence batcher of one replica: slots, the backlog, idle expiry and implicit state.
+
+It passes the scheduler one request of each sequence at a time. How those are batched is the
+strategy, and is up to the scheduler's queue.
+"""
+
+import asyncio
+import heapq
+import itertools
+import time
+from collections import OrderedDict, deque
+from dataclasses import dataclass, field
+from functools import partial
+
+from serve_app.errors import Code, RequestError, quote
+from serve_app.messages import (
+    SEQUENCE_END,
+    SEQUENCE_START,
+    Request,
+    Respond,
+    Response,
+    cancellation,
+    failure,
+)
+from serve_app.repository.config import ModelConfig
+from serve_app.repository.serve_options import ServeOptions
+from serve_app.scheduling.job import Job
+from serve_app.scheduling.scheduler import Scheduler
+from serve_app.scheduling.sequence_inputs import SequenceInputs
+from serve_app.tensors import Tensor, byte_size
+
+_REMEMBERED_ENDS = 10_000
+_OWN_IDS_FROM = 2**30  # Clear of the ids that people type, yet within INT32.
+
+
+@dataclass(eq=False)
+class _Sequence:
+    id: int | str
+    accepting: bool = True
+    """False from its END until another START."""
+    slot: int | None = None
+    waiting: deque[Job] = field(default_factory=deque)
+    current: Job | None = None
+    """The one that the scheduler has."""
+    state: dict[str, Tensor] = field(default_factory=dict)
+    timer: asyncio.TimerHandle | None = None
+    """Its idle expiry or, in the backlog, its first request's timeout."""
+
+
+class SequenceBatcher:
+    def __init__(
+        self, config: ModelConfig, options: ServeOptions, inputs: SequenceInputs, inner: Scheduler
+    ) -> None:
+        batching = config.sequence_batching
+        self.is_replacement = False
+        """Whether this replica took the place of one that died."""
+        self._loop = asyncio.get_running_loop()
+        self._model: str = config.name
+        self._batched: bool = config.max_batch_size > 0
+        self._options = options
+        self._inputs = inputs
+        self._inner = inner
+        self._idle_s: float = batching.max_sequence_idle_microseconds / 1e6
+        self._iterative: bool = batching.iterative_sequence
+        self._own_ids = (_OWN_IDS_FROM + count % _OWN_IDS_FROM for count in itertools.count())
+        self._slots: int = batching.oldest.max_candidate_sequences or max(1, config.max_batch_size)
+        self._freed: list[int] = []  # A heap: the lowest slot makes the smallest batches.
+        self._slots_made = 0
+        self._sequences: dict[int | str, _Sequence] = {}
+        self._backlog: OrderedDict[_Sequence, None] = OrderedDict()
+        self._ends: OrderedDict[int | str, str] = OrderedDict()
+        self._count = self._bytes = 0
+
+    @property
+    def ready(self) -> bool:
+        return True
+
+    async def probe(self) -> bool:
+        return await self._inner.probe()
+
+    def submit(self, request: Request, respond: Respond) -> None:
+        nbytes = sum(map(byte_size, request.inputs.values()))
+        try:
+            sequence = self._admit(request, nbytes)
+        except RequestError as error:
+            respond(Response(error=error.with_traceback(None)))
+            return
+        request.holder = self
+        sequence.accepting = not request.flags & SEQUENCE_END
+        respond = partial(self._respond, sequence, request, request.outputs, respond)
+        job = Job(request, respond, time.monotonic(), nbytes=nbytes)
+        self._wait(sequence, job)
+        if sequence.slot is not None:
+            self._advance(sequence)
+        elif sequence not in self._backlog:
+            self._backlog[sequence] = None
+            if request.timeout_us:
+                timed_out = failure("the sequence timed out waiting for a slot", Code.UNAVAILABLE)
+                self._end_in(request.timeout_us / 1e6, sequence, "timed out", timed_out)
+            self._fill_slots()
+
+    def _admit(self, request: Request, nbytes: int) -> _Sequence:
+        if self._iterative and not request.correlation_id:
+            ids = map(self._inputs.new_id, self._own_ids)
+            request.correlation_id = next(id for id in ids if id not in self._sequences)
+            request.flags = SEQUENCE_START
+        id = request.correlation_id
+        if not id:
+            raise RequestError(f"model {self._model!r} needs a sequence_id that is not 0 or empty")
+        self._inputs.check_id(id)
+        if self._batched and any(tensor.shape[0] != 1 for tensor in request.inputs.values()):
+            raise RequestError(f"model {self._model!r} runs sequences, so the batch size must be 1")
+        sequence = self._sequences.get(id)
+        if not request.flags & SEQUENCE_START and not (sequence and sequence.accepting):
+            raise RequestError(
+                f"sequence {quote(id)} of model {self._model!r} {self._why_not_open(id)}; "
+                "a request with sequence_start begins it anew"
+            )
+        too_large = self._count and self._bytes + nbytes > self._options.max_queued_bytes
+        full = too_large or self._count >= self._options.max_queued_requests
+        # One that has a slot passes, or a full backlog would keep it from ever giving that up.
+        if full and not (sequence and sequence.slot is not None and not sequence.waiting):
+            raise RequestError(f"the queue of {self._model!r} is full", Code.UNAVAILABLE)
+        return sequence or self._sequences.setdefault(id, _Sequence(id))
+
+    def _why_not_open(self, id: int | str) -> str:
+        if id in self._sequences:
+            return "has ended"
+        if id in self._ends:
+            return self._ends[id]
+        if self.is_replacement:
+            return "is not open: its replica died, and its state was lost, unless it never started"
+        return "was never started"
+
+    def _wait(self, sequence: _Sequence, job: Job) -> None:
+        sequence.waiting.append(job)
+        self._count += 1
+        self._bytes += job.nbytes
+
+    def _next(self, sequence: _Sequence) -> Job:
+        job = sequence.waiting.popleft()
+        self._count -= 1
+        self._bytes -= job.nbytes
+        return job
+
+    def _fill_slots(self) -> None:
+        while self._backlog and (self._freed or self._slots_made < self._slots):
+            sequence, _ = self._backlog.popitem(last=False)
+            if self._freed:
+                sequence.slot = heapq.heappop(self._freed)
+            else:
+                sequence.slot, self._slots_made = self._slots_made, self._slots_made + 1
+            self._advance(sequence)
+
+    def _advance(self, sequence: _Sequence) -> None:
+        """Move on a sequence that has a slot."""
+        if sequence.current is not None:
+            return
+        if sequence.timer is not None:
+            sequence.timer.cancel()
+        if sequence.waiting:
+            self._run(sequence, self._next(sequence))
+        elif sequence.accepting:
+            why = f"expired after {self._idle_s:g} s idle (max_sequence_idle_microseconds)"
+            self._end_in(self._idle_s, sequence, why, None)
+        else:
+            self._end(sequence, "has ended")
+
+    def _run(self, sequence: _Sequence, job: Job) -> None:
+        assert sequence.slot is not None
+        sequence.current, job.slot = job, sequence.slot
+        job.released = partial(self._released, sequence)
+        self._inputs.add_to(job.request, sequence.state)
+        self._inner.enqueue(job)
+
+    def _released(self, sequence: _Sequence, job: Job, response: Response | None) -> None:
+        job.released = sequence.current = None
+        if response is not None:
+            self._inputs.keep_state(response.outputs, sequence.state)
+        if self._sequences.get(sequence.id) is not sequence:
+            self._free_slot(sequence)  # It was ended meanwhile.
+        elif job.again and response is None:
+            job.again, job.request.flags = False, 0
+            job.arrived = time.monotonic()
+            self._run(sequence, job)
+            if job.request.cancelled:
+                self.cancel(job.request)
+        else:
+            sequence.accepting &= not self._iterative
+            self._advance(sequence)
+
+    def _respond(
+        self,
+        sequence: _Sequence,
+        request: Request,
+        wanted: tuple[str, ...],
+        respond: Respond,
+        response: Response,
+    ) -> None:
+        """The model was asked for its state too, which the client is not given unasked."""
+        if sequence.current is not None and sequence.current.request is request:
+            self._inputs.keep_state(response.outputs, sequence.state)  # From a response sender.
+        response.outputs = {name: t for name, t in response.outputs.items() if name in wanted}
+        respond(response)
+
+    def cancel(self, request: Request) -> None:
+        """To go on without a request that never ran would corrupt the state, so all of it ends."""
+        sequence = self._sequences.get(request.correlation_id)
+        if sequence is not None:
+            waits = any(job.request is request for job in sequence.waiting)
+            if waits or self._inner.is_queued(request):
+                self._end(sequence, "ended when one of its requests was cancelled", cancellation())
+        self._inner.cancel(request)
+
+    def acknowledge(self, request: Request) -> None:
+        self._inner.acknowledge(request)
+
+    def _end_in(self, seconds: float, sequence: _Sequence, why: str, then: Response | None) -> None:
+        sequence.timer = self._loop.call_later(seconds, self._end, sequence, why, then)
+
+    def _end(self, sequence: _Sequence, why: str, for_waiting: Response | None = None) -> None:
+        del self._sequences[sequence.id]
+        self._backlog.pop(sequence, None)
+        self._ends.pop(sequence.id, None)
+        self._ends[sequence.id] = why
+        if len(self._ends) > _REMEMBERED_ENDS:
+            self._ends.popitem(last=False)
+        if sequence.timer is not None:
+            sequence.timer.cancel()
+        while for_waiting is not None and sequence.waiting:
+            self._next(sequence).respond(Response(error=for_waiting.error))
+        if sequence.current is None:
+            self._free_slot(sequence)
+
+    def _free_slot(self, sequence: _Sequence) -> None:
+        if sequence.slot is not None:
+            heapq.heappush(self._freed, sequence.slot)
+            self._fill_slots()
