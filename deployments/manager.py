@@ -81,8 +81,9 @@ class Manager:
     async def has_loaded(self, app: str) -> bool:
         return any(app in load.apps and load.config is not None for load in self._loads)
 
-    async def find_cycle(self, caller: str, callee: str) -> list[str]:
-        return self._waits.add(caller, callee, time.monotonic())
+    async def find_cycle(self, caller: str, callee: str, waited_s: float) -> list[str]:
+        now = time.monotonic()
+        return self._waits.add(caller, callee, now - waited_s, now)
 
     def _steps_of(self, label: str) -> Iterator[str]:
         loaded = [load for load in self._loads if load.config is not None]

@@ -64,9 +64,9 @@ class Follower:
             raise LoadError(self._fatal)
         return self._plane
 
-    async def find_cycle(self, caller: str, callee: str) -> list[str]:
+    async def find_cycle(self, caller: str, callee: str, waited_s: float) -> list[str]:
         try:
-            return list(await self._manager.find_cycle.remote(caller, callee))
+            return list(await self._manager.find_cycle.remote(caller, callee, waited_s))
         except Exception as error:
             logger.debug("the manager did not answer: %s", error)
             return []

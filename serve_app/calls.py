@@ -10,11 +10,11 @@ from typing import Protocol
 
 from serve_app.data_plane import DataPlane, Model, cycle_error
 from serve_app.errors import RequestError
-from serve_app.messages import Request, Respond, Response, cancellation
+from serve_app.messages import Request, Respond, Response, cancellation, new_family
 from serve_app.tasks import spawn
 
 _WATCH_PERIOD_S = 0.05
-SLOW_CALL_S = 1.0
+_SLOW_CALL_S = 1.0
 """A call that lasts this long is checked for a cycle, and again each time that this passes."""
 
 executing: contextvars.ContextVar[Sequence[Request]] = contextvars.ContextVar("batch", default=())
@@ -27,7 +27,7 @@ class Server(Protocol):
     async def plane(self) -> DataPlane:
         """Waits until the models of the start-up have loaded."""
 
-    async def find_cycle(self, caller: str, callee: str) -> list[str]:
+    async def find_cycle(self, caller: str, callee: str, waited_s: float) -> list[str]:
         """Note that one model has long waited for another. Gives a cycle that this closes."""
 
 
@@ -37,7 +37,8 @@ class _Call:
     respond: Respond
     parents: Sequence[Request]
     """The requests on whose behalf it may have been made."""
-    checked: float
+    started: float
+    checked: float = 0
 
 
 class Calls:
@@ -60,6 +61,8 @@ class Calls:
         parents = [each for each in executing.get() if each in running] or running
         callers = dict.fromkeys(label for parent in parents for label in parent.callers)
         request.callers = (*callers, self._label)
+        if parents:
+            request.family = parents[0].family = parents[0].family or new_family()
         request.by_reference = True
         route = partial(self._route, name, version, request, respond, stream, parents)
         self.loop.call_soon_threadsafe(self._with_plane, route)
@@ -125,7 +128,7 @@ class Calls:
         for request, call in list(self._calls.items()):
             if self._is_abandoned(call):
                 request.cancel()
-            if now - call.checked > SLOW_CALL_S:
+            if now - max(call.started, call.checked) > _SLOW_CALL_S:
                 call.checked = now
                 spawn(self._break_cycle(request, call))
         self._watching = bool(self._calls)
@@ -134,7 +137,8 @@ class Calls:
 
     async def _break_cycle(self, request: Request, call: _Call) -> None:
         """Two requests can close a cycle between them, though neither's callers show one."""
-        if cycle := await self._server.find_cycle(self._label, call.model.label):
+        waited_s = time.monotonic() - call.started
+        if cycle := await self._server.find_cycle(self._label, call.model.label, waited_s):
             self._answered(request, Response(error=cycle_error(cycle)))
             request.cancel()
 

@@ -31,8 +31,8 @@ class Model:
         self.config = config
         self.labels = labels
         self.signature = Signature(config)
-        batching = config.sequence_batching.oldest, config.dynamic_batching
-        ordered = any(each.preserve_ordering for each in batching)
+        # A sequence model's replica has one instance, whose batches finish in order anyway.
+        ordered = config.dynamic_batching.preserve_ordering
         self._servable = InOrder(servable) if ordered else servable
 
     @property

@@ -1,5 +1,6 @@
 """Requests, responses, and the one interface that they pass through."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol, TypeAlias
@@ -27,6 +28,8 @@ class Request:
     timeout_us: int = 0
     callers: tuple[str, ...] = ()
     """The models that wait on this request, outermost first."""
+    family: int = 0
+    """Shared by the requests that an ensemble or a model makes for one of its own. Otherwise 0."""
 
     by_reference: bool = False
     """Whether the caller takes large outputs as they lie in the store, unread."""
@@ -59,6 +62,10 @@ class Response:
     def is_bare_end(self) -> bool:
         """Whether it says nothing but that the responses are over."""
         return self.final and not (self.outputs or self.error or self.parameters)
+
+
+def new_family() -> int:
+    return int.from_bytes(os.urandom(7)) + 1  # Not from `random`, which models seed.
 
 
 def failure(message: str, code: Code) -> Response:

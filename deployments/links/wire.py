@@ -42,6 +42,7 @@ class Submit(_Message, tag=0):
     priority: int
     timeout_us: int
     callers: tuple[str, ...]
+    family: int
 
 
 class Cancel(_Message, tag=1):
@@ -108,6 +109,7 @@ class Frame:
                 request.priority,
                 request.timeout_us,
                 request.callers,
+                request.family,
             )
         )
 
@@ -145,6 +147,7 @@ def read_request(message: Submit, references: list[Reference]) -> Request:
         message.priority,
         message.timeout_us,
         message.callers,
+        message.family,
     )
 
 

@@ -16,10 +16,13 @@ from serve_app.messages import Request, Respond, Response
 from serve_app.protocol import grpc_infer
 from serve_app.scheduling.ordering import Turns
 from serve_app.tasks import spawn
+from serve_app.tensors import byte_size
 
-# Past either, no more is read from the client until it has read some of its responses.
-_MAX_UNWRITTEN = 64
+# Past either, no more is read from the client until it has read some of its responses. A request
+# that is unfinished counts as large as the largest response so far.
 _MAX_UNFINISHED = 10_000
+_MAX_UNFINISHED_BYTES = 128 * 2**20
+_FIRST_GUESS_BYTES = 2**20
 
 
 @dataclass(slots=True, eq=False)
@@ -44,6 +47,7 @@ class InferStream:
         self._turns = Turns(errors_wait=True)
         self._unfinished: set[_Entry] = set()
         self._unwritten: asyncio.Queue[tuple[_Entry, Response] | None] = asyncio.Queue()
+        self._largest = 0
         self._wrote = asyncio.Event()
         self._reading = spawn(self._read())
         self._reading.add_done_callback(lambda _: self._unwritten.put_nowait(None))
@@ -62,6 +66,8 @@ class InferStream:
                 self._wrote.set()
             if self._reading.cancelled():
                 set_status(self._context, RequestError("the server is stopping", Code.UNAVAILABLE))
+        except grpc.aio.InternalError:
+            pass  # How a write fails when the client has left.
         finally:
             self._reading.cancel()
             for entry in list(self._unfinished):
@@ -72,11 +78,14 @@ class InferStream:
         while (data := await self._context.read()) is not grpc.aio.EOF:
             self._submit(data)
             del data
-            while (
-                self._unwritten.qsize() > _MAX_UNWRITTEN or len(self._unfinished) > _MAX_UNFINISHED
-            ):
+            while self._is_full():
                 self._wrote.clear()
                 await self._wrote.wait()
+
+    def _is_full(self) -> bool:
+        count = len(self._unfinished)
+        each = self._largest or _FIRST_GUESS_BYTES
+        return count >= _MAX_UNFINISHED or (count > 1 and count * each >= _MAX_UNFINISHED_BYTES)
 
     def _submit(self, data: bytes) -> None:
         entry = _Entry()
@@ -93,6 +102,7 @@ class InferStream:
             model.submit(entry.request, respond if model.decoupled else self._turns.take(respond))
 
     def _arrived(self, entry: _Entry, response: Response) -> None:
+        self._largest = max(self._largest, 1 + sum(map(byte_size, response.outputs.values())))
         self._unwritten.put_nowait((entry, response))
 
     async def _write(self, entry: _Entry, response: Response) -> bool:

@@ -53,9 +53,9 @@ def _shape(spec: TensorSpec, count: int) -> list[int]:
 def encode(model: Model, request_id: str, response: Response) -> bytes:
     reply: dict[str, Any] = {"id": request_id} if request_id else {}
     reply |= {"model_name": model.name, "model_version": model.version}
-    for name, value in (response.parameters or {}).items():
-        reply.setdefault(name, value)
     for name, array in cast("dict[str, Array]", response.outputs).items():
         text = json_text.encode(json_values(name, array))
         reply.setdefault(name, json_text.Raw(text[1:-1] if array.size == 1 else text))
+    for name, value in (response.parameters or {}).items():
+        reply.setdefault(name, value)
     return json_text.encode(reply)

@@ -29,7 +29,7 @@ def plan_ensembles(
                 raise LookupError(f"it failed to load: {plan}")
             versions = dict.fromkeys(ensembles[name].versions, Loaded(ensembles[name].config, plan))
         if not versions:
-            raise LookupError("no such model has loaded")
+            raise LookupError("no such model is in the repository, or it failed to load")
         if version and int(version) not in versions:
             raise LookupError(
                 f"its model_version is {version}, but those loaded are {sorted(versions)}; "

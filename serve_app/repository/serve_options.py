@@ -45,7 +45,7 @@ class ServeOptions(StrictModel):
     graceful_shutdown_timeout_s: PositiveFloat | None = None
     max_queued_requests: PositiveInt = 10_000
     max_queued_bytes: PositiveInt = 2**30
-    padding: dict[str, bool | int | float | str] = Field(default_factory=dict)
+    padding: dict[str, Any] = Field(default_factory=dict)
     trim: dict[str, list[int]] = Field(default_factory=dict)
 
     def for_serve(self) -> dict[str, Any]:

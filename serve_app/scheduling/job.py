@@ -13,6 +13,8 @@ from serve_app.tensors import byte_size
 
 WINDOW_BYTES = 4 * 2**20
 """How far a model may run ahead of the reader of one request's responses."""
+FAMILY_WINDOW_BYTES = 64 * 2**20
+"""The same while the replica has kin of that request, which the reader may want first."""
 STALL_S = 120
 _RESPONSE_OVERHEAD_BYTES = 1024
 
@@ -46,8 +48,11 @@ OpenOutlet: TypeAlias = Callable[[Job], Send]
 class Outlet:
     """Any thread may send here. A sender waits while the reader is a whole window behind."""
 
-    def __init__(self, request: Request, deliver: Callable[[Response], object]) -> None:
-        """`deliver` gets the responses in order, and is thread-safe."""
+    def __init__(
+        self, request: Request, deliver: Callable[[Response], object], has_kin: Callable[[], bool]
+    ) -> None:
+        """`deliver` gets the responses in order. Both functions are thread-safe."""
+        self._has_kin = has_kin
         self._request = request
         self._deliver = deliver
         self._changed = threading.Condition()
@@ -74,7 +79,8 @@ class Outlet:
 
     def _has_room(self) -> bool:
         # Two may always be on their way, so that large responses overlap too.
-        behind = len(self._unread) >= 2 and self._unread_bytes >= WINDOW_BYTES
+        window = FAMILY_WINDOW_BYTES if self._has_kin() else WINDOW_BYTES
+        behind = len(self._unread) >= 2 and self._unread_bytes >= window
         return not behind or self._request.cancelled or self._over
 
     def acknowledge(self) -> None:
@@ -84,6 +90,6 @@ class Outlet:
             self._changed.notify_all()
 
     def wake(self) -> None:
-        """Call this once the request is cancelled."""
+        """Call this when the request is cancelled, or gets kin."""
         with self._changed:
             self._changed.notify_all()

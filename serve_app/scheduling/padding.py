@@ -10,6 +10,7 @@ import numpy as np
 
 from serve_app.backends.base import Executor
 from serve_app.errors import LoadError, RequestError
+from serve_app.log import logger
 from serve_app.messages import Request, Response
 from serve_app.protocol import values
 from serve_app.repository.config import ModelConfig
@@ -26,7 +27,10 @@ class Padding:
             raise LoadError("padding needs dynamic_batching, and max_batch_size above 0")
         if config.model_transaction_policy.decoupled:
             raise LoadError("padding does not work for a decoupled model")
+        if not options.padding:
+            raise LoadError("trim has no meaning without padding")
         signature = Signature(config)
+        self._warned: set[str] = set()
         self.axes: dict[str, int] = {}
         self._values: dict[str, Any] = {}
         for name, value in options.padding.items():
@@ -60,11 +64,29 @@ class Padding:
 
     def trim(self, outputs: dict[str, Tensor], padded: int, length: int) -> None:
         for name, tensor in outputs.items():
+            if any(
+                size != padded
+                for axis, size in enumerate(tensor.shape)
+                if axis in self._trimmed[name]
+            ):
+                self._warn_uncut(name, tensor, padded)
             cuts = [
                 slice(length if size == padded and axis in self._trimmed[name] else None)
                 for axis, size in enumerate(tensor.shape)
             ]
             outputs[name] = read(tensor)[tuple(cuts)]
+
+    def _warn_uncut(self, name: str, tensor: Tensor, padded: int) -> None:
+        if name not in self._warned:
+            self._warned.add(name)
+            logger.warning(
+                "output %r has shape %s in a batch padded to %d, so not every variable dimension "
+                "is cut back. If one grows with the input's length, answers now include padding: "
+                "remove `padding`. If not, list the axes to cut under `trim` in serve.yaml",
+                name,
+                list(tensor.shape),
+                padded,
+            )
 
 
 def _named(key: str, name: str, specs: dict[str, TensorSpec]) -> TensorSpec:

@@ -31,7 +31,7 @@ class Queue(Protocol):
 
 
 class Scheduler:
-    """All but `_execute` and `_outlet` runs on the event loop."""
+    """All but `_execute`, `_outlet` and `_has_kin` runs on the event loop."""
 
     def __init__(self, waiting: Queue, backend: Executor, instances: list[Instance]) -> None:
         self._loop = asyncio.get_running_loop()
@@ -40,6 +40,7 @@ class Scheduler:
         self._idle = list(instances)
         self._queued: dict[Request, Job] = {}
         self._running: dict[Request, Job] = {}  # From the first execution to the final response.
+        self._families: dict[int, set[Job]] = {}
         self._dispatch_pending = False
         self._delay_timer: asyncio.TimerHandle | None = None
         self._probing: asyncio.Future[bool] | None = None
@@ -69,9 +70,22 @@ class Scheduler:
             self._release(job, Response(error=error.with_traceback(None)))
             return
         self._queued[job.request] = job
+        if job.request.family:
+            self._join_family(job)
         if timeout_s:
             job.timer = self._loop.call_later(timeout_s, self._time_out, job)
         self._dispatch_soon()
+
+    def _join_family(self, job: Job) -> None:
+        kin = self._families.setdefault(job.request.family, set())
+        alone = list(kin) if len(kin) == 1 else []
+        kin.add(job)
+        for other in alone:  # It may hold the instance until its reader has this job's response.
+            if (outlet := other.outlet) is not None:
+                outlet.wake()
+
+    def _has_kin(self, request: Request) -> bool:
+        return len(self._families.get(request.family, ())) > 1
 
     def is_queued(self, request: Request) -> bool:
         return request in self._queued
@@ -148,7 +162,7 @@ class Scheduler:
         outlet = job.outlet
         if outlet is None:
             deliver = partial(self._loop.call_soon_threadsafe, partial(self._answer, job))
-            outlet = job.outlet = Outlet(job.request, deliver)
+            outlet = job.outlet = Outlet(job.request, deliver, partial(self._has_kin, job.request))
         return outlet.send
 
     def _executed(
@@ -170,4 +184,8 @@ class Scheduler:
         if response.final:
             del self._running[job.request]
             job.outlet = None  # It refers back to the job.
+            if kin := self._families.get(job.request.family):
+                kin.discard(job)
+                if not kin:
+                    del self._families[job.request.family]
         job.respond(response)

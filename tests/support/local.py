@@ -38,8 +38,8 @@ class Others:
     async def plane(self):
         return self._plane
 
-    async def find_cycle(self, caller, callee):
-        return self._waits.add(caller, callee, time.monotonic())
+    async def find_cycle(self, caller, callee, waited_s):
+        return self._waits.add(caller, callee, time.monotonic() - waited_s, time.monotonic())
 
 
 class LocalServer:

@@ -50,6 +50,17 @@ def counter(repo, name="count", **options):
     repo.python(name, io() + DECOUPLED, body, **options)
 
 
+def thrice(repo):
+    """Sends X three times, without leaving `execute`."""
+    body = """
+        def execute(self, requests):
+            for flags in (0, 0, 0, 1):
+                response = None if flags else reply(Y=get(requests[0]))
+                requests[0].get_response_sender().send(response, flags)
+    """
+    repo.python("thrice", io(dims=[-1]) + DECOUPLED, body)
+
+
 FLOOD = io("BYTES", out="BYTES")
 
 
@@ -133,9 +144,11 @@ def stream(client, model, requests, **start):
 
 
 @contextlib.contextmanager
-def unread_stream(client, model, text):
+def unread_stream(client, model, text, times=1):
     """A gRPC stream of responses to one string. Nothing is read until the test does so."""
     x = {"name": "X", "datatype": "BYTES", "shape": [1], "contents": {"bytes_contents": [text]}}
     request = service_pb2.ModelInferRequest(model_name=model, inputs=[x])
     with grpc.insecure_channel(f"127.0.0.1:{client.grpc_port}") as channel:
-        yield service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelStreamInfer(iter([request]))
+        yield service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelStreamInfer(
+            iter([request] * times)
+        )

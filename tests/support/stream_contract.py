@@ -43,7 +43,7 @@ def _unread_events(client, model, text):
         yield filter(bytes.strip, response)
 
 
-def _settled(tally):
+def settled(tally):
     """How many responses the model had sent when it stopped getting on."""
     count, before = until(lambda: tally.exists() and tally.stat().st_size), None
     while count != before:
@@ -60,7 +60,7 @@ class StreamContract:
     def test_a_slow_reader_slows_the_producer(self, client, tmp_path, model, opening):
         tally = tmp_path / "tally"
         with opening(client, model, bytes(tally)) as responses:
-            ahead = _settled(tally)
+            ahead = settled(tally)
             assert ahead < 400
             for _ in range(ahead + 50):
                 next(responses)

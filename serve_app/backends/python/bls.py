@@ -42,15 +42,32 @@ def wait_async(start: Start, calls: Calls, request: Request) -> asyncio.Future[I
     return answer
 
 
+class _Inbox:
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.responses: queue.SimpleQueue[Response] = queue.SimpleQueue()
+        self._discarding = False
+
+    def receive(self, response: Response) -> None:
+        if not self._discarding:
+            self.responses.put(response)
+        elif not response.final:
+            self.request.acknowledge()
+
+    def discard(self) -> None:
+        self._discarding = True
+        while not self.responses.empty():
+            self.receive(self.responses.get())
+
+
 class ResponseIterator:
     """The responses of a decoupled call. The last may be empty."""
 
     def __init__(self, start: Start, calls: Calls, request: Request) -> None:
         self._on_loop = calls.loop.call_soon_threadsafe
-        self._request = request
-        self._arrived: queue.SimpleQueue[Response] = queue.SimpleQueue()
+        self._inbox = _Inbox(request)
         self._over = False
-        start(self._arrived.put)
+        start(self._inbox.receive)
 
     def __iter__(self) -> Self:
         return self
@@ -58,15 +75,16 @@ class ResponseIterator:
     def __next__(self) -> InferenceResponse:
         if self._over:
             raise StopIteration
-        response = self._arrived.get()
+        response = self._inbox.responses.get()
         self._over = response.final
         if not response.final:
-            self._on_loop(self._request.acknowledge)
+            self._on_loop(self._inbox.request.acknowledge)
         return InferenceResponse._wrap(response)
 
     def cancel(self) -> None:
-        if not self._over:
-            self._on_loop(self._request.cancel)
+        self._on_loop(self._inbox.request.cancel)
 
     def __del__(self) -> None:
-        self.cancel()
+        """As in Triton, a call that nobody reads still runs to its end."""
+        if not self._over:
+            self._on_loop(self._inbox.discard)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from serve_app.backends.python.errors import TritonModelException
 from serve_app.backends.python.response import InferenceResponse
 from serve_app.errors import Code
+from serve_app.log import logger
 from serve_app.messages import Request, Response, failure
 from serve_app.scheduling.job import Send
 
@@ -60,6 +61,8 @@ class InferenceResponseSender:
     def __del__(self) -> None:
         """A model that forgets a request must not leave its client waiting."""
         if self._take_over():
+            if not self._request.cancelled:
+                logger.warning("the model dropped a request without sending its final response")
             lost = failure("the model gave the request no response", Code.INTERNAL)
             self._outlet()(Response() if self._decoupled else lost)
 

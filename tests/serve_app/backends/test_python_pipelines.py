@@ -11,8 +11,9 @@ import pytest
 import torch
 import triton_python_backend_utils as pb
 
+from serve_app.waits import WaitGraph
 from tests.support import pipelines
-from tests.support.client import PROTOCOLS, background
+from tests.support.client import PROTOCOLS, background, until
 from tests.support.pipelines import DECOUPLED, ensemble, relay, step, stream
 from tests.support.repository import ROOT, io, tensor
 
@@ -41,6 +42,7 @@ CALLER = """
         ("[seen(r) for r in call('count').exec(decoupled=True)]", [[0], [1], [2], []]),
         ("[seen(r) for r in await call('count', -1).async_exec(decoupled=True)]", [[0], [1, "negative"]]),
         ("len(list(call('count', 6000).exec(True)))", 6001),
+        ("len(list(zip(*(call('thrice', np.ones(600_000, np.int32)).exec(True) for _ in 'ab'))))", 4),
         ("[seen(r) for r in call('version').exec(decoupled=True)]", [[2]]),
         (
             "[seen(r) for r in await asyncio.gather(*(call('pairs', np.int32([[0]])).async_exec() for _ in 'ab'))]",
@@ -62,6 +64,7 @@ def test_calls_to_other_models(repo, serve, expression, expected):
     repo.each("version", io() + "version_policy { all {} }", answer, versions=(1, 2))
     ensemble(repo, "steps", io(), step("version", "X", "Y"))
     pipelines.counter(repo)
+    pipelines.thrice(repo)
     config = "max_batch_size: 2 dynamic_batching { max_queue_delay_microseconds: 60000000 }" + io()
     repo.each("pairs", config, "reply(Y=np.int32([[len(requests)]]))")
     fields = "[r.request_id(), r.correlation_id(), r.flags(), r.timeout(), r.parameters()]"
@@ -86,6 +89,21 @@ def test_a_cycle_that_two_requests_close_between_them_is_named(repo, serve, tmp_
     client = serve()
     for call in [background(client.infer, name, X) for name in "ab"]:
         assert "in a cycle" in str(call.exception())
+
+
+def test_slow_calls_in_both_directions_are_no_cycle_unless_they_overlap():
+    waits = WaitGraph(lambda model: ["a"] if model == "steps" else [])
+    assert waits.add("a", "b", since=0, now=1) == []
+    assert waits.add("b", "steps", since=1.4, now=2.4) == []
+    assert waits.add("a", "b", since=2, now=3) == ["a", "b", "steps"]
+
+
+def test_a_decoupled_call_that_nobody_reads_runs_to_its_end(repo, serve, tmp_path):
+    pipelines.flood(repo)
+    call = "pb.InferenceRequest(model_name='flood', inputs=r.inputs()).exec(decoupled=True)"
+    repo.each("m", io("BYTES"), f"({call}, reply(Y=get(r)))[1]")
+    serve().infer("m", {"X": np.array([bytes(tmp_path / "tally")], object)})
+    until((tmp_path / "tally.done").exists)
 
 
 def test_an_async_decoupled_model_runs_its_requests_at_once(repo, serve):

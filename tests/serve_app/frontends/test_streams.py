@@ -61,6 +61,14 @@ def test_a_stream_keeps_its_order_and_survives_a_bad_request(client):
     assert stream(client, "same", [x(n) for n in range(500)]) == list(range(500))
 
 
+def test_a_client_that_reads_no_answers_gets_no_more_requests_run(repo, serve, tmp_path):
+    count = f"open('{tmp_path}/tally', 'ab', buffering=0).write(b'.')"
+    repo.each("m", io("BYTES"), f"({count}, reply(Y=np.array([b'x' * 2**21], object)))[1]")
+    with pipelines.unread_stream(serve(), "m", b"", times=200) as responses:
+        assert stream_contract.settled(tmp_path / "tally") <= 140
+        assert sum(1 for _ in responses) == 200
+
+
 def test_an_error_can_end_the_stream_with_a_status(client):
     (error,) = stream(client, "nobody", [x(1)], headers={"triton_grpc_error": "true"})
     assert "NOT_FOUND" in error

@@ -131,6 +131,36 @@ def test_a_sequence_keeps_its_order_through_a_step_that_does_not(repo, serve):
     assert add(client, 1, 5, "e", "http", end=True)[0] == 15
 
 
+def test_a_sequence_does_not_skip_a_request_that_was_cancelled_on_its_way(repo, serve):
+    repo.each(
+        "slow", "max_batch_size: 2" + io(), "(time.sleep(get(r).item() == 10), reply(Y=get(r)))[1]"
+    )
+    pipelines.total(repo)
+    config = "max_batch_size: 2" + io(out_dims=[2])
+    ensemble(repo, "e", config, step("slow", "X", "t"), step("total", "t", "Y"))
+    client = serve()
+    add(client, 1, 1, "e", start=True)
+    with pytest.raises(Exception, match="DEADLINE"):
+        add(client, 1, 10, "e", client_timeout=0.5)
+    last = background(add, client, 1, 100, "e")
+    assert "cancelled" in str(last.exception()) if last.exception() else last.result()[0] == 111
+
+
+def test_an_error_downstream_comes_after_the_responses_before_it(repo, serve):
+    repo.each("picky", io(), "reply(Y=get(r) + 0 // (3 - get(r).item()))")
+    repo.python("shuffle", io(), LATER_IS_FASTER)
+    steps = step("count", "X", "i"), step("picky", "i", "j"), step("shuffle", "j", "Y")
+    ensemble(repo, "e", io(), *steps)
+    *good, error = stream(serve(), "e", [(X, {})])
+    assert good == [0, 1, 2] and "step 'picky'" in error
+
+
+def test_a_model_that_streams_from_execute_can_feed_itself(repo, serve):
+    pipelines.thrice(repo)
+    ensemble(repo, "e", io(dims=[-1]), step("thrice", "X", "t"), step("thrice", "t", "Y"))
+    assert stream(serve(), "e", [({"X": np.full(600_000, 7, np.int32)}, {})]) == [7] * 9
+
+
 def test_a_step_can_start_and_end_a_sequence(repo, serve):
     body = """
         def execute(self, requests):

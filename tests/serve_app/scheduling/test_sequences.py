@@ -21,7 +21,7 @@ def sequences(text):
     return f"sequence_batching {{ {text} }}\n"
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("strategy", [*STRATEGIES, "oldest { preserve_ordering: true }"])
 def test_interleaved_sequences_and_the_backlog(repo, serve, strategy):
     pipelines.total(repo, strategy=strategy)
     client = serve()

@@ -6,6 +6,7 @@ from onnx import TensorProto as T
 from onnx.helper import make_node
 
 from serve_app.errors import LoadError
+from serve_app.log import logger
 from tests.support.client import background, until
 from tests.support.repository import io, tensor
 
@@ -63,6 +64,15 @@ def test_padded_requests_share_a_batch_and_get_their_own_length_back(repo, serve
     assert short["SEEN"] == short["FIXED"] == [[1, 2, -1], [3, 4, -1]]
 
 
+def test_an_output_of_another_length_is_warned_of(repo, serve, monkeypatch):
+    warnings = []
+    monkeypatch.setattr(logger, "warning", lambda text, *values: warnings.append(text % values))
+    files = {"serve.yaml": "padding: {X: 0}"}
+    repo.each("m", THREE_ROWS + io(dims=[-1]), "reply(Y=np.tile(get(r), 2))", files=files)
+    together(serve(), {"X": SHORT}, {"X": LONG})
+    assert len(warnings) == 1 and "'Y' has shape [2, 6] in a batch padded to 3" in warnings[0]
+
+
 def test_strings_are_padded_too(repo, serve):
     answer = "reply(Y=get(r), SEEN=get(r).sum(axis=1, keepdims=True))"
     config = THREE_ROWS + io("BYTES", [-1]) + tensor("output", "SEEN", "BYTES")
@@ -79,6 +89,7 @@ def test_strings_are_padded_too(repo, serve):
         (io(dims=[-1]), "padding: {X: 0}", "needs dynamic_batching"),
         (THREE_ROWS + io(), "padding: {X: 0}", "no variable dimension"),
         (PADDED, "padding: {x: 0}", r"'x' is none of \['X'\]"),
+        (PADDED, "trim: {Y: []}", "without padding"),
         (PADDED, "padding: {X: 0.5}", "whole numbers"),
         (PADDED, "{padding: {X: 0}, trim: {Y: [0]}}", r"axes of 'Y' are \[1\]"),
     ],
