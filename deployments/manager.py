@@ -44,7 +44,7 @@ class Manager:
         self._settings = settings
         self._deployment = deployment
         self._quiet = quiet
-        self._is_successor = False
+        self._is_successor = self._stopping = False
         self._server = serve.get_replica_context().app_name
         self._loads: list[Load] = []
         self._members: dict[Channel, Member] = {}
@@ -104,6 +104,8 @@ class Manager:
     def _member_joined(self, channel: Channel, member: Member) -> Presence:
         def left() -> None:
             del self._members[channel]
+            if self._revision and not self._stopping:
+                logger.warning("A replica of %s died or was stopped", printable(member.config.name))
             self._note_change()
 
         self._members[channel] = member
@@ -243,10 +245,10 @@ class Manager:
 
     async def __del__(self) -> None:
         """Remove the models with the application, but leave them to a successor on an update."""
-        if not hasattr(self, "_starting"):
+        if not hasattr(self, "_starting") or self._stopping:
             return
+        self._stopping = True
         self._starting.cancel()
-        del self._starting
         self._listener.close()
         while (
             own := (await applications.statuses()).get(self._server)

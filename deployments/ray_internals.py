@@ -1,4 +1,4 @@
-"""All that Manta takes from Ray beyond its stable API. A test fails when Ray changes any of it."""
+"""What Manta takes from Ray's private and experimental parts. Tests fail if any of it changes."""
 
 import re
 from collections.abc import Callable

@@ -117,6 +117,7 @@ def test_a_dead_replica_fails_its_requests_and_is_replaced(server, tmp_path):
     until(lambda: set(cluster.pids(server.app, "gated")) - {pid})
     until(lambda: background(server.client.infer, "gated", Gate.OPEN).exception() is None)
     assert server.client.is_ready()
+    until(lambda: "WARNING A replica of gated died" in server.output)
 
 
 def test_a_stopping_replica_finishes_its_requests(server, tmp_path):
