@@ -2,7 +2,9 @@
 
 import contextlib
 import http.client
+import itertools
 import json
+import random
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -17,9 +19,20 @@ PROTOCOLS = ("http", "grpc")
 background = ThreadPoolExecutor(64).submit
 
 
+# Above those of Ray's workers, and below those that the system hands out. Any of the latter could be
+# taken, by a connection or by Ray, before a server that starts slowly gets to bind it.
+_PORTS = itertools.cycle(random.sample(range(20_000, 32_000), 12_000))
+
+
+def free_port():
+    for port in _PORTS:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError
+
+
 def free_ports():
-    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
-        return {"http_port": a.getsockname()[1], "grpc_port": b.getsockname()[1]}
+    return {"http_port": free_port(), "grpc_port": free_port()}
 
 
 def until(condition, timeout_s=40):
