@@ -10,13 +10,13 @@ from ray.serve.handle import DeploymentHandle
 
 from deployments.report import addresses
 from deployments.routes import Follower
-from deployments.runtime_folder import runtime_folder
 from serve_app import log
 from serve_app.errors import LoadError
 from serve_app.frontends import ports
 from serve_app.frontends.grpc_server import GrpcServer
 from serve_app.frontends.http_server import HttpServer
 from serve_app.log import logger
+from serve_app.runtime_folder import runtime_folder
 from serve_app.settings import Settings
 from serve_app.tasks import spawn
 

@@ -15,9 +15,9 @@ from ray.actor import ActorHandle
 from deployments.links.channel import Channel, Party, open_channels
 from deployments.links.frame_socket import FrameSocket
 from deployments.ray_internals import call_in, this_actor
-from deployments.runtime_folder import runtime_folder
 from serve_app.errors import LoadError
 from serve_app.log import logger
+from serve_app.runtime_folder import runtime_folder
 
 
 @dataclass(frozen=True)

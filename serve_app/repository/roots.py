@@ -1,0 +1,51 @@
+"""The model repositories: which folders each holds."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from serve_app.errors import LoadError
+from serve_app.repository.folder import IGNORED, Folder, LocalFolder
+
+
+class Root(Protocol):
+    """Both methods may block, and raise LoadError if the repository cannot be read."""
+
+    @property
+    def location(self) -> str: ...
+
+    def names(self) -> list[str]:
+        """Of the folders directly within it."""
+
+    def folder(self, name: str) -> Folder:
+        """One of `names`, as it is now."""
+
+
+@dataclass(frozen=True)
+class LocalRoot:
+    location: str
+
+    def names(self) -> list[str]:
+        root = Path(self.location)
+        try:
+            names = [path.name for path in root.iterdir() if path.is_dir()]
+        except (FileNotFoundError, NotADirectoryError):
+            why = "is not a folder" if root.exists() else "does not exist"
+            raise LoadError(f"the model repository {root} {why}") from None
+        except OSError as error:
+            raise LoadError(f"the model repository {root} cannot be read: {error}") from None
+        if (root / "config.pbtxt").is_file() and any(name.isdigit() for name in names):
+            raise LoadError(f"{root} is one model; the repository is the folder that holds it")
+        return names
+
+    def folder(self, name: str) -> Folder:
+        return LocalFolder(os.path.join(self.location, name))
+
+
+def open_root(location: str) -> Root:
+    return LocalRoot(location)
+
+
+def model_names(root: Root) -> list[str]:
+    return sorted(name for name in root.names() if not name.startswith(".") and name != IGNORED)
