@@ -6,9 +6,11 @@ from typing import Any
 from pydantic import ValidationError
 from ray import serve
 
+from deployments import autoscaling
 from deployments.applications import common_options
 from deployments.ingress import Ingress
 from deployments.manager import Manager
+from deployments.ray_internals import ON_HEAD_NODE
 from serve_app.settings import Settings
 from serve_app.strict import explain
 
@@ -33,13 +35,26 @@ def application(settings: Settings, quiet: bool) -> serve.Application:
     """Internal. With `quiet`, whoever deploys it reports the start-up."""
     common = common_options(settings)
     manager = serve.deployment(Manager, name="manager", **common).options(
-        max_ongoing_requests=10_000,  # Every ingress has a call waiting here.
+        # The one node that a cluster never scales away.
+        ray_actor_options={"num_cpus": 0, "resources": ON_HEAD_NODE},
         # It stops last: after the ingress has drained, and then the models.
         graceful_shutdown_timeout_s=2 * common["graceful_shutdown_timeout_s"],
     )
-    ingress = serve.deployment(Ingress, name="ingress", **common).options(
-        num_replicas=settings.ingress_replicas,
-        ray_actor_options={"num_cpus": 0, "runtime_env": {"env_vars": _ONE_EVENT_LOOP}},
-        max_surge_percent=100,  # On an update, the new replicas listen before the old ones stop.
-    )
-    return ingress.bind(settings, manager.bind(settings, uuid.uuid4().hex, quiet), quiet)
+    ingress = serve.deployment(Ingress, name="ingress", **common, **_ingress_options(settings))
+    return ingress.bind(settings, quiet, manager.bind(settings, uuid.uuid4().hex, quiet))
+
+
+def _ingress_options(settings: Settings) -> dict[str, Any]:
+    scaling = settings.ingress_options.autoscaling_config
+    actor = settings.ingress_options.ray_actor_options.model_dump(exclude_none=True)
+    runtime_env = actor.setdefault("runtime_env", {})
+    runtime_env["env_vars"] = _ONE_EVENT_LOOP | runtime_env.get("env_vars", {})
+    placed = actor.keys() & {"resources", "label_selector", "accelerator_type"}
+    if not (placed or scaling or settings.ingress_replicas > 1 or actor["num_cpus"]):
+        actor["resources"] = ON_HEAD_NODE  # Or its address could change with each update.
+    count = {"num_replicas": settings.ingress_replicas}
+    return ({"autoscaling_config": autoscaling.for_serve(scaling)} if scaling else count) | {
+        "ray_actor_options": actor,
+        "max_ongoing_requests": 100_000,  # Those from Serve's proxy. Models' queues shed load.
+        "max_surge_percent": 100,  # On an update, the new replicas listen before the old ones stop.
+    }

@@ -1,43 +1,40 @@
-"""The Serve applications of models: their names, and starting and deleting them.
-
-Serve's calls block, so each runs on a thread.
-"""
+"""The Serve applications of models: their names, and starting, waking and deleting them."""
 
 import asyncio
-import hashlib
 import re
-import uuid
+import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from ray import serve
+from ray.serve.handle import DeploymentHandle
 from ray.serve.schema import ApplicationStatusOverview
 
+from deployments import autoscaling, ray_internals
 from deployments.model import Assignment, ModelReplica
+from serve_app.log import logger
 from serve_app.settings import Settings
+from serve_app.tasks import spawn
 
-# What a replica reads of the settings. A change to any other leaves the models running.
-_REPLICA_SETTINGS = {
-    "backend_config",
-    "disable_auto_complete_config",
-    "exit_timeout_secs",
-    "local_link",
-    "log_error",
-    "log_info",
-    "log_verbose",
-    "log_warning",
+_FOR_SERVE = {
+    "ray_actor_options",
+    "max_replicas_per_node",
+    "health_check_period_s",
+    "health_check_timeout_s",
+    "graceful_shutdown_timeout_s",
 }
+_SCALE_DOWN_DRAIN_S = 600
+_STATUS_AGE_S = 0.2
 
 
 def common_options(settings: Settings) -> dict[str, Any]:
     """The deployment options that all of Manta's replicas share."""
     return {
-        "ray_actor_options": {"num_cpus": 0},
         "health_check_period_s": 1,
         # Replicas drain their own links when they stop. Serve's wait would only delay that.
         "graceful_shutdown_wait_loop_s": 0.1,
-        "graceful_shutdown_timeout_s": settings.exit_timeout_secs + 5,
+        "graceful_shutdown_timeout_s": settings.exit_timeout_secs + settings.ingress_drain_secs + 5,
         "max_constructor_retry_count": 1,
         "logging_config": {
             "enable_access_log": False,
@@ -51,56 +48,91 @@ def family(server: str) -> str:
     return f"{server}~"
 
 
-def _label(assignment: Assignment) -> str:
-    """Serve puts names into paths, and splits them at some characters."""
-    return re.sub(r"[^A-Za-z0-9_.-]", "_", assignment.source.config.name)[:60]
+def name(server: str, model: str, version: int, unique: str) -> str:
+    """To use a name again would restart or revive what had it."""
+    label = re.sub(r"[^A-Za-z0-9_.-]", "_", model)[:60]  # Serve puts names into paths.
+    return f"{family(server)}{label}~{version}~{unique}"
 
 
-def stem(assignment: Assignment) -> str:
-    """The start of an application's name, which is the same for the same assignment."""
-    source = assignment.source
-    facts = (
-        source.directory,
-        source.config.SerializeToString(deterministic=True),
-        source.options,
-        assignment.pool,
-        assignment.settings.model_dump_json(include=_REPLICA_SETTINGS),
-    )
-    digest = hashlib.sha256(repr(facts).encode()).hexdigest()[:8]
-    return f"{family(assignment.server)}{_label(assignment)}~{assignment.version}~{digest}"
+def running_replicas(status: ApplicationStatusOverview) -> int:
+    counts = (each.replica_states.items() for each in status.deployments.values())
+    return sum(count for pairs in counts for state, count in pairs if state == "RUNNING")
 
 
-def fresh_name(assignment: Assignment) -> str:
-    """A name never used before: reusing one would restart or revive what had it."""
-    return f"{stem(assignment)}~{uuid.uuid4().hex[:4]}"
+def _deployment_of(app: str) -> str:
+    return app.split("~")[-3]
 
 
-def _bind(assignment: Assignment) -> serve.Application:
-    options = common_options(assignment.settings) | assignment.source.options.for_serve()
-    options["num_replicas"] = len(assignment.pool.slots)
+def _bind(app: str, assignment: Assignment) -> serve.Application:
+    given, options = assignment.source.options, common_options(assignment.settings)
+    if given.autoscaling_config is None:
+        options["num_replicas"] = len(assignment.pool.slots)
+    else:
+        options["autoscaling_config"] = autoscaling.for_serve(given.autoscaling_config)
+        options["graceful_shutdown_timeout_s"] += _SCALE_DOWN_DRAIN_S
+    options |= given.model_dump(exclude_none=True, include=_FOR_SERVE)
     options["ray_actor_options"]["num_gpus"] = assignment.pool.num_gpus
-    deployment = serve.deployment(ModelReplica, name=_label(assignment), **options)
-    return deployment.bind(assignment)
+    return serve.deployment(ModelReplica, name=_deployment_of(app), **options).bind(assignment)
 
 
-async def start(name: str, assignment: Assignment) -> None:
-    """Hand an application to Serve, without waiting for it to run."""
-    await asyncio.to_thread(
-        lambda: serve.run_many(
-            [serve.RunTarget(_bind(assignment), name, route_prefix=None)],
-            wait_for_ingress_deployment_creation=False,
-            wait_for_applications_running=False,
-        )
-    )
+class Serve:
+    """Serve's calls block, so they run on a thread: on one, which keeps them in order."""
 
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1)
+        self._statuses: asyncio.Future[Any] | None = None
+        self._asked = 0.0
+        self._handles: dict[str, DeploymentHandle[Any]] = {}
+        self._waking: dict[str, asyncio.Task[None]] = {}
 
-async def statuses() -> dict[str, ApplicationStatusOverview]:
-    return (await asyncio.to_thread(serve.status)).applications
+    async def start(self, app: str, assignment: Assignment) -> None:
+        """This does not wait for it to run."""
 
+        def deploy() -> None:
+            serve.run_many(
+                [serve.RunTarget(_bind(app, assignment), app, route_prefix=None)],
+                wait_for_ingress_deployment_creation=False,
+                wait_for_applications_running=False,
+            )
 
-async def delete(names: Iterable[str]) -> None:
-    threads = ThreadPoolExecutor(32)  # Each call sleeps until its application is gone.
-    try:
-        await asyncio.gather(*(asyncio.wrap_future(threads.submit(serve.delete, n)) for n in names))
-    finally:
-        threads.shutdown(wait=False)
+        await asyncio.wrap_future(self._thread.submit(deploy))
+
+    async def delete(self, app: str) -> None:
+        """This does not wait for it to be gone."""
+        self._handles.pop(app, None)
+        if app in self._waking:
+            self._waking[app].cancel()
+        await asyncio.wrap_future(self._thread.submit(ray_internals.begin_deleting, app))
+
+    async def statuses(self) -> dict[str, ApplicationStatusOverview]:
+        """All who ask at about one time share the answer, which costs more with each model."""
+        old = time.monotonic() - self._asked > _STATUS_AGE_S
+        if self._statuses is None or (self._statuses.done() and old):
+            self._statuses = asyncio.ensure_future(asyncio.to_thread(serve.status))
+            self._statuses.add_done_callback(lambda _: setattr(self, "_asked", time.monotonic()))
+        return dict((await asyncio.shield(self._statuses)).applications)
+
+    async def failure_of(self, apps: Iterable[str]) -> str:
+        """One that no replica lived to report."""
+        statuses = await self.statuses()
+        for status in (statuses[app] for app in apps if app in statuses):
+            if status.status == "DEPLOY_FAILED":
+                said = " ".join(each.message for each in status.deployments.values()).strip()
+                return "its replica could not start: " + (said or status.message).splitlines()[-1]
+        return ""
+
+    def wake(self, apps: Iterable[str]) -> None:
+        """A call that waits on a handle is what makes Serve scale up from zero."""
+        for app in apps:
+            if app not in self._waking:
+                self._waking[app] = spawn(self._wake(app))
+
+    async def _wake(self, app: str) -> None:
+        try:
+            if app not in self._handles:
+                self._handles[app] = await asyncio.to_thread(serve.get_app_handle, app)
+            await self._handles[app].wake.remote()
+        except Exception as error:
+            logger.debug("the call that wakes %s failed: %s", app, error)
+        finally:
+            del self._waking[app]

@@ -2,57 +2,74 @@
 
 import asyncio
 import gc
-from typing import Any
+import time
 
 import ray
 from ray import serve
-from ray.serve.handle import DeploymentHandle
+from starlette.requests import Request
+from starlette.responses import Response
 
+from deployments.autoscaling import Meter
+from deployments.dialogue import News
+from deployments.follower import Follower
+from deployments.proxied import ProxiedResponse
 from deployments.report import addresses
-from deployments.routes import Follower
 from serve_app import log
 from serve_app.errors import LoadError
-from serve_app.frontends import ports
-from serve_app.frontends.grpc_server import GrpcServer
-from serve_app.frontends.http_server import HttpServer
+from serve_app.frontends.frontends import Frontends
 from serve_app.log import logger
-from serve_app.runtime_folder import runtime_folder
 from serve_app.settings import Settings
 from serve_app.tasks import spawn
 
 
-class Ingress:
-    async def __init__(  # type: ignore[misc]
-        self, settings: Settings, manager: DeploymentHandle[Any], quiet: bool
-    ) -> None:
+class Ingress(Follower):
+    async def __init__(self, settings: Settings, quiet: bool, manager: object) -> None:  # type: ignore[misc]
+        """`manager` is here only to be part of the application."""
         log.configure(settings)
-        self._follower = Follower(settings, manager, eager=True)
-        self._servers: list[HttpServer | GrpcServer] = []
-        # As in Triton, the ports open when the models have loaded.
-        self._plane = await self._follower.plane()
-        owner = f"{ray.get_runtime_context().gcs_address} {serve.get_replica_context().app_name}"
+        server = serve.get_replica_context().app_name
+        self._outcome: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._ingresses = 0
+        super().__init__(settings, server, eager=True)
+        self._frontends = Frontends(self.data_plane)
+        await self.plane()
+        # As in Triton, the ports open when the models have loaded. Only then is the app RUNNING.
+        if fatal := await self._outcome:
+            raise LoadError(fatal)
         try:
-            folder = runtime_folder()
-            self._claims = [ports.claim(each, owner, folder) for each in ports.endpoints(settings)]
+            await self._frontends.start(f"{ray.get_runtime_context().gcs_address} {server}")
         except LoadError as error:
             if not quiet:
                 logger.error("%s", error)
             raise
-        kinds = ((HttpServer, settings.allow_http), (GrpcServer, settings.allow_grpc))
-        for server in [kind(self._plane) for kind, allowed in kinds if allowed]:
-            await server.start()
-            self._servers.append(server)
+        self.membership.update(accepts=True)
         spawn(_collect_garbage())
+        scaling = settings.ingress_options.autoscaling_config
+        self._meter = Meter(time.process_time(), scaling.target_cpu if scaling else 1)
         if not quiet:
             logger.info("%s", addresses(settings))
 
+    async def hear(self, news: News) -> None:
+        await super().hear(news)
+        # During an update, the first news may come from the manager that is being replaced.
+        if news.started_with == self.data_plane.settings and not self._outcome.done():
+            self._outcome.set_result(news.fatal)
+        if news.ingresses > self._ingresses > 0:
+            self._frontends.rebalance()
+        self._ingresses = news.ingresses
+
+    # Calls from Serve.
+
+    async def __call__(self, request: Request) -> Response:
+        return ProxiedResponse(self._frontends.http_api, self.data_plane.settings)
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        """It waits for nothing but models, so what bounds an ingress is its one core."""
+        return self._meter.read(time.process_time())
+
     async def __del__(self) -> None:
-        servers, self._servers = self._servers, []
-        if servers:
-            self._plane.stopping = True
-            grace_s = self._plane.settings.exit_timeout_secs
-            await asyncio.gather(*(server.stop(grace_s) for server in servers))
-        self._follower.stop()
+        self.membership.update(accepts=False)
+        await self._frontends.stop()
+        self.stop_following()
 
 
 async def _collect_garbage() -> None:

@@ -1,69 +1,93 @@
-"""How the manager knows which replicas serve: each holds a channel to it for as long as it does.
+"""A process's line to the manager, which it holds for as long as it lives.
 
-So a death is noticed at once, and a new manager learns everything from the replicas themselves.
+So a death is noticed at once, and a new manager learns what runs from the processes themselves.
 """
 
 import asyncio
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+import dataclasses
+from collections.abc import Awaitable, Callable
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from ray.serve.handle import DeploymentHandle
+import ray
+from ray import serve
 
-from deployments.links.channel import Channel
-from deployments.links.link import Replica
+from deployments.dialogue import ManagerSide, Member, MemberSide
+from deployments.links.line import Line, LineClosedError
 from deployments.links.opening import dial
+from deployments.store import Store
+from serve_app.control.orders import Override, Row
+from serve_app.errors import Code, RequestError
 from serve_app.log import logger
-from serve_app.repository.config import ModelConfig
 from serve_app.tasks import spawn
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
 _RETRY_S = 0.2
-
-
-@dataclass(frozen=True)
-class Member:
-    """A replica that has loaded its model."""
-
-    app: str
-    rank: int
-    replica: Replica
-    config: ModelConfig
-    """As its backend completed it."""
-    gpus: list[str]
-    """Those that Ray gave it."""
-
-
-@dataclass
-class Presence:
-    """A party to a channel on which nothing is said."""
-
-    channel_closed: Callable[[], None]
-    watchful: bool = True
-
-    def message_received(self, message: object, references: object) -> None:
-        pass
+_MANAGER_RETURNS_S = 60
 
 
 class Membership:
-    """The replica's side."""
+    """It is this process's `Control` too."""
 
-    def __init__(self, manager: DeploymentHandle[Any], member: Member) -> None:
-        self._channel: Channel | None = None
-        self._staying = spawn(self._stay(manager, member))
+    def __init__(self, store: Store, served: MemberSide) -> None:
+        context = serve.get_replica_context()
+        gpus = ray.get_runtime_context().get_accelerator_ids().get("GPU", [])
+        host = ray.util.get_node_ip_address()
+        self.member = Member(context.app_name, context.rank.rank, host, gpus)
+        self._line: Line | None = None
+        self._staying = spawn(self._stay(store, served))
 
-    async def _stay(self, manager: DeploymentHandle[Any], member: Member) -> None:
+    async def _stay(self, store: Store, served: MemberSide) -> None:
         while True:
             try:
-                address = await manager.address.remote()
+                address = await asyncio.to_thread(store.manager_address)
             except Exception as error:
-                logger.debug("the manager did not answer: %s", error)
+                logger.debug("the manager's address cannot be read: %s", error)
             else:
-                closed = asyncio.Event()
-                self._channel = dial(address, Presence(closed.set), member)
-                await closed.wait()
+                if address is not None:
+                    closed = asyncio.Event()
+                    line = self._line = Line(served, closed.set)
+                    line.channel = dial(address, line, self.member)
+                    await closed.wait()
             await asyncio.sleep(_RETRY_S)
+
+    def update(self, **changes: Any) -> asyncio.Future[None]:
+        """Awaiting this tells that every caller knows, or else that there is no manager now."""
+        self.member = dataclasses.replace(self.member, **changes)
+        told = [self._line.call(ManagerSide.update, self.member)] if self._line else []
+
+        async def wait() -> None:
+            await asyncio.gather(*told, return_exceptions=True)
+
+        return spawn(wait())
+
+    async def ask(
+        self, method: Callable[Concatenate[Any, P], Awaitable[T]], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """If the manager is replaced meanwhile, its successor is asked the same."""
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + _MANAGER_RETURNS_S
+        while loop.time() < deadline:
+            if self._line is not None:
+                asked = loop.time()
+                try:
+                    return await self._line.call(method, *args, **kwargs)
+                except LineClosedError:
+                    deadline += loop.time() - asked
+            await asyncio.sleep(_RETRY_S / 2)
+        raise RequestError("the server's manager cannot be reached", Code.UNAVAILABLE)
+
+    async def index(self, ready_only: bool) -> list[Row]:
+        return await self.ask(ManagerSide.index, ready_only)
+
+    async def load(self, name: str, override: Override | None) -> None:
+        await self.ask(ManagerSide.load, name, override)
+
+    async def unload(self, name: str, dependents: bool) -> None:
+        await self.ask(ManagerSide.unload, name, dependents)
 
     def leave(self) -> None:
         self._staying.cancel()
-        if self._channel is not None:
-            self._channel.close()
+        if self._line is not None and not self._line.channel.closed:
+            self._line.channel.close()

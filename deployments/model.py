@@ -1,29 +1,32 @@
 """The model deployment: a replica loads one version of one model, and serves it over links."""
 
 import asyncio
+import contextlib
 import os
 import sys
 from dataclasses import dataclass
-from typing import Any
 
 import psutil
 import ray
 import threadpoolctl
 from ray import serve
-from ray.serve.handle import DeploymentHandle
 
+from deployments.autoscaling import Meter
+from deployments.dialogue import ManagerSide
+from deployments.follower import Follower
 from deployments.links.link import Replica
-from deployments.links.opening import Address, Listener
+from deployments.links.opening import Listener
 from deployments.links.sessions import Sessions
-from deployments.membership import Member, Membership
 from deployments.placement import Pool
-from deployments.routes import Follower
 from serve_app import log
 from serve_app.errors import LoadError
-from serve_app.loading import load
-from serve_app.repository.scan import ModelSource
+from serve_app.loading import LoadedModel, load
+from serve_app.repository.source import ModelSource
 from serve_app.scheduling.sequences import SequenceBatcher
 from serve_app.settings import Settings
+
+_CHECK_PERIOD_S = 0.05
+_GOODBYE_S = 6
 
 
 @dataclass(frozen=True)
@@ -36,47 +39,76 @@ class Assignment:
     """The Serve application of the manager."""
 
 
-class ModelReplica:
+class ModelReplica(Follower):
+    """It follows the routes for the sake of its model's calls to others. It is a `ReplicaSide`."""
+
     async def __init__(self, assignment: Assignment) -> None:  # type: ignore[misc]
-        settings = assignment.settings
+        settings, source, pool = assignment.settings, assignment.source, assignment.pool
         log.configure(settings)
+        self._model: LoadedModel | None = None
+        self._stopped = False
+        super().__init__(settings, assignment.server, eager=False)
         context = serve.get_replica_context()
-        manager: DeploymentHandle[Any] = await asyncio.to_thread(
-            serve.get_deployment_handle, "manager", assignment.server
-        )
-        slots = assignment.pool.slots
-        slot = slots[context.rank.rank % len(slots)]
-        if slot.visible_gpus is not None:
+        slot = pool.slots[context.rank.rank % len(pool.slots)]
+        if slot.visible_gpus is not None and pool.node == ray.get_runtime_context().get_node_id():
             os.environ["CUDA_VISIBLE_DEVICES"] = slot.visible_gpus
-        if not assignment.source.options.ray_actor_options.num_cpus:
+        if not source.options.ray_actor_options.num_cpus:
             _lift_thread_limit()
-        self._others = Follower(settings, manager, eager=False)  # For calls to other models.
         try:
-            source, version = assignment.source, assignment.version
-            model = self._model = await load(source, version, slot.device, settings, self._others)
+            model = await load(source, assignment.version, slot.device, settings, self)
         except LoadError as error:
-            await manager.load_failed.remote(context.app_name, str(error))
-            raise LoadError(str(error)) from None
+            cause = str(error).replace("on this node", f"on node {self.membership.member.host}")
+            await self.membership.ask(ManagerSide.load_failed, cause)
+            raise LoadError(cause) from None
 
         if isinstance(model.servable, SequenceBatcher):
-            model.servable.is_replacement = await manager.has_loaded.remote(context.app_name)
+            model.servable.is_replacement = await self.membership.ask(ManagerSide.has_served)
         self._sessions = Sessions(model.servable)
+        scaling = source.options.autoscaling_config
+        self._meter = Meter(0, scaling.target_ongoing_requests if scaling else 1)
         self._listener = Listener(self._sessions.accept)
-        address: Address = await self._listener.listen(settings.local_link)
-        gpus = ray.get_runtime_context().get_accelerator_ids().get("GPU", [])
+        address = await self._listener.listen(settings.local_link)
+        self._model = model
         replica = Replica(context.replica_tag, address, model.backend.has_readiness)
-        member = Member(context.app_name, context.rank.rank, replica, model.config, gpus)
-        self._membership = Membership(manager, member)
+        self.membership.update(config=model.config, replica=replica)
+
+    # Calls from Serve.
+
+    async def wake(self) -> None:
+        """The call has done its work by the time that it gets here."""
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        return self._meter.read(self._sessions.busy_s)
 
     async def __del__(self) -> None:
-        if not hasattr(self, "_membership"):
+        if self._model is None or self._stopped:
             return
-        self._membership.leave()
-        del self._membership
-        await self._sessions.drain()
+        self._stopped = True
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self.membership.update(replica=None), _GOODBYE_S)
+        await self._sessions.drain(self.data_plane.settings.exit_timeout_secs)
         self._listener.close()
         await self._model.unload()
-        self._others.stop()
+        self.stop_following()
+
+    # Calls from the manager.
+
+    async def configure(self, settings: Settings) -> None:
+        log.configure(settings)
+        self.data_plane.settings = settings
+
+    async def sequences_ended(self) -> None:
+        while self._model is not None and self._model.open_sequences:
+            await asyncio.sleep(_CHECK_PERIOD_S)
+
+    async def callers_gone(self) -> None:
+        while self._model is not None and self._sessions.has_callers:
+            await asyncio.sleep(_CHECK_PERIOD_S)
+
+    async def abandon_load(self) -> None:
+        """Serve would wait for the load, which nothing can interrupt."""
+        if self._model is None:
+            os._exit(0)
 
 
 def _lift_thread_limit() -> None:

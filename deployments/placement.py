@@ -1,48 +1,19 @@
-"""From `instance_group` and `serve.yaml` to replicas and GPUs. Pure, but for `Cluster.survey`."""
+"""From `instance_group` and `serve.yaml` to replicas and GPUs. It does no I/O."""
 
-import dataclasses
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import ray
-
+from deployments.resources import Cluster
 from serve_app.backends import BACKENDS
 from serve_app.backends.base import USE_CPU_INSTEAD, Device
 from serve_app.repository.config import ConfigError, Group
-from serve_app.repository.scan import ModelSource
+from serve_app.repository.source import ModelSource
 from serve_app.settings import Settings
 
 DEFAULT_GPU_FRACTION = 0.01
 """Small enough that Ray's accounting refuses no repository that Triton would fit on a GPU."""
-
-
-@dataclass
-class Cluster:
-    nodes: list[dict[str, float]]
-    """Each node's resources."""
-    gpu_names: list[str]
-    """On a cluster of one node, its GPUs as CUDA_VISIBLE_DEVICES names them. Otherwise empty."""
-    taken: set[str] = dataclasses.field(default_factory=set)
-    """Those of `gpu_names` that a model has to itself."""
-    gpus_promised: float = 0
-
-    @classmethod
-    def survey(cls) -> "Cluster":
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        count = int(nodes[0].get("GPU", 0)) if len(nodes) == 1 else 0
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        names = visible.split(",") if visible else [str(index) for index in range(count)]
-        return cls(nodes, names[:count])
-
-    @property
-    def gpus(self) -> float:
-        return sum(node.get("GPU", 0) for node in self.nodes)
-
-    @property
-    def shared_gpus(self) -> list[int]:
-        return [index for index, name in enumerate(self.gpu_names) if name not in self.taken]
+_OR_WAIT = "set --wait-for-gpus true if GPUs will come"
 
 
 @dataclass(frozen=True)
@@ -60,6 +31,10 @@ class Pool:
 
     slots: tuple[Slot, ...]
     num_gpus: float
+    least: int
+    """The replicas that it always has."""
+    node: str
+    """Where the slots' `visible_gpus` hold."""
 
 
 class _Instance(NamedTuple):
@@ -85,19 +60,20 @@ def place(source: ModelSource, cluster: Cluster, settings: Settings) -> list[Poo
     for group in source.config.instance_group:
         _settle(group, source, cluster, settings)
         if not group.passive:
-            uses_gpu = group.kind != Group.KIND_CPU and cluster.gpus > 0 and asked != 0
+            uses_gpu = group.kind != Group.KIND_CPU and cluster.has_gpus and asked != 0
             instances.setdefault(uses_gpu, []).extend(_instances(group, source, cluster))
     if not instances:
         raise ConfigError("every instance group is passive", "passive")
     by_default = settings.model_defaults.ray_actor_options.num_gpus
     if asked and asked != by_default and True not in instances:
         source.warnings.append("num_gpus has no effect, since the model runs on the CPU")
-    pools = [
-        Pool(_slots(found, source), (asked or DEFAULT_GPU_FRACTION) if uses_gpu else 0)
-        for uses_gpu, found in instances.items()
-    ]
-    for pool in pools:
-        _reserve(pool, source, cluster)
+    pools, scaling = [], source.options.autoscaling_config
+    for uses_gpu, found in instances.items():
+        slots, num_gpus = _slots(found, source), (asked or DEFAULT_GPU_FRACTION) * uses_gpu
+        least = scaling.min_replicas if scaling else len(slots)
+        pools.append(Pool(slots, num_gpus, least, cluster.only_node))
+        if not cluster.expects_gpus:
+            _reserve(pools[-1], cluster)
     return pools
 
 
@@ -109,11 +85,11 @@ def _settle(group: Group, source: ModelSource, cluster: Cluster, settings: Setti
     asked = source.options.ray_actor_options.num_gpus
     pinned = _is_pinned(source, cluster)
     absent = [gpu for gpu in group.gpus if pinned and gpu not in cluster.shared_gpus]
-    free = bool(cluster.shared_gpus) if pinned else cluster.gpus > 0
+    free = bool(cluster.shared_gpus) if pinned else cluster.has_gpus
     if settings.force_cpu:
         group.kind = Group.KIND_CPU
     elif group.kind == Group.KIND_AUTO:
-        on_gpu = bool(asked) or (cluster.gpus > 0 and asked is None and not absent)
+        on_gpu = bool(asked) or (cluster.has_gpus and asked is None and not absent)
         group.kind = Group.KIND_GPU if on_gpu else Group.KIND_CPU
 
     if group.kind != Group.KIND_GPU:
@@ -121,7 +97,9 @@ def _settle(group: Group, source: ModelSource, cluster: Cluster, settings: Setti
     elif asked == 0:
         raise fault("is KIND_GPU, but num_gpus is 0", "KIND_GPU")
     elif not free:
-        lack = "other models have every GPU to themselves" if pinned else "the cluster has no GPU"
+        lack = f"the cluster has no GPU; {_OR_WAIT}"
+        if pinned:
+            lack = "other models have every GPU to themselves"
         raise fault(f"needs a GPU, but {lack}", "KIND_GPU")
     elif absent:
         raise fault(
@@ -163,7 +141,10 @@ def _slots(instances: list[_Instance], source: ModelSource) -> tuple[Slot, ...]:
         )
     planned = list(replicas.values())
     slots = []
-    for rank in range(source.options.num_replicas or len(planned)):
+    scaling = source.options.autoscaling_config
+    for rank in range(
+        scaling.max_replicas if scaling else source.options.num_replicas or len(planned)
+    ):
         lap, index = divmod(rank, len(planned))
         names = tuple(f"{each.name}_{lap}" if lap else each.name for each in planned[index])
         first = planned[index][0]
@@ -171,21 +152,15 @@ def _slots(instances: list[_Instance], source: ModelSource) -> tuple[Slot, ...]:
     return tuple(slots)
 
 
-def _reserve(pool: Pool, source: ModelSource, cluster: Cluster) -> None:
-    """Ray would wait forever for what it lacks, without a word."""
-    need = pool.num_gpus * len(pool.slots) * len(source.versions)
+def _reserve(pool: Pool, cluster: Cluster) -> None:
+    """Ray would wait forever for GPUs that it lacks."""
+    need = pool.num_gpus * pool.least
     left = round(cluster.gpus - cluster.gpus_promised, 4)
     most = max(node.get("GPU", 0) for node in cluster.nodes)
-    if round(need, 4) > left or pool.num_gpus > most:
+    if (need and round(need, 4) > left) or pool.num_gpus > most:
         raise ConfigError(
-            f"its replicas need {need:g} GPUs, {pool.num_gpus:g} each, but the cluster has "
-            f"{left:g} left, at most {most:g} on a node; lower num_gpus in serve.yaml or, "
-            f"{USE_CPU_INSTEAD}"
+            f"its replicas need {need or pool.num_gpus:g} GPUs, {pool.num_gpus:g} each, but the "
+            f"cluster has {max(left, 0):g} left, at most {most:g} on a node; lower num_gpus in "
+            f"serve.yaml, unload a model, {_OR_WAIT}, or, {USE_CPU_INSTEAD}"
         )
     cluster.gpus_promised += need
-    actor = source.options.ray_actor_options
-    wanted = {"CPU": actor.num_cpus, "memory": actor.memory or 0, **(actor.resources or {})}
-    for name, amount in wanted.items():
-        have = sum(node.get(name, 0) for node in cluster.nodes)
-        if (total := amount * len(pool.slots)) > have:
-            source.warnings.append(f"waits for {total:g} of {name!r}; the cluster has {have:g}")

@@ -5,8 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 import ray
+from ray import serve
 from ray.actor import ActorHandle
 from ray.experimental import internal_kv
+
+ON_HEAD_NODE = {"node:__internal_head__": 0.001}
+"""The resources that put an actor there."""
 
 _NAMESPACE = "manta"
 # How a driver marks each line that it forwards from another process.
@@ -24,6 +28,10 @@ def this_actor() -> ActorHandle[Any]:
 def call_in(actor: ActorHandle[Any], function: Callable[..., Any], *args: Any) -> Any:
     """Run `function(actor_instance, *args)` on the actor's main loop. Gives an awaitable."""
     return actor.__ray_call__.remote(function, *args)
+
+
+def begin_deleting(app: str) -> None:
+    serve.delete(app, _blocking=False)
 
 
 def kv_get(key: str) -> bytes | None:

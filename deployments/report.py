@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from serve_app.control.orders import Row
 from serve_app.frontends.ports import endpoints
 from serve_app.log import printable
 from serve_app.settings import Settings
@@ -15,16 +16,9 @@ class Progress(NamedTuple):
     fatal: str
 
 
-class Row(NamedTuple):
-    model: str
-    version: int | None
-    failure: str
-
-
 def table(rows: Iterable[Row]) -> str:
     cells = [("MODEL", "VERSION", "STATE", "REASON")]
-    for model, version, failure in sorted(rows, key=lambda row: (row.model, row.version or 0)):
-        state = "UNAVAILABLE" if failure else "READY"
+    for model, version, state, failure in rows:
         reason = printable(" ".join(failure.split()))
         cells.append((printable(model), "-" if version is None else str(version), state, reason))
     widths = [max(len(row[column]) for row in cells) for column in range(3)]
@@ -33,13 +27,15 @@ def table(rows: Iterable[Row]) -> str:
     )
 
 
-def failure_summary(rows: Iterable[Row]) -> str:
+def failure_summary(names: Iterable[str]) -> str:
     """Empty if nothing failed."""
-    failed = sorted({printable(row.model) for row in rows if row.failure})
+    failed = sorted(set(map(printable, names)))
     if not failed:
         return ""
     return f"{', '.join(failed)} failed to load; to serve the rest, set --exit-on-error false"
 
 
 def addresses(settings: Settings) -> str:
-    return "Serving " + " and ".join(f"{each.protocol} on {each}" for each in endpoints(settings))
+    proxied = ["HTTP through Serve's proxy"] * (settings.serve_proxy and settings.allow_http)
+    own = [f"{each.protocol} on {each}" for each in endpoints(settings)]
+    return "Serving " + " and ".join(proxied + own)

@@ -3,15 +3,19 @@
 import asyncio
 import contextvars
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
+from typing import Protocol, TypeVar
 
+from serve_app.control.orders import Override
 from serve_app.data_plane import DataPlane, Model, cycle_error
 from serve_app.errors import RequestError
 from serve_app.messages import Request, Respond, Response, cancellation, new_family
+from serve_app.repository.model_id import ModelId
 from serve_app.tasks import spawn
+
+T = TypeVar("T")
 
 _WATCH_PERIOD_S = 0.05
 _SLOW_CALL_S = 1.0
@@ -25,7 +29,7 @@ class Server(Protocol):
     """The rest of the server, as one model sees it."""
 
     async def plane(self) -> DataPlane:
-        """Waits until the models of the start-up have loaded."""
+        """Waits until it has routes."""
 
     async def find_cycle(self, caller: str, callee: str, waited_s: float) -> list[str]:
         """Note that one model has long waited for another. Gives a cycle that this closes."""
@@ -42,11 +46,12 @@ class _Call:
 
 
 class Calls:
-    def __init__(self, label: str, server: Server) -> None:
+    def __init__(self, id: ModelId, version: int, server: Server) -> None:
         self.loop = asyncio.get_running_loop()
         self.running: Callable[[], list[Request]] | None = None
         """Gives the model's unfinished requests. It is None while the model loads."""
-        self._label = label
+        self._id = id
+        self._label = id.label(version)
         self._server = server
         self._plane: DataPlane | None = None
         self._early: list[Callable[[DataPlane], None]] = []
@@ -92,7 +97,7 @@ class Calls:
         plane: DataPlane,
     ) -> None:
         try:
-            model = plane.find(name, version)
+            model = plane.find(name, version, self._id.namespace)
             if model.decoupled and not stream:
                 raise RequestError(f"model {name!r} is decoupled: call it with decoupled=True")
             for input, tensor in request.inputs.items():
@@ -142,15 +147,25 @@ class Calls:
             self._answered(request, Response(error=cycle_error(cycle)))
             request.cancel()
 
-    def is_ready(self, name: str, version: str) -> bool:
-        """Blocks. While the model loads, the start-up may be waiting for it: nothing is ready."""
+    # These block.
 
-        async def ask() -> bool:
-            try:
-                async with asyncio.timeout(None if self.running else 2):
-                    plane = await self._server.plane()
-            except TimeoutError:
-                return False
-            return await plane.is_ready(name, version)
+    def is_ready(self, name: str, version: str) -> bool:
+        return self._ask(lambda plane: plane.is_ready(name, version, self._id.namespace))
+
+    def load(self, name: str, override: Override | None) -> None:
+        self._refuse_own(name)
+        self._ask(lambda plane: plane.control.load(name, override))
+
+    def unload(self, name: str, dependents: bool) -> None:
+        self._refuse_own(name)
+        self._ask(lambda plane: plane.control.unload(name, dependents))
+
+    def _refuse_own(self, name: str) -> None:
+        if name == self._id.name and self.running is None:
+            raise RequestError("a model cannot load or unload itself while it loads")
+
+    def _ask(self, question: Callable[[DataPlane], Awaitable[T]]) -> T:
+        async def ask() -> T:
+            return await question(await self._server.plane())
 
         return asyncio.run_coroutine_threadsafe(ask(), self.loop).result()

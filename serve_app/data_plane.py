@@ -1,11 +1,13 @@
 """The models being served. Every frontend finds a model here and submits to it."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 
+from serve_app.control.orders import Control
 from serve_app.errors import Code, RequestError, quote
 from serve_app.messages import Request, Respond, Response, Servable
 from serve_app.repository.config import ModelConfig
+from serve_app.repository.model_id import ModelId
 from serve_app.scheduling.ordering import InOrder
 from serve_app.settings import Settings
 from serve_app.signature import Signature
@@ -21,26 +23,31 @@ class Model:
     """One loaded version of a model."""
 
     def __init__(
-        self, config: ModelConfig, version: int, labels: dict[str, list[str]], servable: Servable
+        self,
+        id: ModelId,
+        version: int,
+        config: ModelConfig,
+        labels: dict[str, list[str]],
+        servable: Servable,
     ) -> None:
-        self.name: str = config.name
+        self.id = id
+        self.name = id.name
         self.version = str(version)
-        self.label = f"{self.name}:{version}"
-        """What stands for it among a request's callers."""
+        self.label = id.label(version)
         self.decoupled: bool = config.model_transaction_policy.decoupled
         self.config = config
         self.labels = labels
         self.signature = Signature(config)
         # A sequence model's replica has one instance, whose batches finish in order anyway.
         ordered = config.dynamic_batching.preserve_ordering
-        self._servable = InOrder(servable) if ordered else servable
+        self.servable = InOrder(servable) if ordered else servable
 
     @property
     def ready(self) -> bool:
-        return self._servable.ready
+        return self.servable.ready
 
     async def probe(self) -> bool:
-        return self.ready and await self._servable.probe()
+        return self.ready and await self.servable.probe()
 
     def submit(self, request: Request, respond: Respond) -> None:
         try:
@@ -52,7 +59,7 @@ class Model:
             return
         if self.signature.reshaped_outputs:
             respond = partial(self._restore_shapes, respond)
-        self._servable.submit(request, respond)
+        self.servable.submit(request, respond)
 
     def _restore_shapes(self, respond: Respond, response: Response) -> None:
         try:
@@ -63,17 +70,24 @@ class Model:
 
 
 class DataPlane:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, control: Control) -> None:
         self.settings = settings
+        self.control = control
+        self.leaving = False
+        """Load balancers are to send no more, though requests are still served."""
         self.stopping = False
-        self._models: dict[str, dict[str, Model]] = {}
+        self.models: list[Model] = []
+        self._models: dict[str, dict[str, dict[str, Model]]] = {}  # By name, namespace and version.
         self._failed: frozenset[str] = frozenset()
 
     def update(self, models: Iterable[Model], failed: Iterable[str] = ()) -> None:
-        """Replace the set of models. `failed` names those with a version that did not load."""
-        table: dict[str, dict[str, Model]] = {}
-        for model in sorted(models, key=lambda model: int(model.version)):
-            table.setdefault(model.name, {})[model.version] = model
+        """Replace the set of models. `failed` names those that the server is unready without."""
+        table: dict[str, dict[str, dict[str, Model]]] = {}
+        self.models = sorted(models, key=lambda model: (model.id, int(model.version)))
+        for model in self.models:
+            table.setdefault(model.name, {}).setdefault(model.id.namespace, {})[model.version] = (
+                model
+            )
         self._models, self._failed = table, frozenset(failed)
 
     @property
@@ -81,28 +95,32 @@ class DataPlane:
         return not self.stopping and not (self.settings.strict_readiness and self.unready())
 
     def unready(self) -> frozenset[str]:
-        models = (model for versions in self._models.values() for model in versions.values())
-        return self._failed | {model.name for model in models if not model.ready}
+        return self._failed | {model.name for model in self.models if not model.ready}
 
-    async def is_ready(self, name: str, version: str = "") -> bool:
+    async def is_ready(self, name: str, version: str = "", near: str = "") -> bool:
         try:
-            return not self.stopping and await self.find(name, version).probe()
+            return not self.stopping and await self.find(name, version, near).probe()
         except RequestError:
             return False
 
-    def versions(self, name: str) -> Mapping[str, Model]:
-        """A model's loaded versions, lowest first."""
-        versions = self._models.get(name)
-        if versions is None:
-            why = "failed to load; see the server's log" if name in self._failed else "is unknown"
+    def versions(self, name: str, near: str = "") -> dict[str, Model]:
+        """A model's loaded versions, lowest first. One in the namespace `near` is preferred."""
+        homes = self._models.get(name)
+        if homes is None:
+            failed = name in self._failed
+            why = "failed to load; see the server's log" if failed else "is unknown, or not loaded"
             raise RequestError(f"model {quote(name)} {why}", Code.NOT_FOUND)
-        return versions
+        if near in homes:
+            return homes[near]
+        if len(homes) > 1:
+            raise RequestError(f"{len(homes)} repositories each have a model {quote(name)}")
+        return next(iter(homes.values()))
 
-    def find(self, name: str, version: str = "") -> Model:
+    def find(self, name: str, version: str = "", near: str = "") -> Model:
         """The named version of a model, or its highest."""
-        versions = self.versions(name)
+        versions = self.versions(name, near)
         if not version:
-            return next(reversed(self._models[name].values()))
+            return next(reversed(versions.values()))
         model = versions.get(version.lstrip("0") or "0")
         if model is not None:
             return model

@@ -14,6 +14,8 @@ class Code(enum.IntEnum):
     UNSUPPORTED = 5
     ALREADY_EXISTS = 6
     CANCELLED = 7
+    NOT_OPEN_HERE = 100
+    """Manta's own, and seen by no client: the answer to ONLY_IF_OPEN."""
 
 
 class RequestError(Exception):

@@ -5,6 +5,7 @@ import copy
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TypeVar
 
 from serve_app.backends import backend_class
@@ -12,11 +13,13 @@ from serve_app.backends.base import Backend, Context, Device, Executor
 from serve_app.calls import Calls, Server
 from serve_app.errors import LoadError, describe
 from serve_app.log import logger
-from serve_app.repository.config import CONFIG_FILE, ConfigError, ModelConfig, apply_defaults
+from serve_app.repository import checksums
+from serve_app.repository.config import ConfigError, ModelConfig, apply_defaults
 from serve_app.repository.hidden_tensors import with_hidden_tensors
-from serve_app.repository.scan import OPTIONS_FILE, ModelSource
 from serve_app.repository.serve_options import ServeOptions
+from serve_app.repository.source import OPTIONS_FILE, ModelSource
 from serve_app.repository.validation import validate_complete
+from serve_app.runtime_folder import runtime_folder
 from serve_app.scheduling.batch_queue import BatchQueue
 from serve_app.scheduling.instance import Instance
 from serve_app.scheduling.padding import PaddedExecutor, Padding
@@ -37,6 +40,10 @@ class LoadedModel:
     backend: Backend
     _instances: list[Instance]
 
+    @property
+    def open_sequences(self) -> int:
+        return self.servable.open if isinstance(self.servable, SequenceBatcher) else 0
+
     async def unload(self) -> None:
         """Call this when no request is left."""
         try:
@@ -52,21 +59,32 @@ async def load(
 ) -> LoadedModel:
     """Raises LoadError for every way in which that can fail."""
     config = copy.deepcopy(source.config)
-    calls = Calls(f"{config.name}:{version}", server)
+    calls = Calls(source.id, version, server)
+    directory = await asyncio.to_thread(_localize, source, version, settings)
     backend_settings = settings.for_backend(config.backend)
-    context = Context(config, source.directory, version, device, backend_settings, calls)
+    context = Context(config, directory, version, device, backend_settings, calls)
     instances = [Instance() for _ in device.instances]
     try:
         # On the thread that will execute, since models keep thread-local state.
         backend = await _run_on(instances[0], lambda: _start(context, settings))
         servable = _schedule(context, source.options, backend, instances)
-    except LoadError as error:
+    except (LoadError, asyncio.CancelledError) as error:
         for instance in instances:
             instance.stop()
         if isinstance(error, ConfigError):
-            raise error.located(source.directory / CONFIG_FILE) from None
+            raise source.file.locate(error) from None
         raise
     return LoadedModel(config, servable, backend, instances)
+
+
+def _localize(source: ModelSource, version: int, settings: Settings) -> Path:
+    try:
+        cache = settings.model_cache_directory or runtime_folder() / "models"
+        directory = source.folder.localize(cache, version)
+        checksums.verify(source.config, directory, version)
+    except OSError as error:
+        raise LoadError(str(error)) from None
+    return directory
 
 
 def _start(context: Context, settings: Settings) -> Backend:

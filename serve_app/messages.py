@@ -12,6 +12,8 @@ Parameters: TypeAlias = dict[str, bool | int | float | str]
 
 SEQUENCE_START = 1
 SEQUENCE_END = 2
+ONLY_IF_OPEN = 2**40
+"""A flag that no model sees: take this request only if its sequence is open here."""
 
 
 @dataclass(slots=True, eq=False)

@@ -5,8 +5,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
-from serve_app.errors import quote
-from serve_app.repository.serve_options import ServeOptions
+from serve_app.errors import LoadError, quote
+from serve_app.repository.roots import open_root
+from serve_app.repository.serve_options import IngressOptions, ServeOptions
 from serve_app.strict import StrictModel
 
 Port = Annotated[int, Field(ge=1, le=65535)]
@@ -16,12 +17,18 @@ GrpcNumber = Annotated[int, Field(ge=0, le=2**31 - 1)]
 class Settings(StrictModel):
     # Settings that tritonserver has too, under the same names.
 
-    model_repository: list[Path] = Field(min_length=1)
-    """A folder of models. Give it more than once to serve several."""
+    model_repository: list[str] = Field(min_length=1)
+    """A folder of models, or its s3://, gs:// or as:// URL. There can be several."""
     model_control_mode: Literal["none", "explicit", "poll"] = "none"
-    """With explicit, only the models named by load_model are loaded."""
+    """Load models once; on clients' calls; or whenever their files change."""
+    repository_poll_secs: int = 15
+    """How often poll mode looks at the repositories."""
     load_model: list[str] = Field(default_factory=list)
     """A model to load in explicit mode, or * for all."""
+    model_config_name: str = Field(default="", pattern=r"^[^\s/]*$")
+    """Read configs/NAME.pbtxt in place of config.pbtxt, where a model has it."""
+    model_namespacing: bool = False
+    """Let models in different repositories have the same name."""
     disable_auto_complete_config: bool = False
     """Require a complete config.pbtxt for every model."""
     backend_config: dict[str, dict[str, str]] = Field(default_factory=dict)
@@ -86,10 +93,20 @@ class Settings(StrictModel):
 
     force_cpu: bool = False
     """Run every model on the CPU, whatever its instance_group says."""
+    wait_for_gpus: bool = False
+    """GPUs will come: models ask for one and wait, even if the cluster has none now."""
     local_link: bool = True
     """Reach replicas on the same node through Unix sockets."""
     ingress_replicas: PositiveInt = 1
     """How many processes accept requests."""
+    ingress_options: IngressOptions = Field(default_factory=IngressOptions)
+    """Where they run, and how they scale: ray_actor_options and autoscaling_config."""
+    ingress_drain_secs: NonNegativeInt = 0
+    """How long a node's last ingress serves on after /-/healthz has begun to fail."""
+    serve_proxy: bool = False
+    """Take HTTP from Serve's proxy, under the application's route_prefix, and not on http_port."""
+    model_cache_directory: Path | None = None
+    """Where each node keeps its copies of remote and uploaded models."""
     model_load_timeout_secs: PositiveInt = 1800
     """How long a model may take to be placed and loaded."""
     model_defaults: ServeOptions = Field(default_factory=ServeOptions)
@@ -98,20 +115,26 @@ class Settings(StrictModel):
     @field_validator("model_repository", "load_model", mode="before")
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str | Path) else value
-
-    @field_validator("model_repository", mode="before")
-    @classmethod
-    def _local_only(cls, value: Any) -> Any:
-        for path in value if isinstance(value, list) else [value]:
-            if path == "" or "://" in str(path):
-                raise ValueError(f"{quote(path)} is not the path of a folder on disk")
-        return value
+        values = [value] if isinstance(value, str | Path) else value
+        if not isinstance(values, list):
+            return values
+        return [str(each) if isinstance(each, Path) else each for each in values]
 
     @field_validator("model_repository")
     @classmethod
-    def _absolute(cls, paths: list[Path]) -> list[Path]:
-        return list(dict.fromkeys(path.expanduser().absolute() for path in paths))
+    def _in_full(cls, locations: list[str]) -> list[str]:
+        if "" in locations:
+            raise ValueError("'' is not the path of a folder")
+        full = (x if "://" in x else str(Path(x).expanduser().absolute()) for x in locations)
+        try:
+            return list(dict.fromkeys(open_root(location).location for location in full))
+        except LoadError as error:
+            raise ValueError(str(error)) from None
+
+    @field_validator("model_cache_directory")
+    @classmethod
+    def _absolute(cls, path: Path) -> Path:
+        return path.expanduser().absolute()
 
     @field_validator(
         "model_control_mode", "grpc_infer_response_compression_level", mode="before"
@@ -146,13 +169,23 @@ class Settings(StrictModel):
     def _consistent(self) -> Self:
         if not (self.allow_http or self.allow_grpc):
             raise ValueError("allow_http and allow_grpc are both false, so nothing would be served")
-        if self.allow_http and self.allow_grpc and self.http_port == self.grpc_port:
+        if self.opens_http_port and self.allow_grpc and self.http_port == self.grpc_port:
             raise ValueError(f"http_port and grpc_port are both {self.http_port}")
         if self.load_model and self.model_control_mode != "explicit":
             raise ValueError("load_model needs model_control_mode explicit")
         if "*" in self.load_model and len(self.load_model) > 1:
             raise ValueError("load_model * cannot be given together with other names")
+        if self.ingress_options.autoscaling_config and self.ingress_replicas != 1:
+            raise ValueError("ingress_replicas and autoscaling_config exclude each other")
         return self
+
+    @property
+    def opens_http_port(self) -> bool:
+        return self.allow_http and not self.serve_proxy
+
+    @property
+    def polls(self) -> bool:
+        return self.model_control_mode == "poll" and self.repository_poll_secs > 0
 
     def for_backend(self, backend: str) -> dict[str, str]:
         return self.backend_config.get("", {}) | self.backend_config.get(backend, {})

@@ -2,15 +2,20 @@
 
 import difflib
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeVar
 
+import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
-from serve_app.errors import quote
+from serve_app.errors import LoadError, quote
+
+T = TypeVar("T", bound=BaseModel)
 
 
 class StrictModel(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -47,3 +52,29 @@ def problems(error: ValidationError) -> list[tuple[str, str]]:
 
 def explain(error: ValidationError) -> str:
     return "; ".join(f"{name}: {cause}" if name else cause for name, cause in problems(error))
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, of which PyYAML would silently keep the last."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    problem = f"{key.value!r} is given twice"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def parse_yaml(form: type[T], text: str | bytes, source: str) -> T:
+    try:
+        return form.model_validate(yaml.load(text, _Loader) or {})
+    except yaml.MarkedYAMLError as error:
+        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise LoadError(f"{source}{line}: {error.problem}") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise LoadError(f"{source}: {error}") from None
+    except ValidationError as error:
+        raise LoadError(f"{source}: {explain(error)}") from None

@@ -2,14 +2,15 @@
 
 import argparse
 import typing
+from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from serve_app.errors import LoadError
-from serve_app.repository.serve_options import parse_options
+from serve_app.repository.serve_options import IngressOptions, ServeOptions
 from serve_app.settings import Settings
-from serve_app.strict import problems
+from serve_app.strict import parse_yaml, problems
 
 _IGNORED = """
     allow-client-shm allow-cpu-metrics allow-gpu-metrics allow-metrics allow-sagemaker
@@ -19,9 +20,9 @@ _IGNORED = """
     grpc-max-response-pool-size grpc-root-cert grpc-server-cert grpc-server-key host-policy
     http-header-forward-pattern http-thread-count log-file log-format metrics-address
     metrics-config metrics-interval-ms metrics-port min-supported-compute-capability
-    model-config-name model-load-gpu-limit model-load-retry-count model-load-thread-count
-    model-namespacing pinned-memory-pool-byte-size rate-limit rate-limit-resource
-    repoagent-directory repository-poll-secs response-cache-byte-size sagemaker-address
+    model-load-gpu-limit model-load-retry-count model-load-thread-count
+    pinned-memory-pool-byte-size rate-limit rate-limit-resource
+    repoagent-directory response-cache-byte-size sagemaker-address
     sagemaker-port sagemaker-safe-port-range sagemaker-thread-count trace-config trace-count
     trace-file trace-level trace-log-frequency trace-rate vertex-ai-default-model vertex-ai-port
     vertex-ai-thread-count
@@ -35,6 +36,10 @@ _REFUSED = {
     "http-restricted-api": "restrict access",
 }
 _OFF = ("false", "off", "0")
+_YAML: dict[str, type[BaseModel]] = {
+    "model_defaults": ServeOptions,
+    "ingress_options": IngressOptions,
+}
 _REPEATABLE = ("model_repository", "load_model", "backend_config")
 
 
@@ -49,7 +54,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
             options = {"help": field.description, "action": "store_true"}
         elif name in _REPEATABLE:
             options["action"] = "append"
-        elif field.default is not None and name != "model_defaults":
+        elif field.default not in (None, "") and name not in _YAML:
             options["help"] += f" (default: {str(field.default).lower()})"
         parser.add_argument(_flag(name), default=None, **options)
     parser.add_argument(
@@ -65,12 +70,16 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _placeholder(name: str) -> str:
-    special = {"model_repository": "DIR", "backend_config": "SETTING", "model_defaults": "YAML"}
+    special = {"model_repository": "DIR", "backend_config": "SETTING"} | dict.fromkeys(
+        _YAML, "YAML"
+    )
     kind = Settings.model_fields[name].annotation
     if typing.get_origin(kind) is typing.Literal:
         return "|".join(typing.get_args(kind))
     if kind in (bool, bool | None):
         return "BOOL"
+    if kind == Path | None:
+        return "DIR"
     return special.get(name, "TEXT" if kind in (str, list[str]) else "N")
 
 
@@ -85,8 +94,10 @@ def read_flags(given: argparse.Namespace) -> tuple[Settings, list[str]]:
             )
     warnings = [f"--{name} has no effect in Manta" for name in _IGNORED if name in values]
     chosen = {name: value for name, value in values.items() if name in Settings.model_fields}
-    if "model_defaults" in chosen:
-        chosen["model_defaults"] = parse_options(chosen["model_defaults"], "--model-defaults")
+    for name in _YAML.keys() & chosen.keys():
+        chosen[name] = parse_yaml(_YAML[name], chosen[name], _flag(name))
+    if str(chosen.get("serve_proxy", "0")).lower() not in _OFF:
+        raise LoadError("--serve-proxy needs a route_prefix, so deploy it with a Serve config")
     try:
         return Settings.model_validate(chosen), warnings
     except ValidationError as error:

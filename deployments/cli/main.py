@@ -6,8 +6,9 @@ from typing import NoReturn
 
 from deployments.cli import flags
 from deployments.cli.supervisor import supervise
-from deployments.report import Row, failure_summary, table
+from deployments.report import failure_summary, table
 from serve_app import __version__, log
+from serve_app.control.orders import Row
 from serve_app.errors import LoadError, quote
 from serve_app.frontends import ports
 from serve_app.log import logger
@@ -45,10 +46,12 @@ def _check_locally(settings: Settings) -> None:
     found = scan(settings)
     for endpoint in ports.endpoints(settings):
         ports.check_free(endpoint)
-    rows = [Row(name, None, str(it)) for name, it in found.items() if isinstance(it, LoadError)]
-    if rows and settings.exit_on_error:
-        logger.error("Models:\n%s", table(rows))
-        raise LoadError(failure_summary(rows))
+    failed = {id.name: str(it) for id, it in found.items() if isinstance(it, LoadError)}
+    if failed and settings.exit_on_error:
+        logger.error(
+            "Models:\n%s", table(Row(n, None, "UNAVAILABLE", c) for n, c in failed.items())
+        )
+        raise LoadError(failure_summary(failed))
 
 
 def run() -> None:

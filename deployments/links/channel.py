@@ -41,12 +41,12 @@ class Party(Protocol):
 
 
 class Channel:
-    def __init__(self, id: str, peer: ActorHandle[Any], loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, id: str, loop: asyncio.AbstractEventLoop) -> None:
         """This touches no loop, so any thread may call it. `start` comes next, on the loop."""
         self.id = id
         self.loop = loop
         self.closed = False
-        self._peer = peer
+        self.peer: ActorHandle[Any]
         self._party: Party
         self._socket: FrameSocket | None = None
         self._unsent = Frame()
@@ -99,7 +99,7 @@ class Channel:
 
     async def _send_by_call(self, data: bytes | None, large: list[Array | Reference]) -> None:
         references = await asyncio.to_thread(_store, large) if large else []
-        if not await call_in(self._peer, _deliver, self.id, data, references):
+        if not await call_in(self.peer, _deliver, self.id, data, references):
             self._close()
 
     def _occupy(self, work: Awaitable[None]) -> None:
@@ -111,8 +111,8 @@ class Channel:
         try:
             await work
         except Exception as error:
-            log = logger.debug if isinstance(error, ray.exceptions.RayActorError) else logger.error
-            log("a link broke: %s", error)
+            died = isinstance(error, ray.exceptions.RayActorError | ConnectionError)
+            (logger.debug if died else logger.error)("a link broke: %s", error)
             self._close()
         self._calling = False
         self._flush()

@@ -1,17 +1,19 @@
 """A model version as its callers see it: a servable that spreads requests over the replicas."""
 
 import asyncio
+import random
 import zlib
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple
 
 from deployments.links.connection import Connection
 from deployments.links.opening import Address
+from deployments.links.waiting_room import WaitingRoom
 from serve_app.errors import Code, quote
 from serve_app.messages import Request, Respond, failure
-from serve_app.repository.config import ModelConfig
 
 _REDIAL_S = 3
+_random = random.Random()  # Models seed the shared one.
 
 
 class Replica(NamedTuple):
@@ -20,11 +22,21 @@ class Replica(NamedTuple):
     has_readiness: bool
 
 
+class Target(NamedTuple):
+    """What a caller knows of one load of a model version."""
+
+    model: str
+    stateful: bool
+    waiting_limits: tuple[int, int] | None
+    """If it scales: how many requests, of how many bytes, may wait for it to have a replica."""
+    seats: list[Replica | None]
+
+
 class Link:
-    def __init__(self, config: ModelConfig, eager: bool) -> None:
+    def __init__(self, target: Target, eager: bool, wake: Callable[[], Awaitable[None]]) -> None:
         """Unless it is `eager`, it connects when it is first used."""
-        self._model: str = config.name
-        self._stateful: bool = config.HasField("sequence_batching")
+        self._model, self._stateful, limits, _ = target
+        self._room = None if limits is None else WaitingRoom(self._model, limits, wake)
         self._connected = eager
         self._seats: Sequence[Replica | None] = []
         self._replicas: dict[str, Replica] = {}
@@ -41,6 +53,12 @@ class Link:
             for id in self._replicas.keys() - before.keys():
                 self._connect(id)
 
+    def close(self) -> None:
+        self.set_replicas([])
+        if self._room is not None:
+            self._room.turn_away(f"model {self._model!r} was unloaded")
+            self._room = None
+
     def _connect_all(self) -> None:
         self._connected = True
         for id in self._replicas:
@@ -56,12 +74,16 @@ class Link:
             asyncio.get_running_loop().call_later(_REDIAL_S, self._connect, id)
 
         self._connections[id] = Connection(self._model, self._replicas[id].address, retired)
-        # Of equally busy replicas the first is chosen, so those on this node go first.
-        by_distance = sorted(self._connections.items(), key=lambda x: not x[1].address.is_local)
-        self._connections = dict(by_distance)
+        # Of equally busy replicas the first is chosen: one on this node, but not every caller's.
+        shuffled = _random.sample(list(self._connections.items()), len(self._connections))
+        self._connections = dict(sorted(shuffled, key=lambda x: not x[1].address.is_local))
+        for request, respond in self._room.empty().items() if self._room else ():
+            self.submit(request, respond)
 
     @property
     def ready(self) -> bool:
+        if self._room is not None:
+            return True
         reachable = len(self._connections if self._connected else self._replicas)
         # Each sequence has one seat that can serve it.
         return reachable >= max(1, len(self._seats) if self._stateful else 1)
@@ -80,6 +102,8 @@ class Link:
         connection = self._home_of(request.correlation_id) if pinned else self._least_busy()
         if connection is not None:
             connection.submit(request, respond)
+        elif self._room is not None:
+            self._room.hold(request, respond)
         elif pinned:
             sequence = f"sequence {quote(request.correlation_id)} of model {self._model!r}"
             respond(failure(f"the replica for {sequence} died, with its state", Code.UNAVAILABLE))

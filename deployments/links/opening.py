@@ -22,7 +22,8 @@ from serve_app.runtime_folder import runtime_folder
 
 @dataclass(frozen=True)
 class Address:
-    actor: ActorHandle[Any]
+    actor: str
+    """Its name, in the namespace that all of Serve's replicas share."""
     node: str
     socket: str | None
 
@@ -48,8 +49,8 @@ class Listener:
                 self._socket = await self._open_socket()
             except (OSError, LoadError) as error:
                 logger.warning("the local link is off, for want of a socket: %s", error)
-        node = ray.get_runtime_context().get_node_id()
-        return Address(this_actor(), node, str(self._socket) if self._socket else None)
+        context, socket = ray.get_runtime_context(), str(self._socket) if self._socket else None
+        return Address(str(context.get_actor_name()), context.get_node_id(), socket)
 
     async def _open_socket(self) -> Path:
         folder = runtime_folder()
@@ -68,7 +69,8 @@ class Listener:
             self._socket.unlink(missing_ok=True)
 
     def dialled(self, id: str, caller: ActorHandle[Any], greeting: Any) -> None:
-        channel = Channel(id, caller, self._loop)
+        channel = Channel(id, self._loop)
+        channel.peer = caller
         self._loop.call_soon_threadsafe(lambda: channel.start(self._accept(channel, greeting)))
 
 
@@ -86,10 +88,14 @@ def _attach(id: str, socket: FrameSocket) -> Channel | None:
 def dial(address: Address, party: Party, greeting: Any = None) -> Channel:
     """A channel that takes messages at once, and sends them when it has opened."""
     loop = asyncio.get_running_loop()
-    channel = Channel(uuid.uuid4().hex, address.actor, loop)
+    channel = Channel(uuid.uuid4().hex, loop)
 
     async def opening() -> None:
-        await call_in(address.actor, _dialled, channel.id, this_actor(), greeting)
+        try:
+            channel.peer = await asyncio.to_thread(ray.get_actor, address.actor)
+        except ValueError:
+            raise ConnectionRefusedError(f"{address.actor} is gone") from None
+        await call_in(channel.peer, _dialled, channel.id, this_actor(), greeting)
         if address.socket and address.is_local:
             try:
                 _, socket = await loop.create_unix_connection(

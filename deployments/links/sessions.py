@@ -1,6 +1,7 @@
 """A replica's end of its channels: it submits what callers send, and sends back the responses."""
 
 import asyncio
+import time
 from functools import partial
 
 from deployments.links.channel import Channel
@@ -26,6 +27,23 @@ class Sessions:
         self.servable = servable
         self.open: set[_Session] = set()
         self.draining = False
+        self._count = self._busy_ns = self._counted_ns = 0
+
+    def count(self, change: int) -> None:
+        """Of the requests that are queued or running."""
+        now = time.monotonic_ns()
+        self._busy_ns += self._count * (now - self._counted_ns)
+        self._count, self._counted_ns = self._count + change, now
+
+    @property
+    def busy_s(self) -> float:
+        """The time that all requests have spent here. Unlike a sampled count, it misses none."""
+        self.count(0)
+        return self._busy_ns / 1e9
+
+    @property
+    def has_callers(self) -> bool:
+        return any(not session.channel.closed for session in self.open)
 
     def accept(self, channel: Channel, greeting: object) -> "_Session":
         session = _Session(self, channel)
@@ -34,13 +52,19 @@ class Sessions:
             channel.send(Draining())
         return session
 
-    async def drain(self) -> None:
-        """Serve until every caller has hung up. Only it knows that it has nothing on the way."""
+    async def drain(self, abandoned_s: float) -> None:
+        """Serve until every caller has hung up. Only it knows that it has nothing on the way.
+
+        Requests that are still running then, with nobody waiting, get `abandoned_s`.
+        """
         self.draining = True
         for session in self.open:
             session.channel.send(Draining())
-        while self.open:
+        deadline = time.monotonic() + abandoned_s
+        while self.has_callers or (self.open and time.monotonic() < deadline):
             await asyncio.sleep(0.02)
+            if self.has_callers:
+                deadline = time.monotonic() + abandoned_s
 
 
 class _Session:
@@ -56,6 +80,7 @@ class _Session:
     def message_received(self, message: Message, references: list[Reference]) -> None:
         if isinstance(message, Submit):
             request = self._requests[message.call] = read_request(message, references)
+            self._sessions.count(+1)
             self._sessions.servable.submit(request, partial(self._reply, message.call))
         elif isinstance(message, Cancel) and message.call in self._requests:
             self._requests[message.call].cancel()
@@ -69,8 +94,8 @@ class _Session:
         self._reply(call, Response() if ready else failure("not ready", Code.UNAVAILABLE))
 
     def _reply(self, call: int, response: Response) -> None:
-        if response.final:
-            self._requests.pop(call, None)
+        if response.final and self._requests.pop(call, None) is not None:
+            self._sessions.count(-1)
         if not self.channel.closed:
             self.channel.next_frame().add_response(call, response)
         elif not self._requests:

@@ -75,7 +75,15 @@ class Probe(_Message, tag=6):
     call: int
 
 
-Message: TypeAlias = Submit | Cancel | Acknowledge | Probe | Reply | Draining | Goodbye
+class Note(_Message, tag=7):
+    """A call on a line or, with no method, the answer to one."""
+
+    call: int
+    method: str
+    data: bytes
+
+
+Message: TypeAlias = Submit | Cancel | Acknowledge | Probe | Reply | Draining | Goodbye | Note
 
 _encode = msgspec.msgpack.Encoder().encode
 decode_frame = msgspec.msgpack.Decoder(tuple[int, list[Message]]).decode

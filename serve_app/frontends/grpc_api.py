@@ -9,12 +9,13 @@ from grpc_health.v1 import health_pb2
 from tritonclient.grpc import service_pb2 as pb
 
 from serve_app.awaiting import response_to
+from serve_app.control.orders import read_override
 from serve_app.data_plane import DataPlane
 from serve_app.errors import Code, RequestError, quote
 from serve_app.frontends.grpc_errors import set_status
 from serve_app.frontends.grpc_stream import InferStream
 from serve_app.log import for_client
-from serve_app.protocol import grpc_infer, metadata
+from serve_app.protocol import grpc_infer, metadata, repository
 
 SERVICE = "inference.GRPCInferenceService"
 HEALTH_SERVICE = "grpc.health.v1.Health"
@@ -39,6 +40,9 @@ class GrpcApi:
                 "ModelConfig": _unary(pb.ModelConfigRequest, self._model_config),
                 "ModelInfer": _unary(pb.ModelInferRequest, self._infer),
                 "ModelStreamInfer": grpc.stream_stream_rpc_method_handler(self._stream_infer),
+                "RepositoryIndex": _unary(pb.RepositoryIndexRequest, self._index),
+                "RepositoryModelLoad": _unary(pb.RepositoryModelLoadRequest, self._load),
+                "RepositoryModelUnload": _unary(pb.RepositoryModelUnloadRequest, self._unload),
             },
             HEALTH_SERVICE: {
                 "Check": _unary(health_pb2.HealthCheckRequest, self._check_health),
@@ -68,6 +72,21 @@ class GrpcApi:
 
     async def _model_config(self, message: Any) -> Any:
         return pb.ModelConfigResponse(config=self._plane.find(message.name, message.version).config)
+
+    async def _index(self, message: Any) -> Any:
+        repository.check_repository_name(message.repository_name)
+        rows = await self._plane.control.index(message.ready)
+        return pb.RepositoryIndexResponse(models=map(repository.index_entry, rows))
+
+    async def _load(self, message: Any) -> Any:
+        override = await asyncio.to_thread(read_override, repository.grpc_parameters(message))
+        await self._plane.control.load(message.model_name, override)
+        return pb.RepositoryModelLoadResponse()
+
+    async def _unload(self, message: Any) -> Any:
+        dependents = repository.with_dependents(repository.grpc_parameters(message))
+        await self._plane.control.unload(message.model_name, dependents)
+        return pb.RepositoryModelUnloadResponse()
 
     async def _infer(self, message: Any) -> Any:
         model = self._plane.find(message.model_name, message.model_version)

@@ -59,7 +59,7 @@ class GrpcServer:
         self._server.add_insecure_port(join_address(settings.grpc_address, settings.grpc_port))
         await self._server.start()
 
-    async def stop(self, grace_s: float) -> None:
+    async def stop(self, grace_s: float, relieved: bool) -> None:
         """Accept no more, and give the calls in flight `grace_s` to finish."""
         self._api.end_streams()
         await self._server.stop(grace_s)

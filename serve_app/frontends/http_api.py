@@ -12,13 +12,14 @@ from serve_app.errors import Code, RequestError, quote
 from serve_app.frontends import http_generate
 from serve_app.frontends.http_connection import JSON, Exchange
 from serve_app.frontends.http_errors import fail, in_background
+from serve_app.frontends.http_repository import RepositoryRoutes
 from serve_app.messages import Response
 from serve_app.protocol import compression, generate, http_infer, json_text, metadata
 from serve_app.repository.config_json import config_to_dict
 from serve_app.tensors import Buffer
 
 _BINARY = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
-_MODEL_PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?(/[^/]+)?")
+_MODEL_PATH = re.compile(r"(/v2(?:/repository)?/models/)([^/]+)(?:/versions/([^/]+))?(/[^/]+)?")
 _INLINE_COMPRESSION_BYTES = 16 * 1024  # Above this, zlib gets a thread and frees the loop.
 
 
@@ -27,14 +28,15 @@ def _route(target: bytes) -> tuple[str, str, str]:
     """A request target's route, with {model} for the name and version, and those two."""
     path = target.decode(errors="replace").partition("?")[0]
     if found := _MODEL_PATH.fullmatch(path):
-        name, version, action = found.groups("")
-        return "/v2/models/{model}" + action, unquote(name), unquote(version)
+        start, name, version, action = found.groups("")
+        return start + "{model}" + action, unquote(name), unquote(version)
     return path, "", ""
 
 
 class HttpApi:
     def __init__(self, plane: DataPlane) -> None:
         self._plane = plane
+        control = RepositoryRoutes(plane)
         self._routes: dict[str, tuple[bytes, Callable[[Exchange, str, str], None]]] = {
             "/v2": (b"GET", self._server_metadata),
             "/v2/health/live": (b"GET", self._live),
@@ -45,6 +47,10 @@ class HttpApi:
             "/v2/models/{model}/infer": (b"POST", self._infer),
             "/v2/models/{model}/generate": (b"POST", self._generate),
             "/v2/models/{model}/generate_stream": (b"POST", self._generate_stream),
+            "/v2/repository/index": (b"POST", control.index),
+            "/v2/repository/models/{model}/load": (b"POST", control.load),
+            "/v2/repository/models/{model}/unload": (b"POST", control.unload),
+            "/-/healthz": (b"GET", self._healthz),
         }
 
     def handle(self, exchange: Exchange) -> None:
@@ -76,6 +82,12 @@ class HttpApi:
 
     def _live(self, exchange: Exchange, name: str, version: str) -> None:
         exchange.respond(200)
+
+    def _healthz(self, exchange: Exchange, name: str, version: str) -> None:
+        """Serve's proxy has this route, and KubeRay probes it."""
+        if self._plane.leaving:
+            raise RequestError("this ingress is draining", Code.UNAVAILABLE)
+        exchange.respond(200, [b"success"], b"Content-Type: text/plain\r\n")
 
     def _ready(self, exchange: Exchange, name: str, version: str) -> None:
         if not self._plane.ready:

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from http import HTTPStatus
-from typing import cast
+from typing import Protocol, cast
 
 import httptools
 import numpy as np
@@ -32,7 +32,7 @@ JSON = b"Content-Type: application/json\r\n"
 class Exchange:
     """One request, and the means to answer it."""
 
-    connection: "HttpConnection"
+    connection: "Responder"
     method: bytes = b""
     target: bytes = b""
     headers: dict[bytes, bytes] = field(default_factory=dict)
@@ -48,6 +48,20 @@ class Exchange:
 
     def fail(self, status: int, message: str, headers: bytes = b"") -> None:
         self.respond(status, [error_body(message)], JSON + headers)
+
+
+class Responder(Protocol):
+    """The way back to a client. `HttpConnection` describes the methods."""
+
+    def respond(
+        self, exchange: Exchange, status: int, parts: Sequence[Buffer], headers: bytes
+    ) -> None: ...
+
+    def start_stream(self, exchange: Exchange, status: int, headers: bytes) -> None: ...
+
+    async def stream(self, exchange: Exchange, data: bytes) -> None: ...
+
+    def end_stream(self, exchange: Exchange) -> None: ...
 
 
 def error_body(message: str) -> bytes:
@@ -321,8 +335,10 @@ class HttpConnection(asyncio.BufferedProtocol):
         else:
             self._transport.close()
 
-    def close_when_idle(self) -> None:
+    def close_after_answer(self) -> None:
         self._closing = True
+
+    def close_if_idle(self) -> None:
         if self._current is None and self._incoming is None and not self._waiting:
             self._transport.close()
 

@@ -1,20 +1,25 @@
 """The HTTP port: accepting connections, and draining them."""
 
 import asyncio
+import contextlib
+import socket
 import time
+from collections.abc import Callable
 
-from serve_app.data_plane import DataPlane
 from serve_app.frontends.http_api import HttpApi
-from serve_app.frontends.http_connection import HttpConnection
+from serve_app.frontends.http_connection import Exchange, HttpConnection
+from serve_app.settings import Settings
 
 _READ_BYTES = 64 * 1024
 _BACKLOG = 4096
+_IDLE_GRACE_S = 2
+"""A client may be sending its next request just as an idle connection is closed under it."""
 
 
 class HttpServer:
-    def __init__(self, plane: DataPlane) -> None:
-        self._settings = plane.settings
-        self._api = HttpApi(plane)
+    def __init__(self, settings: Settings, api: HttpApi) -> None:
+        self._settings = settings
+        self._handle: Callable[[Exchange], None] = api.handle
         self._connections: set[HttpConnection] = set()
         # Shared, since each read is parsed before the next begins.
         self._scratch = memoryview(bytearray(_READ_BYTES))
@@ -31,15 +36,47 @@ class HttpServer:
 
     def _accept(self) -> HttpConnection:
         limit = self._settings.http_max_input_size
-        return HttpConnection(self._api.handle, limit, self._scratch, self._connections)
+        return HttpConnection(self._handle, limit, self._scratch, self._connections)
 
-    async def stop(self, grace_s: float) -> None:
-        """Accept no more, and give the requests in flight `grace_s` to finish."""
-        self._listener.close()
-        deadline = time.monotonic() + grace_s
-        while self._connections and time.monotonic() < deadline:
-            for connection in list(self._connections):
-                connection.close_when_idle()
+    def ask_clients_to_reconnect(self) -> None:
+        for connection in self._connections:
+            connection.close_after_answer()
+
+    async def stop(self, grace_s: float, relieved: bool) -> None:
+        """Give the requests in flight `grace_s` to finish.
+
+        If it is `relieved`, a sibling on the same port gets the new ones. If not, they get 503.
+        """
+        connections, began = self._connections, time.monotonic()
+        if relieved:
+            await self._stop_listening()
+        else:
+            await asyncio.sleep(0)  # For those just accepted to join the set.
+            self._handle, self._connections = _refuse, set()
+        while connections and time.monotonic() < began + grace_s:
+            for connection in list(connections):
+                connection.close_after_answer()
+                if not relieved or time.monotonic() > began + _IDLE_GRACE_S:
+                    connection.close_if_idle()
             await asyncio.sleep(0.02)
-        for connection in list(self._connections):
+        self._listener.close()
+        for connection in connections | self._connections:
             connection.abort()
+
+    async def _stop_listening(self) -> None:
+        """Closing a socket resets the connections that wait in its queue, so take those first."""
+        sockets = [socket.fromfd(s.fileno(), s.family, s.type) for s in self._listener.sockets]
+        self._listener.close()
+        waiting = []
+        for each in sockets:
+            each.setblocking(False)
+            with each, contextlib.suppress(OSError):
+                while True:
+                    waiting.append(each.accept()[0])
+        for client in waiting:
+            await asyncio.get_running_loop().connect_accepted_socket(self._accept, client)
+
+
+def _refuse(exchange: Exchange) -> None:
+    exchange.keep_alive = False
+    exchange.fail(503, "the server is stopping")

@@ -33,7 +33,7 @@ def join_address(address: str, port: int) -> str:
 def endpoints(settings: Settings) -> list[Endpoint]:
     http = Endpoint("HTTP", settings.http_address, settings.http_port, settings.reuse_http_port)
     grpc = Endpoint("gRPC", settings.grpc_address, settings.grpc_port, settings.reuse_grpc_port)
-    return [http] * settings.allow_http + [grpc] * settings.allow_grpc
+    return [http] * settings.opens_http_port + [grpc] * settings.allow_grpc
 
 
 def check_free(endpoint: Endpoint) -> None:
@@ -69,3 +69,16 @@ def claim(endpoint: Endpoint, owner: str, folder: Path) -> IO[bytes]:
             raise
         fcntl.flock(members, fcntl.LOCK_SH)
     return members
+
+
+def release(members: IO[bytes]) -> bool:
+    """End a claim. Gives whether a sibling still holds the port."""
+    with members, Path(members.name).with_name("ports.lock").open("wb") as turn:
+        fcntl.flock(turn, fcntl.LOCK_EX)
+        try:
+            fcntl.flock(members, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        finally:
+            fcntl.flock(members, fcntl.LOCK_UN)
+    return False

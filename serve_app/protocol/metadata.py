@@ -9,6 +9,8 @@ from serve_app.signature import TensorSpec
 _EXTENSIONS = (
     "classification",
     "sequence",
+    "model_repository",
+    "model_repository(unload_dependents)",
     "schedule_policy",
     "model_configuration",
     "binary_tensor_data",

@@ -5,8 +5,8 @@ models import too: a second copy of the `inference.*` messages would clash with 
 """
 
 import copyreg
+import io
 import re
-from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from google.protobuf import text_format
@@ -37,18 +37,40 @@ class ConfigError(LoadError):
         super().__init__(message)
         self.path = path
 
-    def located(self, file: Path) -> LoadError:
+
+class ConfigFile(NamedTuple):
+    path: str
+    text: str | None
+    """None if the model has no config. The path is then its folder's."""
+
+    @classmethod
+    def of(cls, path: str, data: bytes) -> "ConfigFile":
+        # Comments come in any encoding.
+        text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", errors="replace").read()
+        return cls(path, text)
+
+    def parse(self) -> ModelConfig:
+        if "\0" in (self.text or ""):
+            raise LoadError(f"{self.path}: this is not UTF-8 text")
+        try:
+            return text_format.Parse(self.text or "", ModelConfig())
+        except text_format.ParseError as error:
+            place = f":{error.GetLine()}:{error.GetColumn()}" if error.GetLine() else ""
+            cause = re.sub(r"^\d+(:\d+)? : ", "", str(error))
+            raise LoadError(f"{self.path}{place}: {cause[-500:]}") from None
+
+    def locate(self, error: ConfigError) -> LoadError:
         """The same fault, under the file's name and line."""
-        if not file.is_file():
-            return LoadError(f"{file.parent} has no {file.name}, and {self}")
-        text = re.sub(r"#.*", "", _read(file))
+        if self.text is None:
+            return LoadError(f"{self.path} has no {CONFIG_FILE}, and {error}")
+        text = re.sub(r"#.*", "", self.text)
         position, line = -1, ""
-        for step in self.path:
+        for step in error.path:
             word = rf"[\"']{re.escape(step[1:-1])}[\"']" if step[0] == '"' else rf"\b{step}\b"
             if found := re.compile(word).search(text, position + 1):
                 position = found.start()
                 line = ":" + str(text.count("\n", 0, position) + 1)
-        return LoadError(f"{file}{line}: {self}")
+        return LoadError(f"{self.path}{line}: {error}")
 
 
 class Format(NamedTuple):
@@ -79,22 +101,6 @@ def data_type_for(datatype: str) -> int:
     """The reverse of `datatype_of`."""
     name = "TYPE_STRING" if datatype == "BYTES" else f"TYPE_{datatype}"
     return int(model_config_pb2.DataType.Value(name))
-
-
-def _read(file: Path) -> str:
-    return file.read_text("utf-8-sig", errors="replace")  # Comments come in any encoding.
-
-
-def parse_config(file: Path) -> ModelConfig:
-    text = _read(file)
-    if "\0" in text:
-        raise LoadError(f"{file}: this is not UTF-8 text")
-    try:
-        return text_format.Parse(text, ModelConfig())
-    except text_format.ParseError as error:
-        place = f":{error.GetLine()}:{error.GetColumn()}" if error.GetLine() else ""
-        cause = re.sub(r"^\d+(:\d+)? : ", "", str(error))
-        raise LoadError(f"{file}{place}: {cause[-500:]}") from None
 
 
 def choose_backend(config: ModelConfig, files: set[str]) -> None:

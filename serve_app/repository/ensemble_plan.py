@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from serve_app.repository.config import ConfigError, ModelConfig
+from serve_app.repository.model_id import ModelId
 from serve_app.signature import Signature, TensorSpec
 
 INPUTS = -1
@@ -21,7 +22,7 @@ class Source(NamedTuple):
 
 @dataclass(frozen=True)
 class Step:
-    model: str
+    model: ModelId
     version: str
     inputs: dict[str, Source]
     outputs: tuple[str, ...]
@@ -52,7 +53,7 @@ class Plan:
         deepest = max(lineages, key=len, default=[])
         for lineage in lineages:
             if lineage != deepest[: len(lineage)]:
-                raise ValueError(self.steps[lineage[-1]].model, self.steps[deepest[-1]].model)
+                raise ValueError(*(self.steps[each[-1]].model.name for each in (lineage, deepest)))
         return deepest[-1] if deepest else INPUTS
 
     def _lineage(self, index: int) -> list[int]:
@@ -64,6 +65,7 @@ class Plan:
 
 
 class Loaded(NamedTuple):
+    id: ModelId
     config: ModelConfig
     plan: Plan | None = None
 
@@ -141,11 +143,11 @@ def plan_ensemble(config: ModelConfig, find: Callable[[str, str], Loaded]) -> Pl
         except ValueError as error:
             raise _fault(config, index, _unpaired(error)) from None
         plan.steps[index] = Step(
-            given.model_name,
+            model.id,
             version,
             inputs,
             tuple(given.output_map),
-            model.config.model_transaction_policy.decoupled,
+            model.plan.decoupled if model.plan else model.config.model_transaction_policy.decoupled,
             model.plan.stateful if model.plan else model.config.HasField("sequence_batching"),
             scope,
         )

@@ -1,35 +1,43 @@
-"""Planning all of a repository's ensembles, once the other models have loaded or failed."""
+"""Planning all of a server's ensembles over the other models that it has loaded."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 
 from serve_app.errors import LoadError
-from serve_app.repository.config import CONFIG_FILE, ConfigError, ModelConfig
+from serve_app.repository.config import ConfigError, ModelConfig
 from serve_app.repository.ensemble_plan import Loaded, Plan, plan_ensemble
-from serve_app.repository.scan import ModelSource
+from serve_app.repository.model_id import ModelId, candidates
+from serve_app.repository.source import ModelSource
 
 
 def plan_ensembles(
-    sources: Iterable[ModelSource], loaded: Mapping[tuple[str, int], ModelConfig]
-) -> dict[str, Plan | LoadError]:
-    """By name. An ensemble with a decoupled step has its config marked as decoupled too."""
-    ensembles = {source.config.name: source for source in sources}
-    outcomes: dict[str, Plan | LoadError] = {}
-    within: list[str] = []
+    sources: Iterable[ModelSource], models: Mapping[ModelId, Mapping[int, ModelConfig] | str]
+) -> dict[ModelId, Plan | LoadError]:
+    """`models` has the loaded versions of each other model, or why there is none."""
+    ensembles = {source.id: source for source in sources}
+    outcomes: dict[ModelId, Plan | LoadError] = {}
+    within: list[ModelId] = []
 
-    def find(name: str, version: str) -> Loaded:
-        if name in within:
-            cycle = " -> ".join([*within[within.index(name) :], name])
+    def versions_of(id: ModelId) -> dict[int, Loaded]:
+        if id in within:
+            cycle = " -> ".join(each.name for each in [*within[within.index(id) :], id])
             raise LookupError(f"the ensembles contain one another: {cycle}")
-        versions = {
-            number: Loaded(config) for (known, number), config in loaded.items() if known == name
-        }
-        if name in ensembles:
-            plan = outcome(name)
+        if id in ensembles:
+            plan = outcome(id)
             if isinstance(plan, LoadError):
                 raise LookupError(f"it failed to load: {plan}")
-            versions = dict.fromkeys(ensembles[name].versions, Loaded(ensembles[name].config, plan))
-        if not versions:
-            raise LookupError("no such model is in the repository, or it failed to load")
+            return dict.fromkeys(ensembles[id].versions, Loaded(id, ensembles[id].config, plan))
+        if isinstance(loaded := models[id], str):
+            raise LookupError(loaded)
+        return {number: Loaded(id, config) for number, config in loaded.items()}
+
+    def find(namespace: str, name: str, version: str) -> Loaded:
+        meant = candidates(name, namespace, {*ensembles, *models})
+        if not meant:
+            raise LookupError("no such model is in the repository")
+        if len(meant) > 1:
+            raise LookupError(f"{len(meant)} other repositories each have a model of this name")
+        versions = versions_of(meant[0])
         if version and int(version) not in versions:
             raise LookupError(
                 f"its model_version is {version}, but those loaded are {sorted(versions)}; "
@@ -37,16 +45,14 @@ def plan_ensembles(
             )
         return versions[int(version) if version else max(versions)]
 
-    def outcome(name: str) -> Plan | LoadError:
-        if name not in outcomes:
-            source = ensembles[name]
-            within.append(name)
+    def outcome(id: ModelId) -> Plan | LoadError:
+        if id not in outcomes:
+            within.append(id)
             try:
-                plan = outcomes[name] = plan_ensemble(source.config, find)
-                source.config.model_transaction_policy.decoupled = plan.decoupled
+                outcomes[id] = plan_ensemble(ensembles[id].config, partial(find, id.namespace))
             except ConfigError as error:
-                outcomes[name] = error.located(source.directory / CONFIG_FILE)
+                outcomes[id] = ensembles[id].file.locate(error)
             within.pop()
-        return outcomes[name]
+        return outcomes[id]
 
-    return {name: outcome(name) for name in ensembles}
+    return {id: outcome(id) for id in ensembles}

@@ -2,6 +2,7 @@
 
 import abc
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -11,6 +12,7 @@ from serve_app.errors import LoadError
 from serve_app.repository import node_cache
 
 IGNORED = "__pycache__"
+VERSION = re.compile(r"(0|[1-9][0-9]{0,17})/")
 
 
 class Stamp(NamedTuple):
@@ -46,8 +48,11 @@ class Folder(abc.ABC):
     def read(self, relative: str) -> bytes: ...
 
     @abc.abstractmethod
-    def localize(self, cache: Path) -> Path:
-        """The folder on this node's disk, where it stays while this process lives."""
+    def localize(self, cache: Path, version: int) -> Path:
+        """The folder on this node's disk, for as long as this process lives.
+
+        It may lack the other versions.
+        """
 
 
 class LocalFolder(Folder):
@@ -61,7 +66,7 @@ class LocalFolder(Folder):
     def read(self, relative: str) -> bytes:
         return Path(self.location, relative).read_bytes()
 
-    def localize(self, cache: Path) -> Path:
+    def localize(self, cache: Path, version: int) -> Path:
         if not os.path.isdir(self.location):
             raise LoadError(
                 f"{self.location} does not exist on this node; every node that runs models needs "
@@ -105,8 +110,14 @@ class ListedFolder(Folder):
     def download(self, relative: str, target: Path) -> None:
         target.write_bytes(self.read(relative))
 
-    def localize(self, cache: Path) -> Path:
-        return node_cache.fetch(cache, self.location, self.listing, self.download)
+    def localize(self, cache: Path, version: int) -> Path:
+        needed = {k: v for k, v in self.listing.items() if not of_other_version(k, version)}
+        return node_cache.fetch(cache, self.location, needed, self.download)
+
+
+def of_other_version(relative: str, version: int) -> bool:
+    found = VERSION.match(relative)
+    return found is not None and int(found[1]) != version
 
 
 def stays_inside(relative: str) -> bool:

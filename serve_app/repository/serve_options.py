@@ -1,20 +1,18 @@
 """`serve.yaml`: what a model asks of the cluster, which Triton's config cannot say."""
 
-from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
-import yaml
 from pydantic import (
     Field,
     NonNegativeFloat,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    ValidationError,
     field_validator,
+    model_validator,
 )
 
-from serve_app.errors import LoadError
-from serve_app.strict import StrictModel, explain
+from serve_app.strict import StrictModel, parse_yaml
 
 
 class ActorOptions(StrictModel):
@@ -36,8 +34,60 @@ class ActorOptions(StrictModel):
         return value
 
 
+class Autoscaling(StrictModel):
+    """Serve's `autoscaling_config`, with its defaults."""
+
+    min_replicas: NonNegativeInt = 1
+    initial_replicas: PositiveInt | None = None
+    max_replicas: int = Field(default=1, ge=1, le=10_000)
+    look_back_period_s: PositiveFloat = 30
+    upscale_delay_s: NonNegativeFloat = 30
+    downscale_delay_s: NonNegativeFloat = 600
+    upscaling_factor: PositiveFloat | None = None
+    downscaling_factor: PositiveFloat | None = None
+    aggregation_function: Literal["mean", "max", "min"] = "mean"
+    metrics_interval_s: PositiveFloat | None = None
+
+    @property
+    def first_replicas(self) -> int:
+        """At least one, to find out whether the model loads, and to complete its config."""
+        return self.initial_replicas or max(1, self.min_replicas)
+
+    @model_validator(mode="after")
+    def _in_order(self) -> Self:
+        if not self.min_replicas <= self.first_replicas <= self.max_replicas:
+            raise ValueError(
+                "min_replicas <= initial_replicas <= max_replicas must hold, but they are "
+                f"{self.min_replicas}, {self.first_replicas} and {self.max_replicas}"
+            )
+        return self
+
+
+class ModelAutoscaling(Autoscaling):
+    target_ongoing_requests: PositiveFloat = 2
+    downscale_to_zero_delay_s: NonNegativeFloat | None = None
+
+    @field_validator("initial_replicas", mode="before")
+    @classmethod
+    def _loads_once(cls, value: Any) -> Any:
+        if value == 0:
+            raise ValueError("a model starts with a replica, to be checked; drop this key")
+        return value
+
+
+class IngressAutoscaling(Autoscaling):
+    min_replicas: PositiveInt = 1
+    target_cpu: float = Field(default=0.6, gt=0, le=1)
+
+
+class IngressOptions(StrictModel):
+    ray_actor_options: ActorOptions = Field(default_factory=ActorOptions)
+    autoscaling_config: IngressAutoscaling | None = None
+
+
 class ServeOptions(StrictModel):
     num_replicas: PositiveInt | None = None
+    autoscaling_config: ModelAutoscaling | None = None
     ray_actor_options: ActorOptions = Field(default_factory=ActorOptions)
     max_replicas_per_node: int | None = Field(default=None, ge=1, le=100)
     health_check_period_s: PositiveFloat = 1
@@ -48,39 +98,29 @@ class ServeOptions(StrictModel):
     padding: dict[str, Any] = Field(default_factory=dict)
     trim: dict[str, list[int]] = Field(default_factory=dict)
 
-    def for_serve(self) -> dict[str, Any]:
-        """Those that are options of a Serve deployment."""
-        ours = {"max_queued_requests", "max_queued_bytes", "padding", "trim"}
-        return self.model_dump(exclude_none=True, exclude=ours)
+    @model_validator(mode="before")
+    @classmethod
+    def _fixed_or_scaled(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        count, scaling = values.get("num_replicas"), values.get("autoscaling_config")
+        if str(count).lower() == "auto" and isinstance(scaling, dict | None):  # As in Serve.
+            scaling = {"max_replicas": 100} | (scaling or {})
+            return values | {"num_replicas": None, "autoscaling_config": scaling}
+        if count is not None and scaling is not None:
+            raise ValueError("num_replicas and autoscaling_config exclude each other")
+        return values
 
     def over(self, defaults: Self) -> Self:
         """These options, with `defaults` for those not given."""
         mine, base = self.model_dump(exclude_unset=True), defaults.model_dump(exclude_unset=True)
         actor = base.get("ray_actor_options", {}) | mine.get("ray_actor_options", {})
+        if self.num_replicas or self.autoscaling_config:  # The two are one choice.
+            base = {
+                k: v for k, v in base.items() if k not in ("num_replicas", "autoscaling_config")
+            }
         return self.model_validate(base | mine | {"ray_actor_options": actor})
 
 
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, of which PyYAML would silently keep the last."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    problem = f"{key.value!r} is given twice"
-                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-def parse_options(text: str | bytes, source: str | Path) -> ServeOptions:
-    try:
-        return ServeOptions.model_validate(yaml.load(text, _Loader) or {})
-    except yaml.MarkedYAMLError as error:
-        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise LoadError(f"{source}{line}: {error.problem}") from None
-    except (yaml.YAMLError, RecursionError) as error:
-        raise LoadError(f"{source}: {error}") from None
-    except ValidationError as error:
-        raise LoadError(f"{source}: {explain(error)}") from None
+def parse_options(text: str | bytes, source: str) -> ServeOptions:
+    return parse_yaml(ServeOptions, text, source)

@@ -19,8 +19,6 @@ _IGNORED_IN_GROUPS = ("rate_limiter", "secondary_devices", "host_policy")
 
 
 def refuse_unsupported(config: ModelConfig) -> None:
-    if config.HasField("model_repository_agents"):  # To skip one could be to skip a checksum.
-        raise ConfigError("Manta does not run model_repository_agents", "model_repository_agents")
     if config.backend not in BACKENDS and config.platform != "ensemble":
         raise ConfigError(
             f"Manta has no backend {config.backend or config.platform!r}; "
@@ -39,6 +37,8 @@ def ignored_fields(config: ModelConfig) -> Iterator[str]:
             yield "reshape"
         if any(step.model_namespace for step in config.ensemble_scheduling.step):
             yield "model_namespace"
+        if config.HasField("model_repository_agents"):
+            yield "model_repository_agents"
         return
     backend = BACKENDS[config.backend]
     yield from (field for field in given if field in _BY_BACKEND and field not in backend.fields)
@@ -60,11 +60,8 @@ def ignored_fields(config: ModelConfig) -> Iterator[str]:
 
 def ignored_settings(settings: Settings) -> Iterator[str]:
     """Warnings about the server's own settings."""
-    if settings.model_control_mode != "none":
-        yield (
-            f"model_control_mode is {settings.model_control_mode}, "
-            "but Manta loads models only at start-up"
-        )
+    if "repository_poll_secs" in settings.model_fields_set and not settings.polls:
+        yield "repository_poll_secs has no effect unless model_control_mode is poll, and it is > 0"
     for name, given in settings.backend_config.items():
         backends = [info for known, info in BACKENDS.items() if name in ("", known)]
         for key in given:

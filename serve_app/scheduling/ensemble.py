@@ -3,8 +3,7 @@
 import asyncio
 from functools import partial
 
-from serve_app.data_plane import DataPlane, Model
-from serve_app.errors import RequestError
+from serve_app.data_plane import Model
 from serve_app.messages import Request, Respond
 from serve_app.repository.config import ModelConfig
 from serve_app.repository.ensemble_plan import Plan
@@ -15,27 +14,29 @@ _DEFAULT_MAX_INFLIGHT = 64
 
 
 class Ensemble:
-    def __init__(self, config: ModelConfig, version: int, plan: Plan, plane: DataPlane) -> None:
+    def __init__(
+        self, label: str, config: ModelConfig, plan: Plan, models: dict[int, Model]
+    ) -> None:
+        """It keeps to these `models`, so a request never meets a mix of two loads."""
+        self.models = models
         inflight = config.ensemble_scheduling.max_inflight_requests or _DEFAULT_MAX_INFLIGHT
-        label = f"{config.name}:{version}"
-        self._pipeline = Pipeline(label, Signature(config), plan, plane, inflight)
+        self._pipeline = Pipeline(label, Signature(config), plan, models, inflight)
         self._stateful = plan.stateful
         self._runs: dict[Request, Run] = {}
         self._latest: dict[int | str, asyncio.Future[None]] = {}
 
-    def _models(self) -> list[Model]:
-        steps = self._pipeline.plan.steps.values()
-        return [self._pipeline.plane.find(step.model, step.version) for step in steps]
-
     @property
     def ready(self) -> bool:
-        try:
-            return all(model.ready for model in self._models())
-        except RequestError:
-            return False
+        return all(model.ready for model in self.models.values())
 
     async def probe(self) -> bool:
-        return self.ready and all(await asyncio.gather(*(m.probe() for m in self._models())))
+        return all(await asyncio.gather(*(model.probe() for model in self.models.values())))
+
+    def take_turns_with(self, predecessor: "Ensemble") -> None:
+        self._latest = predecessor._latest
+
+    def in_flight(self) -> list[asyncio.Task[None]]:
+        return [run.task for run in self._runs.values()]
 
     def submit(self, request: Request, respond: Respond) -> None:
         # Requests of one sequence take turns, or the steps before its model could reorder them.

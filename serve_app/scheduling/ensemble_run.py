@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from serve_app.awaiting import response_to, responses_to
-from serve_app.data_plane import DataPlane, Model
+from serve_app.data_plane import Model
 from serve_app.errors import RequestError
 from serve_app.log import for_client
 from serve_app.messages import (
@@ -39,7 +39,8 @@ class Pipeline(NamedTuple):
     label: str
     signature: Signature
     plan: Plan
-    plane: DataPlane
+    models: dict[int, Model]
+    """Of each step."""
     max_inflight: int
 
 
@@ -165,7 +166,7 @@ class Run:
 
     async def _run_step(self, index: int, step: Step, scope: _Scope) -> None:
         try:
-            model = self._pipeline.plane.find(step.model, step.version)
+            model = self._pipeline.models[index]
             request = await self._request_for(model, step, scope)
             if step.stateful:
                 await _after(scope.turn)
@@ -176,7 +177,7 @@ class Run:
                 response = await response_to(request, model)
                 scope.results[index].set_result(_Result.of(response, model))
         except RequestError as error:
-            raise RequestError(f"step {step.model!r}: {error}", error.code) from None
+            raise RequestError(f"step {step.model.name!r}: {error}", error.code) from None
 
     def _about_to_send(self, index: int) -> None:
         self._owed.discard(index)

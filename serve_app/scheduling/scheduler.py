@@ -49,6 +49,10 @@ class Scheduler:
     def ready(self) -> bool:
         return True
 
+    @property
+    def unfinished(self) -> int:
+        return len(self._queued) + len(self._running)
+
     async def probe(self) -> bool:
         if self._probing is None or self._probing.done():
             self._probing = self._loop.run_in_executor(None, self._backend.is_ready)

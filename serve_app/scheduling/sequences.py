@@ -14,6 +14,7 @@ from functools import partial
 
 from serve_app.errors import Code, RequestError, quote
 from serve_app.messages import (
+    ONLY_IF_OPEN,
     SEQUENCE_END,
     SEQUENCE_START,
     Request,
@@ -75,6 +76,14 @@ class SequenceBatcher:
     def ready(self) -> bool:
         return True
 
+    @property
+    def open(self) -> int:
+        return len(self._sequences)
+
+    @property
+    def unfinished(self) -> int:
+        return self._count + self._inner.unfinished
+
     async def probe(self) -> bool:
         return await self._inner.probe()
 
@@ -100,6 +109,10 @@ class SequenceBatcher:
             self._fill_slots()
 
     def _admit(self, request: Request, nbytes: int) -> _Sequence:
+        if request.flags & ONLY_IF_OPEN:
+            request.flags &= ~ONLY_IF_OPEN
+            if not ((known := self._sequences.get(request.correlation_id)) and known.accepting):
+                raise RequestError("the sequence is not open here", Code.NOT_OPEN_HERE)
         if self._iterative and not request.correlation_id:
             ids = map(self._inputs.new_id, self._own_ids)
             request.correlation_id = next(id for id in ids if id not in self._sequences)

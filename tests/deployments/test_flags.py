@@ -1,7 +1,6 @@
 import re
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 
@@ -24,7 +23,7 @@ def test_a_triton_command_line():
         "--backend-config=onnxruntime,default-max-batch-size=8 "
         '--model-defaults {"num_replicas":2}'
     )
-    assert settings.model_repository == [Path("/a"), Path("/b")]
+    assert settings.model_repository == ["/a", "/b"]
     assert (settings.http_port, settings.exit_on_error, settings.strict_readiness) == (
         9,
         False,
@@ -53,7 +52,7 @@ def test_ports_bind_to_loopback_by_default():
         ("--exit-on-error maybe", "--exit-on-error: .*'maybe'"),
         ("--backend-config python", "BACKEND,NAME=VALUE"),
         ("--load-model m", "explicit"),
-        ("--model-repository s3://bucket", "not the path of a folder"),
+        ("--model-repository ftp://host/models", "ftp"),
     ],
 )
 def test_wrong_flags(flags, says):

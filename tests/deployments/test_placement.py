@@ -1,8 +1,10 @@
 import pytest
 
-from deployments.placement import Cluster, place
+from deployments.placement import place
+from deployments.resources import Cluster
 from serve_app.errors import LoadError
-from serve_app.repository.scan import read_model
+from serve_app.repository.folder import LocalFolder
+from serve_app.repository.source import read_model
 from serve_app.settings import Settings
 
 
@@ -23,7 +25,7 @@ def placed(repo):
         folder = repo.add(
             "m", f"instance_group [{groups}]", {f"1/{file}": "", "serve.yaml": options}
         )
-        source = pools.source = read_model(folder, settings)
+        source = pools.source = read_model(LocalFolder(str(folder)), settings)
         return [
             (
                 pool.num_gpus,

@@ -6,15 +6,16 @@ import pytest
 from serve_app.data_plane import DataPlane, Model
 from serve_app.errors import RequestError
 from serve_app.repository.config import ModelConfig
+from serve_app.repository.model_id import ModelId
 from serve_app.settings import Settings
 
 
 @pytest.mark.parametrize("strict", [True, False])
 @pytest.mark.parametrize(("running", "failed"), [(True, []), (False, []), (True, ["broken"])])
 def test_readiness(strict, running, failed):
-    plane = DataPlane(Settings(model_repository="models", strict_readiness=strict))
+    plane = DataPlane(Settings(model_repository="models", strict_readiness=strict), None)
     servable = SimpleNamespace(ready=running, probe=lambda: asyncio.sleep(0, True))
-    plane.update([Model(ModelConfig(name="m"), 1, {}, servable)], failed)
+    plane.update([Model(ModelId("m"), 1, ModelConfig(name="m"), {}, servable)], failed)
     assert plane.ready == (not strict or (running and not failed))
     assert [asyncio.run(plane.is_ready(name)) for name in ("m", "broken")] == [running, False]
     plane.stopping = True
@@ -22,7 +23,7 @@ def test_readiness(strict, running, failed):
 
 
 def test_a_model_that_failed_is_told_from_an_unknown_one():
-    plane = DataPlane(Settings(model_repository="models"))
+    plane = DataPlane(Settings(model_repository="models"), None)
     plane.update([], ["broken"])
     for name, says in (("broken", "failed to load"), ("other", "is unknown")):
         with pytest.raises(RequestError, match=says):

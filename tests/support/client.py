@@ -19,7 +19,7 @@ PROTOCOLS = ("http", "grpc")
 background = ThreadPoolExecutor(64).submit
 
 
-# Above those of Ray's workers, and below those that the system hands out. Any of the latter could be
+# Above those of Ray's workers, and below those that the system hands out. The latter could be
 # taken, by a connection or by Ray, before a server that starts slowly gets to bind it.
 _PORTS = itertools.cycle(random.sample(range(20_000, 32_000), 12_000))
 

@@ -1,9 +1,12 @@
 """The model that this process runs, for the functions that are not told which one calls them."""
 
 import contextvars
+from collections.abc import Mapping
 
 from serve_app.backends.base import Context
 from serve_app.backends.python.errors import TritonModelException
+from serve_app.control.orders import read_override
+from serve_app.errors import RequestError
 
 _on_this_thread: contextvars.ContextVar[Context] = contextvars.ContextVar("model")
 _latest: Context | None = None
@@ -32,9 +35,17 @@ def is_model_ready(model_name: str, model_version: str = "") -> bool:
     return hosted("is_model_ready").calls.is_ready(model_name, str(model_version))
 
 
-def load_model(model_name: str, config: str = "", files: object = None) -> None:
-    raise TritonModelException(f"cannot load {model_name!r}: Manta loads models only at start-up")
+def load_model(model_name: str, config: str = "", files: Mapping[str, bytes] | None = None) -> None:
+    """`config` is JSON. The keys of `files` are like "file:1/model.onnx"."""
+    given: dict[str, object] = {**(files or {}), **({"config": config} if config else {})}
+    try:
+        hosted("load_model").calls.load(model_name, read_override(given))
+    except RequestError as error:
+        raise TritonModelException(str(error)) from None
 
 
 def unload_model(model_name: str, unload_dependents: bool = False) -> None:
-    raise TritonModelException(f"cannot unload {model_name!r}: Manta keeps its models loaded")
+    try:
+        hosted("unload_model").calls.unload(model_name, unload_dependents)
+    except RequestError as error:
+        raise TritonModelException(str(error)) from None

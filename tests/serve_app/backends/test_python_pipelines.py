@@ -52,7 +52,7 @@ CALLER = """
             "seen(call('options', request_id='r', correlation_id='c', flags=3, timeout=9, parameters={'k': 1.5}).exec())",
             [["r", "c", 3, 9, '{"k":1.5}']],
         ),
-        ("seen(call('nobody').exec())", [2, "model 'nobody' is unknown"]),
+        ("seen(call('nobody').exec())", [2, "model 'nobody' is unknown, or not loaded"]),
         ("seen(call('version', np.float32([1])).exec())[0]", 3),
         ("seen(call('version', requested_output_names=['Z']).exec())[0]", 3),
         ("seen(call('count').exec())", [3, "model 'count' is decoupled: call it with decoupled=True"]),

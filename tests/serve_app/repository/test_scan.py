@@ -1,12 +1,16 @@
 import pytest
 
 from serve_app.errors import LoadError
-from serve_app.repository.scan import scan
+from serve_app.repository import scan as scanning
 from serve_app.repository.support import ignored_settings
 from serve_app.settings import Settings
 from tests.support.repository import SHARED, Repository, io, tensor
 
 CODE = {"1/model.py": ""}
+
+
+def scan(settings):
+    return {id.name: found for id, found in scanning.scan(settings).items()}
 
 
 def read(repo, config, files=CODE, **settings):
@@ -144,7 +148,7 @@ def test_what_has_no_effect_is_named(repo, config, files, says):
 
 def test_settings_that_have_no_effect_are_named(repo):
     given = ["onnxruntime,default-max-batch-size=8", "python,shm-default-byte-size=1", "x=1"]
-    settings = Settings(model_repository=repo.path, backend_config=given, model_control_mode="POLL")
+    settings = Settings(model_repository=repo.path, backend_config=given, repository_poll_secs=1)
     poll, shm, x = ignored_settings(settings)
     assert "poll" in poll and "python,shm-default-byte-size" in shm and "'x'" in x
 

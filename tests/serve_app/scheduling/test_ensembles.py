@@ -236,4 +236,4 @@ def test_load_errors_name_the_step_and_the_tensor(repo, serve, config, steps, sa
 def test_loading_an_ensemble_by_name_loads_its_steps(repo):
     ensemble(repo, "e", io(), step("double", "X", "Y"))
     settings = Settings(model_repository=repo.path, model_control_mode="explicit", load_model="e")
-    assert list(scan(settings)) == ["e", "double"]
+    assert [id.name for id in scan(settings)] == ["e", "double"]

@@ -1,0 +1,75 @@
+"""What the manager and the other processes say to one another over their lines."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from deployments.links.link import Replica, Target
+from serve_app.control.orders import Control
+from serve_app.control.routes import Routes
+from serve_app.repository.config import ModelConfig
+from serve_app.settings import Settings
+
+
+@dataclass(frozen=True)
+class Member:
+    """A process as it describes itself. It does so again to each new manager."""
+
+    app: str
+    rank: int
+    host: str
+    """Its node's address."""
+    gpus: list[str] = field(default_factory=list)
+    """Those that Ray gave it."""
+    follows: bool = False
+    """Whether it wants the news."""
+    config: ModelConfig | None = None
+    """Once a replica has loaded its model, as the backend completed it."""
+    replica: Replica | None = None
+    """While it takes requests."""
+    accepts: bool = False
+    """Whether it is an ingress whose ports are open."""
+
+
+@dataclass(frozen=True)
+class News:
+    routes: Routes
+    targets: dict[str, Target]
+    """For each run."""
+    ingresses: int
+    started_with: Settings | None
+    """Once the start-up is over, the settings that it followed."""
+    fatal: str
+    """Why the server must not start, if it must not."""
+
+
+class ManagerSide(Control, Protocol):
+    async def update(self, member: Member) -> None:
+        """Returns when every caller knows."""
+
+    async def load_failed(self, reason: str) -> None: ...
+
+    async def has_served(self) -> bool:
+        """Whether the replica's run had finished loading before it came."""
+
+    async def wake(self, run: str) -> None:
+        """Waits until the run has a replica. Raises RequestError if it gets none."""
+
+    async def find_cycle(self, caller: str, callee: str, waited_s: float) -> list[str]: ...
+
+
+class MemberSide(Protocol):
+    async def hear(self, news: News) -> None: ...
+
+    async def settled(self) -> None:
+        """Waits until nothing here can send a request by routes that were replaced."""
+
+
+class ReplicaSide(MemberSide, Protocol):
+    async def configure(self, settings: Settings) -> None:
+        """Take up those of a new manager's settings that need no reload."""
+
+    async def sequences_ended(self) -> None: ...
+
+    async def callers_gone(self) -> None: ...
+
+    async def abandon_load(self) -> None: ...

@@ -1,0 +1,62 @@
+"""The manager's record of one load of one model version."""
+
+from dataclasses import dataclass, field
+
+from deployments.dialogue import Member
+from deployments.links.link import Replica, Target
+from deployments.placement import Pool
+from serve_app.repository.serve_options import ServeOptions
+
+
+@dataclass
+class Run:
+    model: str
+    apps: dict[str, Pool]
+    """The Serve application of each pool."""
+    options: ServeOptions
+    stateful: bool
+    has_served: bool = False
+    stopping: bool = False
+    failures: int = 0
+    """How many of its replicas have failed to load."""
+    cause: str = ""
+    """Why the last of them did."""
+    _seated: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def elastic(self) -> bool:
+        return self.options.autoscaling_config is not None
+
+    def fail(self, cause: str) -> None:
+        self.failures, self.cause = self.failures + 1, cause
+
+    def is_complete(self, members: list[Member]) -> bool:
+        apps = [member.app for member in members if member.replica]
+        return all(apps.count(app) >= max(1, pool.least) for app, pool in self.apps.items())
+
+    def target(self, members: list[Member]) -> Target:
+        serving = [member for member in members if member.replica]
+        if self.stateful:
+            before, self._seated = self._seated, {}
+            seats = [seat for app in self.apps for seat in self._seats(app, serving, before)]
+        else:
+            seats = [member.replica for member in serving]
+        limits = (self.options.max_queued_requests, self.options.max_queued_bytes)
+        return Target(self.model, self.stateful, limits if self.elastic else None, seats)
+
+    def _seats(
+        self, app: str, serving: list[Member], before: dict[str, int]
+    ) -> list[Replica | None]:
+        """Serve's rank gives a replica its seat, or else it gets the first that is vacant.
+
+        A replacement that starts while its predecessor is still stopping has a rank past the last.
+        """
+        seats: list[Replica | None] = [None] * len(self.apps[app].slots)
+        ranked = [(m.rank, m.replica) for m in serving if m.app == app and m.replica]
+        for rank, replica in sorted(ranked, key=lambda x: (x[1].id not in before, x[0])):
+            vacant = [index for index, seat in enumerate(seats) if seat is None]
+            wanted = before.get(replica.id, rank)
+            if vacant:
+                index = self._seated[replica.id] = wanted if wanted in vacant else vacant[0]
+                seats[index] = replica
+        return seats

@@ -1,0 +1,166 @@
+"""What decides which models to load: the settings, and the calls of clients and models."""
+
+import asyncio
+import logging
+from collections.abc import Coroutine
+from typing import Any
+
+from serve_app.control.catalog import Catalog
+from serve_app.control.digests import Candidates, with_digests
+from serve_app.control.host import Host
+from serve_app.control.loader import Loader, Say
+from serve_app.control.orders import Override, Row, check_name
+from serve_app.control.polling import Poller
+from serve_app.control.upload import UPLOADS, Upload
+from serve_app.errors import Code, LoadError, RequestError, quote
+from serve_app.log import logger, printable
+from serve_app.repository.model_id import ModelId, candidates
+from serve_app.repository.scan import Found, Repositories
+from serve_app.repository.source import read_model
+from serve_app.settings import Settings
+from serve_app.tasks import Tasks
+
+
+class Controller:
+    """The `Control` of a whole server. `catalog` is empty, or as a predecessor left it."""
+
+    def __init__(
+        self, settings: Settings, host: Host, catalog: Catalog, say: Say = logger.log
+    ) -> None:
+        self._settings = settings
+        self._catalog = catalog
+        self._say: Say = lambda level, text: say(level, printable(text))
+        self._loader = Loader(settings, catalog, host, self._say)
+        self._tasks = Tasks()
+        self._loader.retirer.resume()
+
+    async def start_up(self) -> list[Row]:
+        """Load what the settings name, and bring up to date what is loaded. Gives their states.
+
+        What clients have loaded, overridden or unloaded stays so. Raises LoadError if a repository
+        cannot be read.
+        """
+        catalog, settings = self._catalog, self._settings
+        repositories = await asyncio.to_thread(Repositories, settings)
+        named, loaded = repositories.at_start(), catalog.loaded()
+        explicit = settings.model_control_mode == "explicit"
+        dropped = {id for id in catalog.at_start if explicit and not catalog.entry(id).required}
+        wanted = [id for id in named if id not in dropped]
+        ids = dict.fromkeys([*wanted, *(id for id in loaded if id in repositories.homes)])
+        found = await asyncio.to_thread(
+            lambda: with_digests(repositories.with_steps(repositories.read(ids)), settings)
+        )
+        found = {id: it for id, it in found.items() if not (id in loaded and loaded[id].overridden)}
+        for id in catalog.at_start - set(named):
+            catalog.entry(id).required = False
+        for id in wanted:
+            catalog.entry(id).asked = catalog.entry(id).required = True
+        catalog.at_start = set(named)
+
+        self._say(logging.INFO, f"Loading {len(found)} model{'s' * (len(found) != 1)}")
+        for id, cause in (await self._loader.load(found)).items():
+            if catalog.entry(id).serving:
+                self._say(logging.ERROR, f"{id} stays as it was: {cause}")
+        strays = [id for id in loaded if not self._belongs(id, loaded[id].location)]
+        await self._loader.unload(id for id in strays if id not in repositories.homes)
+        return [row for id in sorted({*found, *catalog.loaded()}) for row in catalog.rows(id)]
+
+    def _belongs(self, id: ModelId, location: str) -> bool:
+        """Whether the settings still name a loaded model's repository, in the same way."""
+        root = location.rpartition("/")[0]
+        listed = root in (each.rstrip("/") for each in self._settings.model_repository)
+        return root == UPLOADS or (
+            listed and bool(id.namespace) == self._settings.model_namespacing
+        )
+
+    def watch(self) -> None:
+        if self._settings.polls:
+            poller = Poller(self._settings, self._catalog, self._loader, self._tasks, self._say)
+            self._tasks.spawn(poller.run())
+
+    async def close(self) -> None:
+        """Abandon the work in progress. What runs is the host's to end, or to leave."""
+        await self._tasks.cancel()
+        await self._loader.retirer.tasks.cancel()
+
+    async def index(self, ready_only: bool) -> list[Row]:
+        try:
+            homes = (await asyncio.to_thread(Repositories, self._settings)).homes
+        except LoadError as error:
+            logger.error("%s", printable(str(error)))
+            raise RequestError("a model repository cannot be read", Code.UNAVAILABLE) from None
+        rows = []
+        for id in sorted({*homes, *self._catalog.entries}):
+            own = self._catalog.rows(id)
+            if len(homes.get(id, ())) > 1 and not any(row.state == "READY" for row in own):
+                own = [Row(id.name, None, "UNAVAILABLE", "it is in more than one repository")]
+            rows += [row for row in own if id in homes or row.state not in ("", "UNAVAILABLE")]
+        return [
+            row._replace(reason=self._for_client(row.reason))
+            for row in rows
+            if row.state == "READY" or not ready_only
+        ]
+
+    async def load(self, name: str, override: Override | None) -> None:
+        self._check_mode()
+        check_name(name)
+        await self._to_the_end(self._load(name, override))
+
+    async def unload(self, name: str, dependents: bool) -> None:
+        self._check_mode()
+        ids = candidates(name, None, self._catalog.entries)
+        await self._to_the_end(
+            self._loader.unload(self._catalog.with_dependents(ids) if dependents else ids)
+        )
+
+    def _check_mode(self) -> None:
+        if self._settings.model_control_mode != "explicit":
+            raise RequestError(
+                "to load and unload models on request, start the server with "
+                "--model-control-mode explicit",
+                Code.UNAVAILABLE,
+            )
+
+    async def _to_the_end(self, work: Coroutine[Any, Any, None]) -> None:
+        """Also if whoever asked for it leaves."""
+        await asyncio.shield(self._tasks.start(work))
+
+    async def _load(self, name: str, override: Override | None) -> None:
+        loaded = self._catalog.loaded()
+        try:
+            found = await asyncio.to_thread(self._read, name, override, list(loaded))
+        except LoadError as error:
+            failures = {ModelId(name): str(error)}
+        else:
+            for id in list(found):
+                if id.name == name:
+                    self._catalog.entry(id).asked = True
+                elif id in loaded and loaded[id].overridden:
+                    del found[id]  # An ensemble takes its step as it finds it.
+            failures = await self._loader.load(found)
+        if failures:
+            id = min(failures, key=lambda id: id.name != name)
+            what = quote(name) if id.name == name else f"step {id.name!r} of {quote(name)}"
+            self._say(logging.ERROR, f"{what} failed to load: {failures[id]}")
+            raise RequestError(f"{what} failed to load: {self._for_client(failures[id])}")
+
+    def _read(self, name: str, override: Override | None, loaded: list[ModelId]) -> Candidates:
+        repositories = Repositories(self._settings)
+        found: Found
+        if override is not None and override.files:
+            folder = Upload.of(name, override.files)
+            ids = candidates(name, None, loaded) or repositories.named(name) or [ModelId(name)]
+            found = {
+                id: read_model(folder, self._settings, id.namespace, override.config) for id in ids
+            }
+        elif ids := repositories.named(name):
+            found = repositories.read(ids, override.config if override else None)
+        else:
+            raise RequestError(f"model {quote(name)} is in no repository", Code.NOT_FOUND)
+        return with_digests(repositories.with_steps(found), self._settings)
+
+    def _for_client(self, cause: str) -> str:
+        """With paths that start at the model's folder."""
+        for root in sorted(self._settings.model_repository, key=len, reverse=True):
+            cause = cause.replace(root.rstrip("/") + "/", "").replace(root, "a repository")
+        return cause

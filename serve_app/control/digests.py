@@ -1,0 +1,62 @@
+"""Telling whether a model has changed since it was loaded."""
+
+import hashlib
+from typing import NamedTuple, TypeAlias
+
+from serve_app.errors import LoadError
+from serve_app.repository.config import CONFIG_FILE, ModelConfig
+from serve_app.repository.folder import of_other_version
+from serve_app.repository.model_id import ModelId
+from serve_app.repository.scan import Found
+from serve_app.repository.source import OPTIONS_FILE, ModelSource
+from serve_app.settings import Settings
+
+# The others take effect without a reload, or reach a model through its options.
+_LOAD_SETTINGS = {"disable_auto_complete_config", "force_cpu", "local_link"}
+
+
+class Candidate(NamedTuple):
+    source: ModelSource
+    digests: dict[int, str]
+    """For each version. While that is the same, the version need not load again."""
+
+
+Candidates: TypeAlias = dict[ModelId, Candidate | LoadError]
+
+
+def digest(*facts: object) -> str:
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+
+def with_digests(found: Found, settings: Settings) -> Candidates:
+    """This blocks."""
+    candidates: Candidates = {}
+    for id, source in found.items():
+        try:
+            candidates[id] = source if isinstance(source, LoadError) else _digest(source, settings)
+        except OSError as error:
+            candidates[id] = LoadError(str(error))
+    return candidates
+
+
+def _digest(source: ModelSource, settings: Settings) -> Candidate:
+    config = ModelConfig()
+    config.CopyFrom(source.config)
+    config.ClearField("version_policy")
+    common = (
+        source.folder.location,
+        config.SerializeToString(deterministic=True),
+        source.options.model_dump_json(),
+        settings.model_dump_json(include=_LOAD_SETTINGS),
+        sorted(settings.for_backend(config.backend).items()),
+    )
+    files = sorted(
+        (path, stamp)
+        for path, stamp in source.folder.stamps().items()
+        if path not in (CONFIG_FILE, OPTIONS_FILE) and not path.startswith("configs/")
+    )
+    digests = {
+        version: digest(common, [x for x in files if not of_other_version(x[0], version)])
+        for version in source.versions
+    }
+    return Candidate(source, digests)

@@ -1,0 +1,216 @@
+"""From models as they were read to models that serve, with no gap between the old and the new."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Iterable
+from typing import TypeAlias
+
+from serve_app.control.catalog import UNLOADED, Catalog, Loaded, Version, steps_of
+from serve_app.control.digests import Candidate, Candidates
+from serve_app.control.host import Host
+from serve_app.control.retiring import Retirer
+from serve_app.errors import LoadError, describe
+from serve_app.log import logger
+from serve_app.repository.model_id import ModelId
+from serve_app.repository.source import ModelSource
+from serve_app.settings import Settings
+
+Failures: TypeAlias = dict[ModelId, str]
+Say: TypeAlias = Callable[[int, str], None]
+
+
+class Loader:
+    def __init__(self, settings: Settings, catalog: Catalog, host: Host, say: Say) -> None:
+        self._timeout_s = settings.model_load_timeout_secs
+        self._catalog = catalog
+        self._host = host
+        self._say = say
+        self.retirer = Retirer(catalog, host)
+        self._locks: defaultdict[ModelId, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._starting: dict[ModelId, asyncio.Task[Loaded]] = {}
+
+    def is_busy(self, id: ModelId) -> bool:
+        return self._locks[id].locked()
+
+    async def load(self, candidates: Candidates) -> Failures:
+        """Each on its own, except that an ensemble changes at once with the steps that it had."""
+        changed = {id: each for id, each in candidates.items() if self._differs(id, each)}
+        ensembles = {id for id, each in changed.items() if _is_ensemble(each)}
+        bound = ensembles | {id for id in changed if self._catalog.entry(id).serving}
+        groups: list[set[ModelId]] = []
+        for id in ensembles:
+            group = _family(id, candidates) & bound
+            group = group.union(*(other for other in groups if other & group))
+            groups = [other for other in groups if not other & group] + [group]
+        alone = [{id} for id in changed if not any(id in group for group in groups)]
+        failures: Failures = {}
+        for batch in (alone, groups):
+            loads = (self._load_together({id: changed[id] for id in ids}) for ids in batch)
+            for failed in await asyncio.gather(*loads):
+                failures |= failed
+        entries = {id: self._catalog.entry(id) for id in candidates}
+        return {
+            id: e.failure for id, e in entries.items() if e.failure and not e.serving
+        } | failures
+
+    async def unload(self, ids: Iterable[ModelId]) -> None:
+        ids = list(ids)
+        for id in ids:
+            if id in self._starting:
+                self._starting[id].cancel()
+        async with self._holding(ids):
+            for id in ids:
+                entry = self._catalog.entry(id)
+                entry.asked = entry.required = False
+                if entry.loaded is not None:
+                    self._say(logging.INFO, f"Unloading {id}")
+            await self._switch(dict.fromkeys(ids))
+
+    def _differs(self, id: ModelId, candidate: Candidate | LoadError) -> bool:
+        loaded = self._catalog.entry(id).loaded
+        if loaded is None or isinstance(candidate, LoadError) or self.is_busy(id):
+            return True
+        return loaded.digests != candidate.digests
+
+    @contextlib.asynccontextmanager
+    async def _holding(self, ids: Iterable[ModelId]) -> AsyncIterator[None]:
+        async with contextlib.AsyncExitStack() as held:
+            for id in sorted(ids):
+                await held.enter_async_context(self._locks[id])
+            yield
+
+    async def _load_together(self, group: Candidates) -> Failures:
+        async with self._holding(group):
+            tasks = {id: asyncio.create_task(self._start(id, each)) for id, each in group.items()}
+            self._starting |= tasks
+            try:
+                await asyncio.gather(*tasks.values(), return_exceptions=True)
+            finally:
+                for id in tasks:
+                    del self._starting[id]
+            failures = {id: cause for id, task in tasks.items() if (cause := _failure(task))}
+            started = {id: task.result() for id, task in tasks.items() if id not in failures}
+            for id, plan in self._catalog.plans(started).items():
+                if (
+                    id in started
+                    and isinstance(plan, LoadError)
+                    and self._catalog.entry(id).serving
+                ):
+                    failures[id] = str(plan)
+            if any(self._catalog.entry(id).plan for id in failures):  # Its steps stay as they are.
+                for id, loaded in started.items():
+                    self._discard(id, loaded.runs)
+                started = {}
+            for id, cause in failures.items():
+                self._note_failure(id, cause)
+            await self._switch(dict(started))
+            return failures
+
+    async def _start(self, id: ModelId, candidate: Candidate | LoadError) -> Loaded:
+        """Every version, or none."""
+        if isinstance(candidate, LoadError):
+            raise candidate
+        source, before = candidate.source, self._catalog.entry(id).loaded
+        versions: dict[int, Version] = {}
+
+        async def start(number: int) -> None:
+            if before and number in before.versions and before.digests[number] == digests[number]:
+                versions[number] = before.versions[number]
+            else:
+                versions[number] = await self._start_version(source, number)
+
+        digests = candidate.digests
+        for warning in source.warnings:
+            self._say(logging.WARNING, f"{id}: {warning}")
+        try:
+            async with asyncio.TaskGroup() as starts:
+                for number in [] if source.is_ensemble else source.versions:
+                    starts.create_task(start(number))
+        except BaseException:
+            self._discard(id, (version.run for version in versions.values()))
+            raise
+        for version in versions.values():
+            version.config.version_policy.CopyFrom(source.config.version_policy)
+        return Loaded.of(candidate, versions)
+
+    async def _start_version(self, source: ModelSource, number: int) -> Version:
+        others, began, lacking = self._catalog.entry(source.id).others, time.monotonic(), ""
+
+        def waiting(what: str) -> None:
+            nonlocal lacking
+            if what and not lacking:
+                self._say(logging.WARNING, f"{source.id} {number} is waiting for {what}")
+            lacking = what
+            others[number] = ("LOADING", what and f"waiting for {what}")
+
+        waiting("")
+        try:
+            async with asyncio.timeout(self._timeout_s):
+                version = Version(*await self._host.start(source, number, waiting))
+        except TimeoutError:
+            cause = f"not loaded within {self._timeout_s} s (model_load_timeout_secs)"
+            raise LoadError(cause + (lacking and f"; it was waiting for {lacking}")) from None
+        took = time.monotonic() - began
+        self._say(logging.INFO, f"Loaded {source.id} {number} in {took:.1f} s")
+        return version
+
+    def _discard(self, id: ModelId, runs: Iterable[str]) -> None:
+        """What a load started, and will not use."""
+        entry = self._catalog.entry(id)
+        for run in set(runs) - (entry.loaded.runs if entry.loaded else set()):
+            self.retirer.stop(run)
+        if entry.serving:
+            entry.others = {v: it for v, it in entry.others.items() if it[0] != "LOADING"}
+
+    def _note_failure(self, id: ModelId, cause: str) -> None:
+        entry = self._catalog.entry(id)
+        if not entry.serving:
+            entry.failure = cause
+            tried = [version for version, it in entry.others.items() if it[0] == "LOADING"]
+            entry.others = dict.fromkeys(tried or [None], ("UNAVAILABLE", cause))
+
+    async def _switch(self, changes: dict[ModelId, Loaded | None]) -> None:
+        """Route to the new, and then retire the old."""
+        replaced = {}
+        for id, loaded in changes.items():
+            entry = self._catalog.entry(id)
+            replaced[id] = entry.loaded
+            entry.loaded, entry.plan, entry.failure = loaded, None, ""
+            kept = loaded.digests if loaded else {}
+            entry.others = {
+                version: it if it[0] == "UNLOADING" else ("UNAVAILABLE", UNLOADED)
+                for version, it in entry.others.items()
+                if version is not None and version not in kept
+            }
+        for id in self._catalog.replan():
+            self._catalog.entry(id).required = False
+            self._say(logging.WARNING, f"{id} no longer serves: {self._catalog.entry(id).failure}")
+        await self.retirer.switch({id: old for id, old in replaced.items() if old is not None})
+
+
+def _is_ensemble(candidate: Candidate | LoadError) -> bool:
+    return isinstance(candidate, Candidate) and candidate.source.is_ensemble
+
+
+def _family(ensemble: ModelId, candidates: Candidates) -> set[ModelId]:
+    """It and its steps, at any depth."""
+    found = [ensemble]
+    for id in found:
+        if isinstance(candidate := candidates[id], Candidate):
+            found += steps_of(candidate.source, candidates) - set(found)
+    return set(found)
+
+
+def _failure(task: asyncio.Task[Loaded]) -> str:
+    if task.cancelled():
+        return "it was unloaded while it loaded"
+    error = task.exception()
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if error is None or isinstance(error, LoadError):
+        return str(error or "")
+    logger.error("a load met a bug", exc_info=error)
+    return describe(error)

@@ -1,0 +1,98 @@
+"""What clients and models may ask of model control."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath
+from typing import Literal, NamedTuple, Protocol, TypeAlias
+
+from google.protobuf import json_format
+
+from serve_app.errors import RequestError, quote
+from serve_app.repository.config import ModelConfig
+from serve_app.repository.folder import stays_inside
+
+MAX_UPLOAD_FILES = 10_000
+MAX_UPLOAD_BYTES = 2**30
+_MAX_CONFIG_CHARACTERS = 4 * 2**20
+_MAX_NAME_BYTES = 255
+_MAX_PATH_BYTES = 1024
+
+State: TypeAlias = Literal["", "LOADING", "READY", "UNLOADING", "UNAVAILABLE"]
+
+
+class Row(NamedTuple):
+    """One line of the index. A model that was never loaded has only a name."""
+
+    name: str
+    version: int | None = None
+    state: State = ""
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Override:
+    """What a load brings in place of the repository's config, or of its whole folder."""
+
+    config: ModelConfig
+    files: dict[str, bytes] = field(default_factory=dict)
+
+
+class Control(Protocol):
+    """Each raises RequestError. When one returns, the whole server has seen its effect."""
+
+    async def index(self, ready_only: bool) -> list[Row]: ...
+
+    async def load(self, name: str, override: Override | None) -> None: ...
+
+    async def unload(self, name: str, dependents: bool) -> None: ...
+
+
+def check_name(name: str) -> None:
+    if not name.strip() or name.startswith(".") or "/" in name or not name.isprintable():
+        raise RequestError(f"{quote(name)} cannot be a model's name")
+    if len(name.encode()) > _MAX_NAME_BYTES:
+        raise RequestError(f"a model's name is at most {_MAX_NAME_BYTES} bytes long")
+
+
+def read_override(parameters: Mapping[str, object]) -> Override | None:
+    """From a load's parameters: `config` as JSON text, and each `file:PATH` as bytes."""
+    if len(parameters) > MAX_UPLOAD_FILES + 1:
+        raise RequestError(f"a load brings at most {MAX_UPLOAD_FILES} files")
+    files = {}
+    for key, value in parameters.items():
+        if key.startswith("file:") and isinstance(value, bytes):
+            files[_file_path(key)] = value
+        elif key != "config" or not isinstance(value, str):
+            takes = "'config' as a string and 'file:PATH' as bytes"
+            raise RequestError(f"parameter {quote(key)}: a load takes {takes}")
+    if sum(map(len, files.values())) > MAX_UPLOAD_BYTES:
+        raise RequestError(f"a load brings at most {MAX_UPLOAD_BYTES} bytes of files")
+    for path in files:
+        if clash := next((up for up in PurePosixPath(path).parents if str(up) in files), None):
+            raise RequestError(f"{quote(str(clash))} is given both as a file and as a folder")
+    if "config" in parameters:
+        return Override(_parse_config(str(parameters["config"])), files)
+    if files:
+        raise RequestError("a load that brings files needs the parameter 'config' too")
+    return None
+
+
+def _file_path(key: str) -> str:
+    path = key.removeprefix("file:")
+    if not (stays_inside(path) and path.isprintable()) or path.endswith("/"):
+        raise RequestError(f"parameter {quote(key)} must name a file inside the model's folder")
+    if len(path.encode()) > _MAX_PATH_BYTES:
+        raise RequestError(f"the path of {quote(key)} is longer than {_MAX_PATH_BYTES} bytes")
+    return str(PurePosixPath(path))
+
+
+def _parse_config(text: str) -> ModelConfig:
+    if len(text) > _MAX_CONFIG_CHARACTERS:
+        raise RequestError(f"parameter 'config' exceeds {_MAX_CONFIG_CHARACTERS} characters")
+    if not text.lstrip().startswith("{"):
+        raise RequestError("parameter 'config' must be a JSON object, and not protobuf text")
+    try:
+        return json_format.Parse(text, ModelConfig())
+    except json_format.ParseError as error:
+        cause = str(error).partition("\n")[0][:500]
+        raise RequestError(f"parameter 'config' is not a model's config: {cause}") from None

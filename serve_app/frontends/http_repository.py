@@ -1,0 +1,44 @@
+"""The routes of the repository extension."""
+
+import asyncio
+
+from serve_app.data_plane import DataPlane
+from serve_app.errors import RequestError
+from serve_app.frontends.http_connection import Exchange
+from serve_app.frontends.http_errors import in_background
+from serve_app.protocol import json_text, repository
+
+
+class RepositoryRoutes:
+    def __init__(self, plane: DataPlane) -> None:
+        self._control = plane.control
+
+    def index(self, exchange: Exchange, name: str, version: str) -> None:
+        async def answer() -> None:
+            rows = await self._control.index(repository.ready_only(exchange.body))
+            exchange.respond(200, [json_text.encode(list(map(repository.index_entry, rows)))])
+
+        in_background(exchange, answer())
+
+    def load(self, exchange: Exchange, name: str, version: str) -> None:
+        async def answer() -> None:
+            _refuse_version(version)
+            override = await asyncio.to_thread(repository.http_override, exchange.body)
+            await self._control.load(name, override)
+            exchange.respond(200)
+
+        in_background(exchange, answer())
+
+    def unload(self, exchange: Exchange, name: str, version: str) -> None:
+        async def answer() -> None:
+            _refuse_version(version)
+            dependents = repository.with_dependents(repository.http_parameters(exchange.body))
+            await self._control.unload(name, dependents)
+            exchange.respond(200)
+
+        in_background(exchange, answer())
+
+
+def _refuse_version(version: str) -> None:
+    if version:
+        raise RequestError("a model loads and unloads whole; version_policy chooses its versions")

@@ -1,0 +1,63 @@
+"""The repository extension's messages, over HTTP and gRPC."""
+
+import base64
+from typing import Any
+
+import msgspec
+
+from serve_app.control.orders import Override, Row, read_override
+from serve_app.errors import Code, RequestError, quote
+from serve_app.protocol import json_text, parameters
+from serve_app.tensors import Buffer
+
+
+class _Body(msgspec.Struct):
+    ready: bool = False
+    parameters: dict[str, Any] | None = None
+
+
+_decode = json_text.Decoder(_Body).decode
+
+
+def _body(text: Buffer) -> _Body:
+    return _decode(text) if len(text) else _Body()
+
+
+def ready_only(text: Buffer) -> bool:
+    return _body(text).ready
+
+
+def http_parameters(text: Buffer) -> dict[str, Any]:
+    return _body(text).parameters or {}
+
+
+def http_override(text: Buffer) -> Override | None:
+    given = http_parameters(text)
+    for key, value in given.items():
+        if key.startswith("file:") and isinstance(value, str):
+            try:
+                given[key] = base64.b64decode("".join(value.split()), validate=True)
+            except ValueError:
+                raise RequestError(f"parameter {quote(key)} is not base64") from None
+    return read_override(given)
+
+
+def grpc_parameters(message: Any) -> dict[str, Any]:
+    check_repository_name(message.repository_name)
+    return {
+        key: getattr(value, kind) if (kind := value.WhichOneof("parameter_choice")) else None
+        for key, value in message.parameters.items()
+    }
+
+
+def check_repository_name(name: str) -> None:
+    if name:
+        raise RequestError("a call cannot name one repository", Code.UNSUPPORTED)
+
+
+def with_dependents(given: dict[str, Any]) -> bool:
+    return parameters.switch("unload_dependents", given.get("unload_dependents", False))
+
+
+def index_entry(row: Row) -> dict[str, str]:
+    return {key: str(value) for key, value in row._asdict().items() if value not in ("", None)}

@@ -1,0 +1,186 @@
+"""Reading a model's folder: its config, its options, and which of its versions to load."""
+
+import math
+import re
+from dataclasses import dataclass, field
+
+from serve_app.errors import LoadError
+from serve_app.repository import checksums, support
+from serve_app.repository.config import (
+    CONFIG_FILE,
+    ConfigError,
+    ConfigFile,
+    ModelConfig,
+    apply_defaults,
+    choose_backend,
+)
+from serve_app.repository.ensemble_plan import order_steps
+from serve_app.repository.folder import VERSION, Folder
+from serve_app.repository.model_id import ModelId
+from serve_app.repository.serve_options import ServeOptions, parse_options
+from serve_app.repository.validation import validate_complete, validate_model
+from serve_app.settings import Settings
+
+OPTIONS_FILE = "serve.yaml"
+_MISNAMED = re.compile(r"(config\.pbtxt|serve\.ya?ml)(\.txt)?", re.IGNORECASE)
+
+
+@dataclass
+class ModelSource:
+    """A model as its folder describes it. Its backend may still complete the config."""
+
+    id: ModelId
+    folder: Folder
+    file: ConfigFile
+    config: ModelConfig
+    options: ServeOptions
+    overridden: bool = False
+    versions: list[int] = field(default_factory=list)
+    labels: dict[str, list[str]] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def is_ensemble(self) -> bool:
+        return bool(self.config.platform == "ensemble")
+
+
+def read_model(
+    folder: Folder, settings: Settings, namespace: str = "", override: ModelConfig | None = None
+) -> ModelSource:
+    """`override` stands in for the folder's config."""
+    try:
+        children = folder.children()
+        if override is None:
+            file = _config_file(folder, children, settings)
+            config = file.parse()
+        else:
+            file, config = ConfigFile(f"the config given for {folder.name}", ""), ModelConfig()
+            config.CopyFrom(override)
+        options = _read_options(folder, children)
+        source = ModelSource(ModelId(folder.name, namespace), folder, file, config, options)
+        source.overridden = override is not None
+        misnamed = _misnamed(folder, children)
+        source.warnings += misnamed
+        try:
+            _interpret(source, children, settings)
+        except ConfigError as error:
+            # A misnamed file or folder is often the cause.
+            raise LoadError("; ".join([str(file.locate(error)), *misnamed])) from None
+    except OSError as error:
+        raise LoadError(str(error)) from None
+    return source
+
+
+def _config_file(folder: Folder, children: set[str], settings: Settings) -> ConfigFile:
+    chosen = f"{settings.model_config_name}.pbtxt"
+    if settings.model_config_name and "configs/" in children:  # noqa: SIM102
+        if chosen in folder.children("configs"):
+            return ConfigFile.of(folder.path(f"configs/{chosen}"), folder.read(f"configs/{chosen}"))
+    if CONFIG_FILE in children:
+        return ConfigFile.of(folder.path(CONFIG_FILE), folder.read(CONFIG_FILE))
+    if settings.disable_auto_complete_config:
+        path = folder.path(CONFIG_FILE)
+        raise LoadError(f"{path} is missing, and disable_auto_complete_config is set")
+    return ConfigFile(folder.location, None)
+
+
+def _read_options(folder: Folder, children: set[str]) -> ServeOptions:
+    if OPTIONS_FILE not in children:
+        return ServeOptions()
+    return parse_options(folder.read(OPTIONS_FILE), folder.path(OPTIONS_FILE))
+
+
+def _misnamed(folder: Folder, children: set[str]) -> list[str]:
+    found = []
+    for child in sorted(children):
+        path = folder.path(child.rstrip("/"))
+        if _MISNAMED.fullmatch(child) and child not in (CONFIG_FILE, OPTIONS_FILE):
+            found.append(f"{path} is not read: name it {CONFIG_FILE} or {OPTIONS_FILE}")
+        elif re.fullmatch(r"0\d+/", child):
+            found.append(f"{path} is not a version: drop the leading zeros")
+    return found
+
+
+def _interpret(source: ModelSource, children: set[str], settings: Settings) -> None:
+    config, folder = source.config, source.folder
+    if config.name not in ("", folder.name):
+        message = f"the name {config.name!r} differs from the folder's, {folder.name!r}"
+        raise ConfigError(message, "name")
+    config.name = folder.name
+    present = sorted(int(child[:-1]) for child in children if VERSION.fullmatch(child))
+    files: set[str] = set()
+    if config.HasField("ensemble_scheduling"):
+        present = present or [1]  # Its version's folder is empty, and git keeps no such folder.
+    elif present:
+        files = {child.rstrip("/") for child in folder.children(str(present[-1]))}
+    else:
+        cause = "has no version: put the model's file in a folder named 1"
+        raise LoadError(f"{folder.location} {cause}")
+    choose_backend(config, files)
+    settle_config(source, settings)
+    if source.is_ensemble and OPTIONS_FILE in children:
+        source.warnings.append(f"{OPTIONS_FILE} has no effect: an ensemble has no replicas")
+    _choose_versions(source, present)
+    _read_labels(source)
+
+
+def settle_config(source: ModelSource, settings: Settings) -> None:
+    """Check and fill in what needs no other file."""
+    config = source.config
+    validate_model(config)
+    support.refuse_unsupported(config)
+    checksums.wanted(config)
+    for name in dict.fromkeys(support.ignored_fields(config)):
+        source.warnings.append(f"{source.file.path}: {name} has no effect in Manta")
+    apply_defaults(config)
+    if settings.disable_auto_complete_config or source.is_ensemble:
+        validate_complete(config)
+    if source.is_ensemble:
+        order_steps(config)
+        for entry in (*config.input, *config.output):
+            entry.ClearField("reshape")
+    stateful = config.HasField("sequence_batching")
+    if stateful and source.options.autoscaling_config is not None:
+        source.warnings.append("autoscaling_config has no effect: sequences need fixed replicas")
+    source.options = source.options.over(settings.model_defaults)
+    if stateful:
+        source.options = source.options.model_copy(update={"autoscaling_config": None})
+
+
+def _choose_versions(source: ModelSource, present: list[int]) -> None:
+    policy = source.config.version_policy
+    if policy.HasField("specific"):
+        source.versions = [version for version in present if version in policy.specific.versions]
+        for version in sorted(set(policy.specific.versions) - set(present)):
+            source.warnings.append(f"version_policy names version {version}, which has no folder")
+    elif policy.HasField("latest"):
+        source.versions = present[max(0, len(present) - policy.latest.num_versions) :]
+    else:
+        source.versions = present
+    if not source.versions:
+        message = f"version_policy selects none of the versions present, {present}"
+        raise ConfigError(message, "version_policy")
+
+
+def _read_labels(source: ModelSource) -> None:
+    for output in source.config.output:
+        if not output.label_filename:
+            continue
+        file = source.folder.path(output.label_filename)
+        try:
+            text = source.folder.read(output.label_filename).decode("utf-8-sig")
+        except (OSError, ValueError) as error:
+            is_os = isinstance(error, OSError)
+            cause = getattr(error, "strerror", None) or error if is_os else "it is not UTF-8 text"
+            raise ConfigError(
+                f"the labels of output {output.name!r} cannot be read from {file}: {cause}",
+                f'"{output.label_filename}"',
+            ) from None
+        # A label's line is its index, so a stray line shifts every label after it.
+        lines = re.split(r"\r\n?|\n", text.rstrip())
+        source.labels[output.name] = [line.strip() for line in lines]
+        classes = math.prod(output.dims) if output.dims and -1 not in output.dims else len(lines)
+        if classes != len(lines):
+            source.warnings.append(
+                f"{file} has {len(lines)} lines, but output {output.name!r} has {classes} classes"
+            )
