@@ -1,22 +1,166 @@
-"""This node's copies of the models whose files are on no disk."""
+"""This node's copies of the models whose files are on no disk.
 
+    CACHE/LOCATION/lock           exclusive, while a copy is made or deleted
+    CACHE/LOCATION/partial/       becomes a copy in one rename
+    CACHE/LOCATION/LISTING-ID/    a copy, with a shared lock from each process that uses it
+        manifest
+        files/NAME/
+
+LOCATION and LISTING are digests. The kernel frees the locks of a process however it ends.
+"""
+
+import contextlib
+import fcntl
 import hashlib
-from collections.abc import Callable, Mapping
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
+Listing = Mapping[str, tuple[int, str]]
+Download = Callable[[str, Path], None]
 
-def fetch(
-    cache: Path,
-    location: str,
-    listing: Mapping[str, tuple[int, str]],
-    download: Callable[[str, Path], None],
-) -> Path:
+PARALLEL_FILES = 8
+
+_held: dict[Path, int] = {}
+"""The descriptor that holds each copy, and is never closed."""
+
+
+def fetch(cache: Path, location: str, listing: Listing, download: Download) -> Path:
     """A folder with the listed files, named as the last part of `location`."""
-    digest = hashlib.sha256(repr((location, sorted(listing.items()))).encode()).hexdigest()[:16]
-    folder = cache / digest / location.rpartition("/")[2]
-    for relative in listing:
-        target = folder / relative
-        (target if relative.endswith("/") else target.parent).mkdir(parents=True, exist_ok=True)
-        if not target.exists():
-            download(relative, target)
-    return folder
+    name = location.rpartition("/")[2]
+    for path in (name, *listing):
+        if "\0" in path or {"", ".", ".."} & set(path.removesuffix("/").split("/")):
+            raise OSError(f"{location}: {path!r} is not a path within a folder")
+    place = cache.absolute() / _digest(location)
+    cache.mkdir(mode=0o700, parents=True, exist_ok=True)
+    place.mkdir(mode=0o700, exist_ok=True)
+
+    # A copy that is there need not wait for the download of another.
+    if not (copy := _find(place, name, listing)):
+        with _alone(place):
+            if not (copy := _find(place, name, listing)):
+                copy = _make(place, name, listing, download)
+                _delete_unused(place)
+    return copy / "files" / name
+
+
+def _find(place: Path, name: str, listing: Listing) -> Path | None:
+    """A whole copy, now held. A model, or a cleaner of temporary files, may have spoiled one."""
+    prefix = _digest(sorted(listing.items()))
+    for copy in _copies(place):
+        if copy.name.startswith(prefix) and _intact(copy, name) == dict(listing) and _hold(copy):
+            return copy
+    return None
+
+
+def _make(place: Path, name: str, listing: Listing, download: Download) -> Path:
+    partial = place / "partial"
+    shutil.rmtree(partial, ignore_errors=True)  # That of a process that was killed.
+    folder = partial / "files" / name
+    try:
+        folder.mkdir(parents=True)
+        for path in listing:
+            (folder / path.rpartition("/")[0]).mkdir(parents=True, exist_ok=True)
+        older = {
+            path: copy / "files" / name / path
+            for copy in _copies(place)
+            for path, stamp in _intact(copy, name).items()
+            if listing.get(path) == stamp
+        }
+        _fill(folder, listing, older, download)
+        manifest = {path: [*stamp, _state(folder, path)] for path, stamp in listing.items()}
+        (partial / "manifest").write_text(json.dumps(manifest))
+        copy = partial.rename(place / f"{_digest(sorted(listing.items()))}-{uuid.uuid4().hex[:8]}")
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    _hold(copy)
+    return copy
+
+
+def _fill(folder: Path, listing: Listing, older: Mapping[str, Path], download: Download) -> None:
+    def bring(path: str) -> None:
+        target = folder / path
+        if path not in older:
+            download(path, target)
+        else:
+            try:
+                os.link(older[path], target)
+            except OSError:
+                shutil.copyfile(older[path], target)
+        with target.open("rb") as file:
+            os.fsync(file)  # Or a power cut could keep the rename and lose the content.
+
+    pool = ThreadPoolExecutor(PARALLEL_FILES, "download")
+    try:
+        files = [path for path in listing if not path.endswith("/")]
+        for future in as_completed([pool.submit(bring, path) for path in files]):
+            future.result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _intact(copy: Path, name: str) -> dict[str, tuple[int, str]]:
+    """The part of a copy's listing that is still as it was downloaded."""
+    try:
+        manifest = json.loads((copy / "manifest").read_text())
+    except (FileNotFoundError, ValueError):
+        return {}
+    found = {}
+    for path, (size, tag, state) in manifest.items():
+        with contextlib.suppress(OSError):
+            if _state(copy / "files" / name, path) == state:
+                found[path] = (size, tag)
+    return found
+
+
+def _state(folder: Path, path: str) -> list[int]:
+    """A folder need only exist, since Python adds its __pycache__."""
+    info = (folder / path).stat()
+    return [] if path.endswith("/") else [info.st_size, info.st_mtime_ns]
+
+
+def _hold(copy: Path) -> bool:
+    """False if the copy was deleted first."""
+    try:
+        descriptor = os.open(copy, os.O_RDONLY)
+    except FileNotFoundError:
+        return False
+    fcntl.flock(descriptor, fcntl.LOCK_SH)
+    exists = (copy / "manifest").exists()
+    if not exists or _held.setdefault(copy, descriptor) != descriptor:
+        os.close(descriptor)
+    return exists
+
+
+def _delete_unused(place: Path) -> None:
+    for copy in _copies(place):
+        descriptor = os.open(copy, os.O_RDONLY)
+        try:
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                (copy / "manifest").unlink(missing_ok=True)  # Now nobody takes it for a copy.
+                shutil.rmtree(copy, ignore_errors=True)
+        finally:
+            os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _alone(place: Path) -> Iterator[None]:
+    with (place / "lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            fcntl.flock(lock, fcntl.LOCK_UN)  # A child forked meanwhile would keep it past a close.
+
+
+def _copies(place: Path) -> list[Path]:
+    return sorted(path for path in place.iterdir() if "-" in path.name)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:24]
