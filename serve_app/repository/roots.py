@@ -7,6 +7,7 @@ from typing import Protocol
 
 from serve_app.errors import LoadError
 from serve_app.repository.folder import IGNORED, Folder, LocalFolder
+from serve_app.repository.store_url import is_url, parse_url
 
 
 class Root(Protocol):
@@ -44,7 +45,13 @@ class LocalRoot:
 
 
 def open_root(location: str) -> Root:
-    return LocalRoot(location)
+    """This reads nothing. It raises LoadError for a URL that names no repository."""
+    if not is_url(location):
+        return LocalRoot(location)
+    url = parse_url(location)
+    from serve_app.repository.remote import RemoteRoot  # Only its users pay for obstore.
+
+    return RemoteRoot(url.location)
 
 
 def model_names(root: Root) -> list[str]:
