@@ -25,6 +25,12 @@ def this_actor() -> ActorHandle[Any]:
     return actor
 
 
+def replica_named(name: str) -> ActorHandle[Any]:
+    """This blocks. Raises ValueError if it is gone."""
+    actor: ActorHandle[Any] = ray.get_actor(name, namespace="serve")
+    return actor
+
+
 def call_in(actor: ActorHandle[Any], function: Callable[..., Any], *args: Any) -> Any:
     """Run `function(actor_instance, *args)` on the actor's main loop. Gives an awaitable."""
     return actor.__ray_call__.remote(function, *args)

@@ -14,7 +14,7 @@ from ray.actor import ActorHandle
 
 from deployments.links.channel import Channel, Party, open_channels
 from deployments.links.frame_socket import FrameSocket
-from deployments.ray_internals import call_in, this_actor
+from deployments.ray_internals import call_in, replica_named, this_actor
 from serve_app.errors import LoadError
 from serve_app.log import logger
 from serve_app.runtime_folder import runtime_folder
@@ -23,7 +23,7 @@ from serve_app.runtime_folder import runtime_folder
 @dataclass(frozen=True)
 class Address:
     actor: str
-    """Its name, in the namespace that all of Serve's replicas share."""
+    """Its name."""
     node: str
     socket: str | None
 
@@ -92,7 +92,7 @@ def dial(address: Address, party: Party, greeting: Any = None) -> Channel:
 
     async def opening() -> None:
         try:
-            channel.peer = await asyncio.to_thread(ray.get_actor, address.actor)
+            channel.peer = await asyncio.to_thread(replica_named, address.actor)
         except ValueError:
             raise ConnectionRefusedError(f"{address.actor} is gone") from None
         await call_in(channel.peer, _dialled, channel.id, this_actor(), greeting)

@@ -45,7 +45,9 @@ def ignored_fields(config: ModelConfig) -> Iterator[str]:
     for state in config.sequence_batching.state:
         yield from (f"state.{name}" for name in _given(state) if name.startswith("use_"))
     for name in _given(config.optimization):
-        if (field := f"optimization.{name}") not in backend.fields:
+        # As a served config has it, which clients send back with their changes.
+        by_default = name.endswith("_pinned_memory") and getattr(config.optimization, name).enable
+        if (field := f"optimization.{name}") not in backend.fields and not by_default:
             yield field
     for group in config.instance_group:
         yield from (
