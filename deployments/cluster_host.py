@@ -12,10 +12,11 @@ from deployments import applications
 from deployments.dialogue import Member, MemberSide, ReplicaSide
 from deployments.model import Assignment
 from deployments.placement import place, wants_whole_gpus
-from deployments.resources import Cluster, lack
+from deployments.resources import Cluster
 from deployments.roster import Roster, ask_each
 from deployments.runs import Run
 from deployments.store import Store
+from deployments.survey import lack, survey
 from serve_app.control.loader import Say
 from serve_app.control.upload import Upload
 from serve_app.errors import Code, LoadError, RequestError, describe
@@ -86,7 +87,7 @@ class ClusterHost:
             self._placing_whole_gpus.discard(id)
 
     async def _survey(self, id: str) -> Cluster:
-        cluster = await asyncio.to_thread(Cluster.survey, self._settings)
+        cluster = await asyncio.to_thread(survey, self._settings)
         # Which GPUs are left to share is known once Ray has handed out the whole ones.
         deadline = time.monotonic() + _WHOLE_GPUS_WAIT_S
         while cluster.gpu_names and self._placing_whole_gpus and time.monotonic() < deadline:

@@ -1,12 +1,8 @@
-"""What the cluster has, and what it lacks for a replica. The calls to Ray block."""
+"""What a cluster has, and what a replica asks of it."""
 
-import os
 from dataclasses import dataclass, field
 
-import ray
-
 from serve_app.repository.serve_options import ServeOptions
-from serve_app.settings import Settings
 
 
 @dataclass
@@ -20,17 +16,6 @@ class Cluster:
     gpus_promised: float = 0
     expects_gpus: bool = False
     only_node: str = ""
-
-    @classmethod
-    def survey(cls, settings: Settings) -> "Cluster":
-        alive = [node for node in ray.nodes() if node["Alive"]]
-        nodes = [node["Resources"] for node in alive]
-        if len(nodes) > 1 or settings.wait_for_gpus:
-            return cls(nodes, [], expects_gpus=settings.wait_for_gpus)
-        count = int(nodes[0].get("GPU", 0))
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        names = visible.split(",") if visible else [str(index) for index in range(count)]
-        return cls(nodes, names[:count], only_node=alive[0]["NodeID"])
 
     @property
     def gpus(self) -> float:
@@ -56,30 +41,3 @@ def demand(options: ServeOptions, num_gpus: float) -> dict[str, float]:
 
 def describe_demand(wanted: dict[str, float]) -> str:
     return " and ".join(f"{amount:g} of {name!r}" for name, amount in wanted.items())
-
-
-def lack(options: ServeOptions, num_gpus: float, slow: bool) -> str:
-    """What a replica that has not begun to load is waiting for, as far as can be told.
-
-    One that is starting already holds its resources, so their being taken tells only once it is
-    `slow`.
-    """
-    wanted, actor = demand(options, num_gpus), options.ray_actor_options
-    nodes = [node for node in ray.nodes() if node["Alive"]]
-    if not any(all(n["Resources"].get(k, 0) >= v for k, v in wanted.items()) for n in nodes):
-        return f"a node with {describe_demand(wanted)}, which the cluster does not have"
-    if not slow:
-        return ""
-    free = ray.available_resources()
-    causes = []
-    if taken := {name: n for name, n in wanted.items() if free.get(name, 0) < n}:
-        causes.append(f"{describe_demand(taken)} to come free")
-    elif wanted:
-        causes.append(f"a node with {describe_demand(wanted)} free")
-    if actor.label_selector:
-        causes.append(f"a node with the labels {actor.label_selector}")
-    if options.max_replicas_per_node:
-        causes.append(f"a node with fewer than {options.max_replicas_per_node} of its replicas")
-    if actor.runtime_env:
-        causes.append("its environment to be installed")
-    return ", or ".join(causes)

@@ -2,6 +2,7 @@
 
 import argparse
 import typing
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -47,8 +48,9 @@ def _flag(setting: str) -> str:
     return "--" + setting.replace("_", "-")
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
-    for name, field in Settings.model_fields.items():
+def add_settings(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
+    for name in names:
+        field = Settings.model_fields[name]
         options: dict[str, Any] = {"help": field.description, "metavar": _placeholder(name)}
         if name == "disable_auto_complete_config":
             options = {"help": field.description, "action": "store_true"}
@@ -57,6 +59,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         elif field.default not in (None, "") and name not in _YAML:
             options["help"] += f" (default: {str(field.default).lower()})"
         parser.add_argument(_flag(name), default=None, **options)
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add_settings(parser, Settings.model_fields)
     parser.add_argument(
         "--ray-address",
         metavar="ADDRESS",

@@ -4,7 +4,7 @@ import argparse
 import sys
 from typing import NoReturn
 
-from deployments.cli import flags
+from deployments.cli import check, flags
 from deployments.cli.supervisor import supervise
 from deployments.report import failure_summary, table
 from serve_app import __version__, log
@@ -25,7 +25,8 @@ class _Parser(argparse.ArgumentParser):
 def parse(arguments: list[str]) -> argparse.Namespace:
     parser = _Parser(prog="manta", description="An inference server on Ray Serve.")
     parser.add_argument("--version", action="version", version=f"manta {__version__}")
-    serve = parser.add_subparsers(dest="command", required=True).add_parser(
+    commands = parser.add_subparsers(dest="command", required=True)
+    serve = commands.add_parser(
         "serve",
         help="serve Triton model repositories",
         usage="manta serve --model-repository DIR [flags]",
@@ -33,6 +34,15 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         "or refused where ignoring them would weaken security.",
     )
     flags.add_flags(serve)
+    checking = commands.add_parser(
+        "check",
+        help="report what is wrong with models, and what they would ask of a cluster",
+        epilog="No model is run. The exit status is 1 if there is an error, and otherwise 0.",
+    )
+    checking.add_argument(
+        "paths", nargs="+", metavar="PATH", help="A repository, a model's folder or a config.pbtxt."
+    )
+    flags.add_settings(checking, check.SETTINGS)
     given, unknown = parser.parse_known_args(arguments)
     if unknown:
         word = unknown[0].partition("=")[0]
@@ -57,6 +67,9 @@ def _check_locally(settings: Settings) -> None:
 def run() -> None:
     given = parse(sys.argv[1:])
     try:
+        if given.command == "check":
+            given.model_repository = "."  # The paths take its place.
+            sys.exit(check.run(given.paths, flags.read_flags(given)[0]))
         settings, warnings = flags.read_flags(given)
         log.configure(settings)
         for warning in warnings:

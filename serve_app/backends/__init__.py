@@ -16,6 +16,8 @@ class BackendInfo:
     package: str = ""
     """What to install for its runtime, if that does not come with Manta."""
     default_cpu_count: int = 1
+    completes_config: bool = True
+    """Whether a model's file can tell what its config leaves out."""
     settings: tuple[str, ...] = ()
     """The `backend_config` names that it acts on."""
     fields: tuple[str, ...] = ()
@@ -57,6 +59,7 @@ BACKENDS = {
         "serve_app.backends.torchscript:TorchScriptBackend",
         threaded=True,
         package="torch",
+        completes_config=False,
         fields=("batch_input", "batch_output"),
         parameters=(
             "INFERENCE_MODE",

@@ -1,6 +1,6 @@
 """What clients and models may ask of model control."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Literal, NamedTuple, Protocol, TypeAlias
@@ -92,7 +92,22 @@ def _parse_config(text: str) -> ModelConfig:
     if not text.lstrip().startswith("{"):
         raise RequestError("parameter 'config' must be a JSON object, and not protobuf text")
     try:
-        return json_format.Parse(text, ModelConfig())
+        config = json_format.Parse(text, ModelConfig())
     except json_format.ParseError as error:
         cause = str(error).partition("\n")[0][:500]
         raise RequestError(f"parameter 'config' is not a model's config: {cause}") from None
+    for field_name, path in _paths_in(config):
+        if path and not stays_inside(path):
+            raise RequestError(f"{field_name} {quote(path)} would leave the model's folder")
+    return config
+
+
+def _paths_in(config: ModelConfig) -> Iterator[tuple[str, str]]:
+    """A repository's own config may point anywhere, but not one that came over the network."""
+    yield "default_model_filename", config.default_model_filename
+    for output in config.output:
+        yield "label_filename", output.label_filename
+    for state in config.sequence_batching.state:
+        yield from (("data_file", each.data_file) for each in state.initial_state)
+    for warmup in config.model_warmup:
+        yield from (("input_data_file", each.input_data_file) for each in warmup.inputs.values())

@@ -40,8 +40,8 @@ class Frontends:
         settings = self._plane.settings
         servers, self._serving = self._serving, []
         claims, self._claims = self._claims, []
-        relieved = all([ports.release(claim) for claim in claims])  # noqa: C419
-        if not (relieved and claims):
+        relieved = [ports.release(claim) for claim in claims]
+        if not (relieved and all(relieved)):
             self._plane.leaving = True
             self.rebalance()
             await asyncio.sleep(settings.ingress_drain_secs * bool(servers))

@@ -13,6 +13,7 @@ from serve_app.control.orders import read_override
 from serve_app.data_plane import DataPlane
 from serve_app.errors import Code, RequestError, quote
 from serve_app.frontends.grpc_errors import set_status
+from serve_app.frontends.grpc_lull import Lull
 from serve_app.frontends.grpc_stream import InferStream
 from serve_app.log import for_client
 from serve_app.protocol import grpc_infer, metadata, repository
@@ -26,31 +27,49 @@ _WATCH_PERIOD_S = 0.5
 class GrpcApi:
     def __init__(self, plane: DataPlane) -> None:
         self._plane = plane
+        self.lull = Lull()
         self._streams: set[InferStream] = set()
 
     def handlers(self) -> dict[str, dict[str, Any]]:
         """The methods of each service."""
         return {
             SERVICE: {
-                "ServerLive": _unary(pb.ServerLiveRequest, self._live),
-                "ServerReady": _unary(pb.ServerReadyRequest, self._ready),
-                "ServerMetadata": _unary(pb.ServerMetadataRequest, self._server_metadata),
-                "ModelReady": _unary(pb.ModelReadyRequest, self._model_ready),
-                "ModelMetadata": _unary(pb.ModelMetadataRequest, self._model_metadata),
-                "ModelConfig": _unary(pb.ModelConfigRequest, self._model_config),
-                "ModelInfer": _unary(pb.ModelInferRequest, self._infer),
+                "ServerLive": self._unary(pb.ServerLiveRequest, self._live),
+                "ServerReady": self._unary(pb.ServerReadyRequest, self._ready),
+                "ServerMetadata": self._unary(pb.ServerMetadataRequest, self._server_metadata),
+                "ModelReady": self._unary(pb.ModelReadyRequest, self._model_ready),
+                "ModelMetadata": self._unary(pb.ModelMetadataRequest, self._model_metadata),
+                "ModelConfig": self._unary(pb.ModelConfigRequest, self._model_config),
+                "ModelInfer": self._unary(pb.ModelInferRequest, self._infer),
                 "ModelStreamInfer": grpc.stream_stream_rpc_method_handler(self._stream_infer),
-                "RepositoryIndex": _unary(pb.RepositoryIndexRequest, self._index),
-                "RepositoryModelLoad": _unary(pb.RepositoryModelLoadRequest, self._load),
-                "RepositoryModelUnload": _unary(pb.RepositoryModelUnloadRequest, self._unload),
+                "RepositoryIndex": self._unary(pb.RepositoryIndexRequest, self._index),
+                "RepositoryModelLoad": self._unary(pb.RepositoryModelLoadRequest, self._load),
+                "RepositoryModelUnload": self._unary(pb.RepositoryModelUnloadRequest, self._unload),
             },
             HEALTH_SERVICE: {
-                "Check": _unary(health_pb2.HealthCheckRequest, self._check_health),
+                "Check": self._unary(health_pb2.HealthCheckRequest, self._check_health),
                 "Watch": grpc.unary_stream_rpc_method_handler(
                     self._watch_health, health_pb2.HealthCheckRequest.FromString
                 ),
             },
         }
+
+    def _unary(self, message_type: Any, method: Callable[[Any], Awaitable[Any]]) -> Any:
+        """A handler that parses the message and turns errors into statuses."""
+
+        async def handle(data: bytes, context: Any) -> bytes:
+            try:
+                reply: bytes = (
+                    await method(grpc_infer.parse(message_type, data))
+                ).SerializeToString()
+            except Exception as error:
+                set_status(context, for_client(error))
+                reply = b""
+            if self.lull.holding:
+                await self.lull.hold_answer()
+            return reply
+
+        return grpc.unary_unary_rpc_method_handler(handle)
 
     async def _live(self, message: Any) -> Any:
         return pb.ServerLiveResponse(live=True)
@@ -135,17 +154,3 @@ class GrpcApi:
             if self._plane.stopping:
                 return
             await asyncio.sleep(_WATCH_PERIOD_S)
-
-
-def _unary(message_type: Any, method: Callable[[Any], Awaitable[Any]]) -> Any:
-    """A handler that parses the message and turns errors into statuses."""
-
-    async def handle(data: bytes, context: Any) -> bytes:
-        try:
-            reply: bytes = (await method(grpc_infer.parse(message_type, data))).SerializeToString()
-            return reply
-        except Exception as error:
-            set_status(context, for_client(error))
-            return b""
-
-    return grpc.unary_unary_rpc_method_handler(handle)

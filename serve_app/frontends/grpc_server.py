@@ -1,5 +1,6 @@
 """The gRPC port."""
 
+import asyncio
 from typing import Any
 
 import grpc
@@ -11,6 +12,7 @@ from serve_app.frontends.ports import join_address
 from serve_app.settings import Settings
 
 _INT32_MAX = 2**31 - 1
+_STREAMS_SHARE = 0.75
 _OPTIONS = {
     "grpc_keepalive_time": "grpc.keepalive_time_ms",
     "grpc_keepalive_timeout": "grpc.keepalive_timeout_ms",
@@ -60,6 +62,12 @@ class GrpcServer:
         await self._server.start()
 
     async def stop(self, grace_s: float, relieved: bool) -> None:
-        """Accept no more, and give the calls in flight `grace_s` to finish."""
+        """Accept no more, and give the calls in flight `grace_s` to finish.
+
+        If it is `relieved` by a sibling, nothing waits for it, so streams get most of that time.
+        """
+        async with self._api.lull.made():
+            stopped = asyncio.create_task(self._server.stop(grace_s))
+        await asyncio.wait([stopped], timeout=grace_s * _STREAMS_SHARE if relieved else 0)
         self._api.end_streams()
-        await self._server.stop(grace_s)
+        await stopped

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+import sys
 import time
 from collections.abc import Callable
 
@@ -12,6 +13,8 @@ from serve_app.settings import Settings
 
 _READ_BYTES = 64 * 1024
 _BACKLOG = 4096
+_IP_MINTTL, _IPV6_MINHOPCOUNT = 21, 73
+_HANDSHAKE_S = 0.01
 _IDLE_GRACE_S = 2
 """A client may be sending its next request just as an idle connection is closed under it."""
 
@@ -64,17 +67,32 @@ class HttpServer:
             connection.abort()
 
     async def _stop_listening(self) -> None:
-        """Closing a socket resets the connections that wait in its queue, so take those first."""
+        """Closing a socket resets the connections that wait in its queue.
+
+        So it first goes deaf, and takes those. A client that it did not hear tries again by itself.
+        """
         sockets = [socket.fromfd(s.fileno(), s.family, s.type) for s in self._listener.sockets]
         self._listener.close()
-        waiting = []
         for each in sockets:
             each.setblocking(False)
+            _set_deaf(each, True)
+        await asyncio.sleep(_HANDSHAKE_S)
+        waiting = []
+        for each in sockets:
             with each, contextlib.suppress(OSError):
                 while True:
                     waiting.append(each.accept()[0])
         for client in waiting:
+            _set_deaf(client, False)
             await asyncio.get_running_loop().connect_accepted_socket(self._accept, client)
+
+
+def _set_deaf(sock: socket.socket, deaf: bool) -> None:
+    """Linux drops the packets whose time to live is below a socket's minimum."""
+    if sys.platform == "linux":
+        sock.setsockopt(socket.IPPROTO_IP, _IP_MINTTL, 255 * deaf)
+        if sock.family == socket.AF_INET6:
+            sock.setsockopt(socket.IPPROTO_IPV6, _IPV6_MINHOPCOUNT, 255 * deaf)
 
 
 def _refuse(exchange: Exchange) -> None:

@@ -79,13 +79,13 @@ class Gate:
 
 
 class Client:
-    def __init__(self, http_port, grpc_port):
-        self.http_port, self.grpc_port = http_port, grpc_port
+    def __init__(self, http_port, grpc_port, host="127.0.0.1"):
+        self.http_port, self.grpc_port, self.host = http_port, grpc_port, host
 
     def triton(self, protocol):
         if protocol == "http":
-            return triton_http.InferenceServerClient(f"127.0.0.1:{self.http_port}")
-        return triton_grpc.InferenceServerClient(f"127.0.0.1:{self.grpc_port}")
+            return triton_http.InferenceServerClient(f"{self.host}:{self.http_port}")
+        return triton_grpc.InferenceServerClient(f"{self.host}:{self.grpc_port}")
 
     def infer(self, model, arrays, protocol="grpc", outputs=(), **options):
         module = triton_http if protocol == "http" else triton_grpc
@@ -100,7 +100,7 @@ class Client:
         return json.loads(self.infer(model, arrays or {"X": np.int32([1])}, **options)["Y"].item())
 
     def raw(self, path, body=None, headers=None):
-        connection = http.client.HTTPConnection("127.0.0.1", self.http_port, timeout=60)
+        connection = http.client.HTTPConnection(self.host, self.http_port, timeout=60)
         with contextlib.closing(connection):
             body = json.dumps(body) if isinstance(body, dict) else body
             connection.request("GET" if body is None else "POST", path, body, headers or {})
@@ -115,6 +115,19 @@ class Client:
     def post(self, model, *tensors, **more):
         return self.call(f"/v2/models/{model}/infer", {"inputs": tensors, **more})
 
+    def load(self, model, protocol="grpc", **override):
+        with self.triton(protocol) as client:
+            client.load_model(model, **override)
+
+    def unload(self, model, protocol="grpc", **options):
+        with self.triton(protocol) as client:
+            client.unload_model(model, **options)
+
+    def index(self, model):
+        """Its versions' states and reasons."""
+        rows = (row for row in self.call("/v2/repository/index", b"")[1] if row["name"] == model)
+        return [" ".join(value for key, value in row.items() if key != "name") for row in rows]
+
     def is_ready(self, path="/v2/health/ready"):
         try:
             return self.raw(path)[0].status == 200
@@ -122,4 +135,4 @@ class Client:
             return False
 
     def socket(self):
-        return socket.create_connection(("127.0.0.1", self.http_port), timeout=60)
+        return socket.create_connection((self.host, self.http_port), timeout=60)

@@ -30,7 +30,7 @@ class LocalServer:
         self.plane = self.host.data_plane
         self.client = Client(**ports)
         self.client.server = self
-        self._frontends = Frontends(self.plane)
+        self.frontends = Frontends(self.plane)
         self._path = list(sys.path)
         run(self._start())
 
@@ -41,7 +41,7 @@ class LocalServer:
             await self.host.close()
             raise LoadError(failures[0])
         self.host.controller.watch()
-        await self._frontends.start("tests")
+        await self.frontends.start("tests")
 
     @property
     def loaded(self):
@@ -54,6 +54,6 @@ class LocalServer:
         return servable._count if hasattr(servable, "_count") else len(servable._queue)
 
     def stop(self, grace_s=1):
-        run(self._frontends.stop(grace_s))
+        run(self.frontends.stop(grace_s))
         run(self.host.close())
         sys.path[:] = self._path

@@ -73,6 +73,10 @@ class Repository:
         """
         return self.python(name, config, body, **more)
 
+    def constant(self, name, value, more="", **options):
+        """Its Y is that number."""
+        return self.each(name, io() + more, f"reply(Y=np.int32([{value}]))", **options)
+
     def onnx(self, name, nodes, inputs, outputs, config=None):
         """`inputs` and `outputs` map names to an ONNX type and a shape."""
         sides = [

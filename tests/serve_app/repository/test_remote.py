@@ -200,8 +200,8 @@ def test_a_bucket_reads_as_the_folder_does(s3, repo, tmp_path, prefix):
 
     sent = pickle.dumps(folder)
     assert SECRET.encode() not in sent and KEY_ID.encode() not in sent
-    copy = pickle.loads(sent).localize(tmp_path / "cache")
-    assert (copy / "2").is_dir()
+    copy = pickle.loads(sent).localize(tmp_path / "cache", 1)
+    assert not (copy / "2").exists()
     assert all((copy / path).read_bytes() == (model / path).read_bytes() for path in files)
 
 
@@ -215,7 +215,7 @@ def test_an_object_that_changed_is_an_error(s3, repo, tmp_path, deleted):
         s3.put(f"{url}/m/config.pbtxt", b"two")
         assert open_root(url).folder("m").stamps() != folder.stamps()
     with pytest.raises(OSError, match=r"m/config\.pbtxt cannot be read: it changed after"):
-        folder.localize(tmp_path / "cache")
+        folder.localize(tmp_path / "cache", 1)
 
 
 def test_errors_name_the_url_and_the_cause(s3, repo, env):

@@ -1,0 +1,77 @@
+"""`manta check`. It imports no Ray."""
+
+import copy
+import dataclasses
+
+from deployments.placement import Pool, place
+from deployments.resources import Cluster, demand, describe_demand
+from serve_app.errors import LoadError
+from serve_app.log import printable
+from serve_app.repository.checking import Outcome, check
+from serve_app.repository.config import ConfigError, Group
+from serve_app.repository.source import ModelSource
+from serve_app.settings import Settings
+
+SETTINGS = (
+    "model_config_name",
+    "model_namespacing",
+    "disable_auto_complete_config",
+    "force_cpu",
+    "model_defaults",
+)
+"""Those that change the outcome."""
+
+
+def run(paths: list[str], settings: Settings) -> int:
+    """Gives the exit status."""
+    count = errors = warnings = 0
+    for title, outcome in check(paths, settings):
+        lines = _report(outcome, settings)
+        print(printable(title))
+        for kind, text in lines:
+            print(f"  {kind}: {printable(text)}")
+        count += 1
+        errors += sum(kind == "error" for kind, _ in lines)
+        warnings += sum(kind == "warning" for kind, _ in lines)
+    counts = ((count, "model"), (errors, "error"), (warnings, "warning"))
+    print(", ".join(_some(number, noun) for number, noun in counts))
+    return 1 if errors else 0
+
+
+def _report(source: Outcome, settings: Settings) -> list[tuple[str, str]]:
+    if isinstance(source, LoadError):
+        return [("error", str(source))]
+    lines = [("warning", warning) for warning in source.warnings]
+    if source.is_ensemble:
+        steps = dict.fromkeys(step.model_name for step in source.config.ensemble_scheduling.step)
+        return [*lines, ("asks", f"nothing of its own; it runs {', '.join(steps)}")]
+    try:
+        asks = _asks(source, Cluster([{}], [], expects_gpus=True), settings)
+        if all(group.kind != Group.KIND_GPU for group in source.config.instance_group):  # noqa: SIM102
+            if not source.options.ray_actor_options.num_gpus:
+                without = _asks(source, Cluster([{}], []), settings)
+                asks += f"; with no GPU, {without}" * (without != asks)
+    except ConfigError as error:
+        return [*lines, ("error", str(source.file.locate(error)))]
+    versions = ", ".join(map(str, source.versions))
+    which = f" for version{'s' * (len(source.versions) > 1)} {versions}" if versions else ""
+    return [*lines, ("asks", f"{source.config.backend}{which}: {asks}")]
+
+
+def _asks(source: ModelSource, cluster: Cluster, settings: Settings) -> str:
+    unsettled = dataclasses.replace(source, config=copy.deepcopy(source.config), warnings=[])
+    return " plus ".join(_describe(pool, source) for pool in place(unsettled, cluster, settings))
+
+
+def _describe(pool: Pool, source: ModelSource) -> str:
+    most, threads = len(pool.slots), len(pool.slots[0].device.instances)
+    text = f"{pool.least} to " * (pool.least < most) + _some(most, "replica")
+    text += f" of {threads} threads" * (threads > 1)
+    wanted = describe_demand(demand(source.options, pool.num_gpus))
+    text += f", reserving {wanted or 'nothing'}" + " each" * bool(wanted and most > 1)
+    labels = source.options.ray_actor_options.label_selector
+    return text + (f", on nodes labelled {labels}" if labels else "")
+
+
+def _some(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"

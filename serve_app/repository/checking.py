@@ -1,0 +1,183 @@
+"""Finding the faults in models without loading them."""
+
+import ast
+import copy
+import importlib.util
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+from serve_app.backends import BACKENDS
+from serve_app.errors import LoadError
+from serve_app.repository.config import (
+    CONFIG_FILE,
+    ConfigError,
+    ConfigFile,
+    ModelConfig,
+    choose_backend,
+    data_type_for,
+)
+from serve_app.repository.ensembles import plan_ensembles
+from serve_app.repository.folder import LocalFolder
+from serve_app.repository.model_id import ModelId, candidates
+from serve_app.repository.scan import Found, Repositories
+from serve_app.repository.serve_options import ServeOptions
+from serve_app.repository.source import OPTIONS_FILE, ModelSource, read_model, settle_config
+from serve_app.repository.validation import validate_complete
+from serve_app.scheduling.padding import Padding
+from serve_app.settings import Settings
+
+Outcome = ModelSource | LoadError
+_LARGEST_BATCH = 2**31 - 1
+
+
+def check(paths: list[str], settings: Settings) -> Iterator[tuple[str, Outcome]]:
+    """Each model under a title. The repositories and folders are taken as those of one server."""
+    roots, found, loose = [], Found(), set()
+    for path in paths:
+        if os.path.isfile(path):
+            yield path, _checked(_read_lone(path, settings), weights=False)
+        elif _is_model(Path(path)):
+            folder = LocalFolder(os.path.abspath(path))
+            id = ModelId(folder.name, os.path.dirname(folder.location))
+            loose.add(id)
+            try:
+                found[id] = read_model(folder, settings, id.namespace)
+            except LoadError as error:
+                found[id] = error
+        elif cause := _fault_of_repository(path):
+            yield path, LoadError(cause)
+        else:
+            roots.append(path)
+    if roots:
+        given = settings.model_dump(exclude_unset=True) | {"model_repository": roots}
+        repositories = Repositories(Settings.model_validate(given))
+        found |= repositories.read(repositories.homes)
+    found = {id: _checked(outcome, weights=True) for id, outcome in found.items()}
+    for id, outcome in (found | _faults_of_ensembles(found, loose)).items():
+        yield id.name if id in loose else str(id), outcome
+
+
+def _is_model(path: Path) -> bool:
+    if (path / CONFIG_FILE).is_file():
+        return True
+    versions = [child for child in path.glob("[0-9]*/") if child.name.isdigit()]
+    return any(any(version.glob("model.*")) for version in versions)
+
+
+def _fault_of_repository(path: str) -> str:
+    try:
+        has_models = Repositories(Settings.model_validate({"model_repository": path})).homes
+    except LoadError as error:
+        return str(error)
+    except ValueError:
+        return "this is neither a path nor the URL of a repository"
+    return "" if has_models else "this folder holds no model"
+
+
+def _read_lone(path: str, settings: Settings) -> Outcome:
+    try:
+        file = ConfigFile.of(path, Path(path).read_bytes())
+        config = file.parse()
+        config.name = config.name or "model"
+        folder = LocalFolder(os.path.dirname(path))
+        source = ModelSource(ModelId(config.name), folder, file, config, ServeOptions())
+        if not (config.backend or config.platform):
+            choose_backend(config, set())
+        if not (config.backend or config.platform):
+            source.warnings.append("the model's file will decide the backend; this assumes Python")
+        choose_backend(config, {"model.py"})
+        settle_config(source, settings)
+    except ConfigError as error:
+        return file.locate(error)
+    except (LoadError, OSError) as error:
+        return LoadError(str(error))
+    return source
+
+
+def _checked(source: Outcome, weights: bool) -> Outcome:
+    if isinstance(source, LoadError) or source.is_ensemble:
+        return source
+    package = BACKENDS[source.config.backend].package
+    if package and importlib.util.find_spec(package) is None:
+        source.warnings.append(f"its runtime is not installed here: pip install {package}")
+    try:
+        _validate(source)
+        for version in source.versions if weights else ():
+            _check_file(source, version)
+    except ConfigError as error:
+        return source.file.locate(error)
+    except (LoadError, OSError) as error:
+        return LoadError(str(error))
+    return source
+
+
+def _validate(source: ModelSource) -> None:
+    """A fault counts only if no completion by the backend could mend it."""
+    config, options = source.config, source.options
+    try:
+        validate_complete(config)
+    except ConfigError:
+        if not BACKENDS[config.backend].completes_config:
+            raise
+        completed = copy.deepcopy(config)
+        completed.max_batch_size = config.max_batch_size or _LARGEST_BATCH
+        for entry in (*completed.input, *completed.output):
+            entry.data_type = entry.data_type or data_type_for("FP32")
+            entry.dims[:] = list(entry.dims) or [-1]
+        validate_complete(completed)
+    if (options.padding or options.trim) and _is_whole(config) and config.max_batch_size:
+        try:
+            Padding(config, options)
+        except LoadError as error:
+            raise LoadError(f"{source.folder.path(OPTIONS_FILE)}: {error}") from None
+
+
+def _check_file(source: ModelSource, version: int) -> None:
+    relative = f"{version}/{source.config.default_model_filename}"
+    within, _, name = relative.rpartition("/")
+    if not {name, name + "/"} & source.folder.children(within):
+        raise LoadError(f"the model's file {source.folder.path(relative)} does not exist")
+    if source.config.backend == "python":
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                ast.parse(source.folder.read(relative))
+        except (SyntaxError, ValueError) as error:
+            line, cause = getattr(error, "lineno", None) or 1, getattr(error, "msg", error)
+            raise LoadError(f"{source.folder.path(relative)}:{line}: {cause}") from None
+
+
+def _is_whole(config: ModelConfig) -> bool:
+    typed = all(entry.data_type and entry.dims for entry in (*config.input, *config.output))
+    return bool(config.input and config.output and typed)
+
+
+def _faults_of_ensembles(found: Found, loose: set[ModelId]) -> dict[ModelId, LoadError]:
+    sources = {id: each for id, each in found.items() if isinstance(each, ModelSource)}
+
+    def unknowable(id: ModelId, seen: frozenset[ModelId]) -> str:
+        """A step, at any depth, of which too little is known."""
+        for step in sources[id].config.ensemble_scheduling.step:
+            meant = candidates(step.model_name, id.namespace, found)
+            if not meant and id in loose:
+                return str(step.model_name)
+            for other in (sources.keys() & meant) - seen:
+                if not _is_whole(sources[other].config):
+                    return other.name
+                if deeper := unknowable(other, seen | {other}):
+                    return deeper
+        return ""
+
+    ensembles = []
+    for id, source in sources.items():
+        if step := unknowable(id, frozenset()):
+            source.warnings.append(
+                f"its steps are not checked, for want of the tensors of {step!r}"
+            )
+        elif source.is_ensemble:
+            ensembles.append(source)
+    models: dict[ModelId, dict[int, ModelConfig] | str] = dict.fromkeys(found, "it has an error")
+    models |= {id: dict.fromkeys(each.versions, each.config) for id, each in sources.items()}
+    plans = plan_ensembles(ensembles, models)
+    return {id: plan for id, plan in plans.items() if isinstance(plan, LoadError)}

@@ -1,0 +1,104 @@
+import re
+import subprocess
+import sys
+
+import pytest
+
+from deployments.cli import check, flags
+from deployments.cli.main import parse
+from serve_app.backends import BACKENDS
+from tests.support.pipelines import ensemble, step
+from tests.support.repository import ROOT, SHARED, io, tensor
+
+needs_configs = pytest.mark.skipif(not SHARED.exists(), reason="the public configs are absent")
+
+
+@pytest.fixture
+def run(capsys):
+    def checked(*arguments):
+        given = parse(["check", *map(str, arguments)])
+        given.model_repository = "."
+        return check.run(given.paths, flags.read_flags(given)[0]), capsys.readouterr().out
+
+    return checked
+
+
+def test_the_command_imports_no_ray():
+    code = "import sys; sys.modules['ray'] = None; from deployments.cli.entry import main; main()"
+    command = [sys.executable, "-c", code, "check", ROOT / "examples/digits/models"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0 and done.stdout.endswith("1 model, 0 errors, 0 warnings\n")
+
+
+def test_what_each_model_would_ask(repo, run):
+    options = """
+        autoscaling_config: {min_replicas: 0, max_replicas: 3}
+        ray_actor_options: {num_gpus: 1, resources: {disk: 2}}
+    """
+    repo.constant("elastic", 1, files={"serve.yaml": options})
+    repo.constant("auto", 1, "instance_group { count: 2 rate_limiter {} }")
+    repo.add("threads", "instance_group { kind: KIND_CPU count: 4 }", {"3/model.onnx": ""})
+    ensemble(repo, "e", io(), step("auto", "X", "Y"))
+    status, out = run(repo.path)
+    assert status == 0 and "rate_limiter has no effect" in out
+    assert "0 to 3 replicas, reserving 1 of 'GPU' and 2 of 'disk' each" in out
+    assert "reserving 0.01 of 'GPU' each; with no GPU, 2 replicas, reserving nothing" in out
+    assert "onnxruntime for version 3: 1 replica of 4 threads" in out and "it runs auto" in out
+    assert "GPU" not in run("--force-cpu=true", repo.path / "auto")[1]
+
+
+@pytest.mark.parametrize(
+    ("config", "files", "says"),
+    [
+        ('backend: "dali"', {"1/model.dali": ""}, "config.pbtxt:1: Manta has no backend 'dali'"),
+        ('backend: "onnxruntime"', {"1/net.onnx": ""}, "1/model.onnx does not exist"),
+        ("", {"1/model.py": "\ndef ("}, "model.py:2: "),
+        (io() + tensor("input", "X"), {"1/model.py": ""}, "listed twice"),
+        ('input { name: "X" dims: 1 }', {"1/model.pt": ""}, "no data_type"),
+        (
+            io(),
+            {"1/model.py": "", "serve.yaml": "autoscaling_config: {min_replicas: 2}"},
+            "2 and 1",
+        ),
+        (io(), {}, "has no version"),
+    ],
+)
+def test_faults_of_a_folder(repo, run, config, files, says):
+    folder = repo.add("m", config, files)
+    for path in (folder, repo.path):
+        status, out = run(path)
+        assert status == 1 and says in out and "1 model, 1 error" in out
+
+
+def test_ensembles_are_checked_as_far_as_their_steps_are_known(repo, run):
+    repo.constant("known", 1)
+    repo.add("completed_later", 'input { name: "X" }', {"1/model.onnx": ""})
+    ensemble(repo, "unsure", io(), step("completed_later", "X", "Y"))
+    assert run(repo.path)[0] == 0 and "steps are not checked" in run(repo.path)[1]
+    ensemble(repo, "wrong", io("FP32"), step("known", "X", "Y"))
+    ensemble(repo, "lacking", io(), step("nobody", "X", "Y"))
+    status, out = run(repo.path)
+    assert status == 1 and "as INT32" in out and "no such model" in out
+    assert run(repo.path / "wrong", repo.path / "known")[0] == 1
+    assert run(repo.path / "lacking", repo.path / "wrong/config.pbtxt")[0] == 0
+
+
+def test_paths_that_are_nothing(run, tmp_path):
+    status, out = run(tmp_path / "absent", tmp_path, "ftp://host/models")
+    assert status == 1 and "does not exist" in out and "holds no model" in out and "3 errors" in out
+
+
+@needs_configs
+def test_public_configs_are_accepted_unless_their_backend_is_unknown(run):
+    files = sorted((SHARED / "real-configs/parsed").iterdir())
+    errors = re.findall("error: (.*)", run(*files)[1])
+    unknown = [re.search(r"\.pbtxt:\d+: Manta has no backend '(\w+)'", line) for line in errors]
+    assert all(found and found[1] not in BACKENDS for found in unknown), errors
+    assert len(errors) < len(files) / 2
+
+
+@needs_configs
+def test_every_template_gets_an_error_with_its_line(run):
+    for file in (SHARED / "real-configs/templates").iterdir():
+        status, out = run(file)
+        assert status == 1 and re.search(rf"error: {re.escape(str(file))}:\d+", out)

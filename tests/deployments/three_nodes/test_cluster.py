@@ -1,0 +1,187 @@
+"""The GPU overlay's Serve config, deployed as KubeRay does it. The tests share it, in this order.
+
+The head runs no model. Node b joins with it, and node c, which has the GPU, only after the deploy.
+"""
+
+import json
+import shutil
+import subprocess
+import time
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from tritonclient.utils import InferenceServerException
+
+from tests.support import manifests
+from tests.support.client import Client, Gate, background, until
+from tests.support.nodes import Nodes, needs_namespaces
+from tests.support.repository import Repository, io
+from tests.support.traffic import Traffic
+
+needs_wget = pytest.mark.skipif(not shutil.which("wget"), reason="KubeRay's probe needs wget")
+pytestmark = [needs_namespaces, manifests.needs_kustomize, needs_wget]
+
+CPU = "instance_group { kind: KIND_CPU }"
+X = {"X": np.int32([1])}
+NODE = "int(os.environ['TMPDIR'][-1])"  # The node's number.
+ELASTIC = """
+autoscaling_config:
+  min_replicas: 0
+  max_replicas: 3
+  target_ongoing_requests: 1
+  look_back_period_s: 1
+  upscale_delay_s: 0
+  downscale_delay_s: 1
+"""
+
+
+def on(resource):
+    return {"files": {"serve.yaml": f"ray_actor_options: {{resources: {{{resource}: 1}}}}"}}
+
+
+class Server(SimpleNamespace):
+    def put(self, **args):
+        self.config["applications"][0]["args"] |= args
+        self.nodes.serve_api("PUT", self.config)
+
+    def status(self):
+        found = self.nodes.serve_api("GET", query="?api_type=declarative")["applications"]
+        assert set(found) <= {"manta"}
+        return found.get("manta", {}).get("status")
+
+    def replicas(self, name=""):
+        """The ids of those of one deployment, or of every model."""
+        return {
+            replica["replica_id"]
+            for app, details in self.nodes.serve_api("GET")["applications"].items()
+            for known, deployment in details["deployments"].items()
+            for replica in deployment["replicas"]
+            if (known == name if name else app != "manta")
+        }
+
+    def probe(self, node):
+        return subprocess.run(node.command(*manifests.readiness_probe(8000))).returncode == 0
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cluster")
+    repo, partial = Repository(folder / "models"), Repository(folder / "partial")
+    repo.constant("on_b", NODE, CPU, **on("disk"))
+    repo.constant("on_gpu", NODE, "instance_group { kind: KIND_GPU }")
+    busy = (
+        "(time.sleep(0.1), reply(Y=np.int32([int(os.environ['TMPDIR'][-1]) << 22 | os.getpid()])))"
+    )
+    repo.each("elastic", io() + CPU, busy + "[1]", files={"serve.yaml": ELASTIC})
+    repo.gated("pair", CPU, files={"serve.yaml": "{num_replicas: 2, max_replicas_per_node: 1}"})
+    partial.constant("unseen", 1, CPU, **on("disk"))
+    with Nodes() as nodes:
+        head, b, c = (nodes.add() for _ in range(3))
+        b.run("mount", "-t", "tmpfs", "empty", partial.path)
+        assert nodes.start_ray(head, "--num-cpus=0", "--labels=manta/role=head").wait() == 0
+        # The ingress pods are three, but these nodes two: c has room for the rest of the surge.
+        resources = manifests.ingress_resources("gpu")
+        nodes.start_ray(b, "--num-cpus=1", f"--resources={json.dumps(resources | {'disk': 2})}")
+        server = Server(nodes=nodes, b=b, c=c, config=manifests.serve_config("gpu"), repo=repo)
+        server.at_b, server.at_c = (Client(8000, 8001, node.address) for node in (b, c))
+        server.join_c = lambda: nodes.start_ray(
+            c, "--num-cpus=1", "--num-gpus=1", f"--resources={json.dumps({'ingress': 4})}"
+        )
+        server.put(
+            model_repository=[str(repo.path), str(partial.path)],
+            model_control_mode="explicit",
+            load_model=["on_b", "on_gpu", "elastic"],
+            ingress_drain_secs=2,
+        )
+        yield server
+
+
+def y(client, model):
+    return client.infer(model, X)["Y"].item()
+
+
+def test_it_runs_only_once_the_gpu_has_come(server):
+    until(lambda: server.replicas("on_gpu") and server.replicas("on_b"), 120)
+    time.sleep(2)
+    assert server.status() == "DEPLOYING" and not server.probe(server.b)
+    server.join_c()
+    until(lambda: server.status() == "RUNNING", 120)
+    assert server.at_b.is_ready() and server.at_c.is_ready()
+    assert server.probe(server.b) and server.probe(server.c)
+
+
+def test_models_are_where_their_resources_are(server):
+    for client in (server.at_b, server.at_c):
+        assert [y(client, "on_b"), y(client, "on_gpu")] == [2, 3]
+
+
+def test_a_model_goes_from_zero_to_three_replicas_and_back(server):
+    client = server.at_b
+    until(lambda: not server.replicas("elastic"))
+    for _ in range(10):
+        for path in (
+            "/v2/health/ready",
+            *(f"/v2/models/elastic{x}" for x in ("", "/ready", "/config")),
+        ):
+            assert client.is_ready(path)
+        time.sleep(0.1)
+    assert not server.replicas("elastic") and client.index("elastic") == ["1 READY"]
+    y(client, "elastic")
+    assert len(server.replicas("elastic")) == 1
+    with Traffic(server.at_c, "elastic", 1, ("grpc",)):
+        with Traffic(client, "elastic") as traffic:
+            until(lambda: len(traffic.seen) == 3, 90)
+        until(lambda: len(server.replicas("elastic")) == 1)
+    until(lambda: not server.replicas("elastic"))
+
+
+def test_every_ingress_has_a_load_when_it_returns_and_uses_a_remote_replica(server, tmp_path):
+    server.at_b.load("pair")
+    gates = [Gate(tmp_path / name) for name in "ab"]
+    local = {
+        client: client.infer("pair", Gate.OPEN)["Y"][0, 0] for client in (server.at_c, server.at_b)
+    }
+    held = [gate.enter(server.at_b, "pair") for gate in gates]
+    assert all(gate.reached for gate in gates)
+    for gate in gates:
+        gate.open()
+    assert [answer.result()["Y"][0, 0] for answer in held] == [
+        local[server.at_b],
+        local[server.at_c],
+    ]
+    server.at_c.unload("pair")
+    assert not server.at_b.is_ready("/v2/models/pair/ready")
+    until(lambda: not server.replicas("pair"))
+
+
+def test_a_node_that_lacks_the_repository_is_named_but_can_have_an_upload(server):
+    with pytest.raises(InferenceServerException, match=f"not exist on node {server.b.address}"):
+        server.at_c.load("unseen")
+    config = json.dumps(server.at_c.call("/v2/models/on_b/config")[1] | {"name": "sent"})
+    folder = server.repo.path / "on_b"
+    files = {f"file:{name}": (folder / name).read_bytes() for name in ("1/model.py", "serve.yaml")}
+    server.at_c.load("sent", config=config, files=files | {"file:1/weights": bytes(20 * 2**20)})
+    assert y(server.at_b, "sent") == 2
+    assert [file.stat().st_size for file in server.b.folder.rglob("weights")] == [20 * 2**20]
+
+
+def test_new_args_fail_no_request_and_unload_no_model(server):
+    models, ingress = server.replicas(), server.replicas("ingress")
+    server.put()  # As after KubeRay's operator restarts.
+    time.sleep(1)
+    until(lambda: server.status() == "RUNNING")
+    assert server.replicas("ingress") == ingress
+    with Traffic(server.at_b, "on_gpu", 1), Traffic(server.at_c, "sent", 1):
+        server.put(id="renamed", log_info=False)
+        until(lambda: not server.replicas("ingress") & ingress, 120)
+    assert server.at_b.call("/v2")[1]["name"] == server.at_c.call("/v2")[1]["name"] == "renamed"
+    assert server.replicas() == models
+
+
+def test_removing_the_application_fails_the_probe_and_removes_the_models(server):
+    removed = background(server.nodes.serve_api, "PUT", server.config | {"applications": []})
+    until(lambda: server.at_b.raw("/-/healthz")[0].status == 503)
+    assert not server.probe(server.b) and y(server.at_b, "on_b") == 2
+    removed.result()
+    until(lambda: not server.nodes.serve_api("GET")["applications"])

@@ -1,0 +1,127 @@
+"""A Ray cluster whose nodes each have an address, a network namespace and a temporary folder."""
+
+import json
+import os
+import random
+import shutil
+import subprocess
+import tempfile
+import urllib.request
+import uuid
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.client import until
+from tests.support.processes import BIN
+
+_TOOLS = ("ip", "unshare", "nsenter", "mount")
+
+
+def _can_make_namespaces():
+    usable = os.geteuid() == 0 and all(map(shutil.which, _TOOLS))
+    return usable and subprocess.run(["unshare", "--net", "--mount", "true"]).returncode == 0
+
+
+needs_namespaces = pytest.mark.skipif(
+    not _can_make_namespaces(), reason="needs root, iproute2 and util-linux, to make namespaces"
+)
+
+
+def _run(*command):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+class Node:
+    """Its processes end with its first one."""
+
+    def __init__(self, address, folder):
+        self.address, self.folder = address, folder
+        folder.mkdir()
+        kinds = ["--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
+        self._holder = subprocess.Popen(["unshare", *kinds, "sleep", "infinity"])
+        children = psutil.Process(self._holder.pid).children
+        (first,) = until(lambda: [child for child in children() if child.name() == "sleep"])
+        self.pid = first.pid
+        self.run("ip", "link", "set", "lo", "up")
+
+    def command(self, *words):
+        return ["nsenter", "-t", str(self.pid), "--net", "--mount", "--pid", *map(str, words)]
+
+    def run(self, *words):
+        _run(*self.command(*words))
+
+    def end(self):
+        self._holder.kill()
+        self._holder.wait()
+
+
+class Nodes:
+    """They, and this process, are on a bridge in the first of them. None has a route elsewhere."""
+
+    def __init__(self):
+        self._folder = Path(tempfile.mkdtemp(prefix="m"))
+        self._subnet = f"198.18.{random.randrange(256)}"  # Set aside for tests.
+        self._token = uuid.uuid4().hex
+        self._started = []
+        self.nodes = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for node in self.nodes:
+            node.end()
+        for process in self._started:
+            process.wait()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def add(self):
+        number = len(self.nodes) + 1
+        node = Node(f"{self._subnet}.{number}", self._folder / str(number))
+        self.nodes.append(node)
+        if number == 1:
+            node.run("ip", "link", "add", "bridge0", "up", "type", "bridge")
+            node.run("ip", "address", "add", f"{node.address}/24", "dev", "bridge0")
+            self._plug_in([], f"{self._subnet}.254", f"manta{node.pid}")
+        else:
+            self._plug_in(node.command(), node.address, f"manta{node.pid}", node.pid)
+        return node
+
+    def _plug_in(self, within, address, name, pid=None):
+        head, own = self.nodes[0], pid or os.getpid()
+        peer = ["peer", "name", f"{name}b", "netns", head.pid]
+        _run("ip", "link", "add", name, "netns", own, "type", "veth", *peer)
+        head.run("ip", "link", "set", f"{name}b", "master", "bridge0", "up")
+        _run(*within, "ip", "address", "add", f"{address}/24", "dev", name)
+        _run(*within, "ip", "link", "set", name, "up")
+
+    def start_ray(self, node, *flags):
+        """This does not wait for it."""
+        head = self.nodes[0]
+        own = {"TMPDIR": str(node.folder), "RAY_TMPDIR": str(self._folder)}
+        token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": self._token}
+        environment = os.environ | own | token
+        del environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]
+        role = ["--head", "--dashboard-host=0.0.0.0"]
+        role = role if node is head else [f"--address={head.address}:6379"]
+        common = [f"--node-ip-address={node.address}", "--object-store-memory=200000000"]
+        command = node.command(BIN / "ray", "start", *role, *common, *flags)
+        with (node.folder / "output").open("w") as log:
+            started = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
+        self._started.append(started)
+        return started
+
+    def serve_api(self, method, body=None, query=""):
+        """The calls that KubeRay makes."""
+        request = urllib.request.Request(
+            f"http://{self.nodes[0].address}:8265/api/serve/applications/{query}",
+            body and json.dumps(body).encode(),
+            {"Content-Type": "application/json", "x-ray-authorization": f"Bearer {self._token}"},
+            method=method,
+        )
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(request, timeout=120) as response:
+            return json.loads(response.read() or "{}")
