@@ -3,7 +3,7 @@
 import asyncio
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -76,7 +76,7 @@ def _bind(app: str, assignment: Assignment) -> serve.Application:
 
 
 class Serve:
-    """Serve's calls block, so they run on a thread: on one, which keeps them in order."""
+    """Serve's calls block, and are not safe side by side. One thread also keeps their order."""
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1)
@@ -84,6 +84,9 @@ class Serve:
         self._asked = 0.0
         self._handles: dict[str, DeploymentHandle[Any]] = {}
         self._waking: dict[str, asyncio.Task[None]] = {}
+
+    def _call(self, function: Callable[..., Any], *args: Any) -> asyncio.Future[Any]:
+        return asyncio.wrap_future(self._thread.submit(function, *args))
 
     async def start(self, app: str, assignment: Assignment) -> None:
         """This does not wait for it to run."""
@@ -95,20 +98,20 @@ class Serve:
                 wait_for_applications_running=False,
             )
 
-        await asyncio.wrap_future(self._thread.submit(deploy))
+        await self._call(deploy)
 
     async def delete(self, app: str) -> None:
         """This does not wait for it to be gone."""
         self._handles.pop(app, None)
         if app in self._waking:
             self._waking[app].cancel()
-        await asyncio.wrap_future(self._thread.submit(ray_internals.begin_deleting, app))
+        await self._call(ray_internals.begin_deleting, app)
 
     async def statuses(self) -> dict[str, ApplicationStatusOverview]:
         """All who ask at about one time share the answer, which costs more with each model."""
         old = time.monotonic() - self._asked > _STATUS_AGE_S
         if self._statuses is None or (self._statuses.done() and old):
-            self._statuses = asyncio.ensure_future(asyncio.to_thread(serve.status))
+            self._statuses = self._call(serve.status)
             self._statuses.add_done_callback(lambda _: setattr(self, "_asked", time.monotonic()))
         return dict((await asyncio.shield(self._statuses)).applications)
 
@@ -130,7 +133,7 @@ class Serve:
     async def _wake(self, app: str) -> None:
         try:
             if app not in self._handles:
-                self._handles[app] = await asyncio.to_thread(serve.get_app_handle, app)
+                self._handles[app] = await self._call(serve.get_app_handle, app)
             await self._handles[app].wake.remote()
         except Exception as error:
             logger.debug("the call that wakes %s failed: %s", app, error)

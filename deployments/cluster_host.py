@@ -49,7 +49,7 @@ class ClusterHost:
         self._runs = runs
         self._publish = publish
         self._say = say
-        self._serve = applications.Serve()
+        self.serve = applications.Serve()
         self._placing_whole_gpus: set[str] = set()
 
     def members(self, run: Run) -> list[Member]:
@@ -74,7 +74,7 @@ class ClusterHost:
             for app, pool in run.apps.items():
                 assignment = Assignment(source, version, pool, self._settings, self._store.server)
                 try:
-                    await self._serve.start(app, assignment)
+                    await self.serve.start(app, assignment)
                 except Exception as error:
                     raise LoadError(f"Ray Serve refused the model: {describe(error)}") from None
             return id, await self._await_replicas(id, run, waiting)
@@ -127,7 +127,7 @@ class ClusterHost:
                 waiting("")
             if not run.failures and time.monotonic() - diagnosed > _DIAGNOSE_PERIOD_S:
                 diagnosed = time.monotonic()
-                if cause := await self._serve.failure_of(run.apps):
+                if cause := await self.serve.failure_of(run.apps):
                     raise LoadError(run.cause or cause)
                 if not placed:
                     waiting(await self._lack(run, slow=diagnosed - began > _SLOW_TO_PLACE_S))
@@ -154,7 +154,7 @@ class ClusterHost:
             elif time.monotonic() > deadline:
                 cause = f"it waited too long for {await self._lack(run, slow=True) or 'a replica'}"
             else:
-                self._serve.wake(run.apps)
+                self.serve.wake(run.apps)
                 await self._roster.change(_DIAGNOSE_PERIOD_S)
                 continue
             raise RequestError(f"model {run.model!r} did not wake: {cause}", Code.UNAVAILABLE)
@@ -180,14 +180,14 @@ class ClusterHost:
 
     async def delete(self, apps: list[str]) -> None:
         for app in apps:
-            await self._serve.delete(app)
+            await self.serve.delete(app)
         # Serve keeps a replica that was never placed until its time to drain is over.
         deadline = time.monotonic() + _UNPLACED_DELETION_S
         while True:
             if present := self._roster.of(apps):
                 deadline = time.monotonic() + _UNPLACED_DELETION_S
                 await ask_each(present, ReplicaSide.abandon_load, timeout_s=0)
-            elif time.monotonic() > deadline or not (await self._serve.statuses()).keys() & apps:
+            elif time.monotonic() > deadline or not (await self.serve.statuses()).keys() & apps:
                 return
             await self._roster.change(0.2)
 
@@ -195,7 +195,7 @@ class ClusterHost:
         """With the number of replicas that Serve has running."""
         return {
             app: applications.running_replicas(status)
-            for app, status in (await self._serve.statuses()).items()
+            for app, status in (await self.serve.statuses()).items()
             if app.startswith(applications.family(self._store.server))
             and status.status != "DELETING"
         }

@@ -191,4 +191,4 @@ class Manager:
         self._listener.close()
 
     async def _own_status(self) -> ApplicationStatusOverview | None:
-        return (await asyncio.to_thread(serve.status)).applications.get(self._store.server)
+        return (await self.host.serve.statuses()).get(self._store.server)

@@ -9,6 +9,7 @@ import tempfile
 import uuid
 from datetime import timedelta
 from pathlib import Path
+from types import MappingProxyType
 from urllib.parse import quote
 
 import pytest
@@ -28,13 +29,16 @@ class S3Server:
         url = s3.upload(repo.path)    # For a process that has s3.environment.
     """
 
-    def __init__(self):
-        self.address = f"127.0.0.1:{free_port()}"
-        self.environment = {
+    environment = MappingProxyType(
+        {
             "AWS_ACCESS_KEY_ID": KEY_ID,
             "AWS_SECRET_ACCESS_KEY": SECRET,
             "AWS_DEFAULT_REGION": "us-east-1",
         }
+    )
+
+    def __init__(self):
+        self.address = f"127.0.0.1:{free_port()}"
 
     def __enter__(self):
         if not (minio := shutil.which("minio")):

@@ -5,16 +5,22 @@ import pytest
 import ray
 from ray import serve
 
+from tests.support.client import free_port
+from tests.support.s3 import S3Server
+
 
 @pytest.fixture(scope="package", autouse=True)
-def cluster():
-    """One node with three logical GPUs."""
+def proxy_port():
+    """One node with three logical GPUs. Gives the port of Serve's own proxy."""
     folder = tempfile.mkdtemp(prefix="m")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RAY_TMPDIR", folder)
         patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        for name, value in S3Server.environment.items():
+            patch.setenv(name, value)
         ray.init("local", num_gpus=3, include_dashboard=False, log_to_driver=False)
-        serve.start(proxy_location="Disabled")
-        yield
+        port = free_port()
+        serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": port})
+        yield port
         ray.shutdown()
     shutil.rmtree(folder, ignore_errors=True)

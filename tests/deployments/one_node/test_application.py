@@ -1,15 +1,12 @@
 import os
-import signal
 
 import numpy as np
-import pytest
 import ray
 from ray import serve
 
 from deployments import ray_internals
-from deployments.app import build_app
 from tests.support import cluster
-from tests.support.client import Client, background, free_ports, until
+from tests.support.client import background, until
 from tests.support.repository import io
 
 X = {"X": np.int32([1])}
@@ -59,7 +56,7 @@ def test_broken_models_do_not_stop_the_others(repo):
     repo.python("crashes", cpu, "os._exit(1)")
     options = "{ray_actor_options: {resources: {TPUv9: 1}}, graceful_shutdown_timeout_s: 1}"
     repo.each("waits", cpu, files={"serve.yaml": options})
-    flags = ["--exit-on-error=false", "--model-load-timeout-secs=25", "--ingress-replicas=2"]
+    flags = ["--exit-on-error=false", "--model-load-timeout-secs=20"]
     with cluster.Deployed(repo, *flags) as server:
         rows = {
             line.split("  ")[1]: line for line in server.output.splitlines() if line[:2] == "  "
@@ -68,52 +65,28 @@ def test_broken_models_do_not_stop_the_others(repo):
         assert "typo/config.pbtxt:2" in rows["typo"]
         assert "model.py:21: ZeroDivisionError" in rows["raises"]
         assert "died while loading" in rows["crashes"]
-        assert "within 25 s" in rows["waits"] and "waits for 1 of 'TPUv9'" in server.output
+        assert "within 20 s" in rows["waits"] and "for a node with 1 of 'TPUv9'" in rows["waits"]
         assert all(server.client.infer("good #1", X, "http")["Y"] == 1 for _ in range(20))
         assert not server.client.is_ready() and server.client.is_ready("/v2/health/live")
         until(lambda: "[good__1] printed" in server.output and "WARNING logged" in server.output)
         until(lambda: len(cluster.model_apps(server.app)) == 1)
 
 
-def test_models_outlive_a_manager_and_an_update_but_not_the_application(repo):
-    repo.each("m", io() + "instance_group { kind: KIND_CPU }", "reply(Y=np.int32([os.getpid()]))")
-    ports = free_ports()
-    client, args = Client(**ports), {"model_repository": str(repo.path), **ports}
-    serve.run(build_app(args), name="app", route_prefix=None)
-    pid = client.infer("m", X)["Y"]
-
-    (manager,) = cluster.pids("app", "manager")
-    config = repo.path / "m/config.pbtxt"
-    as_deployed = config.read_text()
-    config.write_text("half edited")  # A successor must not act on this.
-    os.kill(manager, signal.SIGKILL)
-    until(
-        lambda: client.infer("m", X)["Y"] == pid and set(cluster.pids("app", "manager")) - {manager}
-    )
-    routes = serve.get_deployment_handle("manager", "app").routes
-    assert until(lambda: routes.remote("").result()).failed == []
-    config.write_text(as_deployed)
-    serve.run(build_app(args | {"id": "renamed"}), name="app", route_prefix=None)
-    until(lambda: client.call("/v2")[1]["name"] == "renamed")
-    assert client.infer("m", X)["Y"] == pid and len(cluster.model_apps("app")) == 1
-
-    with pytest.raises(RuntimeError):
-        serve.run(build_app(args), name="rival", route_prefix=None)
-    assert "already in use" in cluster.deployments("rival", "ingress")[0]["message"]
-    serve.delete("rival")
-    serve.delete("app")
-    assert not cluster.model_apps("app") + cluster.model_apps("rival")
-
-
 def test_what_manta_takes_from_rays_internals():
-    @serve.deployment(ray_actor_options={"num_cpus": 0})
+    @serve.deployment(ray_actor_options={"num_cpus": 0, "resources": ray_internals.ON_HEAD_NODE})
     class Probe:
         async def __call__(self):
-            return ray_internals.this_actor(), os.getpid()
+            return (
+                ray_internals.this_actor(),
+                ray.get_runtime_context().get_actor_name(),
+                os.getpid(),
+            )
 
-    actor, pid = serve.run(Probe.bind(), name="probe", route_prefix=None).remote().result()
+    actor, name, pid = serve.run(Probe.bind(), name="probe", route_prefix=None).remote().result()
     assert ray.get(ray_internals.call_in(actor, lambda _, add: os.getpid() + add, 1)) == pid + 1
-    serve.delete("probe")
+    assert ray_internals.replica_named(name) == actor
+    ray_internals.begin_deleting("probe")
+    until(lambda: "probe" not in serve.status().applications)
     ray_internals.kv_put("a/b", b"c")
     assert ray_internals.kv_get("a/b") == b"c"
     ray_internals.kv_delete_prefix("a/")

@@ -169,12 +169,11 @@ def test_a_node_that_lacks_the_repository_is_named_but_can_have_an_upload(server
 def test_new_args_fail_no_request_and_unload_no_model(server):
     models, ingress = server.replicas(), server.replicas("ingress")
     server.put()  # As after KubeRay's operator restarts.
-    time.sleep(1)
     until(lambda: server.status() == "RUNNING")
     assert server.replicas("ingress") == ingress
     with Traffic(server.at_b, "on_gpu", 1), Traffic(server.at_c, "sent", 1):
         server.put(id="renamed", log_info=False)
-        until(lambda: not server.replicas("ingress") & ingress, 120)
+        until(lambda: len(now := server.replicas("ingress")) == 3 and not now & ingress, 120)
     assert server.at_b.call("/v2")[1]["name"] == server.at_c.call("/v2")[1]["name"] == "renamed"
     assert server.replicas() == models
 
