@@ -12,7 +12,9 @@ from ray.serve.handle import DeploymentHandle
 from ray.serve.schema import ApplicationStatusOverview
 
 from deployments import autoscaling, ray_internals
+from deployments.environments import add_environment
 from deployments.model import Assignment, ModelReplica
+from serve_app.environments.pip_output import cause_in
 from serve_app.log import logger
 from serve_app.settings import Settings
 from serve_app.tasks import spawn
@@ -72,6 +74,7 @@ def _bind(app: str, assignment: Assignment) -> serve.Application:
         options["graceful_shutdown_timeout_s"] += _SCALE_DOWN_DRAIN_S
     options |= given.model_dump(exclude_none=True, include=_FOR_SERVE)
     options["ray_actor_options"]["num_gpus"] = assignment.pool.num_gpus
+    add_environment(options, assignment.source, assignment.settings)
     return serve.deployment(ModelReplica, name=_deployment_of(app), **options).bind(assignment)
 
 
@@ -118,6 +121,8 @@ class Serve:
         for status in (statuses[app] for app in apps if app in statuses):
             if status.status == "DEPLOY_FAILED":
                 said = " ".join(each.message for each in status.deployments.values()).strip()
+                if "runtime_env setup failed" in said or "RuntimeEnvSetupError" in said:
+                    return f"Ray could not set up its runtime_env: {cause_in(said)}"
                 return "its replica could not start: " + (said or status.message).splitlines()[-1]
         return ""
 

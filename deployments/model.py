@@ -13,6 +13,7 @@ from ray import serve
 
 from deployments.autoscaling import Meter
 from deployments.dialogue import ManagerSide
+from deployments.environments import enter_environment
 from deployments.follower import Follower
 from deployments.links.link import Replica
 from deployments.links.opening import Listener
@@ -55,6 +56,7 @@ class ModelReplica(Follower):
         if not source.options.ray_actor_options.num_cpus:
             _lift_thread_limit()
         try:
+            await enter_environment(source, assignment.version, settings)
             model = await load(source, assignment.version, slot.device, settings, self)
         except LoadError as error:
             cause = str(error).replace("on this node", f"on node {self.membership.member.host}")

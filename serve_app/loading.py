@@ -11,6 +11,7 @@ from typing import TypeVar
 from serve_app.backends import backend_class
 from serve_app.backends.base import Backend, Context, Device, Executor
 from serve_app.calls import Calls, Server
+from serve_app.environments.entering import require_entered
 from serve_app.errors import LoadError, describe
 from serve_app.log import logger
 from serve_app.repository import checksums
@@ -58,6 +59,7 @@ async def load(
     source: ModelSource, version: int, device: Device, settings: Settings, server: Server
 ) -> LoadedModel:
     """Raises LoadError for every way in which that can fail."""
+    require_entered(source.environment)
     config = copy.deepcopy(source.config)
     calls = Calls(source.id, version, server)
     directory = await asyncio.to_thread(_localize, source, version, settings)

@@ -131,6 +131,13 @@ class Settings(StrictModel):
         except LoadError as error:
             raise ValueError(str(error)) from None
 
+    @field_validator("model_defaults")
+    @classmethod
+    def _no_requirements(cls, options: ServeOptions) -> ServeOptions:
+        if options.requirements:
+            raise ValueError("only a model's own serve.yaml can name a requirements file")
+        return options
+
     @field_validator("model_cache_directory")
     @classmethod
     def _absolute(cls, path: Path) -> Path:

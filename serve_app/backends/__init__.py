@@ -71,7 +71,7 @@ BACKENDS = {
     "python": BackendInfo(
         "serve_app.backends.python.backend:PythonBackend",
         threaded=False,
-        ignored_parameters=("EXECUTION_ENV_PATH", "FORCE_CPU_ONLY_INPUT_TENSORS"),
+        ignored_parameters=("FORCE_CPU_ONLY_INPUT_TENSORS",),
     ),
 }
 

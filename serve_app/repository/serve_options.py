@@ -97,6 +97,18 @@ class ServeOptions(StrictModel):
     max_queued_bytes: PositiveInt = 2**30
     padding: dict[str, Any] = Field(default_factory=dict)
     trim: dict[str, list[int]] = Field(default_factory=dict)
+    requirements: str | None = Field(default=None, min_length=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _requirements_as_in_serve(cls, values: Any) -> Any:
+        match values:
+            case {"ray_actor_options": {"runtime_env": {"pip": str(file), **rest}, **actor}}:
+                if values.get("requirements") not in (None, file):
+                    raise ValueError("requirements and runtime_env.pip name different files")
+                actor |= {"runtime_env": rest} if rest else {}
+                return values | {"requirements": file, "ray_actor_options": actor}
+        return values
 
     @model_validator(mode="before")
     @classmethod

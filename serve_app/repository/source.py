@@ -4,6 +4,8 @@ import math
 import re
 from dataclasses import dataclass, field
 
+from serve_app.environments.reading import read_environment
+from serve_app.environments.recipe import Recipe
 from serve_app.errors import LoadError
 from serve_app.repository import checksums, support
 from serve_app.repository.config import (
@@ -38,6 +40,7 @@ class ModelSource:
     versions: list[int] = field(default_factory=list)
     labels: dict[str, list[str]] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    environment: Recipe | None = None
 
     @property
     def is_ensemble(self) -> bool:
@@ -122,6 +125,7 @@ def _interpret(source: ModelSource, children: set[str], settings: Settings) -> N
         source.warnings.append(f"{OPTIONS_FILE} has no effect: an ensemble has no replicas")
     _choose_versions(source, present)
     _read_labels(source)
+    source.environment = read_environment(folder, config, source.options, source.warnings)
 
 
 def settle_config(source: ModelSource, settings: Settings) -> None:

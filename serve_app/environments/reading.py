@@ -1,0 +1,32 @@
+"""Which environment a model asks for, if any."""
+
+from serve_app.environments.packed import PARAMETER, read_packed
+from serve_app.environments.recipe import Recipe
+from serve_app.environments.requirements_file import read_requirements
+from serve_app.repository.config import ModelConfig
+from serve_app.repository.folder import Folder
+from serve_app.repository.serve_options import ServeOptions
+
+_ANOTHER_PYTHON = {"pip", "uv", "conda", "py_executable", "container", "image_uri"}
+
+
+def read_environment(
+    folder: Folder, config: ModelConfig, options: ServeOptions, warnings: list[str]
+) -> Recipe | None:
+    if config.platform == "ensemble":
+        return None
+    packed = ""
+    if config.backend == "python" and PARAMETER in config.parameters:
+        packed = config.parameters[PARAMETER].string_value.strip()
+    recipe: Recipe
+    if options.requirements:
+        if packed:  # So one folder can serve both Triton and Manta.
+            warnings.append(f"{options.requirements} is used in place of {PARAMETER}")
+        recipe = read_requirements(folder, options.requirements)
+    elif packed:
+        recipe = read_packed(folder, packed)
+    else:
+        return None
+    if others := _ANOTHER_PYTHON & (options.ray_actor_options.runtime_env or {}).keys():
+        raise recipe.fault(f"it cannot be combined with runtime_env.{min(others)}")
+    return recipe

@@ -1,0 +1,31 @@
+"""Puts an environment's packages before the server's, and after the standard library.
+
+A copy of this file, with a call of `start` added, is the `sitecustomize` of each environment. So
+it imports nothing that an environment could hold.
+"""
+
+import importlib.machinery
+import importlib.util
+import os
+import site
+import sys
+
+
+def put_first(packages: str) -> None:
+    servers = [*site.getsitepackages(), site.getusersitepackages()]
+    before = [path for path in sys.path if path != packages]
+    first = next((index for index, path in enumerate(before) if path in servers), len(before))
+    sys.path[:] = [*before[:first], packages, *before[first:]]
+    site.addsitedir(packages)  # For its .pth files, whose folders it puts last.
+    added = [path for path in sys.path if path not in before]
+    sys.path[:] = [*before[:first], *added, *before[first:]]
+
+
+def start(packages: str, python: str) -> None:
+    if sys.version != python:  # Another Python, which a model has started.
+        return
+    put_first(packages)
+    others = [path for path in sys.path if path != os.path.dirname(__file__)]
+    hidden = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
+    if hidden and hidden.loader:
+        hidden.loader.exec_module(importlib.util.module_from_spec(hidden))
