@@ -121,7 +121,7 @@ class Serve:
         for status in (statuses[app] for app in apps if app in statuses):
             if status.status == "DEPLOY_FAILED":
                 said = " ".join(each.message for each in status.deployments.values()).strip()
-                if "runtime_env setup failed" in said or "RuntimeEnvSetupError" in said:
+                if "Failed to set up runtime environment" in said:
                     return f"Ray could not set up its runtime_env: {cause_in(said)}"
                 return "its replica could not start: " + (said or status.message).splitlines()[-1]
         return ""

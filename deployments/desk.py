@@ -62,6 +62,9 @@ class Desk:
             run.fail(reason)
             self._manager.roster.note_change()
 
+    async def restarting(self) -> None:
+        self._reported = True
+
     async def has_served(self) -> bool:
         return self._run is not None and self._run.has_served
 

@@ -48,6 +48,9 @@ class ManagerSide(Control, Protocol):
 
     async def load_failed(self, reason: str) -> None: ...
 
+    async def restarting(self) -> None:
+        """The replica is about to exit, and its load has not failed."""
+
     async def has_served(self) -> bool:
         """Whether the replica's run had finished loading before it came."""
 

@@ -11,6 +11,8 @@ from typing import Any
 
 import ray
 
+from deployments.dialogue import ManagerSide
+from deployments.membership import Membership
 from serve_app.environments.building import provide
 from serve_app.environments.entering import LIBRARIES, enter
 from serve_app.environments.packed import Packed
@@ -43,7 +45,9 @@ def add_environment(options: dict[str, Any], source: ModelSource, settings: Sett
     options["max_constructor_retry_count"] += replicas
 
 
-async def enter_environment(source: ModelSource, version: int, settings: Settings) -> None:
+async def enter_environment(
+    source: ModelSource, version: int, settings: Settings, membership: Membership
+) -> None:
     """In a replica. It ends the process if that began too early, and Serve starts another."""
     if source.environment is None:
         return
@@ -55,6 +59,7 @@ async def enter_environment(source: ModelSource, version: int, settings: Setting
     await asyncio.to_thread(provide, source.environment, home, model, "deployments.model")
     if not enter(source.environment, home):
         logger.info("starting again, to import the environment's packages and not the server's")
+        await membership.ask(ManagerSide.restarting)
         os._exit(0)
 
 

@@ -56,7 +56,7 @@ class ModelReplica(Follower):
         if not source.options.ray_actor_options.num_cpus:
             _lift_thread_limit()
         try:
-            await enter_environment(source, assignment.version, settings)
+            await enter_environment(source, assignment.version, settings, self.membership)
             model = await load(source, assignment.version, slot.device, settings, self)
         except LoadError as error:
             cause = str(error).replace("on this node", f"on node {self.membership.member.host}")

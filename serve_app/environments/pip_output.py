@@ -27,5 +27,6 @@ def cause_in(output: str) -> str:
         found.append(f"an index could not be reached: {reason}")
     short = (re.sub(r"(\(from versions: ).{60,}?(, .{1,60}\))", r"\1...\2", x) for x in found)
     cause = "; ".join(dict.fromkeys(" ".join(x.split()).rstrip(".") for x in short))
+    cause = re.sub(r"-r wanted\.txt \(line \d+\)", "a requirement", cause)  # Not the user's line.
     cause = cause.replace("The user requested (constraint)", "the server or a constraint needs")
     return (cause or "".join(lines[-1:]))[:_MOST_CHARACTERS]

@@ -112,7 +112,7 @@ class _Reader:
                 name, version, *_ = parse_wheel_filename(unquote(posixpath.basename(place)))
                 _check(name, SpecifierSet(f"=={version}"))
                 what = what if named else f"{name}{extras} @ {what}"
-            what = f"{named[1]} @ {what}" if named else what
+            what = f"{named[1].strip()} @ {what}" if named else what
         elif named or place.startswith(".") or "/" in place:
             raise ValueError(f"installing a folder {_BUILD_IT}")
         elif "${" not in what:

@@ -9,7 +9,8 @@ from tests.support.repository import io
 
 def test_each_model_gets_its_own_packages(repo, tmp_path):
     def add(name, files, answer="__import__('fin').__version__", config=""):
-        repo.each(name, io(out="BYTES") + config, f"reply(Y=text({answer}))", files=files)
+        config += io(out="BYTES") + "instance_group { kind: KIND_CPU }"
+        repo.each(name, config, f"reply(Y=text({answer}))", files=files)
 
     def wanting(line):
         return {"requirements.txt": f"--no-index\n--find-links wheels\n{line}\n"}
