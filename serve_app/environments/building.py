@@ -89,10 +89,10 @@ def _link_cxx(prefix: Path, libraries: Path) -> None:
 
 def _try_out(recipe: Recipe, draft: Path, replica: str) -> None:
     """A worker that dies of its imports tells nobody why, and Ray starts another without end."""
-    code = f"import runpy, sys; sys.path += {sys.path!r}; runpy.run_path({str(draft)!r})"
+    code = f"import sys; sys.path += {sys.path!r}; __file__ = {str(draft)!r}"
     libraries = [str(draft.parent / LIBRARIES), os.environ.get("LD_LIBRARY_PATH")]
     done = subprocess.run(
-        [sys.executable, "-BPc", f"{code}; import {replica}"],
+        [sys.executable, "-BPc", f"{code}; exec(open(__file__).read()); import {replica}"],
         env=os.environ | {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, libraries))},
         capture_output=True,
         errors="replace",

@@ -3,7 +3,6 @@
 import importlib
 import os
 import sys
-import sysconfig
 from importlib.machinery import PathFinder
 from pathlib import Path
 
@@ -14,7 +13,6 @@ from serve_app.environments.recipe import SITE_PACKAGES, Recipe
 
 PREFIX, LIBRARIES, STARTUP = "prefix", "libraries", "sitecustomize.py"
 _CLOCK_SLACK_S = 2
-_STANDARD = sysconfig.get_path("stdlib")
 
 _entered: set[str] = set()
 
@@ -32,15 +30,8 @@ def enter(recipe: Recipe, home: Path) -> bool:
                 raise recipe.fault("another sitecustomize keeps a replica from starting in it")
             return False
         startup.put_first(str(packages))
-    # Ray puts copies of a few packages first. It keeps those that it has, and the model gets these.
-    ahead = sys.path[: sys.path.index(str(packages))]
-    ahead = [path for path in ahead if _STANDARD not in (path, os.path.dirname(path))]
-    rest = [path for path in sys.path if path not in ahead]
-    after = rest.index(str(packages)) + 1
-    sys.path[:] = [*rest[:after], *ahead, *rest[after:]]
-    stale = tuple(f"{name}." for name in shadowed(packages))
-    for name in [name for name in sys.modules if f"{name}.".startswith(stale)]:
-        del sys.modules[name]
+    elif stale := shadowed(packages):
+        raise recipe.fault(f"a replica imports the server's {stale[0]} before it can use this one")
     importlib.invalidate_caches()
     programs = [str((home / PREFIX / "bin").resolve()), os.environ.get("PATH", os.defpath)]
     os.environ["PATH"] = os.pathsep.join(programs)

@@ -11,7 +11,23 @@ import site
 import sys
 
 
+class _Finder:
+    """Ray puts its own copies of a few packages, such as psutil, at the start of the path."""
+
+    def __init__(self, packages: str) -> None:
+        self._packages = packages
+
+    def find_spec(
+        self, name: str, path: object = None, target: object = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if path is not None or name in sys.stdlib_module_names:
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(name, [self._packages])
+        return spec if spec and spec.origin else None  # A namespace spans the whole path.
+
+
 def put_first(packages: str) -> None:
+    sys.meta_path.insert(sys.meta_path.index(importlib.machinery.PathFinder), _Finder(packages))
     servers = [*site.getsitepackages(), site.getusersitepackages()]
     before = [path for path in sys.path if path != packages]
     first = next((index for index, path in enumerate(before) if path in servers), len(before))
@@ -24,6 +40,8 @@ def put_first(packages: str) -> None:
 def start(packages: str, python: str) -> None:
     if sys.version != python:  # Another Python, which a model has started.
         return
+    if os.path.isdir(f"{packages}/_distutils_hack"):  # The server's setuptools has run its own.
+        sys.modules.pop("_distutils_hack", None)
     put_first(packages)
     others = [path for path in sys.path if path != os.path.dirname(__file__)]
     hidden = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
