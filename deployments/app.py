@@ -8,7 +8,7 @@ from ray import serve
 
 from deployments import autoscaling
 from deployments.applications import common_options
-from deployments.ingress import Ingress
+from deployments.ingress import SUCCESSORS_S, Ingress
 from deployments.manager import Manager
 from deployments.ray_internals import ON_HEAD_NODE
 from serve_app.settings import Settings
@@ -34,13 +34,16 @@ def build_app(args: dict[str, Any]) -> serve.Application:
 def application(settings: Settings, quiet: bool) -> serve.Application:
     """Internal. With `quiet`, whoever deploys it reports the start-up."""
     common = common_options(settings)
+    drain_s = common["graceful_shutdown_timeout_s"] + settings.ingress_drain_secs + SUCCESSORS_S
     manager = serve.deployment(Manager, name="manager", **common).options(
         # The one node that a cluster never scales away.
         ray_actor_options={"num_cpus": 0, "resources": ON_HEAD_NODE},
         # It stops last: after the ingress has drained, and then the models.
-        graceful_shutdown_timeout_s=2 * common["graceful_shutdown_timeout_s"],
+        graceful_shutdown_timeout_s=drain_s + common["graceful_shutdown_timeout_s"],
     )
-    ingress = serve.deployment(Ingress, name="ingress", **common, **_ingress_options(settings))
+    ingress = serve.deployment(Ingress, name="ingress", **common).options(
+        graceful_shutdown_timeout_s=drain_s, **_ingress_options(settings)
+    )
     return ingress.bind(settings, quiet, manager.bind(settings, uuid.uuid4().hex, quiet))
 
 

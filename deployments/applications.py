@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import ray
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 from ray.serve.schema import ApplicationStatusOverview
@@ -36,7 +37,7 @@ def common_options(settings: Settings) -> dict[str, Any]:
         "health_check_period_s": 1,
         # Replicas drain their own links when they stop. Serve's wait would only delay that.
         "graceful_shutdown_wait_loop_s": 0.1,
-        "graceful_shutdown_timeout_s": settings.exit_timeout_secs + settings.ingress_drain_secs + 5,
+        "graceful_shutdown_timeout_s": settings.exit_timeout_secs + 5,
         "max_constructor_retry_count": 1,
         "logging_config": {
             "enable_access_log": False,
@@ -74,8 +75,17 @@ def _bind(app: str, assignment: Assignment) -> serve.Application:
         options["graceful_shutdown_timeout_s"] += _SCALE_DOWN_DRAIN_S
     options |= given.model_dump(exclude_none=True, include=_FOR_SERVE)
     options["ray_actor_options"]["num_gpus"] = assignment.pool.num_gpus
+    actor = options["ray_actor_options"]
+    actor["runtime_env"] = _over_the_servers(actor.get("runtime_env", {}))
     add_environment(options, assignment.source, assignment.settings)
     return serve.deployment(ModelReplica, name=_deployment_of(app), **options).bind(assignment)
+
+
+def _over_the_servers(own: dict[str, Any]) -> dict[str, Any]:
+    """Serve would give a model with a runtime_env nothing of the application's, such as its keys."""
+    servers = dict(ray.get_runtime_context().runtime_env)
+    variables = servers.get("env_vars", {}) | (own.get("env_vars") or {})
+    return servers | own | {"env_vars": variables}
 
 
 class Serve:

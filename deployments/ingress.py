@@ -1,6 +1,7 @@
 """The ingress deployment: it opens the v2 ports itself, in place of Serve's proxy."""
 
 import asyncio
+import contextlib
 import gc
 import time
 
@@ -20,6 +21,8 @@ from serve_app.frontends.frontends import Frontends
 from serve_app.log import logger
 from serve_app.settings import Settings
 from serve_app.tasks import spawn
+
+SUCCESSORS_S = 30
 
 
 class Ingress(Follower):
@@ -67,9 +70,21 @@ class Ingress(Follower):
         return self._meter.read(time.process_time())
 
     async def __del__(self) -> None:
+        with contextlib.suppress(Exception):  # Serve itself may be shutting down.
+            await asyncio.wait_for(_successors_started(self.store.server), SUCCESSORS_S)
         self.membership.update(accepts=False)
         await self._frontends.stop()
         self.stop_following()
+
+
+async def _successors_started(server: str) -> None:
+    """Serve stops an old replica for each new one that runs, but not the one on the same node."""
+    while True:
+        status = (await asyncio.to_thread(serve.status)).applications[server]
+        states = status.deployments["ingress"].replica_states.items()
+        if status.status == "DELETING" or not any(n for state, n in states if state == "STARTING"):
+            return
+        await asyncio.sleep(0.2)
 
 
 async def _collect_garbage() -> None:

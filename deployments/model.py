@@ -20,7 +20,7 @@ from deployments.links.opening import Listener
 from deployments.links.sessions import Sessions
 from deployments.placement import Pool
 from serve_app import log
-from serve_app.errors import LoadError
+from serve_app.errors import LoadError, describe
 from serve_app.loading import LoadedModel, load
 from serve_app.repository.source import ModelSource
 from serve_app.scheduling.sequences import SequenceBatcher
@@ -58,8 +58,9 @@ class ModelReplica(Follower):
         try:
             await enter_environment(source, assignment.version, settings, self.membership)
             model = await load(source, assignment.version, slot.device, settings, self)
-        except LoadError as error:
-            cause = str(error).replace("on this node", f"on node {self.membership.member.host}")
+        except Exception as error:
+            cause = str(error) if isinstance(error, LoadError) else describe(error)
+            cause = cause.replace("on this node", f"on node {self.membership.member.host}")
             await self.membership.ask(ManagerSide.load_failed, cause)
             raise LoadError(cause) from None
 

@@ -4,6 +4,7 @@ import os
 
 import ray
 
+from deployments.placement import DEFAULT_GPU_FRACTION
 from deployments.resources import Cluster, demand, describe_demand
 from serve_app.repository.serve_options import ServeOptions
 from serve_app.settings import Settings
@@ -36,7 +37,7 @@ def lack(options: ServeOptions, num_gpus: float, slow: bool) -> str:
     causes = []
     if taken := {name: n for name, n in wanted.items() if free.get(name, 0) < n}:
         causes.append(f"{describe_demand(taken)} to come free")
-    elif wanted:
+    elif len(nodes) > 1 and wanted not in ({}, {"GPU": DEFAULT_GPU_FRACTION}):
         causes.append(f"a node with {describe_demand(wanted)} free")
     if actor.label_selector:
         causes.append(f"a node with the labels {actor.label_selector}")

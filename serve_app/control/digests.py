@@ -47,6 +47,7 @@ def _digest(source: ModelSource, settings: Settings) -> Candidate:
         source.folder.location,
         config.SerializeToString(deterministic=True),
         source.options.model_dump_json(),
+        source.environment and source.environment.name,
         settings.model_dump_json(include=_LOAD_SETTINGS),
         sorted(settings.for_backend(config.backend).items()),
     )

@@ -1,6 +1,6 @@
 """The GPU overlay's Serve config, deployed as KubeRay does it. The tests share it, in this order.
 
-The head runs no model. Node b joins with it, and node c, which has the GPU, only after the deploy.
+Nodes a and b each have an ingress. Models run on b, and on c, which has the GPU and joins late.
 """
 
 import json
@@ -74,24 +74,24 @@ def server(tmp_path_factory):
         "(time.sleep(0.1), reply(Y=np.int32([int(os.environ['TMPDIR'][-1]) << 22 | os.getpid()])))"
     )
     repo.each("elastic", io() + CPU, busy + "[1]", files={"serve.yaml": ELASTIC})
-    repo.gated("pair", CPU, files={"serve.yaml": "{num_replicas: 2, max_replicas_per_node: 1}"})
+    spread = {"serve.yaml": "{num_replicas: 2, max_replicas_per_node: 1}"}
+    code = repo.gated("pair", CPU, files=spread) / "1/model.py"
+    code.write_text(code.read_text().replace("os.getpid()", NODE))
     partial.constant("unseen", 1, CPU, **on("disk"))
     with Nodes() as nodes:
         head, b, c = (nodes.add() for _ in range(3))
         b.run("mount", "-t", "tmpfs", "empty", partial.path)
-        assert nodes.start_ray(head, "--num-cpus=0", "--labels=manta/role=head").wait() == 0
-        # The ingress pods are three, but these nodes two: c has room for the rest of the surge.
         resources = manifests.ingress_resources("gpu")
-        nodes.start_ray(b, "--num-cpus=1", f"--resources={json.dumps(resources | {'disk': 2})}")
+        labelled = ["--num-cpus=0", "--labels=manta/role=head"]
+        assert nodes.start_ray(head, *labelled, f"--resources={json.dumps(resources)}").wait() == 0
+        assert nodes.start_ray(b, f"--resources={json.dumps(resources | {'disk': 2})}").wait() == 0
         server = Server(nodes=nodes, b=b, c=c, config=manifests.serve_config("gpu"), repo=repo)
-        server.at_b, server.at_c = (Client(8000, 8001, node.address) for node in (b, c))
-        server.join_c = lambda: nodes.start_ray(
-            c, "--num-cpus=1", "--num-gpus=1", f"--resources={json.dumps({'ingress': 4})}"
-        )
+        server.at_a, server.at_b = (Client(8000, 8001, node.address) for node in (head, b))
         server.put(
             model_repository=[str(repo.path), str(partial.path)],
             model_control_mode="explicit",
             load_model=["on_b", "on_gpu", "elastic"],
+            ingress_replicas=2,
             ingress_drain_secs=2,
         )
         yield server
@@ -105,14 +105,14 @@ def test_it_runs_only_once_the_gpu_has_come(server):
     until(lambda: server.replicas("on_gpu") and server.replicas("on_b"), 120)
     time.sleep(2)
     assert server.status() == "DEPLOYING" and not server.probe(server.b)
-    server.join_c()
+    server.nodes.start_ray(server.c, "--num-gpus=1")
     until(lambda: server.status() == "RUNNING", 120)
-    assert server.at_b.is_ready() and server.at_c.is_ready()
-    assert server.probe(server.b) and server.probe(server.c)
+    assert server.at_b.is_ready() and server.at_a.is_ready()
+    assert server.probe(server.b)
 
 
 def test_models_are_where_their_resources_are(server):
-    for client in (server.at_b, server.at_c):
+    for client in (server.at_b, server.at_a):
         assert [y(client, "on_b"), y(client, "on_gpu")] == [2, 3]
 
 
@@ -129,7 +129,7 @@ def test_a_model_goes_from_zero_to_three_replicas_and_back(server):
     assert not server.replicas("elastic") and client.index("elastic") == ["1 READY"]
     y(client, "elastic")
     assert len(server.replicas("elastic")) == 1
-    with Traffic(server.at_c, "elastic", 1, ("grpc",)):
+    with Traffic(server.at_a, "elastic", 1, ("grpc",)):
         with Traffic(client, "elastic") as traffic:
             until(lambda: len(traffic.seen) == 3, 90)
         until(lambda: len(server.replicas("elastic")) == 1)
@@ -139,29 +139,25 @@ def test_a_model_goes_from_zero_to_three_replicas_and_back(server):
 def test_every_ingress_has_a_load_when_it_returns_and_uses_a_remote_replica(server, tmp_path):
     server.at_b.load("pair")
     gates = [Gate(tmp_path / name) for name in "ab"]
-    local = {
-        client: client.infer("pair", Gate.OPEN)["Y"][0, 0] for client in (server.at_c, server.at_b)
-    }
+    assert server.at_a.infer("pair", Gate.OPEN)
+    (local,) = {server.at_b.infer("pair", Gate.OPEN)["Y"][0, 0] for _ in range(5)}
     held = [gate.enter(server.at_b, "pair") for gate in gates]
     assert all(gate.reached for gate in gates)
     for gate in gates:
         gate.open()
-    assert [answer.result()["Y"][0, 0] for answer in held] == [
-        local[server.at_b],
-        local[server.at_c],
-    ]
-    server.at_c.unload("pair")
+    assert [answer.result()["Y"][0, 0] for answer in held] == [2, 3] and local == 2
+    server.at_a.unload("pair")
     assert not server.at_b.is_ready("/v2/models/pair/ready")
     until(lambda: not server.replicas("pair"))
 
 
 def test_a_node_that_lacks_the_repository_is_named_but_can_have_an_upload(server):
     with pytest.raises(InferenceServerException, match=f"not exist on node {server.b.address}"):
-        server.at_c.load("unseen")
-    config = json.dumps(server.at_c.call("/v2/models/on_b/config")[1] | {"name": "sent"})
+        server.at_a.load("unseen")
+    config = json.dumps(server.at_a.call("/v2/models/on_b/config")[1] | {"name": "sent"})
     folder = server.repo.path / "on_b"
     files = {f"file:{name}": (folder / name).read_bytes() for name in ("1/model.py", "serve.yaml")}
-    server.at_c.load("sent", config=config, files=files | {"file:1/weights": bytes(20 * 2**20)})
+    server.at_a.load("sent", config=config, files=files | {"file:1/weights": bytes(20 * 2**20)})
     assert y(server.at_b, "sent") == 2
     assert [file.stat().st_size for file in server.b.folder.rglob("weights")] == [20 * 2**20]
 
@@ -171,10 +167,10 @@ def test_new_args_fail_no_request_and_unload_no_model(server):
     server.put()  # As after KubeRay's operator restarts.
     until(lambda: server.status() == "RUNNING")
     assert server.replicas("ingress") == ingress
-    with Traffic(server.at_b, "on_gpu", 1), Traffic(server.at_c, "sent", 1):
+    with Traffic(server.at_b, "on_gpu", 1), Traffic(server.at_a, "sent", 1):
         server.put(id="renamed", log_info=False)
-        until(lambda: len(now := server.replicas("ingress")) == 3 and not now & ingress, 120)
-    assert server.at_b.call("/v2")[1]["name"] == server.at_c.call("/v2")[1]["name"] == "renamed"
+        until(lambda: len(now := server.replicas("ingress")) == 2 and not now & ingress, 120)
+    assert server.at_b.call("/v2")[1]["name"] == server.at_a.call("/v2")[1]["name"] == "renamed"
     assert server.replicas() == models
 
 
