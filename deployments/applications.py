@@ -82,7 +82,7 @@ def _bind(app: str, assignment: Assignment) -> serve.Application:
 
 
 def _over_the_servers(own: dict[str, Any]) -> dict[str, Any]:
-    """Serve would give a model with a runtime_env nothing of the application's, such as its keys."""
+    """Serve would give a model with a runtime_env none of the application's variables."""
     servers = dict(ray.get_runtime_context().runtime_env)
     variables = servers.get("env_vars", {}) | (own.get("env_vars") or {})
     return servers | own | {"env_vars": variables}

@@ -3,7 +3,7 @@
 import time
 from typing import TYPE_CHECKING
 
-from deployments.dialogue import Member, ReplicaSide
+from deployments.dialogue import Member, MemberSide
 from deployments.links.channel import Channel
 from deployments.links.line import Line
 from deployments.roster import Present
@@ -11,6 +11,9 @@ from deployments.runs import Run
 from serve_app.control.orders import Override, Row
 from serve_app.log import logger, printable
 from serve_app.tasks import spawn
+from serve_app.telemetry.counts import Report
+from serve_app.telemetry.live import Change
+from serve_app.telemetry.operations import Snapshot
 
 if TYPE_CHECKING:
     from deployments.manager import Manager
@@ -26,8 +29,7 @@ class Desk:
         line.channel = channel
         self.present = Present(member, line)
         manager.roster.present.append(self.present)
-        if self._run is not None:
-            line.call(ReplicaSide.configure, manager.settings)
+        line.call(MemberSide.adopt, manager.monitor.live)
         spawn(self._changed())
 
     @property
@@ -48,6 +50,20 @@ class Desk:
             elif member.config is None and not self._reported:
                 run.fail("its process died while loading: it crashed, exited or ran out of memory")
         spawn(self._changed())
+        spawn(self._manager.monitor.save())
+
+    async def report(self, report: Report) -> None:
+        self._manager.monitor.ledger.receive(
+            self.present.member.id, self.present.member.host, report
+        )
+
+    async def snapshot(self, machines: bool) -> Snapshot:
+        rows = (await self._manager.controller).states()
+        return await self._manager.monitor.snapshot(self.present.member.host, rows, machines)
+
+    async def change(self, change: Change) -> None:
+        await self._manager.controller
+        await self._manager.monitor.change(change)
 
     async def update(self, member: Member) -> None:
         self.present.member = member

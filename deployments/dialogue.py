@@ -8,12 +8,17 @@ from serve_app.control.orders import Control
 from serve_app.control.routes import Routes
 from serve_app.repository.config import ModelConfig
 from serve_app.settings import Settings
+from serve_app.telemetry.counts import Key, Report
+from serve_app.telemetry.live import Live
+from serve_app.telemetry.machine import Machine
+from serve_app.telemetry.operations import Operations
 
 
 @dataclass(frozen=True)
 class Member:
     """A process as it describes itself. It does so again to each new manager."""
 
+    id: str
     app: str
     rank: int
     host: str
@@ -26,6 +31,7 @@ class Member:
     """Once a replica has loaded its model, as the backend completed it."""
     replica: Replica | None = None
     """While it takes requests."""
+    key: Key | None = None
     accepts: bool = False
     """Whether it is an ingress whose ports are open."""
 
@@ -42,7 +48,9 @@ class News:
     """Why the server must not start, if it must not."""
 
 
-class ManagerSide(Control, Protocol):
+class ManagerSide(Control, Operations, Protocol):
+    async def report(self, report: Report) -> None: ...
+
     async def update(self, member: Member) -> None:
         """Returns when every caller knows."""
 
@@ -63,14 +71,19 @@ class ManagerSide(Control, Protocol):
 class MemberSide(Protocol):
     async def hear(self, news: News) -> None: ...
 
+    async def adopt(self, live: Live) -> None:
+        """Take up the settings that need no restart."""
+
+    async def flush(self) -> None:
+        """Report now."""
+
+    async def machine(self) -> Machine: ...
+
     async def settled(self) -> None:
         """Waits until nothing here can send a request by routes that were replaced."""
 
 
 class ReplicaSide(MemberSide, Protocol):
-    async def configure(self, settings: Settings) -> None:
-        """Take up those of a new manager's settings that need no reload."""
-
     async def sequences_ended(self) -> None: ...
 
     async def callers_gone(self) -> None: ...

@@ -11,6 +11,10 @@ from serve_app.control.routes import RouteTable
 from serve_app.data_plane import DataPlane
 from serve_app.settings import Settings
 from serve_app.tasks import spawn
+from serve_app.telemetry.counts import Key
+from serve_app.telemetry.live import Live
+from serve_app.telemetry.machine import Machine, Sampler
+from serve_app.telemetry.recorder import Recorder
 
 
 class Follower:
@@ -19,8 +23,11 @@ class Follower:
     def __init__(self, settings: Settings, server: str, eager: bool) -> None:
         """An `eager` one connects to every replica, and not only to those that it comes to call."""
         self.store = Store(server)
-        self.membership = Membership(self.store, self)
-        self.data_plane = DataPlane(settings, self.membership)
+        self.recorder = Recorder(self.pending)
+        self.membership = Membership(self.store, self, self.recorder)
+        self.data_plane = DataPlane(settings, self.membership, self.membership, self.recorder)
+        self._sampler = Sampler(self.membership.member.host)
+        self._keys: dict[str, Key] = {}
         self._eager = eager
         self._table = RouteTable(self.data_plane)
         self._links: dict[str, Link] = {}
@@ -47,10 +54,24 @@ class Follower:
             link = before.pop(run) if run in before else Link(target, self._eager, wake)
             self._links[run] = link
             link.set_replicas(target.seats)
+        routes = news.routes.routes
+        self._keys = {run: Key(each.id, each.version) for each in routes for run in each.runs}
         self._table.apply(news.routes, self._links)
         if before:
             spawn(self._hang_up(list(before.values())))
         self._heard.set()
+
+    def pending(self) -> list[tuple[Key, int]]:
+        return [(self._keys[run], link.waiting) for run, link in self._links.items()]
+
+    async def adopt(self, live: Live) -> None:
+        self.data_plane.adopt(live)
+
+    async def flush(self) -> None:
+        self.membership.report()
+
+    async def machine(self) -> Machine:
+        return await asyncio.to_thread(self._sampler.sample, self.data_plane.tracer.live.settings)
 
     async def settled(self) -> None:
         await self._table.settled()
@@ -60,7 +81,9 @@ class Follower:
         for link in links:
             link.close()
 
-    def stop_following(self) -> None:
+    async def stop_following(self) -> None:
         for link in self._links.values():
             link.close()
-        self.membership.leave()
+        await asyncio.gather(
+            self.membership.leave(), asyncio.to_thread(self.data_plane.tracer.flush)
+        )

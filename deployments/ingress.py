@@ -74,7 +74,7 @@ class Ingress(Follower):
             await asyncio.wait_for(_successors_started(self.store.server), SUCCESSORS_S)
         self.membership.update(accepts=False)
         await self._frontends.stop()
-        self.stop_following()
+        await self.stop_following()
 
 
 async def _successors_started(server: str) -> None:

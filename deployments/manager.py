@@ -18,6 +18,7 @@ from deployments.desk import Desk
 from deployments.dialogue import Member, MemberSide, News
 from deployments.links.channel import Channel, Party
 from deployments.links.opening import Listener
+from deployments.monitor import Monitor
 from deployments.report import Progress, failure_summary, table
 from deployments.roster import Roster, ask_each
 from deployments.runs import Run
@@ -61,6 +62,8 @@ class Manager:
         self._routes: Routes | None = None
         self._has_started = self._stopping = self._replaced = False
         self.roster = Roster()
+        saved = await asyncio.to_thread(self._store.figures)
+        self.monitor = Monitor(settings, self._store, self.roster, saved)
         self.runs = self._state.runs
         self.waits = WaitGraph(lambda label: (self._routes or Routes()).steps_of(label))
         self.host = ClusterHost(
@@ -184,10 +187,12 @@ class Manager:
                 for run in self.runs.values():
                     run.stopping = True
                 await self.host.delete(list(await self.host.own_applications()))
+                await self.monitor.close()
                 await asyncio.to_thread(self._store.clear)
                 break
             await asyncio.sleep(0.1)
         self._replaced = True
+        await self.monitor.close()
         self._listener.close()
 
     async def _own_status(self) -> ApplicationStatusOverview | None:

@@ -4,6 +4,7 @@ So a death is noticed at once, and a new manager learns what runs from the proce
 """
 
 import asyncio
+import contextlib
 import dataclasses
 from collections.abc import Awaitable, Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -19,22 +20,28 @@ from serve_app.control.orders import Override, Row
 from serve_app.errors import Code, RequestError
 from serve_app.log import logger
 from serve_app.tasks import spawn
+from serve_app.telemetry.live import Change
+from serve_app.telemetry.operations import Snapshot
+from serve_app.telemetry.recorder import Recorder
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _RETRY_S = 0.2
+_REPORT_PERIOD_S = 0.5
+_GOODBYE_S = 2
 _MANAGER_RETURNS_S = 60
 
 
 class Membership:
-    """It is this process's `Control` too."""
+    """It is this process's `Control` and `Operations` too."""
 
-    def __init__(self, store: Store, served: MemberSide) -> None:
+    def __init__(self, store: Store, served: MemberSide, recorder: Recorder) -> None:
+        self._recorder = recorder
         context = serve.get_replica_context()
         gpus = ray.get_runtime_context().get_accelerator_ids().get("GPU", [])
         host = ray.util.get_node_ip_address()
-        self.member = Member(context.app_name, context.rank.rank, host, gpus)
+        self.member = Member(context.replica_tag, context.app_name, context.rank.rank, host, gpus)
         self._line: Line | None = None
         self._staying = spawn(self._stay(store, served))
 
@@ -49,8 +56,16 @@ class Membership:
                     closed = asyncio.Event()
                     line = self._line = Line(served, closed.set)
                     line.channel = dial(address, line, self.member)
-                    await closed.wait()
+                    self.report(whole=True)
+                    while not closed.is_set():
+                        with contextlib.suppress(TimeoutError):
+                            await asyncio.wait_for(closed.wait(), _REPORT_PERIOD_S)
+                        self.report()
             await asyncio.sleep(_RETRY_S)
+
+    def report(self, whole: bool = False) -> None:
+        if self._line is not None and (report := self._recorder.report(whole)):
+            self._line.call(ManagerSide.report, report)
 
     def update(self, **changes: Any) -> asyncio.Future[None]:
         """Awaiting this tells that every caller knows, or else that there is no manager now."""
@@ -87,7 +102,17 @@ class Membership:
     async def unload(self, name: str, dependents: bool) -> None:
         await self.ask(ManagerSide.unload, name, dependents)
 
-    def leave(self) -> None:
+    async def snapshot(self, machines: bool) -> Snapshot:
+        return await self.ask(ManagerSide.snapshot, machines)
+
+    async def change(self, change: Change) -> None:
+        await self.ask(ManagerSide.change, change)
+
+    async def leave(self) -> None:
+        """After its last counts have arrived."""
+        self.report()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self.update(), _GOODBYE_S)
         self._staying.cancel()
         if self._line is not None and not self._line.channel.closed:
             self._line.channel.close()

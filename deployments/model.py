@@ -25,6 +25,8 @@ from serve_app.loading import LoadedModel, load
 from serve_app.repository.source import ModelSource
 from serve_app.scheduling.sequences import SequenceBatcher
 from serve_app.settings import Settings
+from serve_app.telemetry.counts import Key
+from serve_app.telemetry.live import Live
 
 _CHECK_PERIOD_S = 0.05
 _GOODBYE_S = 6
@@ -73,7 +75,11 @@ class ModelReplica(Follower):
         address = await self._listener.listen(settings.local_link)
         self._model = model
         replica = Replica(context.replica_tag, address, model.backend.has_readiness)
-        self.membership.update(config=model.config, replica=replica)
+        self.membership.update(config=model.config, replica=replica, key=model.key)
+
+    def pending(self) -> list[tuple[Key, int]]:
+        own = [(self._model.key, self._model.servable.pending)] if self._model else []
+        return own + super().pending()
 
     # Calls from Serve.
 
@@ -92,13 +98,14 @@ class ModelReplica(Follower):
         await self._sessions.drain(self.data_plane.settings.exit_timeout_secs)
         self._listener.close()
         await self._model.unload()
-        self.stop_following()
+        await self.stop_following()
 
     # Calls from the manager.
 
-    async def configure(self, settings: Settings) -> None:
-        log.configure(settings)
-        self.data_plane.settings = settings
+    async def adopt(self, live: Live) -> None:
+        """It outlives an update of the settings."""
+        await super().adopt(live)
+        self.data_plane.settings = live.settings
 
     async def sequences_ended(self) -> None:
         while self._model is not None and self._model.open_sequences:

@@ -41,6 +41,12 @@ class Store:
     def set_state(self, pickled: bytes) -> None:
         ray_internals.kv_put(self._key("state"), pickled)
 
+    def figures(self) -> Any:
+        return self._get("figures")
+
+    def set_figures(self, pickled: bytes) -> None:
+        ray_internals.kv_put(self._key("figures"), pickled)
+
     def keep_upload(self, run: str, upload: Upload) -> "StoredUpload":
         """So that any replica of the run can fetch it, on any node and at any time."""
         for path, data in upload.files.items():

@@ -14,6 +14,7 @@ from serve_app.errors import RequestError
 from serve_app.messages import Request, Respond, Response, cancellation, new_family
 from serve_app.repository.model_id import ModelId
 from serve_app.tasks import spawn
+from serve_app.telemetry.recorder import Recorder
 
 T = TypeVar("T")
 
@@ -27,6 +28,8 @@ executing: contextvars.ContextVar[Sequence[Request]] = contextvars.ContextVar("b
 
 class Server(Protocol):
     """The rest of the server, as one model sees it."""
+
+    recorder: Recorder
 
     async def plane(self) -> DataPlane:
         """Waits until it has routes."""
@@ -50,6 +53,8 @@ class Calls:
         self.loop = asyncio.get_running_loop()
         self.running: Callable[[], list[Request]] | None = None
         """Gives the model's unfinished requests. It is None while the model loads."""
+        self.warming_up = False
+        self.recorder = server.recorder
         self._id = id
         self._label = id.label(version)
         self._server = server
@@ -68,8 +73,12 @@ class Calls:
         request.callers = (*callers, self._label)
         if parents:
             request.family = parents[0].family = parents[0].family or new_family()
+        if len(parents) == 1:  # In a batch, only the model knows whose call it is.
+            request.trace = request.trace or parents[0].trace
         request.by_reference = True
         route = partial(self._route, name, version, request, respond, stream, parents)
+        if self.warming_up:
+            self._ask(partial(_until_loaded, name))
         self.loop.call_soon_threadsafe(self._with_plane, route)
 
     def _with_plane(self, route: Callable[[DataPlane], None]) -> None:
@@ -161,7 +170,7 @@ class Calls:
         self._ask(lambda plane: plane.control.unload(name, dependents))
 
     def _refuse_own(self, name: str) -> None:
-        if name == self._id.name and self.running is None:
+        if name == self._id.name and (self.running is None or self.warming_up):
             raise RequestError("a model cannot load or unload itself while it loads")
 
     def _ask(self, question: Callable[[DataPlane], Awaitable[T]]) -> T:
@@ -169,3 +178,12 @@ class Calls:
             return await question(await self._server.plane())
 
         return asyncio.run_coroutine_threadsafe(ask(), self.loop).result()
+
+
+async def _until_loaded(name: str, plane: DataPlane) -> None:
+    """A warm-up may call a model that is loading at the same time."""
+    while not any(model.name == name for model in plane.models):
+        rows = (await plane.operations.snapshot(machines=False)).rows
+        if not any(row.name == name and row.state in ("LOADING", "READY") for row in rows):
+            return
+        await asyncio.sleep(0.2)

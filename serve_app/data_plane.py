@@ -2,15 +2,22 @@
 
 from collections.abc import Iterable, Sequence
 from functools import partial
+from time import monotonic
 
+from serve_app import log
 from serve_app.control.orders import Control
 from serve_app.errors import Code, RequestError, quote
 from serve_app.messages import Request, Respond, Response, Servable
 from serve_app.repository.config import ModelConfig
 from serve_app.repository.model_id import ModelId
+from serve_app.scheduling.cache import Cached, ResponseCache, is_cached
 from serve_app.scheduling.ordering import InOrder
 from serve_app.settings import Settings
 from serve_app.signature import Signature
+from serve_app.telemetry.live import Live
+from serve_app.telemetry.operations import Operations
+from serve_app.telemetry.recorder import Meter, Recorder
+from serve_app.telemetry.tracing import Tracer
 
 
 def cycle_error(labels: Sequence[str]) -> RequestError:
@@ -24,6 +31,7 @@ class Model:
 
     def __init__(
         self,
+        plane: "DataPlane",
         id: ModelId,
         version: int,
         config: ModelConfig,
@@ -38,9 +46,13 @@ class Model:
         self.config = config
         self.labels = labels
         self.signature = Signature(config)
+        self.servable = servable
+        self._tracer = plane.tracer
+        self._meter = Meter(plane.recorder, id, version, config)
+        self.cached = Cached(plane.cache, self._meter, servable) if is_cached(config) else None
         # A sequence model's replica has one instance, whose batches finish in order anyway.
-        ordered = config.dynamic_batching.preserve_ordering
-        self.servable = InOrder(servable) if ordered else servable
+        ordered, inner = config.dynamic_batching.preserve_ordering, self.cached or servable
+        self._submit = (InOrder(inner) if ordered else inner).submit
 
     @property
     def ready(self) -> bool:
@@ -57,9 +69,16 @@ class Model:
         except RequestError as error:
             respond(Response(error=error.with_traceback(None)))
             return
+        if request.trace:
+            respond = self._tracer.begin(self.name, self.version, request, respond)
+        rows = request.rows if self.signature.max_batch_size else 1
+        if self.decoupled:
+            respond = self._meter.for_stream(respond, rows, monotonic())
+        else:
+            respond = partial(self._meter.finished, respond, rows, monotonic())
         if self.signature.reshaped_outputs:
             respond = partial(self._restore_shapes, respond)
-        self.servable.submit(request, respond)
+        self._submit(request, respond)
 
     def _restore_shapes(self, respond: Respond, response: Response) -> None:
         try:
@@ -70,9 +89,15 @@ class Model:
 
 
 class DataPlane:
-    def __init__(self, settings: Settings, control: Control) -> None:
+    def __init__(
+        self, settings: Settings, control: Control, operations: Operations, recorder: Recorder
+    ) -> None:
         self.settings = settings
         self.control = control
+        self.operations = operations
+        self.recorder = recorder
+        self.tracer = Tracer(Live(settings))
+        self.cache = ResponseCache(lambda: self.settings.cache.size)
         self.leaving = False
         """Load balancers are to send no more, though requests are still served."""
         self.stopping = False
@@ -89,6 +114,11 @@ class DataPlane:
                 model
             )
         self._models, self._failed = table, frozenset(failed)
+        self.cache.keep_only({model.cached for model in self.models if model.cached})
+
+    def adopt(self, live: Live) -> None:
+        self.tracer.adopt(live)
+        log.configure(live.settings, live.log)
 
     @property
     def ready(self) -> bool:

@@ -24,17 +24,21 @@ from serve_app.runtime_folder import runtime_folder
 from serve_app.scheduling.batch_queue import BatchQueue
 from serve_app.scheduling.instance import Instance
 from serve_app.scheduling.padding import PaddedExecutor, Padding
-from serve_app.scheduling.scheduler import Queue, Scheduler
+from serve_app.scheduling.scheduler import Executions, Queue, Scheduler
 from serve_app.scheduling.sequence_inputs import SequenceInputs
 from serve_app.scheduling.sequences import SequenceBatcher
 from serve_app.scheduling.slot_queue import SlotQueue
+from serve_app.scheduling.warm_up import warm_up
 from serve_app.settings import Settings
+from serve_app.telemetry.counts import Key
+from serve_app.telemetry.machine import own_gpu
 
 T = TypeVar("T")
 
 
 @dataclass
 class LoadedModel:
+    key: Key
     config: ModelConfig
     """As the backend completed it."""
     servable: Scheduler | SequenceBatcher
@@ -69,14 +73,21 @@ async def load(
     try:
         # On the thread that will execute, since models keep thread-local state.
         backend = await _run_on(instances[0], lambda: _start(context, settings))
-        servable = _schedule(context, source.options, backend, instances)
+        gpu = await asyncio.to_thread(own_gpu) if device.kind == "GPU" else ""
+        key = Key(source.id, version, gpu)
+        log = Executions(server.recorder.tallies[key], gpu, config.max_batch_size > 0)
+        servable = _schedule(context, source.options, backend, instances, log)
+        calls.warming_up = True
+        for instance in instances if config.model_warmup else ():
+            await _run_on(instance, lambda: warm_up(config, directory, backend))
+        calls.warming_up = False
     except (LoadError, asyncio.CancelledError) as error:
         for instance in instances:
             instance.stop()
         if isinstance(error, ConfigError):
             raise source.file.locate(error) from None
         raise
-    return LoadedModel(config, servable, backend, instances)
+    return LoadedModel(key, config, servable, backend, instances)
 
 
 def _localize(source: ModelSource, version: int, settings: Settings) -> Path:
@@ -102,7 +113,11 @@ def _start(context: Context, settings: Settings) -> Backend:
 
 
 def _schedule(
-    context: Context, options: ServeOptions, backend: Backend, instances: list[Instance]
+    context: Context,
+    options: ServeOptions,
+    backend: Backend,
+    instances: list[Instance],
+    log: Executions,
 ) -> Scheduler | SequenceBatcher:
     config = context.config
     executor: Executor = backend
@@ -114,7 +129,7 @@ def _schedule(
             raise LoadError(f"{context.directory / OPTIONS_FILE}: {error}") from None
         executor = PaddedExecutor(padding, backend)
     inputs = SequenceInputs(config, context.directory)
-    scheduler = Scheduler(_queue(config, options, padding, inputs), executor, instances)
+    scheduler = Scheduler(_queue(config, options, padding, inputs), executor, instances, log)
     context.calls.running = scheduler.running
     if config.HasField("sequence_batching"):
         return SequenceBatcher(config, options, inputs, scheduler)

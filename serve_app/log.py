@@ -1,6 +1,9 @@
 """The logger that Manta and the models it runs write to."""
 
 import logging
+import time
+from collections.abc import Mapping
+from typing import Any
 
 from serve_app.errors import Code, RequestError
 from serve_app.settings import Settings
@@ -8,8 +11,11 @@ from serve_app.settings import Settings
 logger = logging.getLogger("manta")
 
 
-def configure(settings: Settings) -> None:
-    """Send this process's log to standard error, with each level on or off as the settings say."""
+def configure(settings: Settings, changes: Mapping[str, Any] | None = None) -> None:
+    """Send this process's log to standard error. `changes` are from the logging extension."""
+    if changes:
+        renamed = {name.removesuffix("_level"): value for name, value in changes.items()}
+        settings = settings.model_copy(update=renamed)
     enabled = {
         logging.DEBUG: settings.log_verbose > 0,
         logging.INFO: settings.log_info,
@@ -17,7 +23,10 @@ def configure(settings: Settings) -> None:
         logging.ERROR: settings.log_error,
     }
     handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
+    formatter = logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S")
+    if settings.log_format == "ISO8601":
+        formatter.datefmt, formatter.converter = "%Y-%m-%dT%H:%M:%SZ", time.gmtime
+    handler.setFormatter(formatter)
     handler.addFilter(lambda record: enabled.get(record.levelno, True))
     logger.handlers = [handler]
     logger.propagate = False

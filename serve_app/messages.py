@@ -10,6 +10,10 @@ from serve_app.tensors import Tensor
 
 Parameters: TypeAlias = dict[str, bool | int | float | str]
 
+Timing: TypeAlias = tuple[float, float, float, float, str]
+"""Seconds in the queue, for the inputs, in the model and for the outputs; and the GPU's UUID."""
+FROM_CACHE: Timing = (0, 0, 0, 0, "")
+
 SEQUENCE_START = 1
 SEQUENCE_END = 2
 ONLY_IF_OPEN = 2**40
@@ -32,12 +36,21 @@ class Request:
     """The models that wait on this request, outermost first."""
     family: int = 0
     """Shared by the requests that an ensemble or a model makes for one of its own. Otherwise 0."""
+    trace: str = ""
+    """If it is traced, the span that it is part of."""
 
     by_reference: bool = False
     """Whether the caller takes large outputs as they lie in the store, unread."""
     cancelled: bool = False
     holder: "Holder | None" = None
     """Whatever has the request now."""
+
+    @property
+    def rows(self) -> int:
+        """Its batch size, if its model has one."""
+        for tensor in self.inputs.values():
+            return tensor.shape[0]
+        return 1
 
     def cancel(self) -> None:
         """Say that nobody waits for the answer. The request still gets its final response."""
@@ -59,6 +72,8 @@ class Response:
     parameters: Parameters | None = None
     final: bool = True
     """Only a decoupled model sends responses that are not."""
+    timing: Timing | None = None
+    """On the final response of a request that a model ran."""
 
     @property
     def is_bare_end(self) -> bool:

@@ -1,14 +1,24 @@
 """The server's settings. One model backs both the application's `args` and the command's flags."""
 
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from serve_app.errors import LoadError, quote
 from serve_app.repository.roots import open_root
 from serve_app.repository.serve_options import IngressOptions, ServeOptions
 from serve_app.strict import StrictModel
+from serve_app.telemetry import configs
 
 Port = Annotated[int, Field(ge=1, le=65535)]
 GrpcNumber = Annotated[int, Field(ge=0, le=2**31 - 1)]
@@ -88,6 +98,27 @@ class Settings(StrictModel):
     """Show warnings."""
     log_error: bool = True
     """Show errors."""
+    log_format: Literal["default", "ISO8601"] = "default"
+    """How a line gives its time."""
+
+    allow_metrics: bool = True
+    """Serve Prometheus metrics and the status page."""
+    metrics_address: str | None = None
+    """Their address; by default that of HTTP."""
+    metrics_port: Port = 8002
+    """Their port."""
+    allow_cpu_metrics: bool = True
+    """Include each node's CPU and memory."""
+    allow_gpu_metrics: bool = True
+    """Include each node's GPUs."""
+    metrics_interval_ms: PositiveFloat = 2000
+    """How long a reading of those is used."""
+    metrics_config: list[str] = Field(default_factory=list)
+    """counter_latencies=BOOL or histogram_latencies=BOOL."""
+    trace_config: list[str] = Field(default_factory=list)
+    """A setting of traces, such as level=TIMESTAMPS, rate=N or opentelemetry,url=URL."""
+    cache_config: list[str] = Field(default_factory=list)
+    """local,size=BYTES turns the response cache on."""
 
     # Manta's own.
 
@@ -172,6 +203,17 @@ class Settings(StrictModel):
             by_backend.setdefault(backend.strip(), {})[name.strip()] = setting
         return by_backend
 
+    @field_validator("metrics_config", "trace_config", "cache_config", mode="before")
+    @classmethod
+    def _as_texts(cls, value: Any) -> Any:
+        return configs.as_texts(value)
+
+    @field_validator("metrics_config", "trace_config", "cache_config")
+    @classmethod
+    def _readable(cls, texts: list[str], info: ValidationInfo) -> list[str]:
+        configs.READERS[str(info.field_name)](texts)
+        return texts
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if not (self.allow_http or self.allow_grpc):
@@ -193,6 +235,18 @@ class Settings(StrictModel):
     @property
     def polls(self) -> bool:
         return self.model_control_mode == "poll" and self.repository_poll_secs > 0
+
+    @cached_property
+    def traces(self) -> configs.Traces:
+        return configs.Traces.read(self.trace_config)
+
+    @cached_property
+    def metrics(self) -> configs.Metrics:
+        return configs.Metrics.read(self.metrics_config)
+
+    @cached_property
+    def cache(self) -> configs.Cache:
+        return configs.Cache.read(self.cache_config)
 
     def for_backend(self, backend: str) -> dict[str, str]:
         return self.backend_config.get("", {}) | self.backend_config.get(backend, {})

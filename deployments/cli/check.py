@@ -18,6 +18,7 @@ SETTINGS = (
     "disable_auto_complete_config",
     "force_cpu",
     "model_defaults",
+    "cache_config",
 )
 """Those that change the outcome."""
 

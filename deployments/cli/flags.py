@@ -12,6 +12,7 @@ from serve_app.errors import LoadError
 from serve_app.repository.serve_options import IngressOptions, ServeOptions
 from serve_app.settings import Settings
 from serve_app.strict import parse_yaml, problems
+from serve_app.telemetry.configs import READERS
 
 _IGNORED = """
     allow-client-shm allow-cpu-metrics allow-gpu-metrics allow-metrics allow-sagemaker
@@ -36,12 +37,19 @@ _REFUSED = {
     "grpc-restricted-protocol": "restrict access",
     "http-restricted-api": "restrict access",
 }
+# Spellings that Triton still takes, and the part of a setting that each stands for.
+_OLDER = {
+    "trace-level": ("trace_config", "level"),
+    "trace-rate": ("trace_config", "rate"),
+    "trace-count": ("trace_config", "count"),
+    "response-cache-byte-size": ("cache_config", "local,size"),
+}
 _OFF = ("false", "off", "0")
 _YAML: dict[str, type[BaseModel]] = {
     "model_defaults": ServeOptions,
     "ingress_options": IngressOptions,
 }
-_REPEATABLE = ("model_repository", "load_model", "backend_config")
+_REPEATABLE = ("model_repository", "load_model", "backend_config", *READERS)
 
 
 def _flag(setting: str) -> str:
@@ -71,7 +79,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     hidden = argparse.SUPPRESS
     parser.add_argument("--model-store", dest="model_repository", action="append", help=hidden)
     parser.add_argument("--strict-model-config", dest="disable_auto_complete_config", help=hidden)
-    for name in (*_IGNORED, *_REFUSED):
+    for name in (*_IGNORED, *_OLDER, *_REFUSED):
         parser.add_argument(f"--{name}", dest=name, action="append", help=hidden)
 
 
@@ -100,6 +108,9 @@ def read_flags(given: argparse.Namespace) -> tuple[Settings, list[str]]:
             )
     warnings = [f"--{name} has no effect in Manta" for name in _IGNORED if name in values]
     chosen = {name: value for name, value in values.items() if name in Settings.model_fields}
+    for flag, (setting, name) in _OLDER.items():
+        if flag in values:
+            chosen[setting] = [*(f"{name}={x}" for x in values[flag]), *chosen.get(setting, [])]
     for name in _YAML.keys() & chosen.keys():
         chosen[name] = parse_yaml(_YAML[name], chosen[name], _flag(name))
     if str(chosen.get("serve_proxy", "0")).lower() not in _OFF:

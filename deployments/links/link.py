@@ -81,6 +81,10 @@ class Link:
             self.submit(request, respond)
 
     @property
+    def waiting(self) -> int:
+        return len(self._room or ())
+
+    @property
     def ready(self) -> bool:
         if self._room is not None:
             return True

@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 
 from serve_app.errors import Code, RequestError
-from serve_app.messages import Parameters, Request, Response
+from serve_app.messages import Parameters, Request, Response, Timing
 from serve_app.tensors import (
     DATATYPES,
     DTYPES,
@@ -43,6 +43,7 @@ class Submit(_Message, tag=0):
     timeout_us: int
     callers: tuple[str, ...]
     family: int
+    trace: str
 
 
 class Cancel(_Message, tag=1):
@@ -55,6 +56,7 @@ class Reply(_Message, tag=2):
     error: tuple[Code, str] | None
     parameters: Parameters | None
     final: bool
+    timing: Timing | None
 
 
 class Draining(_Message, tag=3):
@@ -118,13 +120,16 @@ class Frame:
                 request.timeout_us,
                 request.callers,
                 request.family,
+                request.trace,
             )
         )
 
     def add_response(self, call: int, response: Response) -> None:
         error = (response.error.code, str(response.error)) if response.error else None
         outputs = self._pack(response.outputs)
-        self.messages.append(Reply(call, outputs, error, response.parameters, response.final))
+        self.messages.append(
+            Reply(call, outputs, error, response.parameters, response.final, response.timing)
+        )
 
     def _pack(self, tensors: dict[str, Tensor]) -> list[_Packed]:
         packed = []
@@ -156,13 +161,18 @@ def read_request(message: Submit, references: list[Reference]) -> Request:
         message.timeout_us,
         message.callers,
         message.family,
+        message.trace,
     )
 
 
 def read_response(message: Reply, references: list[Reference], lease: object) -> Response:
     error = message.error and RequestError(message.error[1], message.error[0])
     return Response(
-        _unpack(message.outputs, references, lease), error, message.parameters, message.final
+        _unpack(message.outputs, references, lease),
+        error,
+        message.parameters,
+        message.final,
+        message.timing,
     )
 
 

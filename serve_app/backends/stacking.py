@@ -10,6 +10,7 @@ from serve_app.errors import Code, RequestError
 from serve_app.messages import Request, Response
 from serve_app.repository.config import ModelConfig, datatype_of
 from serve_app.repository.hidden_tensors import batch_inputs, scattered_outputs
+from serve_app.telemetry import stages
 from serve_app.tensors import DTYPES, Array, read
 
 Run: TypeAlias = Callable[[dict[str, Array], list[str]], list[Array]]
@@ -32,7 +33,10 @@ class Stacker:
         for name, entry in self._batch_inputs.items():
             inputs[name] = self._describe(entry, _shapes(batch, entry.source_input[0]))
         responses = [Response() for _ in batch]
-        for name, array in zip(names, self._run(inputs, names), strict=True):
+        stages.model_begins()
+        outputs = self._run(inputs, names)
+        stages.model_ends()
+        for name, array in zip(names, outputs, strict=True):
             shares = self._split(name, array, batch)
             for request, response, share in zip(batch, responses, shares, strict=True):
                 if name in request.outputs:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterable
 from typing import Any
 
 from serve_app.control.catalog import Catalog
@@ -95,11 +95,15 @@ class Controller:
             if len(homes.get(id, ())) > 1 and not any(row.state == "READY" for row in own):
                 own = [Row(id.name, None, "UNAVAILABLE", "it is in more than one repository")]
             rows += [row for row in own if id in homes or row.state not in ("", "UNAVAILABLE")]
-        return [
-            row._replace(reason=self._for_client(row.reason))
-            for row in rows
-            if row.state == "READY" or not ready_only
-        ]
+        return self._public(row for row in rows if row.state == "READY" or not ready_only)
+
+    def states(self) -> list[Row]:
+        """Of the models that were ever to load. It does not look at the repositories."""
+        rows = (row for id in sorted(self._catalog.entries) for row in self._catalog.rows(id))
+        return self._public(row for row in rows if row.state)
+
+    def _public(self, rows: Iterable[Row]) -> list[Row]:
+        return [row._replace(reason=self._for_client(row.reason)) for row in rows]
 
     async def load(self, name: str, override: Override | None) -> None:
         self._check_mode()

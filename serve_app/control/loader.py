@@ -45,12 +45,24 @@ class Loader:
             group = _family(id, candidates) & bound
             group = group.union(*(other for other in groups if other & group))
             groups = [other for other in groups if not other & group] + [group]
-        alone = [{id} for id in changed if not any(id in group for group in groups)]
+        for id, each in changed.items():
+            if isinstance(each, Candidate) and not self._catalog.entry(id).serving:
+                self._catalog.entry(id).others |= dict.fromkeys(each.digests, ("LOADING", ""))
+                self._catalog.entry(id).others.pop(None, None)
+
+        async def after_steps(group: set[ModelId]) -> Failures:
+            steps = {step for id in group for step in _family(id, candidates)}
+            await asyncio.gather(*(alone[step] for step in steps & alone.keys()))
+            return await self._load_together({id: changed[id] for id in group})
+
+        alone = {
+            id: asyncio.create_task(self._load_together({id: each}))
+            for id, each in changed.items()
+            if not any(id in group for group in groups)
+        }
         failures: Failures = {}
-        for batch in (alone, groups):
-            loads = (self._load_together({id: changed[id] for id in ids}) for ids in batch)
-            for failed in await asyncio.gather(*loads):
-                failures |= failed
+        for failed in await asyncio.gather(*alone.values(), *map(after_steps, groups)):
+            failures |= failed
         entries = {id: self._catalog.entry(id) for id in candidates}
         return {
             id: e.failure for id, e in entries.items() if e.failure and not e.serving

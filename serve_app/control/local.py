@@ -16,20 +16,28 @@ from serve_app.loading import LoadedModel, load
 from serve_app.repository.config import ModelConfig
 from serve_app.repository.source import ModelSource
 from serve_app.settings import Settings
+from serve_app.telemetry.counts import Report
+from serve_app.telemetry.live import Change
+from serve_app.telemetry.machine import Sampler
+from serve_app.telemetry.operations import Running, Snapshot
+from serve_app.telemetry.recorder import Recorder
 from serve_app.waits import WaitGraph
 
 _CHECK_PERIOD_S = 0.02
+_NODE = "localhost"
 
 
 class LocalHost:
-    """It is also the `Server` of those models."""
+    """It is also the `Server` of those models, and the data plane's `Operations`."""
 
     def __init__(self, settings: Settings, kind: Literal["CPU", "GPU"] = "CPU") -> None:
         self.runs: dict[str, LoadedModel] = {}
         self.routes = Routes()
         self._catalog = Catalog()
         self.controller = Controller(settings, self, self._catalog)
-        self.data_plane = DataPlane(settings, self.controller)
+        self.recorder = Recorder(lambda: ((m.key, m.servable.pending) for m in self.runs.values()))
+        self.data_plane = DataPlane(settings, self.controller, self, self.recorder)
+        self._sampler = Sampler(_NODE)
         self._kind = kind
         self._table = RouteTable(self.data_plane)
         self._waits = WaitGraph(lambda label: self.routes.steps_of(label))
@@ -63,6 +71,24 @@ class LocalHost:
         await self.controller.close()
         while self.runs:
             await self.runs.popitem()[1].unload()
+        await asyncio.to_thread(self.data_plane.tracer.flush)
+
+    async def snapshot(self, machines: bool) -> Snapshot:
+        counters, gauges = self.recorder.report(whole=True) or Report({}, {})
+        settings = self.data_plane.settings
+        return Snapshot(
+            _NODE,
+            [_NODE],
+            {_NODE: counters},
+            {_NODE: gauges},
+            [Running(self.runs[run].key, _NODE) for run in self.routes.runs],
+            [_NODE],
+            self.controller.states(),
+            [await asyncio.to_thread(self._sampler.sample, settings)] if machines else [],
+        )
+
+    async def change(self, change: Change) -> None:
+        self.data_plane.adopt(self.data_plane.tracer.live.changed(change))
 
     async def plane(self) -> DataPlane:
         return self.data_plane

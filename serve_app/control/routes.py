@@ -71,7 +71,8 @@ class RouteTable:
                 models = {index: model_for(routes.of_step(step)) for index, step in steps.items()}
                 known, model = before.get(key, (None, None))
                 if model is None or known != route or _steps(model) != models:
-                    model = _build(route, servables, models, model)
+                    servable = _servable(route, servables, models, model)
+                    model = Model(self._plane, *key, route.config, route.labels, servable)
                 self._built[key] = (route, model)
             return self._built[key][1]
 
@@ -93,16 +94,14 @@ def _steps(model: Model) -> dict[int, Model]:
     return model.servable.models if isinstance(model.servable, Ensemble) else {}
 
 
-def _build(
+def _servable(
     route: Route, servables: Mapping[str, Servable], steps: dict[int, Model], before: Model | None
-) -> Model:
-    servable: Servable
+) -> Servable:
     if route.plan is not None:
-        servable = Ensemble(route.id.label(route.version), route.config, route.plan, steps)
+        ensemble = Ensemble(route.id.label(route.version), route.config, route.plan, steps)
         if before is not None and isinstance(before.servable, Ensemble):
-            servable.take_turns_with(before.servable)
-    elif len(route.runs) > 1:
-        servable = Handover([servables[run] for run in route.runs], route.takes_new)
-    else:
-        servable = servables[route.runs[0]]
-    return Model(route.id, route.version, route.config, route.labels, servable)
+            ensemble.take_turns_with(before.servable)
+        return ensemble
+    if len(route.runs) > 1:
+        return Handover([servables[run] for run in route.runs], route.takes_new)
+    return servables[route.runs[0]]

@@ -134,7 +134,7 @@ def settle_config(source: ModelSource, settings: Settings) -> None:
     validate_model(config)
     support.refuse_unsupported(config)
     checksums.wanted(config)
-    for name in dict.fromkeys(support.ignored_fields(config)):
+    for name in dict.fromkeys(support.ignored_fields(config, settings)):
         source.warnings.append(f"{source.file.path}: {name} has no effect in Manta")
     apply_defaults(config)
     if settings.disable_auto_complete_config or source.is_ensemble:

@@ -4,15 +4,14 @@ from collections.abc import Iterator
 
 from serve_app.backends import BACKENDS
 from serve_app.repository.config import ConfigError, ModelConfig
+from serve_app.scheduling.cache import is_cached
 from serve_app.settings import Settings
+from serve_app.telemetry.configs import READERS
+from serve_app.telemetry.recorder import FIRST_RESPONSE
 
 _IGNORED = (
     "runtime",
     "cc_model_filenames",
-    "metric_tags",
-    "model_metrics",
-    "model_warmup",
-    "response_cache",
 )
 _BY_BACKEND = ("model_operations", "batch_input", "batch_output")
 _IGNORED_IN_GROUPS = ("rate_limiter", "secondary_devices", "host_policy")
@@ -27,12 +26,21 @@ def refuse_unsupported(config: ModelConfig) -> None:
         )
 
 
-def ignored_fields(config: ModelConfig) -> Iterator[str]:
+def ignored_fields(config: ModelConfig, settings: Settings) -> Iterator[str]:
     """The fields that a config sets, as its author wrote it, to no effect."""
     given = _given(config)
     yield from (field for field in _IGNORED if field in given)
+    if config.response_cache.enable and not is_cached(config):
+        yield "response_cache (the model streams, or runs sequences)"
+    elif config.response_cache.enable and not settings.cache.size:
+        yield "response_cache (the server has no --cache-config local,size=BYTES)"
+    for control in config.model_metrics.metric_control:
+        if control.metric_identifier.family != FIRST_RESPONSE:
+            yield f"model_metrics for {control.metric_identifier.family!r}"
     if config.platform == "ensemble":
-        yield from (field for field in given if field in (*_BY_BACKEND, "parameters"))
+        yield from (
+            field for field in given if field in (*_BY_BACKEND, "parameters", "model_warmup")
+        )
         if any(entry.HasField("reshape") for entry in (*config.input, *config.output)):
             yield "reshape"
         if any(step.model_namespace for step in config.ensemble_scheduling.step):
@@ -64,6 +72,10 @@ def ignored_settings(settings: Settings) -> Iterator[str]:
     """Warnings about the server's own settings."""
     if "repository_poll_secs" in settings.model_fields_set and not settings.polls:
         yield "repository_poll_secs has no effect unless model_control_mode is poll, and it is > 0"
+    for setting, read in READERS.items():
+        for name in read(getattr(settings, setting)).ignored:
+            hint = ", which traces through OpenTelemetry alone" * ("triton" in name)
+            yield f"{setting} {name!r} has no effect in Manta{hint}"
     for name, given in settings.backend_config.items():
         backends = [info for known, info in BACKENDS.items() if name in ("", known)]
         for key in given:

@@ -7,6 +7,7 @@ responses, in which the steps downstream of it run again.
 import asyncio
 import contextlib
 import dataclasses
+import operator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -110,6 +111,7 @@ class Run:
         self._owed = {index for index, step in stateful.items() if step.scope == INPUTS}
         self._streams_into_sequences = len(stateful) > len(self._owed)
         self._final = Response()
+        self._computing = [0.0, 0.0, 0.0]  # As in Triton, its stages are the sums of its steps'.
         self.passed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         """Done when the next request of its sequence can no longer overtake it."""
         self.room = asyncio.Semaphore(_UNREAD_RESPONSES)
@@ -121,6 +123,8 @@ class Run:
             asyncio.get_running_loop().call_soon(self.task.cancel)
 
     def finish(self) -> None:
+        input, infer, output = self._computing
+        self._final.timing = (0, input, infer, output, "")
         self._respond(cancellation() if self.task.cancelled() else self._final)
         self._final = Response()
         if self._turn is None or self._turn.done():
@@ -175,9 +179,14 @@ class Run:
                 await self._stream(index, model, request, scope)
             else:
                 response = await response_to(request, model)
+                self._add_time(response)
                 scope.results[index].set_result(_Result.of(response, model))
         except RequestError as error:
             raise RequestError(f"step {step.model.name!r}: {error}", error.code) from None
+
+    def _add_time(self, response: Response) -> None:
+        if response.timing is not None:
+            self._computing = list(map(operator.add, self._computing, response.timing[1:4]))
 
     def _about_to_send(self, index: int) -> None:
         self._owed.discard(index)
@@ -197,6 +206,7 @@ class Run:
         scope, turn, responses = None, outer.turn, responses_to(request, model)
         async with asyncio.TaskGroup() as tasks, contextlib.aclosing(responses):
             async for response in responses:
+                self._add_time(response)
                 if response.error is not None:
                     await _after(turn)
                     cause = f"step {model.name!r}: {response.error}"

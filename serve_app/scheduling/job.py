@@ -24,6 +24,9 @@ class Job:
     request: Request
     respond: Respond
     arrived: float
+    started: float = 0
+    stages: tuple[float, float, float] | None = None
+    """Of its execution, if that gave its response."""
     rows: int = 1
     nbytes: int = 0
     shape: Hashable = None

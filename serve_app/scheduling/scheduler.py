@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Sequence
 from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from serve_app.backends.base import Executor
 from serve_app.errors import Code, RequestError, describe
@@ -12,6 +12,8 @@ from serve_app.log import logger
 from serve_app.messages import Request, Respond, Response, cancellation, failure
 from serve_app.scheduling.instance import Instance
 from serve_app.scheduling.job import Job, Outlet, Send
+from serve_app.telemetry import stages
+from serve_app.telemetry.recorder import Tally
 
 _PROBE_TIMEOUT_S = 5
 
@@ -30,10 +32,21 @@ class Queue(Protocol):
     def take(self, now: float) -> list[Job] | float: ...
 
 
+class Executions(NamedTuple):
+    """Where a scheduler counts them."""
+
+    tally: Tally
+    gpu: str
+    batched: bool
+
+
 class Scheduler:
     """All but `_execute`, `_outlet` and `_has_kin` runs on the event loop."""
 
-    def __init__(self, waiting: Queue, backend: Executor, instances: list[Instance]) -> None:
+    def __init__(
+        self, waiting: Queue, backend: Executor, instances: list[Instance], log: Executions
+    ) -> None:
+        self._log = log
         self._loop = asyncio.get_running_loop()
         self._queue = waiting
         self._backend = backend
@@ -48,6 +61,10 @@ class Scheduler:
     @property
     def ready(self) -> bool:
         return True
+
+    @property
+    def pending(self) -> int:
+        return len(self._queued)
 
     @property
     def unfinished(self) -> int:
@@ -148,6 +165,7 @@ class Scheduler:
             for job in batch:
                 self._left_queue(job)
                 self._running[job.request] = job
+                job.started = now
             instance = self._idle.pop()
             instance.run(partial(self._execute, instance, batch))
 
@@ -160,7 +178,9 @@ class Scheduler:
         except BaseException as error:  # Nothing may end the thread.
             logger.exception("execute failed")
             responses = [failure(describe(error), Code.INTERNAL) for _ in batch]
-        self._loop.call_soon_threadsafe(self._executed, instance, batch, responses)
+        self._loop.call_soon_threadsafe(
+            self._executed, instance, batch, responses, stages.since(batch[0].started)
+        )
 
     def _outlet(self, job: Job) -> Send:
         outlet = job.outlet
@@ -170,8 +190,13 @@ class Scheduler:
         return outlet.send
 
     def _executed(
-        self, instance: Instance, batch: list[Job], responses: Sequence[Response | None]
+        self,
+        instance: Instance,
+        batch: list[Job],
+        responses: Sequence[Response | None],
+        took: tuple[float, float, float],
     ) -> None:
+        self._log.tally.executed(self._rows(batch), took)
         answered = list(zip(batch, responses, strict=True))
         for job, response in answered:
             if job.released is not None:
@@ -180,13 +205,22 @@ class Scheduler:
         self._dispatch()
         for job, response in answered:
             if response is not None:
+                job.stages = took
                 self._answer(job, response)
+
+    def _rows(self, batch: list[Job]) -> int:
+        if len(batch) > 1 or not self._log.batched:
+            return sum([job.rows for job in batch])
+        return batch[0].request.rows
 
     def _answer(self, job: Job, response: Response) -> None:
         if job.request not in self._running:
             return
         if response.final:
             del self._running[job.request]
+            if job.started:
+                input, infer, output = job.stages or (0, time.monotonic() - job.started, 0)
+                response.timing = (job.started - job.arrived, input, infer, output, self._log.gpu)
             job.outlet = None  # It refers back to the job.
             if kin := self._families.get(job.request.family):
                 kin.discard(job)

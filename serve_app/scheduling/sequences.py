@@ -81,6 +81,10 @@ class SequenceBatcher:
         return len(self._sequences)
 
     @property
+    def pending(self) -> int:
+        return self._count + self._inner.pending
+
+    @property
     def unfinished(self) -> int:
         return self._count + self._inner.unfinished
 

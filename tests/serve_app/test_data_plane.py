@@ -8,14 +8,17 @@ from serve_app.errors import RequestError
 from serve_app.repository.config import ModelConfig
 from serve_app.repository.model_id import ModelId
 from serve_app.settings import Settings
+from serve_app.telemetry.recorder import Recorder
 
 
 @pytest.mark.parametrize("strict", [True, False])
 @pytest.mark.parametrize(("running", "failed"), [(True, []), (False, []), (True, ["broken"])])
 def test_readiness(strict, running, failed):
-    plane = DataPlane(Settings(model_repository="models", strict_readiness=strict), None)
+    plane = DataPlane(
+        Settings(model_repository="models", strict_readiness=strict), None, None, Recorder()
+    )
     servable = SimpleNamespace(ready=running, probe=lambda: asyncio.sleep(0, True))
-    plane.update([Model(ModelId("m"), 1, ModelConfig(name="m"), {}, servable)], failed)
+    plane.update([Model(plane, ModelId("m"), 1, ModelConfig(name="m"), {}, servable)], failed)
     assert plane.ready == (not strict or (running and not failed))
     assert [asyncio.run(plane.is_ready(name)) for name in ("m", "broken")] == [running, False]
     plane.stopping = True
@@ -23,7 +26,7 @@ def test_readiness(strict, running, failed):
 
 
 def test_a_model_that_failed_is_told_from_an_unknown_one():
-    plane = DataPlane(Settings(model_repository="models"), None)
+    plane = DataPlane(Settings(model_repository="models"), None, None, Recorder())
     plane.update([], ["broken"])
     for name, says in (("broken", "failed to load"), ("other", "is unknown")):
         with pytest.raises(RequestError, match=says):

@@ -23,6 +23,7 @@ from serve_app.log import logger
 from serve_app.messages import Response, failure
 from serve_app.repository.config_json import config_to_dict
 from serve_app.scheduling.job import Job, OpenOutlet
+from serve_app.telemetry import stages
 
 
 class PythonBackend(Backend):
@@ -69,6 +70,7 @@ class PythonBackend(Backend):
     def execute(self, batch: list[Job], outlet: OpenOutlet) -> list[Response | None]:
         requests = [InferenceRequest._wrap(job, outlet, self._decoupled) for job in batch]
         token = executing.set([job.request for job in batch])
+        stages.model_begins()
         try:
             answers = self._model.execute(requests[:])
             if self._decoupled and asyncio.iscoroutine(answers) and not self._stateful:
@@ -78,6 +80,7 @@ class PythonBackend(Backend):
         except BaseException as error:  # Even sys.exit() fails only this batch.
             return self._fail(requests, error)
         finally:
+            stages.model_ends()
             executing.reset(token)
         return list(map(self._settle, batch, requests, answers))
 

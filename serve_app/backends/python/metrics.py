@@ -1,11 +1,20 @@
-"""Custom metrics. They keep their values for the model to read; nothing exports them."""
+"""A model's own metrics. In a server they are exported, summed over its replicas."""
 
 import enum
-import threading
+import math
+import re
+import time
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from serve_app.backends.python.errors import TritonModelException
-from serve_app.log import logger
+from serve_app.backends.python.hosting import hosted
+from serve_app.telemetry.counts import LAST, Custom
+from serve_app.telemetry.recorder import Recorder
+
+_NAME = re.compile(r"[a-zA-Z_:][a-zA-Z0-9_:]*")
+_LABEL = re.compile(r"(?!__)[a-zA-Z_][a-zA-Z0-9_]*")
+_MAX_SERIES = 10_000
 
 
 class MetricKind(enum.Enum):
@@ -15,32 +24,46 @@ class MetricKind(enum.Enum):
 
 
 class Metric:
-    def __init__(self, kind: MetricKind) -> None:
-        self._kind = kind
-        self._value = 0.0
-        self._lock = threading.Lock()
+    def __init__(self, recorder: Recorder, series: Custom, bounds: Sequence[float]) -> None:
+        self._kind = series.kind
+        self._bounds = (*bounds, math.inf)
+        self._lock = recorder.custom_lock
+        with self._lock:
+            if series not in recorder.custom and len(recorder.custom) >= _MAX_SERIES:
+                raise TritonModelException(f"a model's metrics have at most {_MAX_SERIES} series")
+            self._figures = recorder.custom.setdefault(series, {"value": 0})
+            for bound in self._bounds if self._kind == "histogram" else ():
+                self._figures.setdefault(("bucket", bound), 0)
 
-    def _only_for(self, action: str, *kinds: MetricKind) -> None:
+    def _only_for(self, action: str, *kinds: str) -> None:
         if self._kind not in kinds:
-            raise TritonModelException(f"a {self._kind.name} metric cannot {action}")
+            raise TritonModelException(f"a {self._kind.upper()} metric cannot {action}")
 
     def increment(self, value: float) -> None:
-        self._only_for("be incremented", MetricKind.COUNTER, MetricKind.GAUGE)
-        if value < 0:
-            self._only_for("go down", MetricKind.GAUGE)
+        self._only_for("be incremented", "counter", "gauge")
+        if not 0 <= value < math.inf:  # Nothing could undo it.
+            self._only_for("go down" if value < 0 else f"grow by {value}", "gauge")
         with self._lock:
-            self._value += value
+            self._figures["value"] += float(value)
 
     def set(self, value: float) -> None:
-        self._only_for("be set", MetricKind.GAUGE)
-        self._value = float(value)
+        self._only_for("be set", "gauge")
+        with self._lock:
+            self._figures.update({"value": float(value), LAST: time.time()})
 
     def observe(self, value: float) -> None:
-        self._only_for("observe", MetricKind.HISTOGRAM)
+        self._only_for("observe", "histogram")
+        if not math.isfinite(value):
+            self._only_for(f"observe {value}")
+        bound = next(bound for bound in self._bounds if value <= bound)
+        with self._lock:
+            self._figures["value"] += float(value)
+            self._figures["bucket", bound] += 1
 
     def value(self) -> float:
-        self._only_for("give one value", MetricKind.COUNTER, MetricKind.GAUGE)
-        return self._value
+        """In this replica."""
+        self._only_for("give one value", "counter", "gauge")
+        return float(self._figures["value"])
 
 
 class MetricFamily:
@@ -49,11 +72,26 @@ class MetricFamily:
     HISTOGRAM = MetricKind.HISTOGRAM
 
     def __init__(self, name: str, description: str, kind: MetricKind) -> None:
-        self._kind = kind
-        self._metrics: dict[frozenset[tuple[str, str]], Metric] = {}
-        logger.warning("the metric %r is not exported: Manta has no metrics endpoint", name)
+        if not _NAME.fullmatch(name):
+            raise TritonModelException(f"{name!r} cannot be the name of a Prometheus metric")
+        own_kind: Any = MetricKind(kind).name.lower()
+        self._series = Custom(name, own_kind, str(description), ())
+        try:
+            self._recorder = hosted("MetricFamily").calls.recorder
+        except TritonModelException:  # In a model's unit test.
+            self._recorder = Recorder()
 
     def Metric(
         self, labels: Mapping[str, str] | None = None, buckets: Sequence[float] | None = None
     ) -> "Metric":
-        return self._metrics.setdefault(frozenset((labels or {}).items()), Metric(self._kind))
+        pairs = tuple(sorted((str(key), str(value)) for key, value in (labels or {}).items()))
+        is_histogram = self._series.kind == "histogram"
+        for key, _ in pairs:
+            if not _LABEL.fullmatch(key) or (is_histogram and key == "le"):
+                raise TritonModelException(f"{key!r} cannot be the name of a label")
+        if is_histogram != (buckets is not None):
+            raise TritonModelException("a HISTOGRAM metric needs buckets, and no other takes them")
+        bounds = sorted(
+            {float(b) for b in (() if buckets is None else buckets) if math.isfinite(b)}
+        )
+        return Metric(self._recorder, self._series._replace(labels=pairs), bounds)

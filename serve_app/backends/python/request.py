@@ -38,9 +38,12 @@ class PreferredMemory:
 
 
 class InferenceTrace:
-    def get_context(self) -> str | None:
-        """None, as in Triton while tracing is off."""
-        return None
+    def __init__(self, traceparent: str = "") -> None:
+        self._traceparent = traceparent
+
+    def get_context(self, mode: str = "opentelemetry") -> str | None:
+        """As JSON, for a model's own spans. None if the request is not traced."""
+        return json.dumps({"traceparent": self._traceparent}) if self._traceparent else None
 
 
 class InferenceRequest:
@@ -76,6 +79,7 @@ class InferenceRequest:
                 correlation_id=reserved.correlation_id(id),
                 flags=reserved.unsigned("flags", int(flags)),
                 timeout_us=reserved.unsigned("timeout", int(timeout)),
+                trace=trace._traceparent if isinstance(trace, InferenceTrace) else "",
             )
         except (RequestError, UnicodeError) as error:
             raise TritonModelException(str(error)) from None
@@ -115,7 +119,7 @@ class InferenceRequest:
         return set(self._request.outputs)
 
     def trace(self) -> InferenceTrace:
-        return InferenceTrace()
+        return InferenceTrace(self._request.trace)
 
     def is_cancelled(self) -> bool:
         return self._request.cancelled

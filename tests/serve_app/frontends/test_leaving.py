@@ -13,7 +13,8 @@ def test_siblings_relieve_one_another_without_failing_a_request(repo, serve):
     server = client.server
     with Traffic(client, "m", clients=4) as traffic:
         for _ in range(5):
-            plane = DataPlane(server.plane.settings, server.plane.control)
+            host = server.host
+            plane = DataPlane(server.plane.settings, host.controller, host, host.recorder)
             plane.update(server.plane.models)
             old, server.frontends = server.frontends, Frontends(plane)
             run(server.frontends.start("tests"))

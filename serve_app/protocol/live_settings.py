@@ -1,0 +1,50 @@
+"""The logging and trace extensions. An empty change only reads."""
+
+from typing import Any
+
+from serve_app.data_plane import DataPlane
+from serve_app.protocol import json_text
+from serve_app.telemetry.live import log_change, trace_change
+from serve_app.tensors import Buffer
+
+_decode = json_text.Decoder(dict[str, Any]).decode
+_LOG_PARAMETER = {bool: "bool_param", int: "uint32_param", str: "string_param"}
+
+
+async def log_settings(plane: DataPlane, given: dict[str, Any]) -> dict[str, Any]:
+    if given:
+        await plane.operations.change(log_change(given))
+    return plane.tracer.live.log_settings()
+
+
+async def trace_settings(plane: DataPlane, model: str, given: dict[str, Any]) -> dict[str, Any]:
+    """Of one model or, with no name, of the server. Triton gives numbers as strings here."""
+    if model:
+        plane.versions(model)
+    if given:
+        await plane.operations.change(trace_change(given, model))
+    fixed = {"log_frequency": 0, "trace_file": "", "trace_mode": "opentelemetry"}
+    settings = fixed | plane.tracer.settings(model)
+    return {name: it if isinstance(it, list) else str(it) for name, it in settings.items()}
+
+
+def from_json(text: Buffer) -> dict[str, Any]:
+    return _decode(text) if len(text) else {}
+
+
+def log_from_grpc(message: Any) -> dict[str, Any]:
+    kinds = {name: it.WhichOneof("parameter_choice") for name, it in message.settings.items()}
+    return {name: getattr(message.settings[name], kind) for name, kind in kinds.items() if kind}
+
+
+def log_to_grpc(settings: dict[str, Any]) -> dict[str, Any]:
+    return {name: {_LOG_PARAMETER[type(value)]: value} for name, value in settings.items()}
+
+
+def trace_from_grpc(message: Any) -> dict[str, Any]:
+    given = {name: list(each.value) for name, each in message.settings.items()}
+    return {name: (it[0] if len(it) == 1 else it or None) for name, it in given.items()}
+
+
+def trace_to_grpc(settings: dict[str, Any]) -> dict[str, Any]:
+    return {name: {"value": it if isinstance(it, list) else [it]} for name, it in settings.items()}

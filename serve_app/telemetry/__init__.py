@@ -1,0 +1,1 @@
+"""Statistics, metrics and traces: what each process counts, and how that is summed and shown."""

@@ -1,0 +1,97 @@
+"""The CPU, memory and GPUs of the node that this process is on. The calls block."""
+
+import contextlib
+import functools
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import psutil
+
+from serve_app.settings import Settings
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Each figure is under the name of its metric."""
+
+    node: str
+    cpu: dict[str, float] = field(default_factory=dict)
+    gpus: dict[str, dict[str, float]] = field(default_factory=dict)
+    """By UUID."""
+
+
+class Sampler:
+    def __init__(self, node: str) -> None:
+        self._last = Machine(node)
+        self._sampled = float("-inf")
+        self._cpu_times = _cpu_times()
+
+    def sample(self, settings: Settings) -> Machine:
+        if time.monotonic() - self._sampled >= settings.metrics_interval_ms / 1000:
+            self._sampled = time.monotonic()
+            cpu = self._cpu() if settings.allow_cpu_metrics else {}
+            self._last = Machine(
+                self._last.node, cpu, _gpus() if settings.allow_gpu_metrics else {}
+            )
+        return self._last
+
+    def _cpu(self) -> dict[str, float]:
+        before, now = self._cpu_times, _cpu_times()
+        self._cpu_times, memory = now, psutil.virtual_memory()
+        idle, total = now[0] - before[0], now[1] - before[1]
+        return {
+            "nv_cpu_utilization": min(1, max(0, 1 - idle / total)) if total > 0 else 0,
+            "nv_cpu_memory_total_bytes": memory.total,
+            "nv_cpu_memory_used_bytes": memory.total - memory.available,
+        }
+
+
+def _cpu_times() -> tuple[float, float]:
+    """Idle, and in all. psutil's own percentages are for one thread's calls."""
+    times = psutil.cpu_times()
+    return times.idle + getattr(times, "iowait", 0), sum(times[:8])
+
+
+@functools.cache
+def _nvml() -> Any:
+    """None without NVIDIA's driver."""
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return None
+    return pynvml
+
+
+def _gpus() -> dict[str, dict[str, float]]:
+    nvml = _nvml()
+    readings: dict[str, Callable[[Any], float]] = {
+        "nv_gpu_utilization": lambda gpu: nvml.nvmlDeviceGetUtilizationRates(gpu).gpu / 100,
+        "nv_gpu_memory_total_bytes": lambda gpu: nvml.nvmlDeviceGetMemoryInfo(gpu).total,
+        "nv_gpu_memory_used_bytes": lambda gpu: nvml.nvmlDeviceGetMemoryInfo(gpu).used,
+        "nv_gpu_power_usage": lambda gpu: nvml.nvmlDeviceGetPowerUsage(gpu) / 1000,
+        "nv_gpu_power_limit": lambda gpu: nvml.nvmlDeviceGetEnforcedPowerLimit(gpu) / 1000,
+        "nv_energy_consumption": lambda gpu: nvml.nvmlDeviceGetTotalEnergyConsumption(gpu) / 1000,
+    }
+    found: dict[str, dict[str, float]] = {}
+    for index in range(nvml.nvmlDeviceGetCount() if nvml else 0):
+        for name, read in readings.items():
+            with contextlib.suppress(nvml.NVMLError):  # Not every GPU has every sensor.
+                gpu = nvml.nvmlDeviceGetHandleByIndex(index)
+                found.setdefault(nvml.nvmlDeviceGetUUID(gpu), {})[name] = read(gpu)
+    return found
+
+
+def own_gpu() -> str:
+    """The UUID of the first GPU that this process sees, or nothing."""
+    first, nvml = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0], _nvml()
+    if nvml is None or not first.isdigit():
+        return first if nvml else ""
+    try:
+        return str(nvml.nvmlDeviceGetUUID(nvml.nvmlDeviceGetHandleByIndex(int(first))))
+    except nvml.NVMLError:
+        return ""

@@ -1,0 +1,139 @@
+"""Traces, through OpenTelemetry.
+
+A request carries its parent span as a W3C `traceparent`. Whoever submits it makes its spans, those
+of the queue and the execution too, from the times that come back. The SDK loads with the first.
+"""
+
+import re
+import time
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+from serve_app import __version__
+from serve_app.messages import FROM_CACHE, Request, Respond, Response
+from serve_app.telemetry.configs import Traces
+from serve_app.telemetry.counts import STAGES
+from serve_app.telemetry.live import Live
+
+if TYPE_CHECKING:
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.trace import Span
+
+_NEW_TRACE = "new"
+_TRACEPARENT = re.compile(r"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-([0-9a-f]{2})")
+_FLUSH_MS = 3000
+
+
+class Tracer:
+    def __init__(self, live: Live) -> None:
+        self._provider: TracerProvider | None = None
+        self._made_for: Traces | None = None
+        self._seen: Counter[str] = Counter()
+        self._taken: Counter[tuple[str, int]] = Counter()
+        self.adopt(live)
+
+    def adopt(self, live: Live) -> None:
+        self.live = live
+        levels = (live.trace_settings(model)["trace_level"] for model in ("", *live.trace))
+        self.on = any(level != ["OFF"] for level in levels)
+
+    def _budget(self, model: str) -> tuple[str, int]:
+        owner = model if "trace_count" in self.live.trace.get(model, {}) else ""
+        return owner, self.live.counts_set.get(owner, 0)
+
+    def settings(self, model: str) -> dict[str, Any]:
+        """With the count that is left."""
+        settings = self.live.trace_settings(model)
+        if settings["trace_count"] > 0:
+            left = settings["trace_count"] - self._taken[self._budget(model)]
+            settings["trace_count"] = max(0, left)
+        return settings
+
+    def sample(self, model: str, traceparent: str | None) -> str:
+        """The `trace` of a client's request. A client that sends a parent has decided."""
+        settings = self.settings(model)
+        if settings["trace_level"] == ["OFF"]:
+            return ""
+        if traceparent and (found := _TRACEPARENT.fullmatch(traceparent)):
+            return traceparent if int(found[1], 16) & 1 else ""
+        self._seen[model] += 1
+        rate = settings["trace_rate"]
+        if not rate or self._seen[model] % rate or not settings["trace_count"]:
+            return ""
+        self._taken[self._budget(model)] += 1
+        return _NEW_TRACE
+
+    def begin(self, name: str, version: str, request: Request, respond: Respond) -> Respond:
+        """Start the span of a request to a model, which becomes the parent of what that calls."""
+        from opentelemetry import trace
+        from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+        propagator, carrier = TraceContextTextMapPropagator(), {"traceparent": request.trace}
+        attributes = {"triton.model_name": name, "triton.model_version": version}
+        if request.id:
+            attributes["triton.request_id"] = request.id[:256]
+        kind = trace.SpanKind.INTERNAL if request.callers else trace.SpanKind.SERVER
+        began = time.time_ns()
+        span = self._tracer().start_span(
+            name, propagator.extract(carrier), kind, attributes, start_time=began
+        )
+        propagator.inject(carrier, trace.set_span_in_context(span))
+        request.trace = carrier["traceparent"]
+
+        def seen(response: Response) -> None:
+            if response.error is not None:
+                span.set_status(trace.StatusCode.ERROR, str(response.error)[:1000])
+            if response.final:
+                self._end(span, began, response)
+            respond(response)
+
+        return seen
+
+    def _end(self, span: "Span", began: int, response: Response) -> None:
+        from opentelemetry import trace
+
+        now = time.time_ns()
+        if response.timing is FROM_CACHE:
+            span.set_attribute("manta.cache_hit", True)
+        elif response.timing is not None and response.timing[0]:  # An ensemble has no queue.
+            queue, *stages = (int(1e9 * seconds) for seconds in response.timing[:-1])
+            # By this node's clock, with the same time taken for the way there and back.
+            at = began + max(0, now - began - queue - sum(stages)) // 2
+            within, tracer = trace.set_span_in_context(span), self._tracer()
+            tracer.start_span("queue", within, start_time=at).end(at := at + queue)
+            compute = tracer.start_span("compute", within, start_time=at)
+            for stage, took in zip(STAGES, stages, strict=True):
+                compute.add_event(f"{stage.upper()}_END", timestamp=(at := at + took))
+            compute.end(at)
+        span.end(now)
+
+    def _tracer(self) -> Any:
+        config = self.live.settings.traces
+        if self._provider is None or config != self._made_for:
+            self._provider, self._made_for = _provider(config), config
+        return self._provider.get_tracer("manta", __version__)
+
+    def flush(self) -> None:
+        """This blocks."""
+        if self._provider is not None:
+            self._provider.force_flush(_FLUSH_MS)
+
+
+def _provider(config: Traces) -> "TracerProvider":
+    """Not the global one, which is the model's to use."""
+    from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+    from opentelemetry.sdk.resources import Resource
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+    from opentelemetry.sdk.trace.sampling import ALWAYS_ON
+
+    resource = Resource.create(config.resource)
+    if str(resource.attributes["service.name"]).startswith("unknown_service"):
+        resource = resource.merge(Resource({"service.name": "manta"}))
+    provider = TracerProvider(ALWAYS_ON, resource, shutdown_on_exit=False)
+    batching: dict[str, Any] = dict(config.batching)
+    if "max_queue_size" in batching:
+        most = min(batching.get("max_export_batch_size", 512), batching["max_queue_size"])
+        batching["max_export_batch_size"] = most
+    provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(config.url), **batching))
+    return provider
