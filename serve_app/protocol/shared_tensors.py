@@ -1,0 +1,51 @@
+"""Inputs and outputs whose parameters put them in shared memory."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from serve_app.errors import RequestError, quote
+from serve_app.protocol import parameters
+from serve_app.shared_memory.region import Place
+from serve_app.shared_memory.registry import Registry
+from serve_app.tensors import DATATYPES, Array, DType, from_buffer
+
+REGION = "shared_memory_region"
+_MAX_INPUT_BYTES = 2**31  # As over gRPC. A sparse file of any size costs its client nothing.
+
+
+def read_input(
+    registry: Registry, name: str, dtype: DType, shape: Sequence[int], given: dict[str, Any]
+) -> Array:
+    """A copy, which the client cannot change under the model. Its parameters leave `given`."""
+    place = _take_place(registry, given)
+    needed = math.prod(shape) * dtype.itemsize
+    if not dtype.hasobject and place.byte_size != needed:
+        raise RequestError(
+            f"input {name!r} has shared_memory_byte_size {place.byte_size}, "
+            f"but {DATATYPES[dtype]} of shape {list(shape)} takes {needed}"
+        )
+    if place.byte_size > _MAX_INPUT_BYTES:
+        raise RequestError(f"input {name!r} exceeds the limit of {_MAX_INPUT_BYTES} bytes")
+    return from_buffer(name, dtype, shape, place.read())
+
+
+def output_place(registry: Registry, name: str, given: dict[str, Any]) -> Place:
+    """Checked now as well as at the write, so that a wrong request does not run the model."""
+    place = _take_place(registry, given)
+    for other in ("classification", "binary_data"):
+        if given.get(other):
+            raise RequestError(f"output {quote(name)} has both {REGION} and {other}")
+    place.check_writable()
+    return place
+
+
+def _take_place(registry: Registry, given: dict[str, Any]) -> Place:
+    region = given.pop(REGION)
+    if not isinstance(region, str):
+        raise RequestError(f"parameter {REGION!r} must be a string, not {quote(region)}")
+    offset, byte_size = (
+        parameters.unsigned(name, given.pop(name, 0))
+        for name in ("shared_memory_offset", "shared_memory_byte_size")
+    )
+    return registry.place(region, offset, byte_size)
