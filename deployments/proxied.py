@@ -41,7 +41,8 @@ class ProxiedResponse(Response):
                     return
         finally:
             if exchange.on_abort is not None:  # Serve cancels this task when the client leaves.
-                exchange.on_abort()
+                abort, exchange.on_abort = exchange.on_abort, None
+                abort()
 
     async def _read_body(self, exchange: Exchange, receive: Receive) -> bool:
         body, limit = bytearray(), self._settings.http_max_input_size

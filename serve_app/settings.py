@@ -3,8 +3,19 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
+from serve_app.access.rules import checked_pattern, checked_rules
+from serve_app.access.tls import Tls, tls_of
 from serve_app.errors import LoadError, quote
 from serve_app.repository.roots import open_root
 from serve_app.repository.serve_options import IngressOptions, ServeOptions
@@ -12,9 +23,14 @@ from serve_app.strict import StrictModel
 
 Port = Annotated[int, Field(ge=1, le=65535)]
 GrpcNumber = Annotated[int, Field(ge=0, le=2**31 - 1)]
+PemFile = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+Rules = Annotated[list[str], BeforeValidator(checked_rules)]
+Pattern = Annotated[str, AfterValidator(checked_pattern)]
 
 
 class Settings(StrictModel):
+    model_config = ConfigDict(hide_input_in_errors=True)  # Some settings hold secrets.
+
     # Settings that tritonserver has too, under the same names.
 
     model_repository: list[str] = Field(min_length=1)
@@ -41,6 +57,8 @@ class Settings(StrictModel):
     """How long requests in flight get to finish when the server stops."""
     id: str = "manta"
     """The name in the server's metadata."""
+    allow_client_shm: bool = False
+    """Let clients on an ingress's node pass tensors in system shared memory."""
 
     allow_http: bool = True
     """Serve HTTP."""
@@ -52,6 +70,20 @@ class Settings(StrictModel):
     """Share the HTTP port with other servers that allow it."""
     http_max_input_size: PositiveInt = 64 * 2**20
     """The largest request body in bytes, before and after decompression."""
+    http_use_ssl: bool = False
+    """Serve HTTP over TLS."""
+    http_use_ssl_mutual: bool = False
+    """Serve HTTP over TLS, and only to clients with a certificate."""
+    http_server_cert: PemFile | None = None
+    """The server's certificate for HTTP, followed by its chain."""
+    http_server_key: PemFile | None = None
+    """That certificate's private key."""
+    http_root_cert: PemFile | None = None
+    """The authorities that sign the certificates of HTTP clients."""
+    http_restricted_api: Rules = Field(default_factory=list, repr=False)
+    """Ask HTTP clients for a header, as CATEGORY[,CATEGORY]:HEADER=SECRET."""
+    http_header_forward_pattern: Pattern = ""
+    """HTTP headers whose names match this regular expression become request parameters."""
 
     allow_grpc: bool = True
     """Serve gRPC."""
@@ -79,6 +111,20 @@ class Settings(StrictModel):
     """Milliseconds after which a client is asked to reconnect."""
     grpc_max_connection_age_grace: GrpcNumber | None = None
     """Milliseconds that calls then get to finish."""
+    grpc_use_ssl: bool = False
+    """Serve gRPC over TLS."""
+    grpc_use_ssl_mutual: bool = False
+    """Serve gRPC over TLS, and only to clients with a certificate."""
+    grpc_server_cert: PemFile | None = None
+    """The server's certificate for gRPC, followed by its chain."""
+    grpc_server_key: PemFile | None = None
+    """That certificate's private key."""
+    grpc_root_cert: PemFile | None = None
+    """The authorities that sign the certificates of gRPC clients."""
+    grpc_restricted_protocol: Rules = Field(default_factory=list, repr=False)
+    """Ask gRPC clients for a header, as CATEGORY[,CATEGORY]:HEADER=SECRET."""
+    grpc_header_forward_pattern: Pattern = ""
+    """gRPC headers whose names match this regular expression become request parameters."""
 
     log_verbose: NonNegativeInt = 0
     """Above 0, show verbose lines and Ray's own logs."""
@@ -185,6 +231,16 @@ class Settings(StrictModel):
         if self.ingress_options.autoscaling_config and self.ingress_replicas != 1:
             raise ValueError("ingress_replicas and autoscaling_config exclude each other")
         return self
+
+    @model_validator(mode="after")
+    def _tls_is_possible(self) -> Self:
+        self.tls("grpc")
+        if self.tls("http") and self.serve_proxy:
+            raise ValueError("with serve_proxy, TLS for HTTP is set in Serve's http_options")
+        return self
+
+    def tls(self, protocol: Literal["http", "grpc"]) -> Tls | None:
+        return tls_of(self, protocol) if getattr(self, f"allow_{protocol}") else None
 
     @property
     def opens_http_port(self) -> bool:

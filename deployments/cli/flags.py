@@ -14,12 +14,12 @@ from serve_app.settings import Settings
 from serve_app.strict import parse_yaml, problems
 
 _IGNORED = """
-    allow-client-shm allow-cpu-metrics allow-gpu-metrics allow-metrics allow-sagemaker
+    allow-cpu-metrics allow-gpu-metrics allow-metrics allow-sagemaker
     allow-vertex-ai backend-directory buffer-manager-thread-count cache-config cache-directory
     cuda-memory-pool-byte-size cuda-virtual-address-size enable-peer-access
-    grpc-header-forward-pattern grpc-infer-allocation-pool-size grpc-infer-thread-count
-    grpc-max-response-pool-size grpc-root-cert grpc-server-cert grpc-server-key host-policy
-    http-header-forward-pattern http-thread-count log-file log-format metrics-address
+    grpc-infer-allocation-pool-size grpc-infer-thread-count
+    grpc-max-response-pool-size host-policy
+    http-thread-count log-file log-format metrics-address
     metrics-config metrics-interval-ms metrics-port min-supported-compute-capability
     model-load-gpu-limit model-load-retry-count model-load-thread-count
     pinned-memory-pool-byte-size rate-limit rate-limit-resource
@@ -29,19 +29,13 @@ _IGNORED = """
     vertex-ai-thread-count
 """.split()  # noqa: SIM905
 
-# What each would protect. A server that ignored one would be more open than its operator thinks.
-_REFUSED = {
-    "grpc-use-ssl": "encrypt gRPC",
-    "grpc-use-ssl-mutual": "encrypt gRPC or check clients' certificates",
-    "grpc-restricted-protocol": "restrict access",
-    "http-restricted-api": "restrict access",
-}
 _OFF = ("false", "off", "0")
 _YAML: dict[str, type[BaseModel]] = {
     "model_defaults": ServeOptions,
     "ingress_options": IngressOptions,
 }
 _REPEATABLE = ("model_repository", "load_model", "backend_config")
+_RULES = ("http_restricted_api", "grpc_restricted_protocol")
 
 
 def _flag(setting: str) -> str:
@@ -54,7 +48,7 @@ def add_settings(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
         options: dict[str, Any] = {"help": field.description, "metavar": _placeholder(name)}
         if name == "disable_auto_complete_config":
             options = {"help": field.description, "action": "store_true"}
-        elif name in _REPEATABLE:
+        elif name in (*_REPEATABLE, *_RULES):
             options["action"] = "append"
         elif field.default not in (None, "") and name not in _YAML:
             options["help"] += f" (default: {str(field.default).lower()})"
@@ -71,7 +65,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     hidden = argparse.SUPPRESS
     parser.add_argument("--model-store", dest="model_repository", action="append", help=hidden)
     parser.add_argument("--strict-model-config", dest="disable_auto_complete_config", help=hidden)
-    for name in (*_IGNORED, *_REFUSED):
+    for name in _IGNORED:
         parser.add_argument(f"--{name}", dest=name, action="append", help=hidden)
 
 
@@ -84,6 +78,10 @@ def _placeholder(name: str) -> str:
         return "|".join(typing.get_args(kind))
     if kind in (bool, bool | None):
         return "BOOL"
+    if name in _RULES:
+        return "RULE"
+    if name.endswith(("_cert", "_key")):
+        return "FILE"
     if kind == Path | None:
         return "DIR"
     return special.get(name, "TEXT" if kind in (str, list[str]) else "N")
@@ -92,12 +90,6 @@ def _placeholder(name: str) -> str:
 def read_flags(given: argparse.Namespace) -> tuple[Settings, list[str]]:
     """The settings, and warnings. Raises LoadError with one message for whatever is wrong."""
     values = {name: value for name, value in vars(given).items() if value is not None}
-    for name, protection in _REFUSED.items():
-        if any(value.lower() not in _OFF for value in values.get(name, [])):
-            raise LoadError(
-                f"--{name} is refused, because Manta would not {protection}; "
-                "put a proxy in front that does, and drop the flag"
-            )
     warnings = [f"--{name} has no effect in Manta" for name in _IGNORED if name in values]
     chosen = {name: value for name, value in values.items() if name in Settings.model_fields}
     for name in _YAML.keys() & chosen.keys():

@@ -1,6 +1,7 @@
 """The command line. It checks all that it can before Ray starts, and imports no Ray itself."""
 
 import argparse
+import re
 import sys
 from typing import NoReturn
 
@@ -19,6 +20,8 @@ from serve_app.strict import suggest
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        # An ambiguous flag is repeated with its value, which may be a secret.
+        message = re.sub(r"(?s)^(ambiguous option: [^=]*)=.*(?= could match)", r"\1", message)
         self.exit(2, f"manta: {message}\n")
 
 
@@ -30,8 +33,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         "serve",
         help="serve Triton model repositories",
         usage="manta serve --model-repository DIR [flags]",
-        epilog="The other flags of tritonserver are accepted with a warning, "
-        "or refused where ignoring them would weaken security.",
+        epilog="The other flags of tritonserver are accepted with a warning.",
     )
     flags.add_flags(serve)
     checking = commands.add_parser(
@@ -53,6 +55,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
 
 
 def _check_locally(settings: Settings) -> None:
+    ports.check_tls(settings)
     found = scan(settings)
     for endpoint in ports.endpoints(settings):
         ports.check_free(endpoint)

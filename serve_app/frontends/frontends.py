@@ -9,21 +9,30 @@ from serve_app.frontends.grpc_server import GrpcServer
 from serve_app.frontends.http_api import HttpApi
 from serve_app.frontends.http_server import HttpServer
 from serve_app.runtime_folder import runtime_folder
+from serve_app.shared_memory.registry import Registry
 
 
 class Frontends:
     def __init__(self, plane: DataPlane) -> None:
-        self.http_api = HttpApi(plane)
+        self._registry = Registry()
+        self.http_api = HttpApi(plane, self._registry)
         self._plane = plane
         self._http = HttpServer(plane.settings, self.http_api)
-        self._grpc = GrpcServer(plane)
+        self._grpc = GrpcServer(plane, self._registry)
         self._serving: list[HttpServer | GrpcServer] = []
         self._claims: list[IO[bytes]] = []
 
     async def start(self, owner: str) -> None:
-        """Processes of the same `owner` share the ports. Raises LoadError if one is taken."""
+        """Processes of the same `owner` share the ports, and clients' shared memory.
+
+        Raises LoadError if a port is taken, or a file for TLS is wrong.
+        """
         settings, folder = self._plane.settings, runtime_folder()
-        self._claims = [ports.claim(each, owner, folder) for each in ports.endpoints(settings)]
+        ports.check_tls(settings)
+        endpoints = ports.endpoints(settings)
+        self._claims = [ports.claim(each, owner, folder) for each in endpoints]
+        if settings.allow_client_shm:
+            self._registry.open(f"{owner} {[each.port for each in endpoints]}", folder)
         for server, wanted in (
             (self._http, settings.opens_http_port),
             (self._grpc, settings.allow_grpc),
@@ -48,3 +57,4 @@ class Frontends:
             self._plane.stopping = True
         grace_s = settings.exit_timeout_secs if grace_s is None else grace_s
         await asyncio.gather(*(each.stop(grace_s, not self._plane.stopping) for each in servers))
+        self._registry.close()

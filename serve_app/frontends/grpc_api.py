@@ -1,4 +1,4 @@
-"""KServe v2's gRPC methods, and the standard health service."""
+"""KServe v2's gRPC methods, and the standard services for health and reflection."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -6,17 +6,23 @@ from typing import Any
 
 import grpc
 from grpc_health.v1 import health_pb2
+from grpc_reflection.v1alpha import reflection, reflection_pb2
 from tritonclient.grpc import service_pb2 as pb
 
+from serve_app.access.guard import Guard
+from serve_app.access.rules import Category
 from serve_app.awaiting import response_to
 from serve_app.control.orders import read_override
 from serve_app.data_plane import DataPlane
 from serve_app.errors import Code, RequestError, quote
 from serve_app.frontends.grpc_errors import set_status
+from serve_app.frontends.grpc_guard import GuardedServices, Metadata, Table
 from serve_app.frontends.grpc_lull import Lull
+from serve_app.frontends.grpc_shared_memory import SharedMemoryMethods
 from serve_app.frontends.grpc_stream import InferStream
 from serve_app.log import for_client
 from serve_app.protocol import grpc_infer, metadata, repository
+from serve_app.shared_memory.registry import Registry
 
 SERVICE = "inference.GRPCInferenceService"
 HEALTH_SERVICE = "grpc.health.v1.Health"
@@ -25,42 +31,83 @@ _WATCH_PERIOD_S = 0.5
 
 
 class GrpcApi:
-    def __init__(self, plane: DataPlane) -> None:
+    def __init__(self, plane: DataPlane, registry: Registry) -> None:
         self._plane = plane
+        self._registry = registry
+        self._guard = Guard(plane.settings, "grpc")
         self.lull = Lull()
         self._streams: set[InferStream] = set()
 
-    def handlers(self) -> dict[str, dict[str, Any]]:
-        """The methods of each service."""
-        return {
-            SERVICE: {
-                "ServerLive": self._unary(pb.ServerLiveRequest, self._live),
-                "ServerReady": self._unary(pb.ServerReadyRequest, self._ready),
-                "ServerMetadata": self._unary(pb.ServerMetadataRequest, self._server_metadata),
-                "ModelReady": self._unary(pb.ModelReadyRequest, self._model_ready),
-                "ModelMetadata": self._unary(pb.ModelMetadataRequest, self._model_metadata),
-                "ModelConfig": self._unary(pb.ModelConfigRequest, self._model_config),
-                "ModelInfer": self._unary(pb.ModelInferRequest, self._infer),
-                "ModelStreamInfer": grpc.stream_stream_rpc_method_handler(self._stream_infer),
-                "RepositoryIndex": self._unary(pb.RepositoryIndexRequest, self._index),
-                "RepositoryModelLoad": self._unary(pb.RepositoryModelLoadRequest, self._load),
-                "RepositoryModelUnload": self._unary(pb.RepositoryModelUnloadRequest, self._unload),
-            },
+    def handler(self) -> GuardedServices:
+        health = health_pb2.HealthCheckRequest
+        services: dict[str, Table] = {
+            SERVICE: self._table(),
             HEALTH_SERVICE: {
-                "Check": self._unary(health_pb2.HealthCheckRequest, self._check_health),
-                "Watch": grpc.unary_stream_rpc_method_handler(
-                    self._watch_health, health_pb2.HealthCheckRequest.FromString
-                ),
+                Category.HEALTH: {
+                    "Check": self._unary(health, self._check_health),
+                    "Watch": grpc.unary_stream_rpc_method_handler(
+                        self._watch_health, health.FromString
+                    ),
+                }
             },
+        }
+        reflect = grpc.stream_stream_rpc_method_handler(
+            reflection.aio.ReflectionServicer(
+                [*services, reflection.SERVICE_NAME]
+            ).ServerReflectionInfo,
+            reflection_pb2.ServerReflectionRequest.FromString,
+            reflection_pb2.ServerReflectionResponse.SerializeToString,
+        )
+        services[reflection.SERVICE_NAME] = {Category.METADATA: {"ServerReflectionInfo": reflect}}
+        return GuardedServices(self._guard, services)
+
+    def _table(self) -> Table:
+        memory, unary = SharedMemoryMethods(self._registry), self._by_name
+        return {
+            Category.HEALTH: unary(
+                ServerLive=self._live, ServerReady=self._ready, ModelReady=self._model_ready
+            ),
+            Category.METADATA: unary(
+                ServerMetadata=self._server_metadata, ModelMetadata=self._model_metadata
+            ),
+            Category.MODEL_CONFIG: unary(ModelConfig=self._model_config),
+            Category.INFERENCE: {
+                "ModelInfer": self._with_context(pb.ModelInferRequest, self._infer),
+                "ModelStreamInfer": grpc.stream_stream_rpc_method_handler(self._stream_infer),
+            },
+            Category.MODEL_REPOSITORY: unary(
+                RepositoryIndex=self._index,
+                RepositoryModelLoad=self._load,
+                RepositoryModelUnload=self._unload,
+            ),
+            Category.SHARED_MEMORY: unary(
+                SystemSharedMemoryStatus=memory.status,
+                SystemSharedMemoryRegister=memory.register,
+                SystemSharedMemoryUnregister=memory.unregister,
+                CudaSharedMemoryStatus=memory.cuda_status,
+                CudaSharedMemoryRegister=memory.cuda_register,
+                CudaSharedMemoryUnregister=memory.cuda_unregister,
+            ),
+        }
+
+    def _by_name(self, **methods: Callable[[Any], Awaitable[Any]]) -> dict[str, Any]:
+        """Unary handlers, each for the message that the service's definition gives its name."""
+        defined = pb.DESCRIPTOR.pool.FindServiceByName(SERVICE).methods_by_name
+        return {
+            name: self._unary(getattr(pb, defined[name].input_type.name), method)
+            for name, method in methods.items()
         }
 
     def _unary(self, message_type: Any, method: Callable[[Any], Awaitable[Any]]) -> Any:
+        return self._with_context(message_type, lambda message, context: method(message))
+
+    def _with_context(self, message_type: Any, method: Callable[[Any, Any], Awaitable[Any]]) -> Any:
         """A handler that parses the message and turns errors into statuses."""
 
         async def handle(data: bytes, context: Any) -> bytes:
             try:
                 reply: bytes = (
-                    await method(grpc_infer.parse(message_type, data))
+                    await method(grpc_infer.parse(message_type, data), context)
                 ).SerializeToString()
             except Exception as error:
                 set_status(context, for_client(error))
@@ -107,21 +154,22 @@ class GrpcApi:
         await self._plane.control.unload(message.model_name, dependents)
         return pb.RepositoryModelUnloadResponse()
 
-    async def _infer(self, message: Any) -> Any:
+    async def _infer(self, message: Any, context: Any) -> Any:
         model = self._plane.find(message.model_name, message.model_version)
         if model.decoupled:
             raise RequestError(f"model {model.name!r} is decoupled: use a stream", Code.UNSUPPORTED)
-        request, classes = grpc_infer.decode(model.signature, message)
+        request, form = grpc_infer.decode(model.signature, message, self._registry)
+        self._guard.apply_headers(request, model, Metadata(context.invocation_metadata))
         response = await response_to(request, model)
         if response.error is not None:
             # Raising that very error would tie it, and the request's tensors, into a cycle.
             raise for_client(response.error)
         reply = pb.ModelInferResponse()
-        grpc_infer.encode(reply, model, request.id, classes, response)
+        grpc_infer.encode(reply, model, request.id, form, response)
         return reply
 
     async def _stream_infer(self, messages: Any, context: Any) -> None:
-        stream = InferStream(self._plane, context)
+        stream = InferStream(self._plane, self._guard, self._registry, context)
         self._streams.add(stream)
         try:
             await stream.run()

@@ -4,12 +4,13 @@ import asyncio
 from typing import Any
 
 import grpc
-from grpc_reflection.v1alpha import reflection
 
+from serve_app.access.tls import Tls
 from serve_app.data_plane import DataPlane
 from serve_app.frontends.grpc_api import GrpcApi
 from serve_app.frontends.ports import join_address
 from serve_app.settings import Settings
+from serve_app.shared_memory.registry import Registry
 
 _INT32_MAX = 2**31 - 1
 _STREAMS_SHARE = 0.75
@@ -41,10 +42,16 @@ def _options(settings: Settings) -> list[tuple[str, int]]:
     ]
 
 
+def _credentials(tls: Tls) -> Any:
+    pair = tls.read("server-key", tls.key), tls.read("server-cert", tls.cert)
+    root = tls.read("root-cert", tls.clients_root) if tls.clients_root else None
+    return grpc.ssl_server_credentials([pair], root, require_client_auth=root is not None)
+
+
 class GrpcServer:
-    def __init__(self, plane: DataPlane) -> None:
+    def __init__(self, plane: DataPlane, registry: Registry) -> None:
         self._plane = plane
-        self._api = GrpcApi(plane)
+        self._api = GrpcApi(plane, registry)
         self._server: Any
 
     async def start(self) -> None:
@@ -53,12 +60,12 @@ class GrpcServer:
         self._server = grpc.aio.server(
             options=_options(settings), compression=grpc.Compression.Gzip if compress else None
         )
-        services = self._api.handlers()
-        self._server.add_generic_rpc_handlers(
-            [grpc.method_handlers_generic_handler(*service) for service in services.items()]
-        )
-        reflection.enable_server_reflection([*services, reflection.SERVICE_NAME], self._server)
-        self._server.add_insecure_port(join_address(settings.grpc_address, settings.grpc_port))
+        self._server.add_generic_rpc_handlers([self._api.handler()])
+        address = join_address(settings.grpc_address, settings.grpc_port)
+        if tls := settings.tls("grpc"):
+            self._server.add_secure_port(address, _credentials(tls))
+        else:
+            self._server.add_insecure_port(address)
         await self._server.start()
 
     async def stop(self, grace_s: float, relieved: bool) -> None:

@@ -1,20 +1,23 @@
 """`ModelStreamInfer`: any number of requests and responses on one call."""
 
 import asyncio
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import grpc
 from tritonclient.grpc import service_pb2 as pb
 
+from serve_app.access.guard import Guard
 from serve_app.data_plane import DataPlane, Model
 from serve_app.errors import Code, RequestError
 from serve_app.frontends.grpc_errors import set_status
+from serve_app.frontends.grpc_guard import Metadata
 from serve_app.log import for_client
 from serve_app.messages import Request, Respond, Response
 from serve_app.protocol import grpc_infer
 from serve_app.scheduling.ordering import Turns
+from serve_app.shared_memory.registry import Registry
 from serve_app.tasks import spawn
 from serve_app.tensors import byte_size
 
@@ -32,17 +35,19 @@ class _Entry:
     id: str = ""
     model: Model | None = None
     request: Request | None = None
-    classes: dict[str, int] = field(default_factory=dict)
+    form: grpc_infer.ReplyForm = grpc_infer.PLAIN
     wants_bare_end: bool = False
 
 
 class InferStream:
-    def __init__(self, plane: DataPlane, context: Any) -> None:
+    def __init__(self, plane: DataPlane, guard: Guard, registry: Registry, context: Any) -> None:
         self._plane = plane
+        self._guard = guard
+        self._registry = registry
         self._context = context
-        self._errors_end_it = ("triton_grpc_error", "true") in map(
-            tuple, context.invocation_metadata() or ()
-        )
+        metadata = context.invocation_metadata()
+        self._headers = Metadata(lambda: metadata)
+        self._errors_end_it = self._headers.header(b"triton_grpc_error") == b"true"
         # As in Triton, models that are not decoupled answer in the order in which they were asked.
         self._turns = Turns(errors_wait=True)
         self._unfinished: set[_Entry] = set()
@@ -95,7 +100,8 @@ class InferStream:
             message = grpc_infer.parse(pb.ModelInferRequest, data)
             entry.id, entry.wants_bare_end = message.id, grpc_infer.wants_bare_end(message)
             model = entry.model = self._plane.find(message.model_name, message.model_version)
-            entry.request, entry.classes = grpc_infer.decode(model.signature, message)
+            entry.request, entry.form = grpc_infer.decode(model.signature, message, self._registry)
+            self._guard.apply_headers(entry.request, model, self._headers)
         except Exception as error:
             self._turns.take(respond)(Response(error=for_client(error)))
         else:
@@ -111,7 +117,7 @@ class InferStream:
         model, body = entry.model, reply.infer_response
         if model is not None:
             try:
-                grpc_infer.encode(body, model, entry.id, entry.classes, response)
+                grpc_infer.encode(body, model, entry.id, entry.form, response)
             except RequestError as unsendable:
                 error = unsendable
                 body.Clear()

@@ -4,64 +4,112 @@ import asyncio
 import functools
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 from urllib.parse import unquote
 
+from serve_app.access.guard import Guard, Lock
+from serve_app.access.rules import Category
 from serve_app.data_plane import DataPlane, Model
 from serve_app.errors import Code, RequestError, quote
 from serve_app.frontends import http_generate
 from serve_app.frontends.http_connection import JSON, Exchange
 from serve_app.frontends.http_errors import fail, in_background
 from serve_app.frontends.http_repository import RepositoryRoutes
+from serve_app.frontends.http_shared_memory import SharedMemoryRoutes
 from serve_app.messages import Response
 from serve_app.protocol import compression, generate, http_infer, json_text, metadata
 from serve_app.repository.config_json import config_to_dict
+from serve_app.shared_memory.registry import Registry
 from serve_app.tensors import Buffer
 
 _BINARY = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
-_MODEL_PATH = re.compile(r"(/v2(?:/repository)?/models/)([^/]+)(?:/versions/([^/]+))?(/[^/]+)?")
+_MODEL_PATH = re.compile(r"(/v2(?:/repository)?/models/)([^/]+)(?:/versions/([^/]+))?(/.+)?")
+_REGION_PATH = re.compile(r"(/v2/(?:system|cuda)sharedmemory/region/)([^/]+)(/.+)")
+_GET, _POST = (b"GET",), (b"POST",)
 _INLINE_COMPRESSION_BYTES = 16 * 1024  # Above this, zlib gets a thread and frees the loop.
 
-
-@functools.lru_cache(maxsize=512)
-def _route(target: bytes) -> tuple[str, str, str]:
-    """A request target's route, with {model} for the name and version, and those two."""
-    path = target.decode(errors="replace").partition("?")[0]
-    if found := _MODEL_PATH.fullmatch(path):
-        start, name, version, action = found.groups("")
-        return start + "{model}" + action, unquote(name), unquote(version)
-    return path, "", ""
+Handler: TypeAlias = Callable[[Exchange, str, str], None]
+"""It gets the name and the version that are in the path."""
+_Methods: TypeAlias = tuple[bytes, ...]
+_Route: TypeAlias = tuple[Lock | None, _Methods, Handler]
 
 
 class HttpApi:
-    def __init__(self, plane: DataPlane) -> None:
+    def __init__(self, plane: DataPlane, registry: Registry) -> None:
+        self.guard = Guard(plane.settings, "http")
         self._plane = plane
-        control = RepositoryRoutes(plane)
-        self._routes: dict[str, tuple[bytes, Callable[[Exchange, str, str], None]]] = {
-            "/v2": (b"GET", self._server_metadata),
-            "/v2/health/live": (b"GET", self._live),
-            "/v2/health/ready": (b"GET", self._ready),
-            "/v2/models/{model}": (b"GET", self._model_metadata),
-            "/v2/models/{model}/ready": (b"GET", self._model_ready),
-            "/v2/models/{model}/config": (b"GET", self._model_config),
-            "/v2/models/{model}/infer": (b"POST", self._infer),
-            "/v2/models/{model}/generate": (b"POST", self._generate),
-            "/v2/models/{model}/generate_stream": (b"POST", self._generate_stream),
-            "/v2/repository/index": (b"POST", control.index),
-            "/v2/repository/models/{model}/load": (b"POST", control.load),
-            "/v2/repository/models/{model}/unload": (b"POST", control.unload),
-            "/-/healthz": (b"GET", self._healthz),
+        self._registry = registry
+        self._routes: dict[str, _Route] = {
+            path: (self.guard.lock(category), methods, handler)
+            for category, routes in self._table().items()
+            for path, (methods, handler) in routes.items()
+        }
+        self._routes["/-/healthz"] = (None, _GET, self._healthz)  # Probes carry no secret.
+        self._route = functools.lru_cache(maxsize=512)(self._find_route)
+
+    def _table(self) -> dict[Category, dict[str, tuple[_Methods, Handler]]]:
+        """{model} stands for a name, with or without a version."""
+        control, memory = RepositoryRoutes(self._plane), SharedMemoryRoutes(self._registry)
+        return {
+            Category.HEALTH: {
+                "/v2/health/live": (_GET, self._live),
+                "/v2/health/ready": (_GET, self._ready),
+                "/v2/models/{model}/ready": (_GET, self._model_ready),
+            },
+            Category.METADATA: {
+                "/v2": (_GET, self._server_metadata),
+                "/v2/models/{model}": (_GET, self._model_metadata),
+            },
+            Category.MODEL_CONFIG: {"/v2/models/{model}/config": (_GET, self._model_config)},
+            Category.INFERENCE: {
+                "/v2/models/{model}/infer": (_POST, self._infer),
+                "/v2/models/{model}/generate": (_POST, self._generate),
+                "/v2/models/{model}/generate_stream": (_POST, self._generate_stream),
+            },
+            Category.MODEL_REPOSITORY: {
+                "/v2/repository/index": (_POST, control.index),
+                "/v2/repository/models/{model}/load": (_POST, control.load),
+                "/v2/repository/models/{model}/unload": (_POST, control.unload),
+            },
+            Category.SHARED_MEMORY: {
+                "/v2/systemsharedmemory/status": (_GET, memory.status),
+                "/v2/systemsharedmemory/unregister": (_POST, memory.unregister),
+                "/v2/systemsharedmemory/region/{region}/status": (_GET, memory.status),
+                "/v2/systemsharedmemory/region/{region}/register": (_POST, memory.register),
+                "/v2/systemsharedmemory/region/{region}/unregister": (_POST, memory.unregister),
+                "/v2/cudasharedmemory/status": (_GET, memory.cuda_status),
+                "/v2/cudasharedmemory/unregister": (_POST, memory.cuda_unregister),
+                "/v2/cudasharedmemory/region/{region}/status": (_GET, memory.cuda_status),
+                "/v2/cudasharedmemory/region/{region}/register": (_POST, memory.cuda_register),
+                "/v2/cudasharedmemory/region/{region}/unregister": (_POST, memory.cuda_unregister),
+            },
         }
 
+    def _find_route(self, target: bytes) -> tuple[_Route | None, str, str]:
+        """With the name and version in the target. A fixed path wins over a model's name."""
+        path = target.decode(errors="replace").partition("?")[0]
+        name = version = ""
+        if "{" in path or path not in self._routes:
+            if found := _MODEL_PATH.fullmatch(path):
+                start, name, version, action = found.groups("")
+                path = start + "{model}" + action
+            elif found := _REGION_PATH.fullmatch(path):
+                start, name, action = found.groups()
+                path = start + "{region}" + action
+        return self._routes.get(path), unquote(name), unquote(version)
+
     def handle(self, exchange: Exchange) -> None:
-        route, name, version = _route(exchange.target)
-        if route not in self._routes:
+        route, name, version = self._route(exchange.target)
+        if route is None:
             exchange.fail(404, f"there is no route {quote(exchange.target.decode('latin-1'))}")
             return
-        method, handler = self._routes[route]
+        lock, methods, handler = route
         coding = exchange.headers.get(b"content-encoding", b"identity").lower()
-        if exchange.method != method:
-            exchange.fail(405, f"this route takes {method.decode()}", b"Allow: %b\r\n" % method)
+        if lock is not None and not lock.opens_for(exchange):
+            exchange.fail(403, lock.refusal)
+        elif exchange.method not in methods:
+            allowed = b", ".join(methods)
+            exchange.fail(405, f"this route takes {allowed.decode()}", b"Allow: %b\r\n" % allowed)
         elif coding in compression.CODINGS and exchange.body:
             in_background(exchange, self._decompress_and_handle(exchange, coding))
         elif coding != b"identity" and exchange.body:
@@ -118,7 +166,10 @@ class HttpApi:
             message = f"model {name!r} is decoupled: use generate_stream, or a gRPC stream"
             raise RequestError(message, Code.UNSUPPORTED)
         header_length = exchange.headers.get(b"inference-header-content-length")
-        request, form = http_infer.decode(model.signature, exchange.body, header_length)
+        request, form = http_infer.decode(
+            model.signature, exchange.body, header_length, self._registry
+        )
+        self.guard.apply_headers(request, model, exchange)
         exchange.body = b""
         exchange.on_abort = request.cancel
         model.submit(request, functools.partial(_send_outputs, exchange, model, request.id, form))
@@ -126,11 +177,13 @@ class HttpApi:
     def _generate(self, exchange: Exchange, name: str, version: str) -> None:
         model = self._plane.find(name, version)
         request = generate.decode(model.signature, exchange.body)
+        self.guard.apply_headers(request, model, exchange)
         in_background(exchange, http_generate.answer_once(exchange, model, request))
 
     def _generate_stream(self, exchange: Exchange, name: str, version: str) -> None:
         model = self._plane.find(name, version)
         request = generate.decode(model.signature, exchange.body)
+        self.guard.apply_headers(request, model, exchange)
         in_background(exchange, http_generate.answer_with_events(exchange, model, request))
 
 
@@ -148,6 +201,8 @@ def _send_outputs(
     if response.error is not None:
         fail(exchange, response.error)
         return
+    if form.places and exchange.on_abort is None:
+        return  # The client has left, and may be using that memory for another request.
     try:
         parts = http_infer.encode(model, request_id, form, response)
     except Exception as error:

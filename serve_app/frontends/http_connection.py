@@ -7,7 +7,7 @@ body several times. Here a large body is read straight into the buffer that its 
 import asyncio
 import socket
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import Protocol, cast
@@ -15,6 +15,7 @@ from typing import Protocol, cast
 import httptools
 import numpy as np
 
+from serve_app.frontends.http_tls import skip_farewell
 from serve_app.protocol import json_text
 from serve_app.tensors import Buffer
 
@@ -41,6 +42,15 @@ class Exchange:
     knows_chunks: bool = False
     on_abort: Callable[[], object] | None = None
     """Called if the client leaves before it has its answer."""
+    spellings: dict[bytes, bytes] | None = None
+    """The names of `headers` as they were sent. Kept only if headers are forwarded."""
+
+    def header(self, name: bytes) -> bytes | None:
+        return self.headers.get(name)
+
+    def all_headers(self) -> Iterable[tuple[bytes, bytes]]:
+        spellings = self.spellings or {}
+        return [(spellings.get(name, name), value) for name, value in self.headers.items()]
 
     def respond(self, status: int, parts: Sequence[Buffer] = (), headers: bytes = JSON) -> None:
         self.on_abort = None
@@ -81,11 +91,13 @@ class HttpConnection(asyncio.BufferedProtocol):
         max_body_bytes: int,
         scratch: memoryview,
         connections: set["HttpConnection"],
+        keeps_spellings: bool,
     ) -> None:
         self._handle = handle
         self._max_body_bytes = max_body_bytes
         self._scratch = scratch
         self._connections = connections
+        self._keeps_spellings = keeps_spellings
         self._loop = asyncio.get_running_loop()
         self._parser = httptools.HttpRequestParser(self)
         self._transport: asyncio.Transport
@@ -142,7 +154,7 @@ class HttpConnection(asyncio.BufferedProtocol):
             self._refuse(405, "this server is not a proxy")
             return
         lines = [b"%b %b HTTP/1.1" % (exchange.method, exchange.target)]
-        lines += map(b": ".join, exchange.headers.items())
+        lines += map(b": ".join, exchange.all_headers())
         self._parser = httptools.HttpRequestParser(self)
         self._parse(b"\r\n".join([*lines, b"", rest]))
 
@@ -154,6 +166,8 @@ class HttpConnection(asyncio.BufferedProtocol):
     def eof_received(self) -> bool:
         self._client_done = True
         self._incoming = self._unfilled = None
+        if not self._transport.can_write_eof():  # TLS has no half-close: the client has left.
+            return False
         if self._streaming:  # Nothing harmless can be sent to ask, so take it that the client left.
             self._transport.abort()
         elif self._current is not None:
@@ -203,6 +217,9 @@ class HttpConnection(asyncio.BufferedProtocol):
         assert self._incoming is not None
         if not self._incoming.method:  # Otherwise it is a trailer.
             self._incoming.headers[name.lower()] = value.rstrip()
+            if self._keeps_spellings:
+                self._incoming.spellings = self._incoming.spellings or {}
+                self._incoming.spellings[name.lower()] = name
 
     def on_headers_complete(self) -> None:
         exchange = self._incoming
@@ -330,9 +347,14 @@ class HttpConnection(asyncio.BufferedProtocol):
         self._waiting.clear()
         if self._discarding and not self._client_done:
             # Closing on a client that is still sending would reset it before it reads the answer.
-            self._transport.write_eof()
-            self._loop.call_later(_LINGER_S, self._transport.close)
+            if self._transport.can_write_eof():
+                self._transport.write_eof()
+            self._loop.call_later(_LINGER_S, self._close)
         else:
+            self._close()
+
+    def _close(self) -> None:
+        if not self._transport.is_closing():  # A second close breaks asyncio's TLS transport.
             self._transport.close()
 
     def close_after_answer(self) -> None:
@@ -340,7 +362,9 @@ class HttpConnection(asyncio.BufferedProtocol):
 
     def close_if_idle(self) -> None:
         if self._current is None and self._incoming is None and not self._waiting:
-            self._transport.close()
+            self._close()
+            if not self._transport.can_write_eof():
+                skip_farewell(self._transport)
 
     def abort(self) -> None:
         self._transport.abort()

@@ -6,10 +6,13 @@ import socket
 import sys
 import time
 from collections.abc import Callable
+from typing import Any
 
 from serve_app.frontends.http_api import HttpApi
 from serve_app.frontends.http_connection import Exchange, HttpConnection
+from serve_app.frontends.http_tls import transport_options
 from serve_app.settings import Settings
+from serve_app.tasks import spawn
 
 _READ_BYTES = 64 * 1024
 _BACKLOG = 4096
@@ -27,19 +30,23 @@ class HttpServer:
         # Shared, since each read is parsed before the next begins.
         self._scratch = memoryview(bytearray(_READ_BYTES))
         self._listener: asyncio.Server
+        self._tls: dict[str, Any] = {}
 
     async def start(self) -> None:
+        self._tls = transport_options(self._settings.tls("http"))
         self._listener = await asyncio.get_running_loop().create_server(
             self._accept,
             self._settings.http_address.strip("[]"),
             self._settings.http_port,
             reuse_port=True,
             backlog=_BACKLOG,
+            **self._tls,
         )
 
     def _accept(self) -> HttpConnection:
         limit = self._settings.http_max_input_size
-        return HttpConnection(self._handle, limit, self._scratch, self._connections)
+        forwards = bool(self._settings.http_header_forward_pattern)
+        return HttpConnection(self._handle, limit, self._scratch, self._connections, forwards)
 
     def ask_clients_to_reconnect(self) -> None:
         for connection in self._connections:
@@ -56,7 +63,9 @@ class HttpServer:
         else:
             await asyncio.sleep(0)  # For those just accepted to join the set.
             self._handle, self._connections = _refuse, set()
-        while connections and time.monotonic() < began + grace_s:
+        # A connection joins the set only after its TLS handshake.
+        earliest = began + _IDLE_GRACE_S * bool(relieved and self._tls)
+        while (connections or time.monotonic() < earliest) and time.monotonic() < began + grace_s:
             for connection in list(connections):
                 connection.close_after_answer()
                 if not relieved or time.monotonic() > began + _IDLE_GRACE_S:
@@ -84,7 +93,15 @@ class HttpServer:
                     waiting.append(each.accept()[0])
         for client in waiting:
             _set_deaf(client, False)
-            await asyncio.get_running_loop().connect_accepted_socket(self._accept, client)
+            if self._tls:  # A client that is slow to shake hands must not hold up the others.
+                spawn(self._adopt(client))
+            else:
+                await self._adopt(client)
+
+    async def _adopt(self, client: socket.socket) -> None:
+        with contextlib.suppress(OSError):
+            loop = asyncio.get_running_loop()
+            await loop.connect_accepted_socket(self._accept, client, **self._tls)
 
 
 def _set_deaf(sock: socket.socket, deaf: bool) -> None:

@@ -36,6 +36,12 @@ def endpoints(settings: Settings) -> list[Endpoint]:
     return [http] * settings.opens_http_port + [grpc] * settings.allow_grpc
 
 
+def check_tls(settings: Settings) -> None:
+    """Raises LoadError if a file for either protocol is missing or wrong."""
+    for tls in filter(None, (settings.tls("http"), settings.tls("grpc"))):
+        tls.context()
+
+
 def check_free(endpoint: Endpoint) -> None:
     host = endpoint.address.strip("[]")
     try:

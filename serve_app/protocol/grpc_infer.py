@@ -1,6 +1,7 @@
 """Inference over gRPC: raw and typed contents."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias, cast
 
 from google.protobuf.message import DecodeError
@@ -9,8 +10,10 @@ from tritonclient.grpc import service_pb2
 from serve_app.data_plane import Model
 from serve_app.errors import RequestError
 from serve_app.messages import Parameters, Request, Response
-from serve_app.protocol import parameters, values
+from serve_app.protocol import parameters, shared_tensors, values
 from serve_app.protocol.classification import classify
+from serve_app.shared_memory.region import Place
+from serve_app.shared_memory.registry import Registry
 from serve_app.signature import Signature
 from serve_app.tensors import DATATYPES, Array, DType, from_buffer, to_buffer
 
@@ -30,6 +33,17 @@ _CONTENTS = {
 }
 
 
+@dataclass(slots=True, eq=False)
+class ReplyForm:
+    """The outputs that a client wants classified, or in shared memory."""
+
+    classes: dict[str, int]
+    places: dict[str, Place]
+
+
+PLAIN = ReplyForm({}, {})
+
+
 def parse(message_type: Any, data: bytes) -> Any:
     try:
         return message_type.FromString(data)
@@ -37,37 +51,63 @@ def parse(message_type: Any, data: bytes) -> Any:
         raise RequestError(f"the message is not a valid {message_type.__name__}") from None
 
 
-def decode(signature: Signature, message: InferRequest) -> tuple[Request, dict[str, int]]:
-    """The request, and how many classes it wants of each output that is to be classified."""
+def decode(
+    signature: Signature, message: InferRequest, registry: Registry
+) -> tuple[Request, ReplyForm]:
     request = Request({}, id=message.id)
     inputs, raw = message.inputs, message.raw_input_contents
     if raw and len(raw) != len(inputs):
-        raise RequestError(f"there are {len(raw)} raw_input_contents for {len(inputs)} inputs")
-    for index, given in enumerate(inputs):
+        _check_raw_count(message)
+    index = 0
+    for given in inputs:
         name, shape = given.name, given.shape[:]
         dtype = signature.check_input(name, given.datatype, shape)
         if name in request.inputs:
             raise RequestError(f"input {name!r} is given twice")
         if given.parameters:
-            parameters.apply_to_input(request, name, _read_parameters(given.parameters))
+            options = _read_parameters(given.parameters)
+            if shared := shared_tensors.REGION in options:
+                _check_raw_count(message)
+                if given.contents.ListFields():
+                    raise RequestError(f"input {name!r} is in shared memory, and has contents too")
+                request.inputs[name] = shared_tensors.read_input(
+                    registry, name, dtype, shape, options
+                )
+            if options:
+                parameters.apply_to_input(request, name, options)
+            if shared:
+                continue
         if not raw:
             request.inputs[name] = _from_contents(name, dtype, shape, given.contents)
         elif given.HasField("contents") and given.contents.ListFields():
             raise RequestError(f"input {name!r} has both contents and raw_input_contents")
         else:
             request.inputs[name] = from_buffer(name, dtype, shape, raw[index])
+            index += 1
     if message.parameters:
         given = _read_parameters(message.parameters)
         given.pop(_BARE_END, None)
         parameters.apply_to_request(request, given)
-    classes = {}
+    form = PLAIN
     if message.outputs:
         request.outputs = tuple({output.name: None for output in message.outputs})
         for output in message.outputs:
             if output.parameters:
                 given = _read_parameters(output.parameters)
-                classes[output.name] = parameters.classes_wanted(output.name, given)
-    return request, classes
+                form = ReplyForm({}, {}) if form is PLAIN else form
+                if shared_tensors.REGION in given:
+                    place = shared_tensors.output_place(registry, output.name, given)
+                    form.places[output.name] = place
+                form.classes[output.name] = parameters.classes_wanted(given)
+    return request, form
+
+
+def _check_raw_count(message: InferRequest) -> None:
+    """An input in shared memory has no entry."""
+    if count := len(message.raw_input_contents):
+        inline = sum(shared_tensors.REGION not in each.parameters for each in message.inputs)
+        if count != inline:
+            raise RequestError(f"there are {count} raw_input_contents for {inline} inputs")
 
 
 def _from_contents(name: str, dtype: DType, shape: Sequence[int], contents: Any) -> Array:
@@ -92,14 +132,18 @@ def wants_bare_end(message: InferRequest) -> bool:
 
 
 def encode(
-    reply: InferResponse, model: Model, request_id: str, classes: dict[str, int], response: Response
+    reply: InferResponse, model: Model, request_id: str, form: ReplyForm, response: Response
 ) -> None:
     reply.model_name, reply.model_version, reply.id = model.name, model.version, request_id
     for name, array in cast("dict[str, Array]", response.outputs).items():
-        if classes and (count := classes.get(name)):
+        if form.classes and (count := form.classes.get(name)):
             array = classify(model, name, array, count)
         reply.outputs.add(name=name, datatype=DATATYPES[array.dtype], shape=array.shape)
-        reply.raw_output_contents.append(bytes(to_buffer(array)))
+        data = to_buffer(array)
+        if form.places and name in form.places:
+            form.places[name].write(name, data)
+            data = b""  # Unlike inputs, every output has an entry.
+        reply.raw_output_contents.append(bytes(data))
     if response.parameters:
         _write_parameters(reply.parameters, response.parameters)
 

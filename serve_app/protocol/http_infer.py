@@ -9,8 +9,10 @@ import msgspec
 from serve_app.data_plane import Model
 from serve_app.errors import RequestError, quote
 from serve_app.messages import Request, Response
-from serve_app.protocol import json_text, parameters, values
+from serve_app.protocol import json_text, parameters, shared_tensors, values
 from serve_app.protocol.classification import classify
+from serve_app.shared_memory.region import Place
+from serve_app.shared_memory.registry import Registry
 from serve_app.signature import Signature
 from serve_app.tensors import BYTES, DATATYPES, Array, Buffer, from_buffer, strings, to_buffer
 
@@ -45,13 +47,14 @@ class ReplyForm:
     binary_by_default: bool = False
     binary: dict[str, bool] = field(default_factory=dict)
     classes: dict[str, int] = field(default_factory=dict)
+    places: dict[str, Place] | None = None
 
 
 _PLAIN = ReplyForm()
 
 
 def decode(
-    signature: Signature, body: Buffer, header_length: bytes | None
+    signature: Signature, body: Buffer, header_length: bytes | None, registry: Registry
 ) -> tuple[Request, ReplyForm]:
     """`header_length` is the Inference-Header-Content-Length header."""
     binary: Buffer = b""
@@ -69,15 +72,17 @@ def decode(
     parsed = _decode_body(body)
     request = Request({}, id=parsed.id or "")
     for given in parsed.inputs:
-        binary = _decode_input(signature, given, binary, request)
+        binary = _decode_input(signature, given, binary, request, registry)
     if binary:
         raise RequestError(f"the body has {len(binary)} bytes more than its inputs account for")
     if parsed.outputs or parsed.parameters:
-        return request, _decode_options(parsed, request)
+        return request, _decode_options(parsed, request, registry)
     return request, _PLAIN
 
 
-def _decode_input(signature: Signature, given: _Input, binary: Buffer, request: Request) -> Buffer:
+def _decode_input(
+    signature: Signature, given: _Input, binary: Buffer, request: Request, registry: Registry
+) -> Buffer:
     """Add an input to the request. Gives the binary data that is left for the next."""
     name, shape = given.name, given.shape
     dtype = signature.check_input(name, given.datatype, shape)
@@ -86,8 +91,16 @@ def _decode_input(signature: Signature, given: _Input, binary: Buffer, request: 
     size = None
     if given.parameters:
         size = given.parameters.pop("binary_data_size", None)
+        if shared := shared_tensors.REGION in given.parameters:
+            if size is not None or given.data is not None:
+                raise RequestError(f"input {name!r} is in shared memory, and has data as well")
+            request.inputs[name] = shared_tensors.read_input(
+                registry, name, dtype, shape, given.parameters
+            )
         if given.parameters:
             parameters.apply_to_input(request, name, given.parameters)
+        if shared:
+            return binary
     if size is None:
         if given.data is None:
             raise RequestError(f"input {name!r} has neither data nor binary_data_size")
@@ -104,7 +117,7 @@ def _decode_input(signature: Signature, given: _Input, binary: Buffer, request: 
     return binary[size:]
 
 
-def _decode_options(parsed: _Body, request: Request) -> ReplyForm:
+def _decode_options(parsed: _Body, request: Request, registry: Registry) -> ReplyForm:
     form = ReplyForm()
     if parsed.parameters:
         binary = parsed.parameters.pop("binary_data_output", False)
@@ -114,11 +127,14 @@ def _decode_options(parsed: _Body, request: Request) -> ReplyForm:
         request.outputs = tuple({output.name: None for output in parsed.outputs})
         for output in parsed.outputs:
             if output.parameters:
+                if shared_tensors.REGION in output.parameters:
+                    place = shared_tensors.output_place(registry, output.name, output.parameters)
+                    form.places = form.places or {}
+                    form.places[output.name] = place
                 binary = output.parameters.pop("binary_data", form.binary_by_default)
                 form.binary[output.name] = parameters.switch("binary_data", binary)
             if output.parameters:
-                count = parameters.classes_wanted(output.name, output.parameters)
-                form.classes[output.name] = count
+                form.classes[output.name] = parameters.classes_wanted(output.parameters)
     return form
 
 
@@ -154,7 +170,9 @@ def encode(model: Model, request_id: str, form: ReplyForm, response: Response) -
             array = classify(model, name, array, count)
         datatype = DATATYPES[array.dtype]
         output: dict[str, Any] = {"name": name, "datatype": datatype, "shape": array.shape}
-        if form.binary.get(name, form.binary_by_default):
+        if form.places and name in form.places:
+            form.places[name].write(name, to_buffer(array))
+        elif form.binary.get(name, form.binary_by_default):
             parts.append(to_buffer(array))
             output["parameters"] = {"binary_data_size": len(parts[-1])}
         else:

@@ -6,6 +6,12 @@ from serve_app.errors import RequestError, quote
 from serve_app.messages import SEQUENCE_END, SEQUENCE_START, Parameters, Request
 
 MAX_CORRELATION_ID_BYTES = 128
+_RESERVED = {"sequence_id", "sequence_start", "sequence_end", "priority", "timeout"}
+_RESERVED |= {"headers", "binary_data_output"}
+
+
+def is_reserved(name: str) -> bool:
+    return name in _RESERVED or name.startswith("triton_")
 
 
 def apply_to_request(request: Request, given: dict[str, Any]) -> None:
@@ -29,18 +35,16 @@ def apply_to_request(request: Request, given: dict[str, Any]) -> None:
 
 def apply_to_input(request: Request, name: str, given: dict[str, Any]) -> None:
     request.input_parameters = request.input_parameters or {}
-    request.input_parameters[name] = of_tensor(f"input {name!r}", given)
+    request.input_parameters[name] = of_tensor(given)
 
 
-def classes_wanted(name: str, given: dict[str, Any]) -> int:
+def classes_wanted(given: dict[str, Any]) -> int:
     """How many classes a requested output asks for; 0 for the tensor itself."""
-    count = of_tensor(f"output {quote(name)}", given).get("classification", 0)
+    count = of_tensor(given).get("classification", 0)
     return unsigned("classification", count)
 
 
-def of_tensor(tensor: str, given: dict[str, Any]) -> Parameters:
-    if "shared_memory_region" in given:
-        raise RequestError(f"{tensor} is in shared memory, which Manta does not support")
+def of_tensor(given: dict[str, Any]) -> Parameters:
     # Triton passes over those of other types, so clients exist that send them.
     return {
         name: scalar(name, value)

@@ -1,0 +1,78 @@
+"""What a client's headers decide, the same behind both protocols."""
+
+import hashlib
+import hmac
+from collections.abc import Iterable
+from typing import Literal, Protocol
+
+from serve_app.access.rules import Category, read_pattern, read_rules
+from serve_app.data_plane import Model
+from serve_app.errors import RequestError, quote
+from serve_app.messages import Request
+from serve_app.protocol.parameters import is_reserved
+from serve_app.settings import Settings
+
+_GRPC_PREFIX = "triton-grpc-protocol-"
+_MAX_NAME_LENGTH = 256  # A pattern can take quadratic time, and the client chooses the names.
+
+
+class Headers(Protocol):
+    def header(self, name: bytes) -> bytes | None:
+        """The value of the header with this name, which is given in lower case."""
+
+    def all_headers(self) -> Iterable[tuple[bytes, bytes]]:
+        """With their names as the client spelled them, where that is known."""
+
+
+class Lock:
+    """The header that a restricted category asks for."""
+
+    def __init__(self, header: str, secret: str) -> None:
+        self.header = header.lower().encode()
+        self.refusal = f"this API is restricted, expecting header {header!r}"
+        self._digest = hashlib.sha256(secret.encode()).digest()
+
+    def opens_for(self, headers: Headers) -> bool:
+        """Digests are compared, so that the time does not even tell the secret's length."""
+        given = headers.header(self.header) or b""
+        return hmac.compare_digest(hashlib.sha256(given).digest(), self._digest)
+
+
+def _locks(texts: list[str], prefix: str) -> dict[Category, Lock]:
+    rules = read_rules(texts).items()
+    return {category: Lock(prefix + rule.key, rule.secret) for category, rule in rules}
+
+
+class Guard:
+    def __init__(self, settings: Settings, protocol: Literal["http", "grpc"]) -> None:
+        locks = {
+            "http": _locks(settings.http_restricted_api, ""),
+            "grpc": _locks(settings.grpc_restricted_protocol, _GRPC_PREFIX),
+        }
+        self._locks = locks[protocol]
+        # Of both protocols, since a client may send the same headers on each.
+        self._private = {lock.header for each in locks.values() for lock in each.values()}
+        self._private.add(b"triton_grpc_error")
+        pattern = getattr(settings, f"{protocol}_header_forward_pattern")
+        self._forwarded = read_pattern(pattern) if pattern else None
+
+    def lock(self, category: Category) -> Lock | None:
+        """Routes look theirs up once, so that an open one costs a request nothing."""
+        return self._locks.get(Category(category))
+
+    def passes(self, category: Category, headers: Headers) -> bool:
+        lock = self.lock(category)
+        return lock is None or lock.opens_for(headers)
+
+    def apply_headers(self, request: Request, model: Model, headers: Headers) -> None:
+        """Every inference calls this, between decoding and submitting. Raises RequestError."""
+        if self._forwarded is not None:
+            for spelled, value in headers.all_headers():
+                if len(spelled) > _MAX_NAME_LENGTH or spelled.lower() in self._private:
+                    continue
+                if self._forwarded.search(name := spelled.decode("latin-1")):
+                    if is_reserved(name):
+                        raise RequestError(
+                            f"header {quote(name)} cannot be forwarded: that parameter is reserved"
+                        )
+                    request.parameters[name] = value.decode(errors="backslashreplace")
