@@ -1,3 +1,4 @@
+import json
 import re
 import shutil
 import subprocess
@@ -6,7 +7,7 @@ import pytest
 
 from deployments.app import build_app
 from deployments.cli.flags import read_flags
-from deployments.cli.main import parse
+from deployments.cli.main import _check_locally, parse
 from serve_app.errors import LoadError
 from serve_app.settings import Settings
 from tests.support.repository import ROOT
@@ -43,10 +44,14 @@ def test_ports_bind_to_loopback_by_default():
 @pytest.mark.parametrize(
     ("flags", "says"),
     [
-        ("--grpc-use-ssl=1", "--grpc-use-ssl is refused"),
-        ("--grpc-use-ssl-mutual true", "refused"),
-        ("--http-restricted-api inference:key=secret", "refused"),
-        ("--grpc-restricted-protocol health:key=secret", "refused"),
+        ("--grpc-use-ssl=1", "needs grpc_server_cert and grpc_server_key"),
+        ("--http-use-ssl-mutual 1 --http-server-cert c --http-server-key k", "http_root_cert"),
+        ("--grpc-server-cert c --grpc-use-ssl-mutual false", "set grpc_use_ssl"),
+        ("--http-restricted-api inference=secret", "--http-restricted-api: rule 1 is not"),
+        ("--http-restricted-api secret:key=secret", "unknown category"),
+        ("--grpc-restricted-protocol health,health:key=secret", "twice"),
+        ("--grpc-restricted-protocol health:key=secret --http-port 8001", "both 8001"),
+        ("--http-header-forward-pattern (", "not a regular expression"),
         ("--http-port abc", "--http-port: .*'abc'"),
         ("--http-port 8001", "both 8001"),
         ("--exit-on-error maybe", "--exit-on-error: .*'maybe'"),
@@ -59,6 +64,44 @@ def test_wrong_flags(flags, says):
     with pytest.raises(LoadError, match=says) as error:
         read(f"--model-repository m {flags}")
     assert "secret" not in str(error.value)
+
+
+def test_secrets_reach_the_driver_and_no_text():
+    settings, warnings = read(
+        "--model-repository m --http-restricted-api health:a=secret --allow-client-shm true "
+        "--http-restricted-api trace,logging:b=secret --grpc-restricted-protocol health:a=secret "
+        "--grpc-use-ssl false --grpc-server-cert c"
+    )
+    assert len(settings.http_restricted_api) == 2 and not warnings
+    assert "secret" not in f"{settings} {settings!r}"
+    sent = json.dumps(settings.model_dump(mode="json", exclude_unset=True))
+    assert Settings.model_validate(json.loads(sent)) == settings
+
+
+@pytest.mark.parametrize("rules", [{"health": "a=secret"}, [["secret"]], "health:a= secret"])
+def test_a_malformed_rule_in_yaml_is_not_quoted(rules):
+    for attempt in (build_app, Settings.model_validate):
+        with pytest.raises(ValueError, match="rule 1") as error:
+            attempt({"model_repository": "m", "http_restricted_api": rules})
+        assert "a=" not in str(error.value) and "'secret'" not in str(error.value)
+
+
+def test_an_ambiguous_flag_is_not_quoted_with_its_value(capsys):
+    with pytest.raises(SystemExit):
+        read("--http-r=health:a=secret")
+    assert "option: --http-r could match" in capsys.readouterr().err
+
+
+def test_files_for_tls_are_checked_before_ray_starts(tmp_path):
+    flags = f"--model-repository {tmp_path} --http-server-cert absent --http-server-key absent"
+    with pytest.raises(LoadError, match=r"--http-server-cert: .* cannot be read"):
+        _check_locally(read(f"{flags} --http-use-ssl true")[0])
+
+
+def test_serves_proxy_cannot_take_mantas_tls():
+    tls = {"http_use_ssl": True, "http_server_cert": "c", "http_server_key": "k"}
+    with pytest.raises(ValueError, match="http_options"):
+        build_app({"model_repository": "m", "serve_proxy": True} | tls)
 
 
 def test_a_mistyped_name_in_the_applications_args():
