@@ -38,4 +38,4 @@ def failure_summary(names: Iterable[str]) -> str:
 def addresses(settings: Settings) -> str:
     proxied = ["HTTP through Serve's proxy"] * (settings.serve_proxy and settings.allow_http)
     own = [f"{each.protocol} on {each}" for each in endpoints(settings)]
-    return "Serving " + " and ".join(proxied + own)
+    return "Serving " + ", ".join(proxied + own)

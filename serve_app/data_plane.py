@@ -47,7 +47,7 @@ class Model:
         self.labels = labels
         self.signature = Signature(config)
         self.servable = servable
-        self._tracer = plane.tracer
+        self.tracer = plane.tracer
         self._meter = Meter(plane.recorder, id, version, config)
         self.cached = Cached(plane.cache, self._meter, servable) if is_cached(config) else None
         # A sequence model's replica has one instance, whose batches finish in order anyway.
@@ -70,7 +70,7 @@ class Model:
             respond(Response(error=error.with_traceback(None)))
             return
         if request.trace:
-            respond = self._tracer.begin(self.name, self.version, request, respond)
+            respond = self.tracer.begin(self.name, self.version, request, respond)
         rows = request.rows if self.signature.max_batch_size else 1
         if self.decoupled:
             respond = self._meter.for_stream(respond, rows, monotonic())

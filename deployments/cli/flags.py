@@ -15,28 +15,16 @@ from serve_app.strict import parse_yaml, problems
 from serve_app.telemetry.configs import READERS
 
 _IGNORED = """
-    allow-client-shm allow-cpu-metrics allow-gpu-metrics allow-metrics allow-sagemaker
-    allow-vertex-ai backend-directory buffer-manager-thread-count cache-config cache-directory
+    allow-sagemaker allow-vertex-ai backend-directory buffer-manager-thread-count cache-directory
     cuda-memory-pool-byte-size cuda-virtual-address-size enable-peer-access
-    grpc-header-forward-pattern grpc-infer-allocation-pool-size grpc-infer-thread-count
-    grpc-max-response-pool-size grpc-root-cert grpc-server-cert grpc-server-key host-policy
-    http-header-forward-pattern http-thread-count log-file log-format metrics-address
-    metrics-config metrics-interval-ms metrics-port min-supported-compute-capability
-    model-load-gpu-limit model-load-retry-count model-load-thread-count
-    pinned-memory-pool-byte-size rate-limit rate-limit-resource
-    repoagent-directory response-cache-byte-size sagemaker-address
-    sagemaker-port sagemaker-safe-port-range sagemaker-thread-count trace-config trace-count
-    trace-file trace-level trace-log-frequency trace-rate vertex-ai-default-model vertex-ai-port
-    vertex-ai-thread-count
+    grpc-infer-allocation-pool-size grpc-infer-thread-count grpc-max-response-pool-size host-policy
+    http-thread-count log-file min-supported-compute-capability model-load-gpu-limit
+    model-load-retry-count model-load-thread-count pinned-memory-pool-byte-size rate-limit
+    rate-limit-resource repoagent-directory sagemaker-address sagemaker-port
+    sagemaker-safe-port-range sagemaker-thread-count trace-file trace-log-frequency
+    vertex-ai-default-model vertex-ai-port vertex-ai-thread-count
 """.split()  # noqa: SIM905
 
-# What each would protect. A server that ignored one would be more open than its operator thinks.
-_REFUSED = {
-    "grpc-use-ssl": "encrypt gRPC",
-    "grpc-use-ssl-mutual": "encrypt gRPC or check clients' certificates",
-    "grpc-restricted-protocol": "restrict access",
-    "http-restricted-api": "restrict access",
-}
 # Spellings that Triton still takes, and the part of a setting that each stands for.
 _OLDER = {
     "trace-level": ("trace_config", "level"),
@@ -50,6 +38,7 @@ _YAML: dict[str, type[BaseModel]] = {
     "ingress_options": IngressOptions,
 }
 _REPEATABLE = ("model_repository", "load_model", "backend_config", *READERS)
+_RULES = ("http_restricted_api", "grpc_restricted_protocol")
 
 
 def _flag(setting: str) -> str:
@@ -62,7 +51,7 @@ def add_settings(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
         options: dict[str, Any] = {"help": field.description, "metavar": _placeholder(name)}
         if name == "disable_auto_complete_config":
             options = {"help": field.description, "action": "store_true"}
-        elif name in _REPEATABLE:
+        elif name in (*_REPEATABLE, *_RULES):
             options["action"] = "append"
         elif field.default not in (None, "") and name not in _YAML:
             options["help"] += f" (default: {str(field.default).lower()})"
@@ -79,7 +68,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     hidden = argparse.SUPPRESS
     parser.add_argument("--model-store", dest="model_repository", action="append", help=hidden)
     parser.add_argument("--strict-model-config", dest="disable_auto_complete_config", help=hidden)
-    for name in (*_IGNORED, *_OLDER, *_REFUSED):
+    for name in (*_IGNORED, *_OLDER):
         parser.add_argument(f"--{name}", dest=name, action="append", help=hidden)
 
 
@@ -92,6 +81,10 @@ def _placeholder(name: str) -> str:
         return "|".join(typing.get_args(kind))
     if kind in (bool, bool | None):
         return "BOOL"
+    if name in _RULES:
+        return "RULE"
+    if name.endswith(("_cert", "_key")):
+        return "FILE"
     if kind == Path | None:
         return "DIR"
     return special.get(name, "TEXT" if kind in (str, list[str]) else "N")
@@ -100,12 +93,6 @@ def _placeholder(name: str) -> str:
 def read_flags(given: argparse.Namespace) -> tuple[Settings, list[str]]:
     """The settings, and warnings. Raises LoadError with one message for whatever is wrong."""
     values = {name: value for name, value in vars(given).items() if value is not None}
-    for name, protection in _REFUSED.items():
-        if any(value.lower() not in _OFF for value in values.get(name, [])):
-            raise LoadError(
-                f"--{name} is refused, because Manta would not {protection}; "
-                "put a proxy in front that does, and drop the flag"
-            )
     warnings = [f"--{name} has no effect in Manta" for name in _IGNORED if name in values]
     chosen = {name: value for name, value in values.items() if name in Settings.model_fields}
     for flag, (setting, name) in _OLDER.items():

@@ -16,6 +16,7 @@ spec:
           http_port: 8000
           grpc_address: 0.0.0.0
           grpc_port: 8001
+          metrics_port: 8002
           grpc_max_connection_age: 60000
           exit_timeout_secs: 30
           ingress_drain_secs: 10

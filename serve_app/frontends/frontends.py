@@ -4,47 +4,70 @@ import asyncio
 from typing import IO
 
 from serve_app.data_plane import DataPlane
+from serve_app.errors import LoadError
 from serve_app.frontends import ports
 from serve_app.frontends.grpc_server import GrpcServer
 from serve_app.frontends.http_api import HttpApi
 from serve_app.frontends.http_server import HttpServer
+from serve_app.frontends.metrics_api import MetricsApi
+from serve_app.log import logger
 from serve_app.runtime_folder import runtime_folder
+from serve_app.shared_memory.registry import Registry
 
 
 class Frontends:
     def __init__(self, plane: DataPlane) -> None:
-        self.http_api = HttpApi(plane)
+        self._registry = Registry()
+        self.http_api = HttpApi(plane, self._registry)
         self._plane = plane
-        self._http = HttpServer(plane.settings, self.http_api)
-        self._grpc = GrpcServer(plane)
-        self._serving: list[HttpServer | GrpcServer] = []
-        self._claims: list[IO[bytes]] = []
+        self._serving: dict[HttpServer | GrpcServer, IO[bytes]] = {}
+        """Each with its claim to its port."""
 
     async def start(self, owner: str) -> None:
-        """Processes of the same `owner` share the ports. Raises LoadError if one is taken."""
+        """Processes of the same `owner` share the ports, and clients' shared memory.
+
+        Raises LoadError if a port is taken, or a file for TLS is wrong.
+        """
         settings, folder = self._plane.settings, runtime_folder()
-        self._claims = [ports.claim(each, owner, folder) for each in ports.endpoints(settings)]
-        for server, wanted in (
-            (self._http, settings.opens_http_port),
-            (self._grpc, settings.allow_grpc),
-        ):
-            if wanted:
-                await server.start()
-                self._serving.append(server)
+        ports.check_tls(settings)
+        claims = {}
+        for endpoint in ports.endpoints(settings):
+            try:
+                claims[endpoint] = ports.claim(endpoint, owner, folder)
+            except LoadError as error:
+                if not endpoint.optional:
+                    raise
+                logger.warning("%s", error)
+        if settings.allow_client_shm:
+            self._registry.open(f"{owner} {settings.http_port} {settings.grpc_port}", folder)
+        for endpoint, claim in claims.items():
+            server = self._server_for(endpoint)
+            await server.start()
+            self._serving[server] = claim
+
+    def _server_for(self, endpoint: ports.Endpoint) -> HttpServer | GrpcServer:
+        if endpoint.protocol == "gRPC":
+            return GrpcServer(self._plane, self._registry)
+        api = (
+            self.http_api if endpoint.protocol == "HTTP" else MetricsApi(self._plane, self.http_api)
+        )
+        return HttpServer(self._plane.settings, endpoint, api.handle)
 
     def rebalance(self) -> None:
         """A client that stays connected would never reach a new sibling."""
-        self._http.ask_clients_to_reconnect()
+        for server in self._serving:
+            if isinstance(server, HttpServer):
+                server.ask_clients_to_reconnect()
 
     async def stop(self, grace_s: float | None = None) -> None:
         settings = self._plane.settings
-        servers, self._serving = self._serving, []
-        claims, self._claims = self._claims, []
-        relieved = [ports.release(claim) for claim in claims]
-        if not (relieved and all(relieved)):
+        self.rebalance()
+        serving, self._serving = self._serving, {}
+        relieved = {server: ports.release(claim) for server, claim in serving.items()}
+        if not any(relieved.values()):
             self._plane.leaving = True
-            self.rebalance()
-            await asyncio.sleep(settings.ingress_drain_secs * bool(servers))
+            await asyncio.sleep(settings.ingress_drain_secs * bool(serving))
             self._plane.stopping = True
         grace_s = settings.exit_timeout_secs if grace_s is None else grace_s
-        await asyncio.gather(*(each.stop(grace_s, not self._plane.stopping) for each in servers))
+        await asyncio.gather(*(server.stop(grace_s, it) for server, it in relieved.items()))
+        self._registry.close()

@@ -21,6 +21,8 @@ class Endpoint(NamedTuple):
     address: str
     port: int
     shared: bool
+    optional: bool = False
+    """Whether the server goes without it if it is taken."""
 
     def __str__(self) -> str:
         return join_address(self.address, self.port)
@@ -33,7 +35,21 @@ def join_address(address: str, port: int) -> str:
 def endpoints(settings: Settings) -> list[Endpoint]:
     http = Endpoint("HTTP", settings.http_address, settings.http_port, settings.reuse_http_port)
     grpc = Endpoint("gRPC", settings.grpc_address, settings.grpc_port, settings.reuse_grpc_port)
-    return [http] * settings.opens_http_port + [grpc] * settings.allow_grpc
+    # Whoever starts a second server names its other ports, but seldom thinks of this one.
+    unasked = "metrics_port" not in settings.model_fields_set
+    address = settings.metrics_address or settings.http_address
+    metrics = Endpoint("metrics", address, settings.metrics_port, False, unasked)
+    return (
+        [http] * settings.opens_http_port
+        + [grpc] * settings.allow_grpc
+        + [metrics] * settings.allow_metrics
+    )
+
+
+def check_tls(settings: Settings) -> None:
+    """Raises LoadError if a file for either protocol is missing or wrong."""
+    for tls in filter(None, (settings.tls("http"), settings.tls("grpc"))):
+        tls.context()
 
 
 def check_free(endpoint: Endpoint) -> None:

@@ -49,12 +49,12 @@ class Tracer:
             settings["trace_count"] = max(0, left)
         return settings
 
-    def sample(self, model: str, traceparent: str | None) -> str:
+    def sample(self, model: str, traceparent: str) -> str:
         """The `trace` of a client's request. A client that sends a parent has decided."""
         settings = self.settings(model)
         if settings["trace_level"] == ["OFF"]:
             return ""
-        if traceparent and (found := _TRACEPARENT.fullmatch(traceparent)):
+        if found := _TRACEPARENT.fullmatch(traceparent):
             return traceparent if int(found[1], 16) & 1 else ""
         self._seen[model] += 1
         rate = settings["trace_rate"]

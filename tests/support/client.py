@@ -32,7 +32,7 @@ def free_port():
 
 
 def free_ports():
-    return {"http_port": free_port(), "grpc_port": free_port()}
+    return {"http_port": free_port(), "grpc_port": free_port(), "metrics_port": free_port()}
 
 
 def until(condition, timeout_s=40):
@@ -79,7 +79,8 @@ class Gate:
 
 
 class Client:
-    def __init__(self, http_port, grpc_port, host="127.0.0.1"):
+    def __init__(self, http_port, grpc_port, metrics_port=None, host="127.0.0.1"):
+        self.metrics_port = metrics_port
         self.http_port, self.grpc_port, self.host = http_port, grpc_port, host
 
     def triton(self, protocol):

@@ -43,7 +43,7 @@ def args(repo):
 @pytest.fixture(scope="module")
 def client(args):
     serve.run(build_app(args), name="app", route_prefix=None)
-    yield Client(args["http_port"], args["grpc_port"])
+    yield Client(args["http_port"], args["grpc_port"], args["metrics_port"])
     serve.delete("app")
     until(lambda: not cluster.model_apps("app"))
 
@@ -151,7 +151,7 @@ def test_behind_serves_proxy_with_a_repository_on_s3(tmp_path, proxy_port):
         return {"I am": "the neighbour"}
 
     with S3Server() as s3:
-        args = {"serve_proxy": True, "allow_grpc": False, "force_cpu": True}
+        args = {"serve_proxy": True, "allow_grpc": False, "allow_metrics": False, "force_cpu": True}
         args |= {"model_repository": s3.upload(repo.path), "model_cache_directory": tmp_path / "c"}
         args["http_max_input_size"] = 1000
         targets = {"models": build_app(args), "other": neighbour.bind()}

@@ -86,7 +86,7 @@ def server(tmp_path_factory):
         assert nodes.start_ray(head, *labelled, f"--resources={json.dumps(resources)}").wait() == 0
         assert nodes.start_ray(b, f"--resources={json.dumps(resources | {'disk': 2})}").wait() == 0
         server = Server(nodes=nodes, b=b, c=c, config=manifests.serve_config("gpu"), repo=repo)
-        server.at_a, server.at_b = (Client(8000, 8001, node.address) for node in (head, b))
+        server.at_a, server.at_b = (Client(8000, 8001, 8002, node.address) for node in (head, b))
         server.put(
             model_repository=[str(repo.path), str(partial.path)],
             model_control_mode="explicit",
