@@ -84,6 +84,4 @@ class Follower:
     async def stop_following(self) -> None:
         for link in self._links.values():
             link.close()
-        await asyncio.gather(
-            self.membership.leave(), asyncio.to_thread(self.data_plane.tracer.flush)
-        )
+        await asyncio.gather(self.membership.leave(), self.data_plane.tracer.close())

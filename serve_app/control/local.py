@@ -71,7 +71,7 @@ class LocalHost:
         await self.controller.close()
         while self.runs:
             await self.runs.popitem()[1].unload()
-        await asyncio.to_thread(self.data_plane.tracer.flush)
+        await self.data_plane.tracer.close()
 
     async def snapshot(self, machines: bool) -> Snapshot:
         counters, gauges = self.recorder.report(whole=True) or Report({}, {})

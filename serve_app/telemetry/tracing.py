@@ -4,7 +4,9 @@ A request carries its parent span as a W3C `traceparent`. Whoever submits it mak
 of the queue and the execution too, from the times that come back. The SDK loads with the first.
 """
 
+import asyncio
 import re
+import threading
 import time
 from collections import Counter
 from typing import TYPE_CHECKING, Any
@@ -21,7 +23,7 @@ if TYPE_CHECKING:
 
 _NEW_TRACE = "new"
 _TRACEPARENT = re.compile(r"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-([0-9a-f]{2})")
-_FLUSH_MS = 3000
+_FLUSH_S = 2
 
 
 class Tracer:
@@ -113,10 +115,12 @@ class Tracer:
             self._provider, self._made_for = _provider(config), config
         return self._provider.get_tracer("manta", __version__)
 
-    def flush(self) -> None:
-        """This blocks."""
+    async def close(self) -> None:
+        """Send what is left, but do not wait long for a collector that is down."""
         if self._provider is not None:
-            self._provider.force_flush(_FLUSH_MS)
+            sending = threading.Thread(target=self._provider.shutdown, daemon=True)
+            sending.start()
+            await asyncio.to_thread(sending.join, _FLUSH_S)
 
 
 def _provider(config: Traces) -> "TracerProvider":

@@ -20,7 +20,8 @@ def read(line):
 def test_a_triton_command_line():
     settings, warnings = read(
         "--model-repo=/a --model-store /b --http-port 9 --exit-on-error=OFF --strict-readiness 0 "
-        "--log-verbose=true --strict-model-config=true --grpc-use-ssl false --trace-count 5 --rate-limit off "
+        "--log-verbose=true --strict-model-config=true --grpc-use-ssl false "
+        "--trace-count 5 --rate-limit off "
         "--backend-config=onnxruntime,default-max-batch-size=8 "
         '--model-defaults {"num_replicas":2}'
     )

@@ -17,7 +17,7 @@ def test_readiness(strict, running, failed):
     plane = DataPlane(
         Settings(model_repository="models", strict_readiness=strict), None, None, Recorder()
     )
-    servable = SimpleNamespace(ready=running, probe=lambda: asyncio.sleep(0, True))
+    servable = SimpleNamespace(ready=running, submit=None, probe=lambda: asyncio.sleep(0, True))
     plane.update([Model(plane, ModelId("m"), 1, ModelConfig(name="m"), {}, servable)], failed)
     assert plane.ready == (not strict or (running and not failed))
     assert [asyncio.run(plane.is_ready(name)) for name in ("m", "broken")] == [running, False]

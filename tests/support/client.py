@@ -1,6 +1,7 @@
 """Talking to a server, through the real tritonclient and as raw HTTP."""
 
 import contextlib
+import copy
 import http.client
 import itertools
 import json
@@ -91,6 +92,7 @@ class Client:
     def infer(self, model, arrays, protocol="grpc", outputs=(), **options):
         module = triton_http if protocol == "http" else triton_grpc
         wanted = [module.InferRequestedOutput(name) for name in outputs] or None
+        options = copy.deepcopy(options)  # tritonclient adds to the headers.
         with self.triton(protocol) as client:
             result = client.infer(model, inputs(module, arrays), outputs=wanted, **options)
         reply = result.get_response() if protocol == "http" else result.get_response(as_json=True)

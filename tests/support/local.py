@@ -7,6 +7,7 @@ import threading
 import uvloop
 
 from serve_app.control.local import LocalHost
+from serve_app.data_plane import DataPlane
 from serve_app.errors import LoadError
 from serve_app.frontends.frontends import Frontends
 from serve_app.settings import Settings
@@ -39,6 +40,7 @@ class LocalServer:
         failures = [row.reason for row in rows if row.state != "READY"]
         if failures and self.plane.settings.exit_on_error:
             await self.host.close()
+            sys.path[:] = self._path
             raise LoadError(failures[0])
         self.host.controller.watch()
         await self.frontends.start("tests")
@@ -52,6 +54,14 @@ class LocalServer:
         """How many requests wait for version 1 of a model."""
         servable = self.loaded[name, 1].servable
         return servable._count if hasattr(servable, "_count") else len(servable._queue)
+
+    def hand_over(self, grace_s=None):
+        """To new frontends on the same ports, as from one ingress to its sibling."""
+        plane = DataPlane(self.plane.settings, self.plane.control, self.host, self.host.recorder)
+        plane.update(self.plane.models)
+        old, self.frontends = self.frontends, Frontends(plane)
+        run(self.frontends.start("tests"))
+        run(old.stop(grace_s))
 
     def stop(self, grace_s=1):
         run(self.frontends.stop(grace_s))

@@ -1,9 +1,6 @@
 """An ingress that stops, with and without a sibling on its ports."""
 
-from serve_app.data_plane import DataPlane
-from serve_app.frontends.frontends import Frontends
 from tests.support.client import Gate, background, until
-from tests.support.local import run
 from tests.support.traffic import Traffic
 
 
@@ -13,12 +10,7 @@ def test_siblings_relieve_one_another_without_failing_a_request(repo, serve):
     server = client.server
     with Traffic(client, "m", clients=4) as traffic:
         for _ in range(5):
-            host = server.host
-            plane = DataPlane(server.plane.settings, host.controller, host, host.recorder)
-            plane.update(server.plane.models)
-            old, server.frontends = server.frontends, Frontends(plane)
-            run(server.frontends.start("tests"))
-            run(old.stop())
+            server.hand_over()
             traffic.go_on(100)
 
 

@@ -11,8 +11,6 @@ import tritonclient.grpc as triton_grpc
 import tritonclient.http as triton_http
 from tritonclient.utils import InferenceServerException, serialize_byte_tensor
 
-from serve_app.data_plane import DataPlane
-from serve_app.frontends.frontends import Frontends
 from serve_app.shared_memory.registry import Registry
 from tests.support.client import PROTOCOLS, Gate, background, inputs, until
 from tests.support.local import LocalServer, run
@@ -170,11 +168,7 @@ def test_a_region_that_shrinks_under_a_request_is_not_grown(on, file, tmp_path):
 
 def test_registrations_survive_a_hand_over(on):
     server = on.server
-    plane = DataPlane(server.plane.settings, server.plane.control)
-    plane.update(server.plane.models)
-    old, server.frontends = server.frontends, Frontends(plane)
-    run(server.frontends.start("tests"))
-    run(old.stop(1))
+    server.hand_over(1)
     assert echo(on)[0] == 200
 
 

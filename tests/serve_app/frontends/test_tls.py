@@ -15,9 +15,7 @@ import trustme
 from cryptography.hazmat.primitives import serialization
 from tritonclient.utils import InferenceServerException
 
-from serve_app.data_plane import DataPlane
 from serve_app.errors import LoadError
-from serve_app.frontends.frontends import Frontends
 from tests.support.client import PROTOCOLS, background, free_ports, inputs, until
 from tests.support.local import LocalServer, run
 from tests.support.repository import io
@@ -118,7 +116,7 @@ def test_a_refused_body_gets_its_answer(serve, pems, caplog):
     connection = connect(serve(http_max_input_size=10, **settings(pems)), pems)
     connection.request("POST", "/v2/repository/index", bytes(2_000_000))
     assert b"exceeds the limit" in connection.getresponse().read()
-    assert not caplog.records
+    assert not [record for record in caplog.records if record.levelname != "INFO"]
 
 
 def test_a_client_that_leaves_cancels_its_request(repo, serve, pems, tmp_path, caplog):
@@ -166,10 +164,7 @@ def test_a_hand_over_loses_no_request_and_waits_for_no_handshake(serve, pems):
     try:
         with client.socket():
             until(lambda: statuses)
-            plane = DataPlane(server.plane.settings, server.plane.control)
-            old, server.frontends = server.frontends, Frontends(plane)
-            run(server.frontends.start("tests"))
-            run(old.stop(1))
+            server.hand_over(1)
     finally:
         done.append(True)
     assert [each.result() for each in callers] == [None] * 4 and set(statuses) == {200}

@@ -131,7 +131,7 @@ def test_files_as_windows_saves_them(repo):
 @pytest.mark.parametrize(
     ("config", "files", "says"),
     [
-        ("response_cache { enable: true }", {}, "response_cache has no effect"),
+        ("response_cache { enable: true }", {}, "response_cache (the server has no --cache"),
         ("optimization { cuda { graphs: true } }", {}, "optimization.cuda"),
         ("instance_group { rate_limiter { priority: 1 } }", {}, "instance_group.rate_limiter"),
         ('backend: "onnxruntime" parameters { key: "typo" value {} }', {}, "parameters['typo']"),

@@ -118,9 +118,8 @@ def test_a_stream_counts_once(repo, serve):
     pipelines.counter(repo)
     family = 'metric_identifier { family: "nv_inference_first_response_histogram_ms" }'
     with (repo.path / "count/config.pbtxt").open("a") as config:
-        config.write(
-            f"model_metrics {{ metric_control {{ {family} histogram_options {{ buckets: 60000 }} }} }}"
-        )
+        options = "histogram_options { buckets: 60000 }"
+        config.write(f"model_metrics {{ metric_control {{ {family} {options} }} }}")
     client = serve(metrics_config="histogram_latencies=true")
     stream(client, "count", [({"X": np.int32([n])}, {}) for n in (3, -2)])
     found = counts(statistics(client, "count"))
@@ -161,7 +160,8 @@ def test_a_models_own_metrics(repo, serve):
             self.seen = family("seen", pb.MetricFamily.COUNTER).Metric({"by": args["model_name"]})
             self.level = family("level", pb.MetricFamily.GAUGE).Metric()
             self.sizes = family("sizes", pb.MetricFamily.HISTOGRAM).Metric({}, buckets=[1, 5])
-            for wrong in (lambda: family("a b", pb.MetricFamily.GAUGE), lambda: self.seen.increment(-1)):
+            misnamed = lambda: family("a b", pb.MetricFamily.GAUGE)
+            for wrong in (misnamed, lambda: self.seen.increment(-1)):
                 try:
                     wrong()
                 except pb.TritonModelException:
