@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import random
 import shutil
 import socket
 import subprocess
@@ -14,7 +15,9 @@ from pathlib import Path
 from benchmarks.load import BenchmarkError, Ports
 
 MODELS = Path(__file__).with_name("models")
-_START_S = 180
+_START_S = 600
+SETTLE_S = 2
+"""For the work of starting up to die down."""
 
 COMMANDS = {
     "Manta": [str(Path(sys.executable).with_name("manta")), "serve"],
@@ -28,16 +31,20 @@ COMMANDS = {
 
 
 def free_ports() -> Ports:
-    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
-        return Ports(a.getsockname()[1], b.getsockname()[1])
+    """Below those that the system hands out, which Ray could take while the server starts."""
+    free = []
+    for port in random.sample(range(20_000, 32_000), 50):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            free.append(port)
+    return Ports(*free[:2])
 
 
 @contextlib.contextmanager
-def running(name: str, extra_flags: Sequence[str] = ()) -> Iterator[Ports]:
+def running(name: str, extra_flags: Sequence[str] = (), models: Path = MODELS) -> Iterator[Ports]:
     ports = free_ports()
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
         flags = {
-            "model-repository": shutil.copytree(MODELS, Path(folder, "models")),  # Triton writes.
+            "model-repository": shutil.copytree(models, Path(folder, "models")),  # Triton writes.
             "http-address": "127.0.0.1",
             "grpc-address": "127.0.0.1",
             "http-port": ports.http,
@@ -53,7 +60,7 @@ def running(name: str, extra_flags: Sequence[str] = ()) -> Iterator[Ports]:
                     log.seek(0)
                     raise BenchmarkError(f"{name} did not start:\n{log.read()}")
                 time.sleep(0.2)
-            time.sleep(2)  # For the work of starting up to die down.
+            time.sleep(SETTLE_S)
             yield ports
         finally:
             server.terminate()

@@ -9,6 +9,7 @@ from deployments.cli import check, flags
 from deployments.cli.supervisor import supervise
 from deployments.report import failure_summary, table
 from serve_app import __version__, log
+from serve_app.access.guard import Guard
 from serve_app.control.orders import Row
 from serve_app.errors import LoadError, quote
 from serve_app.frontends import ports
@@ -56,6 +57,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
 
 def _check_locally(settings: Settings) -> None:
     ports.check_tls(settings)
+    Guard(settings, "http")  # It reads the secrets of both protocols.
     found = scan(settings)
     for endpoint in ports.endpoints(settings):
         if not endpoint.optional:

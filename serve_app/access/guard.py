@@ -40,7 +40,7 @@ class Lock:
 
 def _locks(texts: list[str], prefix: str) -> dict[Category, Lock]:
     rules = read_rules(texts).items()
-    return {category: Lock(prefix + rule.key, rule.secret) for category, rule in rules}
+    return {category: Lock(prefix + rule.key, rule.resolved()) for category, rule in rules}
 
 
 class Guard:

@@ -1,10 +1,14 @@
 """The settings that restrict APIs and forward headers, from their text."""
 
 import enum
+import os
 import re
 from typing import Any, NamedTuple
 
+from serve_app.errors import LoadError
+
 _RULE = re.compile(r"([^:]+):([\w!#$%&'*+.^`|~-]+)=(.+)", re.ASCII)
+_VARIABLE = re.compile(r"\$\{(\w+)\}", re.ASCII)
 _CASE_MATTERS = "(?-i)"
 
 
@@ -23,6 +27,16 @@ class Category(enum.StrEnum):
 class Rule(NamedTuple):
     key: str
     secret: str
+
+    def resolved(self) -> str:
+        """The secret, or that in the variable which it names. Raises LoadError if there is none."""
+        if (found := _VARIABLE.fullmatch(self.secret)) is None:
+            return self.secret
+        if secret := os.environ.get(found[1], "").strip():
+            return secret
+        raise LoadError(
+            f"the variable {found[1]}, which holds the secret of {self.key!r}, is not set"
+        )
 
     def __repr__(self) -> str:
         return f"Rule({self.key!r})"

@@ -19,13 +19,16 @@ needs_conformance = pytest.mark.skipif(
 
 
 def conformance_flags():
-    groups = ("core", "pipelines") if CONFORMANCE.exists() else ()
-    return [f"--model-repository={CONFORMANCE}/models/{group}" for group in groups]
+    groups = ("core", "pipelines", "operations") if CONFORMANCE.exists() else ()
+    flags = ["--model-control-mode=explicit", "--load-model=*", "--allow-client-shm=true"]
+    flags.append("--cache-config=local,size=1048576")
+    return flags + [f"--model-repository={CONFORMANCE}/models/{group}" for group in groups]
 
 
 def check_conformance(server, *groups):
     client = server.client
     addresses = [f"--http=127.0.0.1:{client.http_port}", f"--grpc=127.0.0.1:{client.grpc_port}"]
+    addresses.append(f"--metrics=127.0.0.1:{client.metrics_port}")
     command = [sys.executable, "-B", CONFORMANCE / "check", *groups, *addresses]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr

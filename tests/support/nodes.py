@@ -64,6 +64,7 @@ class Nodes:
     def __init__(self):
         self._folder = Path(tempfile.mkdtemp(prefix="m"))
         self._subnet = f"198.18.{random.randrange(256)}"  # Set aside for tests.
+        self.own_address = f"{self._subnet}.254"
         self._token = uuid.uuid4().hex
         self._started = []
         self.nodes = []
@@ -85,7 +86,7 @@ class Nodes:
         if number == 1:
             node.run("ip", "link", "add", "bridge0", "up", "type", "bridge")
             node.run("ip", "address", "add", f"{node.address}/24", "dev", "bridge0")
-            self._plug_in([], f"{self._subnet}.254", f"manta{node.pid}")
+            self._plug_in([], self.own_address, f"manta{node.pid}")
         else:
             self._plug_in(node.command(), node.address, f"manta{node.pid}", node.pid)
         return node

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -30,6 +31,8 @@ class Command:
                 cwd=cwd or self._folder,
                 env=os.environ | {"RAY_TMPDIR": self._folder},
                 start_new_session=True,
+                # A shell has a job in the background ignore Ctrl-C, and its children too.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
 
     @property

@@ -14,7 +14,7 @@ class Traffic:
     """Use it in a `with`, which fails if any request did. `seen` has each distinct Y."""
 
     def __init__(self, client, model, clients=2, protocols=("http", "grpc", "http anew")):
-        self.seen, self.errors, self.count = set(), [], 0
+        self.seen, self.errors, self._sent = set(), [], []
         self._stop = threading.Event()
         self._threads = [
             threading.Thread(target=self._send, args=(client, model, protocol), daemon=True)
@@ -34,8 +34,12 @@ class Traffic:
                     self.seen.add(y.ravel().tolist()[0])
                 except Exception as error:
                     self.errors.append(f"{protocol}: {error}")
-                self.count += 1
+                self._sent.append(protocol)
                 time.sleep(0.003)
+
+    @property
+    def count(self):
+        return len(self._sent)
 
     def go_on(self, requests=30):
         goal = self.count + requests

@@ -18,6 +18,7 @@ from tests.support.client import Client, Gate, background, free_ports, until
 from tests.support.pipelines import add
 from tests.support.repository import Repository, io
 from tests.support.s3 import S3Server
+from tests.support.telemetry import statistics
 from tests.support.traffic import Traffic
 
 X = {"X": np.int32([1])}
@@ -83,6 +84,8 @@ def test_sequences_and_loads_outlive_a_reload_and_the_manager(repo, client):
     client.load("total")
     _, new = add(client, 2, 20, start=True)
 
+    assert statistics(client, "total")["inference_count"] == 2
+    client.call("/v2/logging", {"log_format": "ISO8601"})
     (manager,) = cluster.pids("app", "manager")
     (repo.path / "total/config.pbtxt").write_text("half edited")  # A successor must not act on it.
     os.kill(manager, signal.SIGKILL)
@@ -91,6 +94,9 @@ def test_sequences_and_loads_outlive_a_reload_and_the_manager(repo, client):
     assert add(client, 1, 1, end=True) == [12, old]
     until(lambda: not psutil.pid_exists(old))
     assert add(client, 2, 1) == [22, new]
+    stats = statistics(client, "total")
+    assert stats["inference_count"] == stats["execution_count"] == 6
+    assert client.call("/v2/logging")[1]["log_format"] == "ISO8601"
 
 
 def test_a_load_says_what_it_waits_for_and_an_unload_frees_it(repo, client, tmp_path):

@@ -30,7 +30,8 @@ def server(request, tmp_path_factory):
     flood(repo)
     with (repo.path / "flood/1/model.py").open("a") as code:
         code.write("    is_ready = iter([True, False]).__next__\n")
-    flags = ["--local-link", request.param, "--force-cpu=true", *cluster.conformance_flags()]
+    flags = ["--local-link", request.param, "--force-cpu=true"]
+    flags += cluster.conformance_flags() if request.param == "true" else []
     with cluster.Deployed(repo, *flags) as server:
         server.local_link = request.param == "true"
         yield server
@@ -38,7 +39,9 @@ def server(request, tmp_path_factory):
 
 @cluster.needs_conformance
 def test_conformance(server):
-    cluster.check_conformance(server, "core", "pipelines")
+    if not server.local_link:
+        pytest.skip("its models take a minute to start, so it runs on one link")
+    cluster.check_conformance(server, "core", "pipelines", "operations", "control")
 
 
 def test_a_slow_reader_slows_the_producer(server, tmp_path):

@@ -3,10 +3,12 @@
 Nodes a and b each have an ingress. Models run on b, and on c, which has the GPU and joins late.
 """
 
+import contextlib
 import json
 import shutil
 import subprocess
 import time
+from http.client import HTTPConnection
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,9 +16,11 @@ import pytest
 from tritonclient.utils import InferenceServerException
 
 from tests.support import manifests
-from tests.support.client import Client, Gate, background, until
+from tests.support.client import Client, Gate, background, given, until
 from tests.support.nodes import Nodes, needs_namespaces
+from tests.support.pipelines import ensemble, step
 from tests.support.repository import Repository, io
+from tests.support.telemetry import PARENT, Collector, scrape, statistics
 from tests.support.traffic import Traffic
 
 needs_wget = pytest.mark.skipif(not shutil.which("wget"), reason="KubeRay's probe needs wget")
@@ -69,7 +73,9 @@ def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cluster")
     repo, partial = Repository(folder / "models"), Repository(folder / "partial")
     repo.constant("on_b", NODE, CPU, **on("disk"))
-    repo.constant("on_gpu", NODE, "instance_group { kind: KIND_GPU }")
+    call = "pb.InferenceRequest(model_name='on_b', inputs=r.inputs()).exec()"
+    repo.constant("on_gpu", f"({call}, {NODE})[1]", "instance_group { kind: KIND_GPU }")
+    ensemble(repo, "both", io(), step("on_b", "X", "t"), step("on_gpu", "t", "Y"))
     busy = (
         "(time.sleep(0.1), reply(Y=np.int32([int(os.environ['TMPDIR'][-1]) << 22 | os.getpid()])))"
     )
@@ -78,7 +84,7 @@ def server(tmp_path_factory):
     code = repo.gated("pair", CPU, files=spread) / "1/model.py"
     code.write_text(code.read_text().replace("os.getpid()", NODE))
     partial.constant("unseen", 1, CPU, **on("disk"))
-    with Nodes() as nodes:
+    with Nodes() as nodes, contextlib.ExitStack() as stack:
         head, b, c = (nodes.add() for _ in range(3))
         b.run("mount", "-t", "tmpfs", "empty", partial.path)
         resources = manifests.ingress_resources("gpu")
@@ -87,10 +93,12 @@ def server(tmp_path_factory):
         assert nodes.start_ray(b, f"--resources={json.dumps(resources | {'disk': 2})}").wait() == 0
         server = Server(nodes=nodes, b=b, c=c, config=manifests.serve_config("gpu"), repo=repo)
         server.at_a, server.at_b = (Client(8000, 8001, 8002, node.address) for node in (head, b))
+        server.collector = stack.enter_context(Collector(nodes.own_address))
         server.put(
             model_repository=[str(repo.path), str(partial.path)],
             model_control_mode="explicit",
-            load_model=["on_b", "on_gpu", "elastic"],
+            load_model=["both", "elastic"],
+            trace_config=server.collector.config,
             ingress_replicas=2,
             ingress_drain_secs=2,
         )
@@ -114,6 +122,36 @@ def test_it_runs_only_once_the_gpu_has_come(server):
 def test_models_are_where_their_resources_are(server):
     for client in (server.at_b, server.at_a):
         assert [y(client, "on_b"), y(client, "on_gpu")] == [2, 3]
+
+
+def test_one_trace_crosses_the_nodes(server):
+    server.at_a.call("/v2/trace/setting", {"trace_level": ["TIMESTAMPS"], "trace_rate": "0"})
+    server.at_b.infer("both", X, headers=PARENT)
+    models = ("both/on_b", "both/on_gpu", "both/on_gpu/on_b")
+    spans = [model + end for model in models for end in ("", "/compute", "/queue")]
+    assert server.collector.paths(10) == ["both", *sorted(spans)]
+
+
+def test_ten_thousand_requests_count_as_ten_thousand(server):
+    clients = (server.at_a, server.at_b)
+    before = statistics(server.at_a, "on_b")["inference_count"]
+
+    def send(client, count):
+        request = json.dumps({"inputs": [given("X", "INT32", [1], [1])]})
+        with contextlib.closing(HTTPConnection(client.host, 8000, timeout=60)) as connection:
+            for _ in range(count):
+                connection.request("POST", "/v2/models/on_b/infer", request)
+                assert b"outputs" in connection.getresponse().read()
+
+    for call in [background(send, client, 250) for client in clients * 20]:
+        call.result()
+    for client in clients:
+        stats = statistics(client, "on_b")
+        assert stats["inference_count"] == stats["execution_count"] == before + 10_000
+    shares = [scrape(client) for client in clients]
+    counts = [share("nv_inference_request_success", model="on_b") for share in shares]
+    assert sum(counts) == before + 10_000 and min(counts) >= 5000
+    assert shares[0]("nv_cpu_memory_total_bytes", node=server.c.address)
 
 
 def test_a_model_goes_from_zero_to_three_replicas_and_back(server):
@@ -167,11 +205,13 @@ def test_new_args_fail_no_request_and_unload_no_model(server):
     server.put()  # As after KubeRay's operator restarts.
     until(lambda: server.status() == "RUNNING")
     assert server.replicas("ingress") == ingress
-    with Traffic(server.at_b, "on_gpu", 1), Traffic(server.at_a, "sent", 1):
+    before = statistics(server.at_a, "sent")["inference_count"]
+    with Traffic(server.at_b, "on_gpu", 1), Traffic(server.at_a, "sent", 1) as traffic:
         server.put(id="renamed", log_info=False)
         until(lambda: len(now := server.replicas("ingress")) == 2 and not now & ingress, 120)
     assert server.at_b.call("/v2")[1]["name"] == server.at_a.call("/v2")[1]["name"] == "renamed"
     assert server.replicas() == models
+    assert statistics(server.at_b, "sent")["inference_count"] == before + traffic.count
 
 
 def test_removing_the_application_fails_the_probe_and_removes_the_models(server):

@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from tests.support import cluster, pipelines, stream_contract
 from tests.support.client import PROTOCOLS, background, until
 from tests.support.pipelines import add, ensemble, step, stream
 from tests.support.repository import Repository, io
+from tests.support.telemetry import scrape, statistics
 
 MB = 2**20
 VECTOR = io(dims=[-1])
@@ -52,7 +54,7 @@ def server(nodes, tmp_path_factory):
     pipelines.relay(repo, "calls_big", "big", VECTOR, **on("b"))
     pipelines.total(repo, "sums", more="instance_group { count: 2 }")
     stream_contract.add_models(repo, **on("b"))
-    with cluster.Deployed(repo, "--ingress-replicas=2", *cluster.conformance_flags()) as server:
+    with cluster.Deployed(repo, "--ingress-replicas=2", "--allow-client-shm=true") as server:
         yield server
 
 
@@ -61,9 +63,27 @@ def client(server):
     return server.client
 
 
-@cluster.needs_conformance
-def test_conformance(server):
-    cluster.check_conformance(server, "pipelines")
+def test_ingresses_that_share_the_ports_give_the_same_figures(server, client):
+    before = statistics(client, "tail")["inference_count"]
+    for _ in range(40):
+        client.infer("tail", {"X": np.int32([1])}, "http")
+    for _ in range(8):
+        metric = scrape(client)
+        assert metric("nv_inference_count", model="tail") == before + 40
+        assert metric("manta_ingress_replicas") == metric("manta_model_replicas", model="sums") == 2
+
+
+def test_both_ingresses_know_a_region_of_shared_memory(client):
+    file = Path(f"/dev/shm/manta-test-{os.getpid()}")
+    file.write_bytes(np.int32([7]).tobytes())
+    try:
+        region = {"key": file.name, "byte_size": 4}
+        assert client.call("/v2/systemsharedmemory/region/r/register", region)[0] == 200
+        where = {"shared_memory_region": "r", "shared_memory_byte_size": 4}
+        x = {"name": "X", "datatype": "INT32", "shape": [1], "parameters": where}
+        assert all(client.post("tail", x)[1]["outputs"][0]["data"] == [7] for _ in range(20))
+    finally:
+        file.unlink()
 
 
 class TestAcrossNodes(stream_contract.StreamContract):

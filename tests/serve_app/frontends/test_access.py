@@ -14,6 +14,7 @@ from tritonclient.utils import InferenceServerException
 
 from deployments.proxied import ProxiedResponse
 from serve_app.access.rules import Category
+from serve_app.errors import LoadError
 from serve_app.frontends.http_connection import Exchange
 from tests.support.client import PROTOCOLS, inputs
 from tests.support.local import LocalServer, run
@@ -155,3 +156,13 @@ def test_a_pattern_can_mind_case(repo, serve, more):
     client = serve(http_header_forward_pattern="(?-i)^My", allow_grpc=False)
     answer = client.call("/v2/models/m/generate", {"X": 1}, {"My-A": "1", "my-b": "2"} | more)[1]
     assert json.loads(answer["Y"]) == {"My-A": "1"}
+
+
+def test_a_secret_can_come_from_the_environment(serve, monkeypatch):
+    rule = {"http_restricted_api": "logging:key=${A_SECRET}"}
+    with pytest.raises(LoadError, match="the variable A_SECRET"):
+        serve(**rule)
+    monkeypatch.setenv("A_SECRET", "sesame\n")
+    client = serve(**rule)
+    tried = [client.call("/v2/logging", headers={"key": key}) for key in ("sesame", "${A_SECRET}")]
+    assert [status for status, _ in tried] == [200, 403]
