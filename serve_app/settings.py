@@ -37,7 +37,7 @@ class Settings(StrictModel):
 
     # Settings that tritonserver has too, under the same names.
 
-    model_repository: list[str] = Field(min_length=1)
+    model_repository: list[str] = Field(default_factory=list)
     """A folder of models, or its s3://, gs:// or as:// URL. There can be several."""
     model_control_mode: Literal["none", "explicit", "poll"] = "none"
     """Load models once; on clients' calls; or whenever their files change."""
@@ -162,6 +162,10 @@ class Settings(StrictModel):
 
     # Manta's own.
 
+    ovms_config: Path | None = None
+    """An OpenVINO Model Server config.json, whose models are served too."""
+    grpc_typed_replies: bool = False
+    """Answer gRPC in typed contents, for clients that cannot read raw ones."""
     force_cpu: bool = False
     """Run every model on the CPU, whatever its instance_group says."""
     wait_for_gpus: bool = False
@@ -209,7 +213,7 @@ class Settings(StrictModel):
             raise ValueError("only a model's own serve.yaml can name a requirements file")
         return options
 
-    @field_validator("model_cache_directory")
+    @field_validator("model_cache_directory", "ovms_config")
     @classmethod
     def _absolute(cls, path: Path) -> Path:
         return path.expanduser().absolute()
@@ -256,6 +260,8 @@ class Settings(StrictModel):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if not (self.model_repository or self.ovms_config):
+            raise ValueError("--model-repository is required")
         if not (self.allow_http or self.allow_grpc):
             raise ValueError("allow_http and allow_grpc are both false, so nothing would be served")
         if self.opens_http_port and self.allow_grpc and self.http_port == self.grpc_port:

@@ -1,36 +1,11 @@
-"""The backends, and what can be known of each without importing its runtime."""
+"""The backends."""
 
 import importlib
-from dataclasses import dataclass
 
 from serve_app.backends.base import Backend
+from serve_app.backends.info import BackendInfo
+from serve_app.backends.openvino import OPENVINO
 from serve_app.errors import LoadError
-
-
-@dataclass(frozen=True)
-class BackendInfo:
-    implementation: str
-    """`module:class`, imported only by the process that runs the model."""
-    threaded: bool
-    """Whether it releases the GIL, so that instances can be threads which share the weights."""
-    package: str = ""
-    """What to install for its runtime, if that does not come with Manta."""
-    default_cpu_count: int = 1
-    completes_config: bool = True
-    """Whether a model's file can tell what its config leaves out."""
-    settings: tuple[str, ...] = ()
-    """The `backend_config` names that it acts on."""
-    fields: tuple[str, ...] = ()
-    """The config fields that it acts on, of those that not every backend does."""
-    parameters: tuple[str, ...] | None = None
-    """The config `parameters` that it acts on; None if they are for the model to read."""
-    ignored_parameters: tuple[str, ...] = ()
-
-    def reads_parameter(self, key: str) -> bool:
-        if self.parameters is None:
-            return key not in self.ignored_parameters
-        return key in self.parameters
-
 
 BACKENDS = {
     "onnxruntime": BackendInfo(
@@ -71,6 +46,7 @@ BACKENDS = {
             "INTER_OP_THREAD_COUNT",
         ),
     ),
+    "openvino": OPENVINO,
     "python": BackendInfo(
         "serve_app.backends.python.backend:PythonBackend",
         threaded=False,
