@@ -20,6 +20,8 @@ from serve_app.telemetry.recorder import Recorder
 class Follower:
     """What the ingress and a model's replica have in common: each calls models."""
 
+    shares_process = False
+
     def __init__(self, settings: Settings, server: str, eager: bool) -> None:
         """An `eager` one connects to every replica, and not only to those that it comes to call."""
         self.store = Store(server)

@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import gc
 import time
+from collections.abc import AsyncIterator
+from typing import Any
 
 import ray
 from ray import serve
@@ -15,8 +17,9 @@ from deployments.dialogue import News
 from deployments.follower import Follower
 from deployments.proxied import ProxiedResponse
 from deployments.report import addresses
-from serve_app import log
-from serve_app.errors import LoadError
+from serve_app import log, messages
+from serve_app.api.door import Door
+from serve_app.errors import LoadError, RequestError
 from serve_app.frontends.frontends import Frontends
 from serve_app.log import logger
 from serve_app.settings import Settings
@@ -64,6 +67,27 @@ class Ingress(Follower):
 
     async def __call__(self, request: Request) -> Response:
         return ProxiedResponse(self._frontends.http_api, self.data_plane.settings)
+
+    async def infer(
+        self, name: str, version: str, request: messages.Request, stream: bool
+    ) -> AsyncIterator[messages.Response]:
+        """For `deployments.handle`, as is `ask`."""
+        arrived: asyncio.Queue[messages.Response] = asyncio.Queue()
+        Door(self.data_plane).submit(name, version, request, stream, arrived.put_nowait)
+        try:
+            while not (response := await arrived.get()).final:
+                yield response
+                request.acknowledge()
+        except BaseException:
+            request.cancel()
+            raise
+        yield response
+
+    async def ask(self, question: str, *args: Any) -> Any:
+        try:
+            return await Door(self.data_plane).ask(question, *args)
+        except RequestError as error:
+            return log.for_client(error)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         """It waits for nothing but models, so what bounds an ingress is its one core."""

@@ -30,6 +30,8 @@ class Server(Protocol):
     """The rest of the server, as one model sees it."""
 
     recorder: Recorder
+    shares_process: bool
+    """Whether its models are guests in a program's process."""
 
     async def plane(self) -> DataPlane:
         """Waits until it has routes."""
@@ -55,6 +57,7 @@ class Calls:
         """Gives the model's unfinished requests. It is None while the model loads."""
         self.warming_up = False
         self.recorder = server.recorder
+        self.shares_process = server.shares_process
         self._id = id
         self._label = id.label(version)
         self._server = server

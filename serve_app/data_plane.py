@@ -1,6 +1,6 @@
 """The models being served. Every frontend finds a model here and submits to it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from time import monotonic
 
@@ -18,6 +18,8 @@ from serve_app.telemetry.live import Live
 from serve_app.telemetry.operations import Operations
 from serve_app.telemetry.recorder import Meter, Recorder
 from serve_app.telemetry.tracing import Tracer
+
+Submit = Callable[[Request, Respond], None]
 
 
 def cycle_error(labels: Sequence[str]) -> RequestError:
@@ -61,7 +63,8 @@ class Model:
     async def probe(self) -> bool:
         return self.ready and await self.servable.probe()
 
-    def submit(self, request: Request, respond: Respond) -> None:
+    def submit(self, request: Request, respond: Respond, via: Submit | None = None) -> None:
+        """`via` stands in for the servable."""
         try:
             if self.label in request.callers:
                 raise cycle_error(request.callers[request.callers.index(self.label) :])
@@ -78,7 +81,7 @@ class Model:
             respond = partial(self._meter.finished, respond, rows, monotonic())
         if self.signature.reshaped_outputs:
             respond = partial(self._restore_shapes, respond)
-        self._submit(request, respond)
+        (via or self._submit)(request, respond)
 
     def _restore_shapes(self, respond: Respond, response: Response) -> None:
         try:

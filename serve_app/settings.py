@@ -191,7 +191,7 @@ class Settings(StrictModel):
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
         values = [value] if isinstance(value, str | Path) else value
-        if not isinstance(values, list):
+        if not isinstance(values, list | tuple):
             return values
         return [str(each) if isinstance(each, Path) else each for each in values]
 

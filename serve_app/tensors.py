@@ -66,6 +66,8 @@ class Stored:
         return dataclasses.replace(self, shape=tuple(shape))
 
     def _view(self, data: Array) -> Array:
+        if data.dtype == self.dtype:  # As a caller stored it, and not as bytes.
+            return np.ascontiguousarray(data).reshape(self.shape)
         return from_buffer("stored tensor", self.dtype, self.shape, data.data)
 
 

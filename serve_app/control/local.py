@@ -1,36 +1,41 @@
 """A host that runs every model in this process."""
 
 import asyncio
+import copy
+import dataclasses
 import time
 import uuid
 from collections.abc import Callable
-from typing import Literal
+from typing import Any
 
 from serve_app.backends import BACKENDS
-from serve_app.backends.base import Device
+from serve_app.backends.base import USE_CPU_INSTEAD, Device
 from serve_app.control.catalog import Catalog
 from serve_app.control.controller import Controller
 from serve_app.control.routes import Routes, RouteTable
 from serve_app.data_plane import DataPlane
 from serve_app.loading import LoadedModel, load
-from serve_app.repository.config import ModelConfig
+from serve_app.log import logger
+from serve_app.repository.config import ConfigError, Group, ModelConfig
 from serve_app.repository.source import ModelSource
 from serve_app.settings import Settings
 from serve_app.telemetry.counts import Report
 from serve_app.telemetry.live import Change
-from serve_app.telemetry.machine import Sampler
+from serve_app.telemetry.machine import Sampler, own_gpu
 from serve_app.telemetry.operations import Running, Snapshot
 from serve_app.telemetry.recorder import Recorder
 from serve_app.waits import WaitGraph
 
 _CHECK_PERIOD_S = 0.02
+_OF_REPLICAS = {"num_replicas", "autoscaling_config", "max_replicas_per_node", "ray_actor_options"}
 _NODE = "localhost"
 
 
 class LocalHost:
     """It is also the `Server` of those models, and the data plane's `Operations`."""
 
-    def __init__(self, settings: Settings, kind: Literal["CPU", "GPU"] = "CPU") -> None:
+    def __init__(self, settings: Settings, shares_process: bool) -> None:
+        self.shares_process = shares_process
         self.runs: dict[str, LoadedModel] = {}
         self.routes = Routes()
         self._catalog = Catalog()
@@ -38,19 +43,39 @@ class LocalHost:
         self.recorder = Recorder(lambda: ((m.key, m.servable.pending) for m in self.runs.values()))
         self.data_plane = DataPlane(settings, self.controller, self, self.recorder)
         self._sampler = Sampler(_NODE)
-        self._kind = kind
         self._table = RouteTable(self.data_plane)
         self._waits = WaitGraph(lambda label: self.routes.steps_of(label))
 
     async def start(
         self, source: ModelSource, version: int, waiting: Callable[[str], None]
     ) -> tuple[str, ModelConfig]:
-        config = source.config
-        count = (BACKENDS[config.backend].threaded and config.instance_group[0].count) or 1
-        device = Device(self._kind, tuple(f"{config.name}_0_{index}" for index in range(count)))
+        source = dataclasses.replace(source, config=copy.deepcopy(source.config))
+        device = await self.device_for(source)
         run = uuid.uuid4().hex
         self.runs[run] = await load(source, version, device, self.data_plane.settings, self)
         return run, self.runs[run].config
+
+    async def device_for(self, source: ModelSource) -> Device:
+        """The first instance group's kind. Only instances that can be threads come in numbers."""
+        config, backend = source.config, BACKENDS[source.config.backend]
+        group = config.instance_group[0]
+        may_use_gpu = group.kind != Group.KIND_CPU and not self.data_plane.settings.force_cpu
+        has_gpu = may_use_gpu and bool(await asyncio.to_thread(own_gpu))
+        if group.kind == Group.KIND_GPU and may_use_gpu and not has_gpu:
+            cause = f"instance group {group.name!r} needs a GPU, but there is none"
+            raise source.file.locate(ConfigError(f"{cause}; {USE_CPU_INSTEAD}", "KIND_GPU"))
+        if not (may_use_gpu and group.kind == Group.KIND_MODEL):
+            group.kind = Group.KIND_GPU if has_gpu else Group.KIND_CPU
+        threads = backend.threaded and not config.HasField("sequence_batching")
+        count = (group.count or 1) if threads else 1
+        unused = sorted(source.options.model_dump(exclude_defaults=True).keys() & _OF_REPLICAS)
+        if len(config.instance_group) > 1 or group.count > count or set(group.gpus) - {0}:
+            unused.append("the rest of instance_group")
+        if unused:
+            logger.warning("%s: in one process, %s has no effect", source.id, " and ".join(unused))
+        kind: Any = Group.Kind.Name(group.kind).removeprefix("KIND_")
+        group.count = count
+        return Device(kind, tuple(f"{config.name}_0_{index}" for index in range(count)))
 
     async def publish(self) -> None:
         routes = self.routes = self._catalog.routes()

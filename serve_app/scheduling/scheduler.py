@@ -41,7 +41,7 @@ class Executions(NamedTuple):
 
 
 class Scheduler:
-    """All but `_execute`, `_outlet` and `_has_kin` runs on the event loop."""
+    """It runs on the event loop, but for executions and what says otherwise."""
 
     def __init__(
         self, waiting: Queue, backend: Executor, instances: list[Instance], log: Executions
@@ -156,28 +156,61 @@ class Scheduler:
         if self._delay_timer is not None:
             self._delay_timer.cancel()
             self._delay_timer = None
-        while self._idle and self._queue:
+        while self._queue and (instance := self._take_instance()):
             now = time.monotonic()
             batch = self._queue.take(now)
             if not isinstance(batch, list):
+                self._idle.append(instance)
                 self._delay_timer = self._loop.call_later(batch - now, self._dispatch)
                 return
             for job in batch:
                 self._left_queue(job)
                 self._running[job.request] = job
                 job.started = now
-            instance = self._idle.pop()
             instance.run(partial(self._execute, instance, batch))
 
-    def _execute(self, instance: Instance, batch: list[Job]) -> None:
-        responses: Sequence[Response | None]
+    def _take_instance(self) -> Instance | None:
         try:
-            responses = self._backend.execute(batch, self._outlet)
+            return self._idle.pop()  # A look first could be overtaken by a borrower.
+        except IndexError:
+            return None
+
+    # A thread that would only wait can run its request itself, in the place of an idle instance.
+
+    def borrow_instance(self) -> Instance | None:
+        return None if self._queued else self._take_instance()
+
+    def run_here(self, request: Request, respond: Respond) -> None:
+        now = time.monotonic()
+        job = self._running[request] = Job(request, respond, now, now)
+        try:
+            (response,) = self._responses([job], Exception)
+        except BaseException:
+            del self._running[request]
+            raise
+        job.stages = stages.since(now)
+        self._log.tally.executed(self._rows([job]), job.stages)
+        assert response is not None
+        self._answer(job, response)
+
+    def return_instance(self, instance: Instance) -> None:
+        self._idle.append(instance)
+        if self._queued:
+            self._loop.call_soon_threadsafe(self._dispatch)
+
+    def _responses(
+        self, batch: list[Job], caught: type[BaseException]
+    ) -> Sequence[Response | None]:
+        try:
+            return self._backend.execute(batch, self._outlet)
         except RequestError as error:
-            responses = [failure(str(error), error.code) for _ in batch]
-        except BaseException as error:  # Nothing may end the thread.
+            return [failure(str(error), error.code) for _ in batch]
+        except caught as error:
             logger.exception("execute failed")
-            responses = [failure(describe(error), Code.INTERNAL) for _ in batch]
+            return [failure(describe(error), Code.INTERNAL) for _ in batch]
+
+    def _execute(self, instance: Instance, batch: list[Job]) -> None:
+        responses = self._responses(batch, BaseException)  # Nothing may end the thread.
         self._loop.call_soon_threadsafe(
             self._executed, instance, batch, responses, stages.since(batch[0].started)
         )

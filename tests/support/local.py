@@ -6,6 +6,8 @@ import threading
 
 import uvloop
 
+from serve_app.backends import BACKENDS
+from serve_app.backends.base import Device
 from serve_app.control.local import LocalHost
 from serve_app.data_plane import DataPlane
 from serve_app.errors import LoadError
@@ -22,12 +24,24 @@ def run(coroutine):
     return asyncio.run_coroutine_threadsafe(coroutine, LOOP).result()
 
 
+class _Host(LocalHost):
+    """It claims that kind of device for every model, whatever the machine has."""
+
+    kind = "CPU"
+
+    async def device_for(self, source):
+        config = source.config
+        count = (BACKENDS[config.backend].threaded and config.instance_group[0].count) or 1
+        return Device(self.kind, tuple(f"{config.name}_0_{index}" for index in range(count)))
+
+
 class LocalServer:
     """Raises the LoadError of any model that fails. `kind` is the device to claim."""
 
     def __init__(self, repo, kind="CPU", ports=None, **settings):
         ports = ports or free_ports()
-        self.host = LocalHost(Settings(**{"model_repository": repo.path} | ports | settings), kind)
+        self.host = _Host(Settings(**{"model_repository": repo.path} | ports | settings), False)
+        self.host.kind = kind
         self.plane = self.host.data_plane
         self.client = Client(**ports)
         self.client.server = self

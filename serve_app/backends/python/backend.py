@@ -14,6 +14,7 @@ from serve_app.backends.python.hosting import host
 from serve_app.backends.python.importing import import_model
 from serve_app.backends.python.model_config import ModelConfig
 from serve_app.backends.python.model_loop import ModelLoop
+from serve_app.backends.python.private_imports import PrivatePackage
 from serve_app.backends.python.request import REQUEST_RELEASE_RESCHEDULE, InferenceRequest
 from serve_app.backends.python.response import InferenceResponse
 from serve_app.backends.python.sender import InferenceResponseSender
@@ -33,8 +34,10 @@ class PythonBackend(Backend):
         self._loop = ModelLoop()
         # In Triton a model has the main thread, where get_event_loop() always gives one.
         asyncio.set_event_loop(asyncio.new_event_loop())
+        self._package = PrivatePackage(context) if context.calls.shares_process else None
         with self._users_code():
-            self._class: Any = getattr(import_model(context), "TritonPythonModel", None)
+            module = self._package.import_model() if self._package else import_model(context)
+            self._class: Any = getattr(module, "TritonPythonModel", None)
         if not hasattr(self._class, "execute"):
             raise LoadError(f"{context.file} needs a class TritonPythonModel with a method execute")
 
@@ -162,6 +165,8 @@ class PythonBackend(Backend):
                     self._loop.result(self._model.finalize())
         finally:
             self._loop.stop()
+            if self._package is not None:
+                self._package.forget()
 
     def _config_json(self) -> str:
         return json.dumps(config_to_dict(self.context.config))

@@ -1,10 +1,12 @@
 """The model that this process runs, for the functions that are not told which one calls them."""
 
 import contextvars
+import inspect
 from collections.abc import Mapping
 
 from serve_app.backends.base import Context
 from serve_app.backends.python.errors import TritonModelException
+from serve_app.backends.python.private_imports import CONTEXT
 from serve_app.control.orders import read_override
 from serve_app.errors import RequestError
 
@@ -13,14 +15,19 @@ _latest: Context | None = None
 
 
 def host(context: Context) -> None:
-    """Call this on the model's own thread. Threads that the model starts get the latest one."""
+    """Call this on the model's own thread. Threads that it starts must find out otherwise."""
     global _latest
-    _latest = context
+    if not context.calls.shares_process:
+        _latest = context
     _on_this_thread.set(context)
 
 
 def hosted(purpose: str) -> Context:
-    context = _on_this_thread.get(_latest)
+    context = _on_this_thread.get(None)
+    frame = inspect.currentframe()
+    while context is None and frame is not None:
+        context, frame = frame.f_builtins.get(CONTEXT), frame.f_back
+    context = context or _latest
     if context is None:
         raise TritonModelException(f"{purpose} works only in a model that a server has loaded")
     return context

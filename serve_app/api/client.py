@@ -1,0 +1,195 @@
+"""The calls of the Python API, the same for a server in this process and for a cluster."""
+
+import asyncio
+import contextlib
+import json
+import threading
+from collections.abc import Callable, Coroutine, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Protocol, Self, TypeVar
+
+import uvloop
+
+from serve_app import messages
+from serve_app.api.calls import Call, Inbox, Stream
+from serve_app.api.values import Request, Result, buffers_of, to_array, to_message
+from serve_app.errors import Code, RequestError
+from serve_app.messages import Respond, Response, failure
+from serve_app.tensors import Tensor
+
+T = TypeVar("T")
+
+
+class Way(Protocol):
+    """To a `Door`. Both are called on the client's loop."""
+
+    def submit(
+        self, name: str, version: str, request: messages.Request, stream: bool, respond: Respond
+    ) -> None: ...
+
+    async def ask(self, question: str, *args: Any) -> Any: ...
+
+
+class Client:
+    """Any thread may use it. Every failure of a call is a RequestError."""
+
+    _way: Way
+
+    def __init__(self, exit_timeout_s: float) -> None:
+        self._exit_timeout_s = exit_timeout_s
+        self._loop = uvloop.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="manta", daemon=True)
+        self._thread.start()
+        self._callbacks = ThreadPoolExecutor(1, "manta-callbacks")
+        self._unfinished: dict[messages.Request, Respond] = {}
+        self._closing = threading.Lock()
+        self._closed = False
+
+    # Inference. Each takes a Request, or the arguments of one.
+
+    def infer(
+        self,
+        request: Request | str,
+        inputs: Mapping[str, Any] | None = None,
+        *,
+        timeout: float | None = None,
+        **fields: Any,
+    ) -> Result:
+        """After `timeout` seconds it cancels the request, and raises TimeoutError."""
+        call = self.submit(request, inputs, **fields)
+        try:
+            return call.result(timeout)
+        finally:
+            call.cancel()
+
+    async def infer_async(
+        self, request: Request | str, inputs: Mapping[str, Any] | None = None, **fields: Any
+    ) -> Result:
+        return await self.submit(request, inputs, **fields)
+
+    def submit(
+        self, request: Request | str, inputs: Mapping[str, Any] | None = None, **fields: Any
+    ) -> Call:
+        request = as_request(request, inputs, fields)
+        message = to_message(request, self._to_tensor)
+        call = Call(message, buffers_of(request), self._on_loop, self._callbacks)
+        self._send(request, message, False, call._receive)
+        return call
+
+    def stream(
+        self, request: Request | str, inputs: Mapping[str, Any] | None = None, **fields: Any
+    ) -> Stream:
+        request = as_request(request, inputs, fields)
+        if request.into:
+            raise RequestError("a stream takes no buffers: each result would overwrite the last")
+        message, inbox = to_message(request, self._to_tensor), Inbox()
+        self._send(request, message, True, inbox.receive)
+        return Stream(message, inbox, self._on_loop)
+
+    # The rest. Each gives what the HTTP route of that name does.
+
+    def is_ready(self, model: str = "", version: int | str = "") -> bool:
+        """Of a model or, with no name, of the server."""
+        return bool(self._ask("is_ready", model, str(version)))
+
+    def metadata(self, model: str = "", version: int | str = "") -> dict[str, Any]:
+        return dict(self._ask("metadata", model, str(version)))
+
+    def config(self, model: str, version: int | str = "") -> dict[str, Any]:
+        return dict(self._ask("config", model, str(version)))
+
+    def statistics(self, model: str = "", version: int | str = "") -> list[dict[str, Any]]:
+        return list(self._ask("statistics", model, str(version)))
+
+    def index(self) -> list[dict[str, str]]:
+        return list(self._ask("index"))
+
+    def load(
+        self,
+        model: str,
+        config: Mapping[str, Any] | None = None,
+        files: Mapping[str, bytes] | None = None,
+    ) -> None:
+        """`files` are by their paths in the model's folder."""
+        given: dict[str, object] = {f"file:{path}": data for path, data in (files or {}).items()}
+        self._ask("load", model, given | ({} if config is None else {"config": json.dumps(config)}))
+
+    def unload(self, model: str, dependents: bool = False) -> None:
+        self._ask("unload", model, dependents)
+
+    def close(self) -> None:
+        """The calls in progress get `exit_timeout_secs` to finish, and then fail."""
+        with self._closing:
+            closed, self._closed = self._closed, True
+        if not closed:
+            asyncio.run_coroutine_threadsafe(self._finish(), self._loop).result()
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    # Internal.
+
+    def _to_tensor(self, name: str, value: Any) -> Tensor:
+        return to_array(name, value)
+
+    def _on_loop(self, function: Callable[[], object]) -> None:
+        self._loop.call_soon_threadsafe(function)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise RequestError("it has been closed", Code.UNAVAILABLE)
+
+    def _run(self, work: Coroutine[Any, Any, T]) -> T:
+        with self._closing, contextlib.ExitStack() as unless_started:
+            unless_started.callback(work.close)
+            self._check_open()
+            outcome = asyncio.run_coroutine_threadsafe(work, self._loop)
+            unless_started.pop_all()
+        return outcome.result()
+
+    def _ask(self, question: str, *args: Any) -> Any:
+        return self._run(self._way.ask(question, *args))
+
+    def _send(self, request: Request, message: messages.Request, stream: bool, to: Respond) -> None:
+        def respond(response: Response) -> None:
+            if message in self._unfinished:
+                if response.final:
+                    del self._unfinished[message]
+                to(response)
+
+        arguments = (request.model, str(request.version), message, stream, respond)
+        with self._closing:
+            self._check_open()
+            self._unfinished[message] = respond
+            self._loop.call_soon_threadsafe(self._way.submit, *arguments)
+
+    async def _finish(self) -> None:
+        deadline = self._loop.time() + self._exit_timeout_s
+        while self._unfinished and self._loop.time() < deadline:
+            await asyncio.sleep(0.01)
+        for message, respond in list(self._unfinished.items()):
+            respond(failure("it was closed before the request finished", Code.UNAVAILABLE))
+            message.cancel()
+        await self._release()
+        others = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in others:
+            task.cancel()
+        await asyncio.gather(*others, return_exceptions=True)
+
+    async def _release(self) -> None:
+        pass
+
+
+def as_request(
+    request: Request | str, inputs: Mapping[str, Any] | None, fields: dict[str, Any]
+) -> Request:
+    if isinstance(request, str):
+        return Request(request, dict(inputs or {}), **fields)
+    if inputs is not None or fields:
+        raise TypeError("give a Request, or the arguments of one, but not both")
+    return request

@@ -1,0 +1,103 @@
+"""A server inside the caller's process, with no Ray and no ports."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from pydantic import ValidationError
+
+from serve_app.api.client import Client, as_request
+from serve_app.api.door import Door
+from serve_app.api.values import Request, Result, buffers_of, to_array, to_message, to_result
+from serve_app.backends import BACKENDS
+from serve_app.control.local import LocalHost
+from serve_app.data_plane import Model
+from serve_app.errors import LoadError
+from serve_app.log import logger
+from serve_app.messages import Response
+from serve_app.repository.support import ignored_settings
+from serve_app.scheduling.scheduler import Scheduler
+from serve_app.settings import Settings
+from serve_app.strict import explain
+
+_Path = str | os.PathLike[str]
+_OF_PROCESSES_AND_PORTS = (
+    *("allow_", "grpc_", "http_", "ingress_", "log_", "metrics_", "reuse_"),
+    *("local_link", "serve_proxy", "wait_for_gpus"),
+)
+
+
+class Server(Client):
+    def __init__(self, model_repository: _Path | Sequence[_Path] = (), **settings: Any) -> None:
+        """It returns when the models have loaded. Raises LoadError if they cannot."""
+        given = _read_settings({"model_repository": model_repository, **settings})
+        self._plain: WeakKeyDictionary[Model, bool] = WeakKeyDictionary()
+        super().__init__(given.exit_timeout_secs)
+        try:
+            self._run(self._start(given))
+        except BaseException:
+            self.close()
+            raise
+
+    async def _start(self, settings: Settings) -> None:
+        self._host = LocalHost(settings, shares_process=True)
+        self._way = Door(self._host.data_plane)
+        for warning in ignored_settings(settings):
+            logger.warning("%s", warning)
+        rows = await self._host.controller.start_up()
+        failures = [f"{row.name} failed to load: {row.reason}" for row in rows if row.reason]
+        if failures and settings.exit_on_error:
+            raise LoadError("; ".join(dict.fromkeys(failures)))
+        for failure in failures:
+            logger.error("%s", failure)
+        self._host.controller.watch()
+
+    async def _release(self) -> None:
+        await self._host.close()
+
+    def infer(
+        self,
+        request: Request | str,
+        inputs: Mapping[str, Any] | None = None,
+        *,
+        timeout: float | None = None,
+        **fields: Any,
+    ) -> Result:
+        """An idle model runs on the calling thread, which spares it four hand-offs."""
+        request = as_request(request, inputs, fields)
+        self._check_open()
+        model = self._host.data_plane.find(request.model, str(request.version))
+        scheduler = model.servable
+        if timeout is not None or not (isinstance(scheduler, Scheduler) and self._is_plain(model)):
+            return super().infer(request, timeout=timeout)
+        message, buffers = to_message(request, to_array), request.into and buffers_of(request)
+        for name, tensor in message.inputs.items():
+            model.signature.check_tensor(name, tensor)
+        if (instance := scheduler.borrow_instance()) is None:
+            return super().infer(request)
+        answers: list[Response] = []
+        try:
+            model.submit(message, answers.append, scheduler.run_here)
+        finally:
+            scheduler.return_instance(instance)
+        return to_result(answers[0], buffers)
+
+    def _is_plain(self, model: Model) -> bool:
+        """Whether nothing on a request's way needs the loop, or the instance's own thread."""
+        if (plain := self._plain.get(model)) is None:
+            config, batching = model.config, model.config.dynamic_batching
+            waits = batching.max_queue_delay_microseconds or batching.preserve_ordering
+            threaded = config.backend in BACKENDS and BACKENDS[config.backend].threaded
+            plain = self._plain[model] = threaded and not (waits or model.cached)
+        return plain and not model.tracer.on
+
+
+def _read_settings(given: dict[str, Any]) -> Settings:
+    for name in given:
+        if name.startswith(_OF_PROCESSES_AND_PORTS):
+            raise LoadError(f"{name} is a setting of `manta serve`; a Server has no use for it")
+    try:
+        return Settings.model_validate(given)
+    except ValidationError as error:
+        raise LoadError(explain(error).replace("--model-repository", "model_repository")) from None
