@@ -4,6 +4,7 @@ from serve_app.data_plane import DataPlane
 from serve_app.frontends.http_api import HttpApi
 from serve_app.frontends.http_connection import Exchange
 from serve_app.frontends.http_errors import in_background
+from serve_app.frontends.http_status import StatusRoutes
 from serve_app.telemetry import metrics
 
 _PROMETHEUS = b"Content-Type: text/plain; version=0.0.4; charset=utf-8\r\n"
@@ -16,6 +17,7 @@ class MetricsApi:
             b"/metrics": self._metrics,
             b"/metrics/": self._metrics,
             b"/-/healthz": http.handle,  # For a probe that cannot pass the HTTP port's TLS.
+            **StatusRoutes(plane, http.guard).routes,
         }
 
     def handle(self, exchange: Exchange) -> None:

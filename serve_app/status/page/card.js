@@ -1,0 +1,105 @@
+// One version of a model: a line of figures, which opens to its graph, tensors and curl.
+
+import { counted, html, write } from "./dom.js";
+import { graph } from "./graph.js";
+import { History } from "./history.js";
+import { Plot, duration, number } from "./plot.js";
+
+export class Card {
+  #history = new History();
+  #state = html("span", { class: "state" });
+  #about = html("span", { class: "about" });
+  #reason = html("span", { class: "reason" });
+  #body = html("div", { class: "body" });
+  #plots = [
+    new Plot("rate", "Requests", (rate) => `${number(rate)}/s`),
+    new Plot("latency", "Mean latency", duration),
+    new Plot("queue", "Queue", duration),
+    new Plot("batch", "Batch size", number),
+  ];
+  #model;
+  #described;
+
+  constructor({ name, version, totals }, open) {
+    const who = html("span", { class: "who" },
+      html("span", { class: "title" },
+        html("bdi", { class: "name" }, name),
+        html("span", { class: "version" }, version && `v${version}`),
+        this.#state),
+      this.#about);
+    if (totals) {
+      const plots = html("span", { class: "plots" }, ...this.#plots.map((plot) => plot.element));
+      who.append(this.#reason);
+      const line = html("summary", { class: "head" }, who, plots);
+      this.element = html("details", { class: "card" }, line, this.#body);
+      this.element.open = open;
+      this.element.addEventListener("toggle", () => this.#describe());
+    } else {
+      const line = html("div", { class: "head" }, who, this.#reason);
+      this.element = html("div", { class: "card" }, line);
+    }
+  }
+
+  update(model, time) {
+    this.#model = model;
+    this.#state.dataset.state = model.state;
+    write(this.#state, model.state);
+    write(this.#reason, model.reason);
+    if (!model.totals) return;
+    write(this.#about, about(model));
+    this.#history.add(time, model.totals);
+    const { points } = this.#history;
+    const [failures, { pending }] = [points.at(-1)?.failures, model.totals];
+    const remarks = {
+      rate: failures ? `${number(failures)}/s fail` : "",
+      queue: pending ? `${pending} waiting` : "",
+    };
+    for (const plot of this.#plots) plot.draw(points, remarks[plot.field]);
+    this.#describe();
+  }
+
+  matches(words) {
+    const { name, state } = this.#model;
+    const text = `${name} ${state} ${this.#about.textContent}`.toLowerCase();
+    return words.every((word) => text.includes(word));
+  }
+
+  #describe() {
+    if (!this.element.open) return;
+    const model = this.#model;
+    const { inputs, outputs, steps, curl, note } = model;
+    const description = JSON.stringify([inputs, outputs, steps, curl, note]);
+    if (description === this.#described) return;
+    this.#described = description;
+    this.#body.replaceChildren(
+      ...(steps.length ? [html("div", { class: "graph" }, graph(model))] : []),
+      html("dl", {}, ...tensors("In", inputs), ...tensors("Out", outputs)),
+      html("div", { class: "try" }, ...(curl ? command(curl) : []), html("p", {}, note)));
+  }
+}
+
+function about({ backend, repository, steps, nodes }) {
+  const replicas = nodes.reduce((sum, [, count]) => sum + count, 0);
+  const each = ([node, count]) => (nodes.length > 1 ? `${node} (${count})` : node);
+  const where = replicas ? ` on ${nodes.map(each).join(", ")}` : "";
+  const size = steps.length ? counted(steps.length, "step") : counted(replicas, "replica") + where;
+  return [repository && `repository ${repository}`, backend, size].filter(Boolean).join(" · ");
+}
+
+function tensors(side, specs) {
+  const line = ({ name, datatype, shape }) =>
+    html("div", {}, html("bdi", {}, name), html("span", {}, ` ${datatype} [${shape.join(", ")}]`));
+  return [html("dt", {}, side), html("dd", {}, ...specs.map(line))];
+}
+
+function command(text) {
+  const code = html("pre", {}, text);
+  const button = html("button", { type: "button" }, "Copy");
+  button.addEventListener("click", () => {
+    getSelection().selectAllChildren(code);
+    // navigator.clipboard exists only over TLS or on localhost.
+    write(button, document.execCommand("copy") ? "Copied" : "Selected");
+    setTimeout(() => write(button, "Copy"), 1500);
+  });
+  return [code, button];
+}

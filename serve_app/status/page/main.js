@@ -1,0 +1,86 @@
+// Polls the report, and keeps a card for each of its models.
+
+import { Card } from "./card.js";
+import { counted, write } from "./dom.js";
+
+const PERIOD_MS = 1000;
+const TIMEOUT_MS = 4000;
+const FEW_MODELS = 12; // With no more than these, ensembles start open.
+
+const part = (id) => document.getElementById(id);
+let cards = new Map();
+let answered = null;
+
+function show(report) {
+  const [before, time] = [cards, performance.now()];
+  cards = new Map();
+  for (const model of report.models) {
+    let key = JSON.stringify([model.name, model.version, model.repository, !model.totals]);
+    while (cards.has(key)) key += "+"; // Namesakes from two repositories can both fail.
+    const open = model.steps?.length > 0 && report.models.length <= FEW_MODELS;
+    cards.set(key, before.get(key) ?? new Card(model, open));
+    cards.get(key).update(model, time);
+  }
+  for (const [key, card] of before) if (!cards.has(key)) card.element.remove();
+  // A card that is in its place is not moved, which would take the focus from it.
+  let next = part("models").firstChild;
+  for (const { element } of cards.values()) {
+    if (element === next) next = next.nextSibling;
+    else part("models").insertBefore(element, next);
+  }
+  const failed = report.models.filter((model) => model.state === "failed").length;
+  write(part("counts"), [
+    counted(report.models.length, "model") + (failed ? `, ${failed} failed` : ""),
+    counted(report.nodes, "node"),
+    counted(report.ingresses, "ingress", "ingresses"),
+  ].join(" · "));
+  write(part("version"), `Manta ${report.version} ·`);
+  answered = new Date();
+  setHealth(report.ready ? "ready" : "unready");
+  filter();
+}
+
+function filter() {
+  const words = part("filter").value.toLowerCase().split(/\s+/);
+  for (const card of cards.values()) card.element.hidden = !card.matches(words);
+  part("empty").hidden = !answered || [...cards.values()].some((card) => !card.element.hidden);
+  write(part("empty"), cards.size ? "No model matches." : "No model is loaded.");
+}
+
+function setHealth(state, problem = "") {
+  part("health").dataset.state = state;
+  write(part("health"), state);
+  const age = answered ? ` What is below is from ${answered.toLocaleString()}.` : "";
+  write(part("problem"), problem && problem + age);
+  part("problem").hidden = !problem;
+  document.body.classList.toggle("stale", Boolean(problem));
+}
+
+async function poll() {
+  let response, body;
+  try {
+    response = await fetch("status.json", { signal: AbortSignal.timeout(TIMEOUT_MS) });
+    body = await response.json();
+  } catch {
+    return setHealth("no answer", "The server does not answer. This page keeps asking.");
+  }
+  if (response.ok) {
+    show(body);
+  } else if (response.status === 403) {
+    const remedy = "Open it through a proxy that adds what is missing.";
+    setHealth("restricted", `This page needs access that it lacks: ${body.error}. ${remedy}`);
+  } else {
+    setHealth("no answer", `The server cannot give its status: ${body.error}.`);
+  }
+}
+
+async function keepPolling() {
+  try {
+    if (!document.hidden) await poll();
+  } finally {
+    setTimeout(keepPolling, PERIOD_MS);
+  }
+}
+
+part("filter").addEventListener("input", filter);
+keepPolling();
