@@ -19,6 +19,7 @@ from tests.support import manifests
 from tests.support.client import Client, Gate, background, given, until
 from tests.support.nodes import Nodes, needs_namespaces
 from tests.support.pipelines import ensemble, step
+from tests.support.prometheus import Prometheus, needs_prometheus
 from tests.support.repository import Repository, io
 from tests.support.telemetry import PARENT, Collector, scrape, statistics
 from tests.support.traffic import Traffic
@@ -132,7 +133,8 @@ def test_one_trace_crosses_the_nodes(server):
     assert server.collector.paths(10) == ["both", *sorted(spans)]
 
 
-def test_ten_thousand_requests_count_as_ten_thousand(server):
+@needs_prometheus
+def test_ten_thousand_requests_count_as_ten_thousand(server, tmp_path):
     clients = (server.at_a, server.at_b)
     before = statistics(server.at_a, "on_b")["inference_count"]
 
@@ -143,8 +145,12 @@ def test_ten_thousand_requests_count_as_ten_thousand(server):
                 connection.request("POST", "/v2/models/on_b/infer", request)
                 assert b"outputs" in connection.getresponse().read()
 
-    for call in [background(send, client, 250) for client in clients * 20]:
-        call.result()
+    with Prometheus(tmp_path, [f"{client.host}:8002" for client in clients]) as prometheus:
+        for call in [background(send, client, 250) for client in clients * 20]:
+            call.result()
+        prometheus.wait_for_scrapes()
+        total = prometheus.by("model", "sum by (model) (nv_inference_request_success)")
+    assert total["on_b"] == before + 10_000
     for client in clients:
         stats = statistics(client, "on_b")
         assert stats["inference_count"] == stats["execution_count"] == before + 10_000
