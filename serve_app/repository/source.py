@@ -8,6 +8,7 @@ from serve_app.environments.reading import read_environment
 from serve_app.environments.recipe import Recipe
 from serve_app.errors import LoadError
 from serve_app.repository import checksums, support
+from serve_app.repository.amd import finding, translating
 from serve_app.repository.config import (
     CONFIG_FILE,
     ConfigError,
@@ -53,9 +54,15 @@ def read_model(
     """`override` stands in for the folder's config."""
     try:
         children = folder.children()
+        warnings: list[str] = []
         if override is None:
             file = _config_file(folder, children, settings)
-            config = file.parse()
+            if foreign := finding.find(folder, children, file):
+                folder, file = foreign
+                children = folder.children()
+                config, warnings = translating.translate(folder, file)
+            else:
+                config = _parse(folder, file, settings)
         else:
             file, config = ConfigFile(f"the config given for {folder.name}", ""), ModelConfig()
             config.CopyFrom(override)
@@ -63,7 +70,7 @@ def read_model(
         source = ModelSource(ModelId(folder.name, namespace), folder, file, config, options)
         source.overridden = override is not None
         misnamed = _misnamed(folder, children)
-        source.warnings += misnamed
+        source.warnings += warnings + misnamed
         try:
             _interpret(source, children, settings)
         except ConfigError as error:
@@ -81,10 +88,14 @@ def _config_file(folder: Folder, children: set[str], settings: Settings) -> Conf
             return ConfigFile.of(folder.path(f"configs/{chosen}"), folder.read(f"configs/{chosen}"))
     if CONFIG_FILE in children:
         return ConfigFile.of(folder.path(CONFIG_FILE), folder.read(CONFIG_FILE))
-    if settings.disable_auto_complete_config:
+    return ConfigFile(folder.location, None)
+
+
+def _parse(folder: Folder, file: ConfigFile, settings: Settings) -> ModelConfig:
+    if file.text is None and settings.disable_auto_complete_config:
         path = folder.path(CONFIG_FILE)
         raise LoadError(f"{path} is missing, and disable_auto_complete_config is set")
-    return ConfigFile(folder.location, None)
+    return file.parse()
 
 
 def _read_options(folder: Folder, children: set[str]) -> ServeOptions:

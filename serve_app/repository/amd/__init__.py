@@ -1,0 +1,1 @@
+"""AMD Inference Server's model folders, read into Triton's config."""
