@@ -15,13 +15,14 @@ from serve_app.awaiting import response_to
 from serve_app.control.orders import read_override
 from serve_app.data_plane import DataPlane
 from serve_app.errors import Code, RequestError, quote
+from serve_app.frontends.grpc_amd import AmdMethods
 from serve_app.frontends.grpc_errors import set_status
 from serve_app.frontends.grpc_guard import GuardedServices, Metadata, Table
 from serve_app.frontends.grpc_lull import Lull
 from serve_app.frontends.grpc_shared_memory import SharedMemoryMethods
 from serve_app.frontends.grpc_stream import InferStream
 from serve_app.log import for_client
-from serve_app.protocol import grpc_infer, live_settings, metadata, repository
+from serve_app.protocol import amd, grpc_infer, live_settings, metadata, repository
 from serve_app.shared_memory.registry import Registry
 from serve_app.telemetry.statistics import model_statistics
 
@@ -59,6 +60,8 @@ class GrpcApi:
             reflection_pb2.ServerReflectionRequest.FromString,
             reflection_pb2.ServerReflectionResponse.SerializeToString,
         )
+        for category, methods in AmdMethods(self._plane).table().items():
+            services[SERVICE][category] |= {k: self._unary(*v) for k, v in methods.items()}
         services[reflection.SERVICE_NAME] = {Category.METADATA: {"ServerReflectionInfo": reflect}}
         return GuardedServices(self._guard, services)
 
@@ -175,14 +178,24 @@ class GrpcApi:
         model = self._plane.find(message.model_name, message.model_version)
         if model.decoupled:
             raise RequestError(f"model {model.name!r} is decoupled: use a stream", Code.UNSUPPORTED)
-        request, form = grpc_infer.decode(model.signature, message, self._registry)
-        self._guard.apply_headers(request, model, Metadata(context.invocation_metadata))
+        typed = self._plane.settings.grpc_typed_replies
+        headers = Metadata(context.invocation_metadata)
+        try:
+            request, form = grpc_infer.decode(model.signature, message, self._registry)
+        except RequestError:
+            if message.raw_input_contents or not typed:
+                raise
+            if not (headers.header(b"user-agent") or b"").startswith(amd.GRPC_AGENT):
+                raise
+            request, form = grpc_infer.decode_mended(model.signature, message, self._registry)
+        self._guard.apply_headers(request, model, headers)
         response = await response_to(request, model)
         if response.error is not None:
             # Raising that very error would tie it, and the request's tensors, into a cycle.
             raise for_client(response.error)
         reply = pb.ModelInferResponse()
-        grpc_infer.encode(reply, model, request.id, form, response)
+        encode = grpc_infer.encode_typed if typed else grpc_infer.encode
+        encode(reply, model, request.id, form, response)
         return reply
 
     async def _stream_infer(self, messages: Any, context: Any) -> None:

@@ -116,8 +116,10 @@ class InferStream:
         reply, error = pb.ModelStreamInferResponse(), response.error
         model, body = entry.model, reply.infer_response
         if model is not None:
+            typed = self._plane.settings.grpc_typed_replies
+            encode = grpc_infer.encode_typed if typed else grpc_infer.encode
             try:
-                grpc_infer.encode(body, model, entry.id, entry.form, response)
+                encode(body, model, entry.id, entry.form, response)
             except RequestError as unsendable:
                 error = unsendable
                 body.Clear()

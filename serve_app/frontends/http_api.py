@@ -18,13 +18,15 @@ from serve_app.frontends.http_repository import RepositoryRoutes
 from serve_app.frontends.http_shared_memory import SharedMemoryRoutes
 from serve_app.frontends.http_telemetry import TelemetryRoutes
 from serve_app.messages import Response
-from serve_app.protocol import compression, generate, http_infer, json_text, metadata
+from serve_app.protocol import amd, compression, generate, http_infer, json_text, metadata
 from serve_app.repository.config_json import config_to_dict
 from serve_app.shared_memory.registry import Registry
 from serve_app.tensors import Buffer
 
 _BINARY = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
-_MODEL_PATH = re.compile(r"(/v2(?:/repository)?/models/)([^/]+)(?:/versions/([^/]+))?(/.+)?")
+_MODEL_PATH = re.compile(
+    r"(/v2/(?:models|repository/models|workers)/)([^/]+)(?:/versions/([^/]+))?(/.+)?"
+)
 _REGION_PATH = re.compile(r"(/v2/(?:system|cuda)sharedmemory/region/)([^/]+)(/.+)")
 _GET, _POST = (b"GET",), (b"POST",)
 _INLINE_COMPRESSION_BYTES = 16 * 1024  # Above this, zlib gets a thread and frees the loop.
@@ -72,6 +74,9 @@ class HttpApi:
                 "/v2/repository/index": (_POST, control.index),
                 "/v2/repository/models/{model}/load": (_POST, control.load),
                 "/v2/repository/models/{model}/unload": (_POST, control.unload),
+                "/v2/models": (_GET, control.loaded),
+                "/v2/workers/{model}/load": (_POST, control.worker),
+                "/v2/workers/{model}/unload": (_POST, control.worker),
             },
             Category.STATISTICS: {
                 "/v2/models/stats": (_GET, telemetry.statistics),
@@ -177,9 +182,14 @@ class HttpApi:
             message = f"model {name!r} is decoupled: use generate_stream, or a gRPC stream"
             raise RequestError(message, Code.UNSUPPORTED)
         header_length = exchange.headers.get(b"inference-header-content-length")
-        request, form = http_infer.decode(
-            model.signature, exchange.body, header_length, self._registry
-        )
+        try:
+            request, form = http_infer.decode(
+                model.signature, exchange.body, header_length, self._registry
+            )
+        except RequestError:
+            if header_length or exchange.headers.get(b"user-agent") != amd.HTTP_AGENT:
+                raise
+            request, form = http_infer.decode_mended(model.signature, exchange.body, self._registry)
         self.guard.apply_headers(request, model, exchange)
         exchange.body = b""
         exchange.on_abort = request.cancel

@@ -1,16 +1,16 @@
-"""The routes of the repository extension."""
+"""The routes of the repository extension, and AMD Inference Server's for the same job."""
 
 import asyncio
 
 from serve_app.data_plane import DataPlane
-from serve_app.errors import RequestError
 from serve_app.frontends.http_connection import Exchange
 from serve_app.frontends.http_errors import in_background
-from serve_app.protocol import json_text, repository
+from serve_app.protocol import amd, json_text, repository
 
 
 class RepositoryRoutes:
     def __init__(self, plane: DataPlane) -> None:
+        self._plane = plane
         self._control = plane.control
 
     def index(self, exchange: Exchange, name: str, version: str) -> None:
@@ -22,7 +22,9 @@ class RepositoryRoutes:
 
     def load(self, exchange: Exchange, name: str, version: str) -> None:
         async def answer() -> None:
-            _refuse_version(version)
+            repository.refuse_version(version)
+            if exchange.headers.get(b"user-agent") == amd.HTTP_AGENT:
+                await asyncio.to_thread(amd.check_http_load, name, exchange.body)
             override = await asyncio.to_thread(repository.http_override, exchange.body)
             await self._control.load(name, override)
             exchange.respond(200)
@@ -31,14 +33,15 @@ class RepositoryRoutes:
 
     def unload(self, exchange: Exchange, name: str, version: str) -> None:
         async def answer() -> None:
-            _refuse_version(version)
+            repository.refuse_version(version)
             dependents = repository.with_dependents(repository.http_parameters(exchange.body))
             await self._control.unload(name, dependents)
             exchange.respond(200)
 
         in_background(exchange, answer())
 
+    def loaded(self, exchange: Exchange, name: str, version: str) -> None:
+        exchange.respond(200, [json_text.encode({"models": amd.model_list(self._plane)})])
 
-def _refuse_version(version: str) -> None:
-    if version:
-        raise RequestError("a model loads and unloads whole; version_policy chooses its versions")
+    def worker(self, exchange: Exchange, name: str, version: str) -> None:
+        amd.refuse_worker()

@@ -1,7 +1,7 @@
 """Inference over gRPC: raw and typed contents."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, cast
 
 from google.protobuf.message import DecodeError
@@ -10,7 +10,7 @@ from tritonclient.grpc import service_pb2
 from serve_app.data_plane import Model
 from serve_app.errors import RequestError
 from serve_app.messages import Parameters, Request, Response
-from serve_app.protocol import parameters, shared_tensors, values
+from serve_app.protocol import amd, parameters, shared_tensors, values
 from serve_app.protocol.classification import classify
 from serve_app.shared_memory.region import Place
 from serve_app.shared_memory.registry import Registry
@@ -39,6 +39,8 @@ class ReplyForm:
 
     classes: dict[str, int]
     places: dict[str, Place]
+    counts_bytes: bool = False
+    """A string's shape is its length, as it was in the request."""
 
 
 PLAIN = ReplyForm({}, {})
@@ -102,6 +104,15 @@ def decode(
     return request, form
 
 
+def decode_mended(
+    signature: Signature, message: InferRequest, registry: Registry
+) -> tuple[Request, ReplyForm]:
+    """A second try, for a request from AMD's client that `decode` refused."""
+    counted = amd.mend_message(signature, message)
+    request, form = decode(signature, message, registry)
+    return request, replace(form, counts_bytes=counted)
+
+
 def _check_raw_count(message: InferRequest) -> None:
     """An input in shared memory has no entry."""
     if count := len(message.raw_input_contents):
@@ -146,6 +157,24 @@ def encode(
         reply.raw_output_contents.append(bytes(data))
     if response.parameters:
         _write_parameters(reply.parameters, response.parameters)
+
+
+def encode_typed(
+    reply: InferResponse, model: Model, request_id: str, form: ReplyForm, response: Response
+) -> None:
+    """As `encode`, with the values in each output's `contents`."""
+    reply.model_name, reply.model_version, reply.id = model.name, model.version, request_id
+    for name, array in cast("dict[str, Array]", response.outputs).items():
+        if count := form.classes.get(name):
+            array = classify(model, name, array, count)
+        datatype = DATATYPES[array.dtype]
+        shape = amd.counted_shape(array) if form.counts_bytes else array.shape
+        output = reply.outputs.add(name=name, datatype=datatype, shape=shape)
+        if name in form.places:
+            form.places[name].write(name, to_buffer(array))
+        else:
+            getattr(output.contents, _CONTENTS[datatype]).extend(array.ravel().tolist())
+    _write_parameters(reply.parameters, response.parameters or {})
 
 
 def _write_parameters(target: Any, given: Parameters) -> None:

@@ -1,7 +1,7 @@
 """Inference over HTTP: JSON, the binary tensor extension, and raw binary requests."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 import msgspec
@@ -9,7 +9,7 @@ import msgspec
 from serve_app.data_plane import Model
 from serve_app.errors import RequestError, quote
 from serve_app.messages import Request, Response
-from serve_app.protocol import json_text, parameters, shared_tensors, values
+from serve_app.protocol import amd, json_text, parameters, shared_tensors, values
 from serve_app.protocol.classification import classify
 from serve_app.shared_memory.region import Place
 from serve_app.shared_memory.registry import Registry
@@ -48,6 +48,8 @@ class ReplyForm:
     binary: dict[str, bool] = field(default_factory=dict)
     classes: dict[str, int] = field(default_factory=dict)
     places: dict[str, Place] | None = None
+    counts_bytes: bool = False
+    """A string's shape is its length, as it was in the request."""
 
 
 _PLAIN = ReplyForm()
@@ -78,6 +80,15 @@ def decode(
     if parsed.outputs or parsed.parameters:
         return request, _decode_options(parsed, request, registry)
     return request, _PLAIN
+
+
+def decode_mended(
+    signature: Signature, body: Buffer, registry: Registry
+) -> tuple[Request, ReplyForm]:
+    """A second try, for a request from AMD's client that `decode` refused."""
+    mended, counted = amd.mend_json(signature, body)
+    request, form = decode(signature, mended, None, registry)
+    return request, replace(form, counts_bytes=counted)
 
 
 def _decode_input(
@@ -177,6 +188,8 @@ def encode(model: Model, request_id: str, form: ReplyForm, response: Response) -
             output["parameters"] = {"binary_data_size": len(parts[-1])}
         else:
             output["data"] = json_values(name, array)
+            if form.counts_bytes:
+                output["shape"] = amd.counted_shape(array)
         outputs.append(output)
     reply: dict[str, Any] = {"id": request_id} if request_id else {}
     reply["model_name"], reply["model_version"] = model.name, model.version

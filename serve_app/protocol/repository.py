@@ -20,7 +20,8 @@ _decode = json_text.Decoder(_Body).decode
 
 
 def _body(text: Buffer) -> _Body:
-    return _decode(text) if len(text) else _Body()
+    """AMD's client writes no body as null."""
+    return _Body() if text in (b"", b"null") else _decode(text)
 
 
 def ready_only(text: Buffer) -> bool:
@@ -53,6 +54,11 @@ def grpc_parameters(message: Any) -> dict[str, Any]:
 def check_repository_name(name: str) -> None:
     if name:
         raise RequestError("a call cannot name one repository", Code.UNSUPPORTED)
+
+
+def refuse_version(version: str) -> None:
+    if version:
+        raise RequestError("a model loads and unloads whole; version_policy chooses its versions")
 
 
 def with_dependents(given: dict[str, Any]) -> bool:
