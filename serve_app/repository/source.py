@@ -61,6 +61,8 @@ def read_model(
                 folder, file = foreign
                 children = folder.children()
                 config, warnings = translating.translate(folder, file)
+                if config.HasField("ensemble_scheduling"):
+                    children -= {OPTIONS_FILE}  # It is that of the steps, which share the folder.
             else:
                 config = _parse(folder, file, settings)
         else:

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from serve_app.errors import LoadError
+from serve_app.repository.amd import chains
 from serve_app.repository.amd.onnx_shapes import Shapes, read_shapes
 from serve_app.repository.amd.parsing import Stage, Tensor, parse
 from serve_app.repository.config import ConfigError, ConfigFile, ModelConfig, data_type_for
@@ -38,13 +39,14 @@ def translate(folder: Folder, file: ConfigFile) -> tuple[ModelConfig, list[str]]
     try:
         for stage in stages:
             _check_platform(stage.platform)
-        if len(stages) > 1:
-            raise ConfigError(
-                f"Manta does not read the chain {' -> '.join(stage.name for stage in stages)}: "
-                "give each model a folder, and join them with an ensemble's config.pbtxt",
-                "models",
-            )
-        config = _config(folder, stages[0], warnings)
+        if isinstance(folder, chains.StageFolder):
+            warnings = []  # The chain has those of the whole file.
+            config = _config(folder, folder.among(stages), warnings)
+            config.name = folder.name
+        elif len(stages) > 1:
+            config = chains.ensemble(folder, stages, [_config(folder, each, []) for each in stages])
+        else:
+            config = _config(folder, stages[0], warnings)
     except ConfigError as error:
         raise file.locate(error) from None
     return config, [f"{file.path}: {warning}" for warning in warnings]

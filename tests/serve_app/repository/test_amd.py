@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from serve_app.errors import LoadError
+from serve_app.repository import roots, scan
+from serve_app.repository.amd.chains import with_stages
 from serve_app.repository.checking import check
 from serve_app.repository.folder import LocalFolder
 from serve_app.repository.source import read_model
@@ -48,6 +50,20 @@ def test_a_request_is_one_sample(repo, serve, layout):
     assert serve().infer("double", {"x": X})["y"].tolist() == (2 * X).tolist()
 
 
+@pytest.mark.parametrize("within", ["", "double/"])
+@pytest.mark.parametrize("joint", ["", 'id = "between"\n'])
+def test_a_chain_is_an_ensemble(repo, serve, monkeypatch, within, joint):
+    monkeypatch.setattr(scan, "open_root", lambda location: with_stages(roots.open_root(location)))
+    second = STAGE.replace('"double"', '"again"').replace('name = "x"', joint + 'name = "x"')
+    add_double(repo, {f"{within}config.toml": STAGE + joint + second}, at=f"{within}1/m.onnx")
+    checked = dict(check([str(repo.path)], Settings(model_repository=".")))
+    assert [each.warnings for each in checked.values()] == [[], [], []]
+    client = serve(model_control_mode="explicit")
+    client.load("double")
+    assert client.infer("double", {"x": X})["y"].tolist() == (4 * X).tolist()
+    assert client.index("double.again") == ["1 READY"]
+
+
 def test_what_is_not_acted_on_is_named(repo):
     text = "batch = 4\n" + TOML.replace('"x"', '"input"') + "layout = 1"
     folder = add_double(repo, {"config.toml": text, "2/other.onnx": ""})
@@ -83,6 +99,7 @@ def test_torchscript_gets_its_image_with_the_channels_first(repo):
         ({"config.toml": TOML, "1/b.onnx": ""}, "must hold one .onnx file"),
         ({"a.toml": TOML, "b.toml": TOML}, "name one config.toml"),
         ({"config.toml": STAGE + STAGE.replace("onnx_onnxv1", "amdinfer_cpp")}, ":16: .*C\\+\\+"),
+        ({"config.toml": STAGE + STAGE}, "two models named 'double'"),
         ({"config.pbtxt": PBTXT + "batch: 1"}, "pbtxt:5:1: .*batch"),
         ({"config.pbtxt": io().replace("data_type", "datatype")}, "ModelInput.*datatype"),
     ],
