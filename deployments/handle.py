@@ -1,7 +1,7 @@
 """The Python API on a running cluster. Its calls go to an ingress, through a Serve handle."""
 
 import asyncio
-import dataclasses
+import copy
 from typing import Any
 
 import numpy as np
@@ -70,7 +70,7 @@ class _ThroughServe:
             if task.cancelled():
                 respond(cancellation())
 
-        sent = dataclasses.replace(request)
+        sent = copy.copy(request)
         self._calls[request] = spawn(self._relay((name, version, sent, stream), respond))
         self._calls[request].add_done_callback(finished)
         request.holder = self

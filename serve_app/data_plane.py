@@ -68,13 +68,12 @@ class Model:
         try:
             if self.label in request.callers:
                 raise cycle_error(request.callers[request.callers.index(self.label) :])
-            self.signature.prepare(request)
+            rows = self.signature.prepare(request)
         except RequestError as error:
             respond(Response(error=error.with_traceback(None)))
             return
         if request.trace:
             respond = self.tracer.begin(self.name, self.version, request, respond)
-        rows = request.rows if self.signature.max_batch_size else 1
         if self.decoupled:
             respond = self._meter.for_stream(respond, rows, monotonic())
         else:
@@ -106,6 +105,7 @@ class DataPlane:
         self.stopping = False
         self.models: list[Model] = []
         self._models: dict[str, dict[str, dict[str, Model]]] = {}  # By name, namespace and version.
+        self._highest: dict[str, Model] = {}  # Of the names that only one namespace has.
         self._failed: frozenset[str] = frozenset()
 
     def update(self, models: Iterable[Model], failed: Iterable[str] = ()) -> None:
@@ -117,6 +117,7 @@ class DataPlane:
                 model
             )
         self._models, self._failed = table, frozenset(failed)
+        self._highest = {each.name: each for each in self.models if len(table[each.name]) == 1}
         self.cache.keep_only({model.cached for model in self.models if model.cached})
 
     def adopt(self, live: Live) -> None:
@@ -151,6 +152,8 @@ class DataPlane:
 
     def find(self, name: str, version: str = "", near: str = "") -> Model:
         """The named version of a model, or its highest."""
+        if (model := self._highest.get(name)) is not None and version in ("", model.version):
+            return model
         versions = self.versions(name, near)
         if not version:
             return next(reversed(versions.values()))

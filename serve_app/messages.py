@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Protocol, TypeAlias
+
+import msgspec
 
 from serve_app.errors import Code, RequestError
 from serve_app.tensors import Tensor
@@ -20,13 +21,13 @@ ONLY_IF_OPEN = 2**40
 """A flag that no model sees: take this request only if its sequence is open here."""
 
 
-@dataclass(slots=True, eq=False)
-class Request:
+# What is made for each request is a Struct, whose constructor is in C.
+class Request(msgspec.Struct, eq=False):
     inputs: dict[str, Tensor]
     outputs: tuple[str, ...] = ()
     """The outputs to return. Empty means all, until the model's signature fills it in."""
     id: str = ""
-    parameters: Parameters = field(default_factory=dict)
+    parameters: Parameters = msgspec.field(default_factory=dict)
     input_parameters: dict[str, Parameters] | None = None
     correlation_id: int | str = 0
     flags: int = 0
@@ -65,9 +66,8 @@ class Request:
             self.holder.acknowledge(self)
 
 
-@dataclass(slots=True)
-class Response:
-    outputs: dict[str, Tensor] = field(default_factory=dict)
+class Response(msgspec.Struct):
+    outputs: dict[str, Tensor] = msgspec.field(default_factory=dict)
     error: RequestError | None = None
     parameters: Parameters | None = None
     final: bool = True

@@ -97,31 +97,37 @@ class Signature:
                 f"but model {self.model!r} takes 1 to {self.max_batch_size}"
             )
 
-    def check(self, request: Request) -> None:
-        """Check a request whose inputs each passed `check_input`."""
+    def check(self, request: Request) -> int:
+        """Check a request whose inputs each passed `check_input`. Gives its batch size, or 1."""
         inputs = request.inputs
         if not self._required <= inputs.keys():
             missing = sorted(self._required - inputs.keys())
             raise RequestError(f"the request lacks inputs that {self.model!r} needs: {missing}")
-        if self.max_batch_size and len({tensor.shape[0] for tensor in inputs.values()}) > 1:
-            sizes = {name: tensor.shape[0] for name, tensor in inputs.items()}
-            raise RequestError(f"the inputs differ in batch size: {sizes}")
+        rows = 0
+        for tensor in inputs.values() if self.max_batch_size else ():
+            if not rows:
+                rows = tensor.shape[0]
+            elif tensor.shape[0] != rows:
+                sizes = {name: tensor.shape[0] for name, tensor in inputs.items()}
+                raise RequestError(f"the inputs differ in batch size: {sizes}")
         for name in request.outputs:
             if name not in self.outputs:
                 raise RequestError(
                     f"model {self.model!r} has no output {quote(name)}; "
                     f"it gives {list(self.outputs)}"
                 )
+        return rows or 1
 
-    def prepare(self, request: Request) -> None:
-        """Check it, and reshape it for the model."""
-        self.check(request)
+    def prepare(self, request: Request) -> int:
+        """The same, and reshape it for the model."""
+        rows = self.check(request)
         inputs = request.inputs
         request.outputs = request.outputs or self._all_outputs
         for spec in self._reshaped_inputs:
             if (tensor := inputs.get(spec.name)) is not None:
                 shape = _convert(tensor.shape, spec.shape, spec.model_shape)
                 inputs[spec.name] = tensor.reshape(shape)
+        return rows
 
     def restore(self, outputs: dict[str, Tensor]) -> None:
         """Give reshaped outputs the shape that clients expect."""

@@ -3,7 +3,8 @@
 import asyncio
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+
+import msgspec
 
 from deployments.links.opening import Address, dial
 from deployments.links.wire import (
@@ -21,8 +22,7 @@ from serve_app.tasks import spawn
 from serve_app.tensors import Reference, read_all
 
 
-@dataclass(slots=True)
-class _Call:
+class _Call(msgspec.Struct):
     request: Request
     respond: Respond
     reading: asyncio.Task[None] | None = None
@@ -84,9 +84,13 @@ class Connection:
     def message_received(self, message: Message, references: list[Reference]) -> None:
         if isinstance(message, Reply):
             call = self.calls.pop(message.call) if message.final else self.calls[message.call]
-            response = read_response(message, references, self._lease() if references else None)
-            self._deliver(call, response, stored=bool(references))
-            self._close_if_done()
+            if references or call.reading is not None:
+                response = read_response(message, references, self._lease())
+                self._deliver(call, response, stored=True)
+            else:
+                call.respond(read_response(message, references, None))
+            if self._retired:
+                self._close_if_done()
         elif isinstance(message, Draining):
             self.retire()
 

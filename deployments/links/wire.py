@@ -20,6 +20,7 @@ from serve_app.tensors import (
 
 LARGE_TENSOR_BYTES = 2**20
 """From this size on, a tensor goes through the object store."""
+_SMALL_BYTES = 4096
 
 # Name, datatype, shape and data. In place of its data, a large tensor has its size and its index
 # among the frame's references. The data is decoded as a bytearray so that models can write to it.
@@ -135,16 +136,20 @@ class Frame:
         packed = []
         for name, tensor in tensors.items():
             data: Any
+            dtype, size = tensor.dtype, tensor.nbytes
             if isinstance(tensor, Stored):
-                data = (tensor.nbytes, len(self.large))
+                data = (size, len(self.large))
                 self.large.append(tensor.reference)
+            elif size < _SMALL_BYTES and not dtype.hasobject:
+                data = tensor.tobytes()
+                self.nbytes += size
             else:
                 data = to_buffer(tensor)
                 self.nbytes += len(data)
                 if len(data) >= LARGE_TENSOR_BYTES:
                     self.large.append(np.frombuffer(data, np.uint8))
                     data = (len(data), len(self.large) - 1)
-            packed.append((name, DATATYPES[tensor.dtype], tensor.shape, data))
+            packed.append((name, DATATYPES[dtype], tensor.shape, data))
         return packed
 
 
@@ -179,9 +184,12 @@ def read_response(message: Reply, references: list[Reference], lease: object) ->
 def _unpack(
     packed: list[_Packed], references: list[Reference], lease: object = None
 ) -> dict[str, Tensor]:
-    return {
-        name: Stored(DTYPES[datatype], shape, data[0], references[data[1]], lease)
-        if isinstance(data, tuple)
-        else from_buffer(name, DTYPES[datatype], shape, data)
-        for name, datatype, shape, data in packed
-    }
+    tensors: dict[str, Tensor] = {}
+    for name, datatype, shape, data in packed:
+        if isinstance(data, tuple):
+            tensors[name] = Stored(DTYPES[datatype], shape, data[0], references[data[1]], lease)
+        elif datatype == "BYTES":
+            tensors[name] = from_buffer(name, DTYPES[datatype], shape, data)
+        else:
+            tensors[name] = np.ndarray(shape, DTYPES[datatype], data)
+    return tensors

@@ -120,16 +120,17 @@ class HttpApi:
             exchange.fail(404, f"there is no route {quote(exchange.target.decode('latin-1'))}")
             return
         lock, methods, handler = route
-        coding = exchange.headers.get(b"content-encoding", b"identity").lower()
+        coding = exchange.headers.get(b"content-encoding")
         if lock is not None and not lock.opens_for(exchange):
             exchange.fail(403, lock.refusal)
         elif exchange.method not in methods:
             allowed = b", ".join(methods)
             exchange.fail(405, f"this route takes {allowed.decode()}", b"Allow: %b\r\n" % allowed)
-        elif coding in compression.CODINGS and exchange.body:
-            in_background(exchange, self._decompress_and_handle(exchange, coding))
-        elif coding != b"identity" and exchange.body:
-            exchange.fail(415, "Content-Encoding must be gzip, deflate or identity")
+        elif coding is not None and exchange.body and coding.lower() != b"identity":
+            if coding.lower() in compression.CODINGS:
+                in_background(exchange, self._decompress_and_handle(exchange, coding.lower()))
+            else:
+                exchange.fail(415, "Content-Encoding must be gzip, deflate or identity")
         else:
             try:
                 handler(exchange, name, version)
@@ -141,7 +142,7 @@ class HttpApi:
         exchange.body = await asyncio.to_thread(
             compression.decompress, coding, exchange.body, limit
         )
-        del exchange.headers[b"content-encoding"]
+        exchange.headers = exchange.headers | {b"content-encoding": b"identity"}
         self.handle(exchange)
 
     def _live(self, exchange: Exchange, name: str, version: str) -> None:

@@ -5,15 +5,17 @@ body several times. Here a large body is read straight into the buffer that its 
 """
 
 import asyncio
+import functools
 import socket
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import Protocol, cast
 
 import httptools
+import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from serve_app.frontends.http_tls import skip_farewell
 from serve_app.protocol import json_text
@@ -21,6 +23,7 @@ from serve_app.tensors import Buffer
 
 MAX_HEAD_BYTES = 64 * 1024
 _LARGE_BODY_BYTES = 64 * 1024
+_KNOWN_HEADS, _KNOWN_HEAD_BYTES = 512, 4096
 _LINGER_S = 10
 _PROBE_S = 0.05
 _VERSION = b"HTTP/1.1 "
@@ -29,14 +32,14 @@ _STATUS_LINES = {s.value: b"%b%d %b\r\n" % (_VERSION, s, s.phrase.encode()) for 
 JSON = b"Content-Type: application/json\r\n"
 
 
-@dataclass(slots=True, eq=False)
-class Exchange:
+class Exchange(msgspec.Struct, eq=False):
     """One request, and the means to answer it."""
 
     connection: "Responder"
     method: bytes = b""
     target: bytes = b""
-    headers: dict[bytes, bytes] = field(default_factory=dict)
+    headers: dict[bytes, bytes] = msgspec.field(default_factory=dict)
+    """Exchanges may share these, so do not change them."""
     body: Buffer = b""
     keep_alive: bool = False
     knows_chunks: bool = False
@@ -78,6 +81,14 @@ def error_body(message: str) -> bytes:
     return json_text.encode({"error": message})
 
 
+@functools.lru_cache(maxsize=1024)
+def _head(status: int, headers: bytes, length: int | None, last: bool) -> bytes:
+    if length is not None:
+        headers += b"Content-Length: %d\r\n" % length
+    connection = b"close" if last else b"keep-alive"
+    return b"%b%bConnection: %b\r\n\r\n" % (_STATUS_LINES[status], headers, connection)
+
+
 class _RefusedError(Exception):
     """A request after which the connection cannot go on. Its args are a status and a message."""
 
@@ -92,7 +103,9 @@ class HttpConnection(asyncio.BufferedProtocol):
         scratch: memoryview,
         connections: set["HttpConnection"],
         keeps_spellings: bool,
+        known_heads: dict[bytes, tuple[int, Exchange]],
     ) -> None:
+        self._known_heads = known_heads
         self._handle = handle
         self._max_body_bytes = max_body_bytes
         self._scratch = scratch
@@ -129,9 +142,28 @@ class HttpConnection(asyncio.BufferedProtocol):
                 # The parser has not seen these bytes, and would go on waiting for them.
                 self._parser = httptools.HttpRequestParser(self)
                 self.on_message_complete()
-        elif not self._discarding:
+        elif self._discarding:
+            pass
+        elif self._incoming is None and not self._waiting:
+            self._begin(self._scratch[:nbytes].tobytes())
+        else:
             self._parse(self._scratch[:nbytes])
         self._advance()
+
+    def _begin(self, data: bytes) -> None:
+        """Most requests come whole, under the very head of an earlier one, and need no parser."""
+        head, _, body = data.partition(b"\r\n\r\n")
+        known = self._known_heads.get(head)
+        if known is not None and known[0] == len(body):
+            self._waiting.append((replace(known[1], connection=self, body=body), self._handle))
+            return
+        self._parse(data)
+        if body and self._waiting and len(head) < _KNOWN_HEAD_BYTES:
+            exchange = self._waiting[0][0]
+            if exchange.keep_alive and exchange.body == body:
+                if len(self._known_heads) >= _KNOWN_HEADS:
+                    self._known_heads.clear()
+                self._known_heads[head] = len(body), replace(exchange, connection=None, body=b"")
 
     def _parse(self, data: Buffer) -> None:
         self._unframed += len(data)
@@ -208,9 +240,11 @@ class HttpConnection(asyncio.BufferedProtocol):
 
     # From the parser.
 
+    def on_message_begin(self) -> None:
+        self._incoming = Exchange(self)
+
     def on_url(self, part: bytes) -> None:
-        if self._incoming is None:
-            self._incoming = Exchange(self)
+        assert self._incoming is not None
         self._incoming.target += part
 
     def on_header(self, name: bytes, value: bytes) -> None:
@@ -283,14 +317,16 @@ class HttpConnection(asyncio.BufferedProtocol):
     def respond(
         self, exchange: Exchange, status: int, parts: Sequence[Buffer], headers: bytes
     ) -> None:
-        if not self._is_answering(exchange):
+        if exchange is not self._current or self._transport.is_closing():
             return
         if self._streaming:  # Too late for a status. A cut stream at least does not look whole.
             self._transport.abort()
             return
-        length = sum(map(len, parts))
+        length = len(parts[0]) if len(parts) == 1 else sum(map(len, parts))
         last = self._is_last(exchange)
-        head = self._head(status, b"%bContent-Length: %d\r\n" % (headers, length), last)
+        head = _head(status, headers, length, last)
+        if self._probed:
+            head, self._probed = head.removeprefix(_VERSION), False
         if exchange.method == b"HEAD":
             self._transport.write(head)
         elif length < _LARGE_BODY_BYTES:
@@ -305,8 +341,9 @@ class HttpConnection(asyncio.BufferedProtocol):
             # HTTP/1.0 has no chunks: there the end of the connection ends the answer.
             exchange.keep_alive &= exchange.knows_chunks
             framing = b"Transfer-Encoding: chunked\r\n" * exchange.knows_chunks
-            self._transport.write(self._head(status, headers + framing, self._is_last(exchange)))
-            self._streaming = True
+            head = _head(status, headers + framing, None, self._is_last(exchange))
+            self._transport.write(head.removeprefix(_VERSION) if self._probed else head)
+            self._streaming, self._probed = True, False
 
     async def stream(self, exchange: Exchange, data: bytes) -> None:
         """Returns when the client is not far behind."""
@@ -329,12 +366,6 @@ class HttpConnection(asyncio.BufferedProtocol):
     def _is_last(self, exchange: Exchange) -> bool:
         ending = self._closing or self._client_done
         return not exchange.keep_alive or (ending and not self._waiting)
-
-    def _head(self, status: int, headers: bytes, last: bool) -> bytes:
-        line = _STATUS_LINES[status]
-        if self._probed:
-            line, self._probed = line.removeprefix(_VERSION), False
-        return b"%b%bConnection: %b\r\n\r\n" % (line, headers, b"close" if last else b"keep-alive")
 
     def _answered(self, last: bool) -> None:
         self._current = None

@@ -32,6 +32,7 @@ class HttpServer:
         self._connections: set[HttpConnection] = set()
         # Shared, since each read is parsed before the next begins.
         self._scratch = memoryview(bytearray(_READ_BYTES))
+        self._known_heads: dict[bytes, tuple[int, Exchange]] = {}
         self._listener: asyncio.Server
         self._tls: dict[str, Any] = {}
 
@@ -50,7 +51,9 @@ class HttpServer:
     def _accept(self) -> HttpConnection:
         limit = self._settings.http_max_input_size
         forwards = bool(self._settings.http_header_forward_pattern)
-        return HttpConnection(self._handle, limit, self._scratch, self._connections, forwards)
+        return HttpConnection(
+            self._handle, limit, self._scratch, self._connections, forwards, self._known_heads
+        )
 
     def ask_clients_to_reconnect(self) -> None:
         for connection in self._connections:

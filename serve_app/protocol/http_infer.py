@@ -1,20 +1,21 @@
 """Inference over HTTP: JSON, the binary tensor extension, and raw binary requests."""
 
 import math
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
 from typing import Any, cast
 
 import msgspec
+from msgspec.structs import replace
 
 from serve_app.data_plane import Model
 from serve_app.errors import RequestError, quote
-from serve_app.messages import Request, Response
+from serve_app.messages import Parameters, Request, Response
 from serve_app.protocol import amd, json_text, parameters, shared_tensors, values
 from serve_app.protocol.classification import classify
 from serve_app.shared_memory.region import Place
 from serve_app.shared_memory.registry import Registry
 from serve_app.signature import Signature
-from serve_app.tensors import BYTES, DATATYPES, Array, Buffer, from_buffer, strings, to_buffer
+from serve_app.tensors import BYTES, DATATYPES, Array, Buffer, DType, Tensor, from_buffer, strings, to_buffer
 
 
 class _Input(msgspec.Struct, gc=False):
@@ -40,13 +41,30 @@ class _Body(msgspec.Struct, gc=False):
 _decode_body = json_text.Decoder(_Body).decode
 
 
-@dataclass(slots=True)
-class ReplyForm:
+class _Given(msgspec.Struct, gc=False, omit_defaults=True):
+    """An output, as the reply has it."""
+
+    name: str
+    datatype: str
+    shape: Sequence[int]
+    data: Any = None
+    parameters: dict[str, int] | None = None
+
+
+class _Reply(msgspec.Struct, gc=False, omit_defaults=True):
+    id: str = ""
+    model_name: str = ""
+    model_version: str = ""
+    parameters: Parameters | None = None
+    outputs: list[_Given] | None = None
+
+
+class ReplyForm(msgspec.Struct):
     """How a client wants its outputs. The model never sees this."""
 
     binary_by_default: bool = False
-    binary: dict[str, bool] = field(default_factory=dict)
-    classes: dict[str, int] = field(default_factory=dict)
+    binary: dict[str, bool] = msgspec.field(default_factory=dict)
+    classes: dict[str, int] = msgspec.field(default_factory=dict)
     places: dict[str, Place] | None = None
     counts_bytes: bool = False
     """A string's shape is its length, as it was in the request."""
@@ -72,9 +90,17 @@ def decode(
         body, binary = memoryview(body)[:split], memoryview(body)[split:]
 
     parsed = _decode_body(body)
-    request = Request({}, id=parsed.id or "")
+    inputs: dict[str, Tensor] = {}
+    request = Request(inputs, (), parsed.id or "")
     for given in parsed.inputs:
-        binary = _decode_input(signature, given, binary, request, registry)
+        name, shape = given.name, given.shape
+        dtype = signature.check_input(name, given.datatype, shape)
+        if name in inputs:
+            raise RequestError(f"input {name!r} is given twice")
+        if given.parameters or given.data is None:
+            binary = _decode_input(given, dtype, binary, request, registry)
+        else:
+            inputs[name] = values.from_json(name, dtype, shape, given.data)
     if binary:
         raise RequestError(f"the body has {len(binary)} bytes more than its inputs account for")
     if parsed.outputs or parsed.parameters:
@@ -92,13 +118,10 @@ def decode_mended(
 
 
 def _decode_input(
-    signature: Signature, given: _Input, binary: Buffer, request: Request, registry: Registry
+    given: _Input, dtype: DType, binary: Buffer, request: Request, registry: Registry
 ) -> Buffer:
-    """Add an input to the request. Gives the binary data that is left for the next."""
+    """Add an input that has more to it than data. Gives the binary data left for the next."""
     name, shape = given.name, given.shape
-    dtype = signature.check_input(name, given.datatype, shape)
-    if name in request.inputs:
-        raise RequestError(f"input {name!r} is given twice")
     size = None
     if given.parameters:
         size = given.parameters.pop("binary_data_size", None)
@@ -135,17 +158,17 @@ def _decode_options(parsed: _Body, request: Request, registry: Registry) -> Repl
         form.binary_by_default = parameters.switch("binary_data_output", binary)
         parameters.apply_to_request(request, parsed.parameters)
     if parsed.outputs:
-        request.outputs = tuple({output.name: None for output in parsed.outputs})
         for output in parsed.outputs:
-            if output.parameters:
-                if shared_tensors.REGION in output.parameters:
-                    place = shared_tensors.output_place(registry, output.name, output.parameters)
+            name, given, binary = output.name, output.parameters, form.binary_by_default
+            if given:
+                binary = parameters.switch("binary_data", given.pop("binary_data", binary))
+            form.binary[name] = binary
+            if given:
+                if shared_tensors.REGION in given:
                     form.places = form.places or {}
-                    form.places[output.name] = place
-                binary = output.parameters.pop("binary_data", form.binary_by_default)
-                form.binary[output.name] = parameters.switch("binary_data", binary)
-            if output.parameters:
-                form.classes[output.name] = parameters.classes_wanted(output.parameters)
+                    form.places[name] = shared_tensors.output_place(registry, name, given)
+                form.classes[name] = parameters.classes_wanted(given)
+        request.outputs = tuple(form.binary)
     return form
 
 
@@ -179,23 +202,18 @@ def encode(model: Model, request_id: str, form: ReplyForm, response: Response) -
     for name, array in cast("dict[str, Array]", response.outputs).items():
         if form.classes and (count := form.classes.get(name)):
             array = classify(model, name, array, count)
-        datatype = DATATYPES[array.dtype]
-        output: dict[str, Any] = {"name": name, "datatype": datatype, "shape": array.shape}
+        output = _Given(name, DATATYPES[array.dtype], array.shape)
         if form.places and name in form.places:
             form.places[name].write(name, to_buffer(array))
         elif form.binary.get(name, form.binary_by_default):
             parts.append(to_buffer(array))
-            output["parameters"] = {"binary_data_size": len(parts[-1])}
+            output.parameters = {"binary_data_size": len(parts[-1])}
         else:
-            output["data"] = json_values(name, array)
+            output.data = json_values(name, array)
             if form.counts_bytes:
-                output["shape"] = amd.counted_shape(array)
+                output.shape = amd.counted_shape(array)
         outputs.append(output)
-    reply: dict[str, Any] = {"id": request_id} if request_id else {}
-    reply["model_name"], reply["model_version"] = model.name, model.version
-    if response.parameters:
-        reply["parameters"] = response.parameters
-    reply["outputs"] = outputs
+    reply = _Reply(request_id, model.name, model.version, response.parameters or None, outputs)
     parts[0] = json_text.encode(reply)
     return parts
 

@@ -1,8 +1,9 @@
 """Tensors from lists of values, as JSON and gRPC's typed contents carry them."""
 
+import functools
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
@@ -12,6 +13,7 @@ from serve_app.errors import RequestError, quote
 from serve_app.tensors import BF16, BYTES, DATATYPES, Array, DType, strings
 
 _MAX_NESTING = 33  # The highest rank, and the batch dimension.
+_FEW_VALUES = 256  # Up to here, looking at each costs less than setting msgspec to work.
 _CODES = dict(zip(DATATYPES, "?BHIQbhiqefd", strict=False))  # struct's, in the same order.
 _KINDS: dict[str, tuple[Any, tuple[type, ...], str]] = {
     "b": (list[bool], (bool,), "true or false"),
@@ -25,6 +27,13 @@ _KINDS: dict[str, tuple[Any, tuple[type, ...], str]] = {
 
 def from_json(name: str, dtype: DType, shape: Sequence[int], data: list[Any]) -> Array:
     """A tensor from JSON values, flat or nested. NumPy alone would take 1.5 or "1" for 1."""
+    if len(data) <= _FEW_VALUES and dtype in _CODES:
+        are_allowed, pack = _packer(dtype, len(data))
+        if are_allowed(map(type, data)) and len(data) == math.prod(shape):
+            try:
+                return np.ndarray(shape, dtype, pack(*data))
+            except (OverflowError, struct.error):
+                pass  # The long way names the cause.
     list_type, allowed, wanted = _KINDS[dtype.kind]
     for _ in range(_MAX_NESTING):
         try:
@@ -43,6 +52,12 @@ def from_json(name: str, dtype: DType, shape: Sequence[int], data: list[Any]) ->
     if dtype is BYTES:
         values = [value.encode() for value in values]
     return from_values(name, dtype, shape, values)
+
+
+@functools.lru_cache(maxsize=1024)
+def _packer(dtype: DType, count: int) -> tuple[Callable[[Any], bool], Callable[..., bytes]]:
+    allowed = frozenset(_KINDS[dtype.kind][1])
+    return allowed.issuperset, struct.Struct(f"<{count}{_CODES[dtype]}").pack
 
 
 def from_values(name: str, dtype: DType, shape: Sequence[int], values: Sequence[Any]) -> Array:

@@ -6,10 +6,11 @@ responses, in which the steps downstream of it run again.
 
 import asyncio
 import contextlib
-import dataclasses
 import operator
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from serve_app.awaiting import response_to, responses_to
 from serve_app.data_plane import Model
@@ -147,7 +148,7 @@ class Run:
                 error = error.exceptions[0]
             error = for_client(error)
             if self._final.outputs and self._output_scope != INPUTS:
-                self._respond(dataclasses.replace(self._final, final=False))
+                self._respond(replace(self._final, final=False))
             self._final = failure(f"in ensemble {signature.model!r}, {error}", error.code)
 
     async def _run_scope(self, scope: _Scope, given: _Result) -> None:
@@ -222,7 +223,7 @@ class Run:
                     scope.last = True
 
     async def _request_for(self, model: Model, step: Step, scope: _Scope) -> Request:
-        request = dataclasses.replace(
+        request = replace(
             self._request,
             inputs={},
             outputs=step.outputs,

@@ -4,8 +4,9 @@ import asyncio
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
 from typing import TypeAlias
+
+import msgspec
 
 from serve_app.errors import Code
 from serve_app.messages import Request, Respond, Response, failure
@@ -19,8 +20,7 @@ STALL_S = 120
 _RESPONSE_OVERHEAD_BYTES = 1024
 
 
-@dataclass(slots=True, eq=False)
-class Job:
+class Job(msgspec.Struct, eq=False):
     request: Request
     respond: Respond
     arrived: float

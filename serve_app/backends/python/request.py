@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
+from msgspec.structs import replace
+
 from serve_app.backends.python import bls
 from serve_app.backends.python.errors import TritonModelException
 from serve_app.backends.python.hosting import hosted
@@ -154,7 +156,7 @@ class InferenceRequest:
         inputs = {tensor.name(): tensor._export() for tensor in self._inputs}
         if len(inputs) != len(self._inputs):
             raise TritonModelException("two of the request's inputs have the same name")
-        request = dataclasses.replace(self._request, inputs=inputs, holder=None)
+        request = replace(self._request, inputs=inputs, holder=None)
         name, version = self._model_name, self._model_version
         return partial(calls.submit, name, version, request, stream=decoupled), calls, request
 
