@@ -13,6 +13,7 @@ from serve_app.backends.base import Backend, Context, Device, Executor
 from serve_app.calls import Calls, Server
 from serve_app.environments.entering import require_entered
 from serve_app.errors import LoadError, describe
+from serve_app.images.form import decodes_images
 from serve_app.log import logger
 from serve_app.repository import checksums
 from serve_app.repository.config import ConfigError, ModelConfig, apply_defaults
@@ -66,13 +67,14 @@ async def load(
     require_entered(source.environment)
     config = copy.deepcopy(source.config)
     calls = Calls(source.id, version, server)
-    directory = await asyncio.to_thread(_localize, source, version, settings)
+    directory = await asyncio.to_thread(_localize, source, config, version, settings)
     backend_settings = settings.for_backend(config.backend)
     context = Context(config, directory, version, device, backend_settings, calls)
+    completes = source.folder.lists_no_tensors or not settings.disable_auto_complete_config
     instances = [Instance() for _ in device.instances]
     try:
         # On the thread that will execute, since models keep thread-local state.
-        backend = await _run_on(instances[0], lambda: _start(context, settings))
+        backend = await _run_on(instances[0], lambda: _start(context, completes))
         gpu = await asyncio.to_thread(own_gpu) if device.kind == "GPU" else ""
         key = Key(source.id, version, gpu)
         log = Executions(server.recorder.tallies[key], gpu, config.max_batch_size > 0)
@@ -90,8 +92,9 @@ async def load(
     return LoadedModel(key, config, servable, backend, instances)
 
 
-def _localize(source: ModelSource, version: int, settings: Settings) -> Path:
+def _localize(source: ModelSource, config: ModelConfig, version: int, settings: Settings) -> Path:
     try:
+        source.folder.adapt(config, version)
         cache = settings.model_cache_directory or runtime_folder() / "models"
         directory = source.folder.localize(cache, version)
         checksums.verify(source.config, directory, version)
@@ -100,11 +103,11 @@ def _localize(source: ModelSource, version: int, settings: Settings) -> Path:
     return directory
 
 
-def _start(context: Context, settings: Settings) -> Backend:
+def _start(context: Context, completes: bool) -> Backend:
     if not context.file.exists():
         raise LoadError(f"the model's file {context.file} does not exist")
     backend = backend_class(context.config.backend)(context)
-    if not settings.disable_auto_complete_config:
+    if completes:
         backend.complete_config()
         apply_defaults(context.config)
     validate_complete(context.config)
@@ -121,6 +124,10 @@ def _schedule(
 ) -> Scheduler | SequenceBatcher:
     config = context.config
     executor: Executor = backend
+    if decodes_images(config):
+        from serve_app.images.executor import ImageExecutor  # Only its users pay for Pillow.
+
+        executor = ImageExecutor(backend)
     padding = None
     if options.padding or options.trim:
         try:

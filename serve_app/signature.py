@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from serve_app.errors import Code, RequestError, quote
+from serve_app.images.form import image_inputs
 from serve_app.messages import Request
 from serve_app.repository.config import ModelConfig, datatype_of
-from serve_app.tensors import DATATYPES, DTYPES, DType, Tensor
+from serve_app.tensors import BYTES, DATATYPES, DTYPES, DType, Tensor
 
 # NumPy cannot describe a larger array, even one that a zero dimension leaves empty.
 _MAX_ELEMENTS = 2**59
@@ -46,6 +47,16 @@ def _convert(shape: Sequence[int], source: Sequence[int], target: Sequence[int])
     return [next(variable) if size == -1 else size for size in target]
 
 
+def _check_images(name: str, shape: Sequence[int]) -> DType:
+    """The rest is for the replica, which decodes them."""
+    if len(shape) != 1 or not 1 <= shape[0] <= _MAX_ELEMENTS:
+        raise RequestError(
+            f"input {name!r} is sent as BYTES, so its shape must be [N], for N images, "
+            f"not {quote(list(shape))}"
+        )
+    return BYTES
+
+
 class Signature:
     def __init__(self, config: ModelConfig) -> None:
         self.model: str = config.name
@@ -57,6 +68,7 @@ class Signature:
         self._reshaped_inputs = [spec for spec in self.inputs.values() if spec.reshaped]
         self._required = {entry.name for entry in config.input if not entry.optional}
         self._all_outputs = tuple(self.outputs)
+        self._image_inputs = image_inputs(config)
 
     def check_input(self, name: str, datatype: str, shape: Sequence[int]) -> DType:
         """Check what an input claims to be. Codecs do so before they read its data."""
@@ -66,6 +78,8 @@ class Signature:
                 f"model {self.model!r} has no input {quote(name)}; it takes {list(self.inputs)}"
             )
         if datatype != spec.datatype:
+            if datatype == "BYTES" and name in self._image_inputs:
+                return _check_images(name, shape)
             raise RequestError(
                 f"input {name!r} has datatype {quote(datatype)}, "
                 f"but model {self.model!r} expects {spec.datatype!r}"

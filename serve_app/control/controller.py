@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 from collections.abc import Coroutine, Iterable
 from typing import Any
 
@@ -10,12 +11,12 @@ from serve_app.control.digests import Candidates, with_digests
 from serve_app.control.host import Host
 from serve_app.control.loader import Loader, Say
 from serve_app.control.orders import Override, Row, check_name
-from serve_app.control.polling import Poller
+from serve_app.control.polling import Poller, period_s
 from serve_app.control.upload import UPLOADS, Upload
 from serve_app.errors import Code, LoadError, RequestError, quote
 from serve_app.log import logger, printable
 from serve_app.repository.model_id import ModelId, candidates
-from serve_app.repository.scan import Found, Repositories
+from serve_app.repository.scan import Found, Repositories, followed_roots
 from serve_app.repository.source import read_model
 from serve_app.settings import Settings
 from serve_app.tasks import Tasks
@@ -32,6 +33,7 @@ class Controller:
         self._say: Say = lambda level, text: say(level, printable(text))
         self._loader = Loader(settings, catalog, host, self._say)
         self._tasks = Tasks()
+        self._public_names: dict[str, str] = {}
         self._loader.retirer.resume()
 
     async def start_up(self) -> list[Row]:
@@ -41,7 +43,7 @@ class Controller:
         cannot be read.
         """
         catalog, settings = self._catalog, self._settings
-        repositories = await asyncio.to_thread(Repositories, settings)
+        repositories = await asyncio.to_thread(self._repositories)
         named, loaded = repositories.at_start(), catalog.loaded()
         explicit = settings.model_control_mode == "explicit"
         dropped = {id for id in catalog.at_start if explicit and not catalog.entry(id).required}
@@ -65,16 +67,22 @@ class Controller:
         await self._loader.unload(id for id in strays if id not in repositories.homes)
         return [row for id in sorted({*found, *catalog.loaded()}) for row in catalog.rows(id)]
 
+    def _repositories(self) -> Repositories:
+        repositories = Repositories(self._settings)
+        self._public_names = self._public_names | repositories.public_names
+        return repositories
+
     def _belongs(self, id: ModelId, location: str) -> bool:
         """Whether the settings still name a loaded model's repository, in the same way."""
         root = location.rpartition("/")[0]
         listed = root in (each.rstrip("/") for each in self._settings.model_repository)
+        listed |= any(root == each.location for each in followed_roots(self._settings))
         return root == UPLOADS or (
             listed and bool(id.namespace) == self._settings.model_namespacing
         )
 
     def watch(self) -> None:
-        if self._settings.polls:
+        if period_s(self._settings):
             poller = Poller(self._settings, self._catalog, self._loader, self._tasks, self._say)
             self._tasks.spawn(poller.run())
 
@@ -85,7 +93,7 @@ class Controller:
 
     async def index(self, ready_only: bool) -> list[Row]:
         try:
-            homes = (await asyncio.to_thread(Repositories, self._settings)).homes
+            homes = (await asyncio.to_thread(self._repositories)).homes
         except LoadError as error:
             logger.error("%s", printable(str(error)))
             raise RequestError("a model repository cannot be read", Code.UNAVAILABLE) from None
@@ -149,7 +157,7 @@ class Controller:
             raise RequestError(f"{what} failed to load: {self._for_client(failures[id])}")
 
     def _read(self, name: str, override: Override | None, loaded: list[ModelId]) -> Candidates:
-        repositories = Repositories(self._settings)
+        repositories = self._repositories()
         found: Found
         if override is not None and override.files:
             folder = Upload.of(name, override.files)
@@ -165,6 +173,10 @@ class Controller:
 
     def _for_client(self, cause: str) -> str:
         """With paths that start at the model's folder."""
+        names = self._public_names
+        for path in sorted((path for path in names if path in cause), key=len, reverse=True):
+            whole = rf"(?<![\w./-]){re.escape(path)}(?![\w.-])"
+            cause = names[path].join(re.split(whole, cause))
         for root in sorted(self._settings.model_repository, key=len, reverse=True):
             cause = cause.replace(root.rstrip("/") + "/", "").replace(root, "a repository")
         return cause

@@ -1,4 +1,4 @@
-"""Poll mode: following the repositories' files."""
+"""Following files: in poll mode those of every repository, and otherwise of `followed_roots`."""
 
 import asyncio
 import logging
@@ -6,15 +6,26 @@ import time
 from dataclasses import dataclass
 
 from serve_app.control.catalog import Catalog
-from serve_app.control.digests import digest, with_digests
+from serve_app.control.digests import Candidates, digest, with_digests
 from serve_app.control.loader import Loader, Say
 from serve_app.errors import LoadError
 from serve_app.repository.model_id import ModelId
-from serve_app.repository.scan import Repositories
+from serve_app.repository.scan import Repositories, followed_roots
 from serve_app.settings import Settings
 from serve_app.tasks import Tasks
 
 _MAX_RETRY_DELAY_S = 600
+_FOLLOWING_PERIOD_S = 1
+
+
+def period_s(settings: Settings) -> float:
+    """The time between looks. 0 if there is nothing to follow."""
+    if settings.polls:
+        return settings.repository_poll_secs
+    if not followed_roots(settings):
+        return 0
+    is_given = "repository_poll_secs" in settings.model_fields_set
+    return settings.repository_poll_secs if is_given else _FOLLOWING_PERIOD_S
 
 
 @dataclass
@@ -39,38 +50,38 @@ class Poller:
         self._tasks = tasks
         self._say = say
         self._attempts: dict[ModelId, _Attempt] = {}
+        self._period_s = period_s(settings)
 
     async def run(self) -> None:
         before, trouble = None, ""
         while True:
             try:
-                repositories, now = await asyncio.to_thread(self._look)
+                now = await asyncio.to_thread(self._look)
             except LoadError as error:
                 if trouble != str(error):
                     self._say(logging.ERROR, f"{error}; the models stay as they are")
                 before, trouble = None, str(error)
             else:
                 if before is not None:
-                    self._act(repositories, before, now)
+                    self._act(before, now)
                 before, trouble = now, ""
-            await asyncio.sleep(self._settings.repository_poll_secs)
+            await asyncio.sleep(self._period_s)
 
-    def _look(self) -> tuple[Repositories, dict[ModelId, str]]:
-        repositories, files = Repositories(self._settings), {}
+    def _look(self) -> dict[ModelId, str]:
+        roots = None if self._settings.polls else followed_roots(self._settings)
+        repositories, files = Repositories(self._settings, roots), {}
         for id in repositories.homes:
             try:
                 files[id] = digest(sorted(repositories.folder(id).stamps().items()))
             except (LoadError, OSError) as error:
                 files[id] = str(error)
-        return repositories, files
+        return files
 
-    def _act(
-        self, repositories: Repositories, before: dict[ModelId, str], now: dict[ModelId, str]
-    ) -> None:
+    def _act(self, before: dict[ModelId, str], now: dict[ModelId, str]) -> None:
         due = []
         for id, files in now.items():
             last = self._attempts.get(id)
-            if before.get(id) != files or self._loader.is_busy(id):
+            if before.get(id) != files or self._loader.is_busy(id) or not self._may_load(id):
                 continue
             if last is None or last.files != files:
                 self._attempts[id] = _Attempt(files)
@@ -79,22 +90,45 @@ class Poller:
                 last.retry_at = float("inf")
                 due.append(id)
         if due:
-            self._tasks.spawn(self._load(repositories, {id: self._attempts[id] for id in due}))
+            self._tasks.spawn(self._load({id: self._attempts[id] for id in due}))
         known = (id for id, entry in self._catalog.entries.items() if entry.loaded or entry.asked)
-        if gone := [id for id in known if id not in now and id not in before]:
+        if gone := [id for id in known if id not in now and id not in before and self._follows(id)]:
             for id in gone:
                 self._attempts.pop(id, None)
             self._tasks.spawn(self._loader.unload(gone))
 
-    async def _load(self, repositories: Repositories, due: dict[ModelId, _Attempt]) -> None:
-        settings = self._settings
-        found = await asyncio.to_thread(lambda: with_digests(repositories.read(due), settings))
-        for id in found:
+    def _may_load(self, id: ModelId) -> bool:
+        """In explicit mode, clients decide which models serve, and with what config."""
+        if self._settings.model_control_mode != "explicit":
+            return True
+        entry = self._catalog.entries.get(id)
+        return entry is not None and entry.loaded is not None and not entry.loaded.overridden
+
+    def _follows(self, id: ModelId) -> bool:
+        """Whether a look would have seen the model, were it still there."""
+        if self._settings.polls:
+            return True
+        if (loaded := self._catalog.entry(id).loaded) is None:
+            return id in self._attempts
+        home = loaded.location.rpartition("/")[0]
+        return any(home == root.location for root in followed_roots(self._settings))
+
+    def _read(self, ids: list[ModelId]) -> Candidates:
+        """From every repository, since one that is not followed may have the same name."""
+        try:
+            return with_digests(Repositories(self._settings).read(ids), self._settings)
+        except LoadError as error:
+            return dict.fromkeys(ids, error)
+
+    async def _load(self, due: dict[ModelId, _Attempt]) -> None:
+        found = await asyncio.to_thread(self._read, list(due))
+        found = {id: each for id, each in found.items() if self._may_load(id)}
+        for id in found if self._settings.model_control_mode != "explicit" else ():
             self._catalog.entry(id).asked = self._catalog.entry(id).required = True
         for id, cause in (await self._loader.load(found)).items():
             attempt = due[id]
             attempt.failures = min(attempt.failures + 1, 16)
-            delay_s = min(settings.repository_poll_secs * 2**attempt.failures, _MAX_RETRY_DELAY_S)
+            delay_s = min(self._period_s * 2**attempt.failures, _MAX_RETRY_DELAY_S)
             attempt.retry_at = time.monotonic() + delay_s
             if cause != attempt.cause:
                 attempt.cause = cause

@@ -21,6 +21,8 @@ from serve_app.repository.config import (
 from serve_app.repository.ensembles import plan_ensembles
 from serve_app.repository.folder import LocalFolder
 from serve_app.repository.model_id import ModelId, candidates
+from serve_app.repository.ovms.root import OvmsRoot
+from serve_app.repository.roots import Root, open_root
 from serve_app.repository.scan import Found, Repositories
 from serve_app.repository.serve_options import ServeOptions
 from serve_app.repository.source import OPTIONS_FILE, ModelSource, read_model, settle_config
@@ -35,8 +37,18 @@ _LARGEST_BATCH = 2**31 - 1
 def check(paths: list[str], settings: Settings) -> Iterator[tuple[str, Outcome]]:
     """Each model under a title. The repositories and folders are taken as those of one server."""
     roots, found, loose = [], Found(), set()
-    for path in paths:
-        if os.path.isfile(path):
+    listings: dict[str, Root] = {}
+    given_apart = [str(settings.ovms_config)] if settings.ovms_config else []
+    for path in (*paths, *given_apart):
+        if path in given_apart or (path.lower().endswith(".json") and not os.path.isdir(path)):
+            listing = OvmsRoot(os.path.abspath(path))
+            try:
+                if not listing.names():
+                    raise LoadError("this file lists no model")
+                listings[listing.location] = listing
+            except LoadError as error:
+                yield path, error
+        elif os.path.isfile(path):
             yield path, _checked(_read_lone(path, settings), weights=False)
         elif _is_model(Path(path)):
             folder = LocalFolder(os.path.abspath(path))
@@ -50,10 +62,11 @@ def check(paths: list[str], settings: Settings) -> Iterator[tuple[str, Outcome]]
             yield path, LoadError(cause)
         else:
             roots.append(path)
-    if roots:
-        given = settings.model_dump(exclude_unset=True) | {"model_repository": roots}
-        repositories = Repositories(Settings.model_validate(given))
-        found |= repositories.read(repositories.homes)
+    locations = (
+        Settings.model_validate({"model_repository": roots}).model_repository if roots else []
+    )
+    repositories = Repositories(settings, [*map(open_root, locations), *listings.values()])
+    found |= repositories.read(repositories.homes)
     found = {id: _checked(outcome, weights=True) for id, outcome in found.items()}
     for id, outcome in (found | _faults_of_ensembles(found, loose)).items():
         yield id.name if id in loose else str(id), outcome
@@ -135,9 +148,11 @@ def _validate(source: ModelSource) -> None:
 
 
 def _check_file(source: ModelSource, version: int) -> None:
-    relative = f"{version}/{source.config.default_model_filename}"
+    config = copy.deepcopy(source.config)
+    source.folder.adapt(config, version)
+    relative = f"{version}/{config.default_model_filename}"
     within, _, name = relative.rpartition("/")
-    if not {name, name + "/"} & source.folder.children(within):
+    if name != "." and not {name, name + "/"} & source.folder.children(within):
         raise LoadError(f"the model's file {source.folder.path(relative)} does not exist")
     if source.config.backend == "python":
         try:

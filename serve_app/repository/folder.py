@@ -6,10 +6,11 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from serve_app.errors import LoadError
 from serve_app.repository import node_cache
+from serve_app.repository.config import ModelConfig
 
 IGNORED = "__pycache__"
 VERSION = re.compile(r"(0|[1-9][0-9]{0,17})/")
@@ -21,12 +22,23 @@ class Stamp(NamedTuple):
     """Changes whenever the file's content does."""
 
 
+class Description(NamedTuple):
+    """A model's config, made from another server's."""
+
+    place: str
+    """Where that is written, for messages."""
+    config: ModelConfig
+    warnings: list[str]
+
+
 @dataclass(frozen=True)
 class Folder(abc.ABC):
     """Every method may block, and raises OSError for what it cannot read."""
 
     location: str
     """A path or a URL, which ends in the model's name."""
+    lists_no_tensors: ClassVar[bool] = False
+    """Whether its format leaves them to the backend, even where auto-completion is off."""
 
     @property
     def name(self) -> str:
@@ -53,6 +65,13 @@ class Folder(abc.ABC):
 
         It may lack the other versions.
         """
+
+    def description(self) -> Description | None:
+        """What stands in for `config.pbtxt`, if its format has none. This may raise LoadError."""
+        return None
+
+    def adapt(self, config: ModelConfig, version: int) -> None:  # noqa: B027
+        """Set what differs between versions, where its format allows. This may raise LoadError."""
 
 
 class LocalFolder(Folder):

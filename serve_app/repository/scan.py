@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from typing import TypeAlias
 
 from serve_app.errors import LoadError
-from serve_app.repository.config import ModelConfig
+from serve_app.repository.config import ConfigFile, ModelConfig
 from serve_app.repository.folder import Folder
 from serve_app.repository.model_id import ModelId, candidates
+from serve_app.repository.ovms.root import OvmsRoot
 from serve_app.repository.roots import Root, model_names, open_root
 from serve_app.repository.source import ModelSource, read_model
 from serve_app.settings import Settings
@@ -15,15 +16,27 @@ Found: TypeAlias = dict[ModelId, ModelSource | LoadError]
 """What each model's folder says, or why that cannot be used."""
 
 
+def followed_roots(settings: Settings) -> list[Root]:
+    """Those whose changes are followed in every mode, as their own server would."""
+    return [OvmsRoot(str(settings.ovms_config))] if settings.ovms_config else []
+
+
 class Repositories:
     """The models that they held when this was made. Raises LoadError if one cannot be read."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, roots: Iterable[Root] | None = None) -> None:
+        """`roots` stand in for those that the settings name."""
         self._settings = settings
         self.homes: dict[ModelId, list[Root]] = {}
-        for root in map(open_root, settings.model_repository):
+        self.public_names: dict[str, str] = {}
+        """For the paths that lie outside every `model_repository`."""
+        if roots is None:
+            roots = [*map(open_root, settings.model_repository), *followed_roots(settings)]
+        for root in roots:
             namespace = root.location if settings.model_namespacing else ""
-            for name in model_names(root):
+            if isinstance(root, OvmsRoot):
+                self.public_names |= root.public_names()
+            for name in sorted(root.names()) if isinstance(root, OvmsRoot) else model_names(root):
                 self.homes.setdefault(ModelId(name, namespace), []).append(root)
 
     def named(self, name: str) -> list[ModelId]:
@@ -48,10 +61,18 @@ class Repositories:
         found: Found = {}
         for id in ids:
             try:
-                found[id] = read_model(self.folder(id), self._settings, id.namespace, override)
-            except LoadError as error:
-                found[id] = error
+                found[id] = self._read(self.folder(id), id.namespace, override)
+            except (LoadError, OSError) as error:
+                found[id] = LoadError(str(error))
         return found
+
+    def _read(self, folder: Folder, namespace: str, override: ModelConfig | None) -> ModelSource:
+        if override is not None or (described := folder.description()) is None:
+            return read_model(folder, self._settings, namespace, override)
+        source = read_model(folder, self._settings, namespace, described.config)
+        source.file, source.overridden = ConfigFile(described.place, ""), False
+        source.warnings[:0] = described.warnings
+        return source
 
     def with_steps(self, found: Found) -> Found:
         """Those, and at any depth the models that the ensembles among them run."""

@@ -1,0 +1,143 @@
+"""Runs `model.xml`, or another file that OpenVINO reads. Instances are threads on one model."""
+
+import functools
+import threading
+from typing import Any
+
+import numpy as np
+
+from serve_app.backends.base import Backend, Context
+from serve_app.backends.openvino import options, shaping
+from serve_app.backends.openvino.compiled import Compiled
+from serve_app.backends.openvino.graph import Graph
+from serve_app.backends.openvino.runtime import cause_of, ov, trying_to
+from serve_app.backends.stacking import Stacker
+from serve_app.errors import LoadError, RequestError
+from serve_app.images.form import ANY_SIZE, Form
+from serve_app.log import logger
+from serve_app.messages import Response
+from serve_app.repository.hidden_tensors import with_hidden_tensors
+from serve_app.scheduling.job import Job, OpenOutlet
+from serve_app.tensors import Array, zeros
+
+_DEFAULT_MAX_BATCH_SIZE = 4
+_SHAPES_KEPT = 8
+
+
+class OpenVinoBackend(Backend):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._core = ov.Core()
+        self._device = (context.text("TARGET_DEVICE") or "CPU").upper()
+        self._properties = options.properties(context)
+        name = context.config.name
+        if context.device.kind == "GPU":
+            logger.warning("%s: KIND_GPU has no effect: TARGET_DEVICE says where it runs", name)
+        # The CPU plugin refuses it, and a config that has it should load all the same.
+        if self._device == "CPU" and self._properties.pop("COMPILATION_NUM_THREADS", None):
+            logger.warning("%s: COMPILATION_NUM_THREADS has no effect on the CPU", name)
+        if library := context.text("CPU_EXTENSION_PATH"):
+            with trying_to(f"load CPU_EXTENSION_PATH {library}"):
+                self._core.add_extension(library)
+        # A mapped file that is overwritten while it serves would kill the process.
+        self._core.set_property({"ENABLE_MMAP": False})
+        with trying_to(f"read {context.file}"):
+            model = self._core.read_model(context.file)
+        renamed = {
+            kind: options.table(context, f"{kind.upper()}_NAMES", dict[str, str])
+            for kind in ("input", "output")
+        }
+        self._graph = Graph(model, renamed)
+        self._loose = shaping.apply_parameters(self._graph, context)
+
+    def complete_config(self) -> None:
+        default = self.context.number("default-max-batch-size", _DEFAULT_MAX_BATCH_SIZE)
+        # These say what the whole shape is, the batch included.
+        shaped = self.context.text("BATCH_SIZE") or self.context.text("INPUT_SHAPES")
+        self._graph.complete(self.context.config, 0 if shaped else default, self._loose)
+
+    def start(self) -> None:
+        context, graph = self.context, self._graph
+        config = with_hidden_tensors(context.config)
+        config.ClearField("batch_input")
+        config.ClearField("batch_output")
+        keys = ("ENABLE_BATCH_PADDING", "SKIP_OV_DYNAMIC_BATCHSIZE")
+        fixed_batch = any(options.is_yes(context, key) for key in keys)
+        self._padded_rows: int = config.max_batch_size * fixed_batch
+        reshape = options.is_yes(context, "RESHAPE_IO_LAYERS")
+        shaping.fit_to_config(graph, config, reshape, fixed_batch)
+        self._inputs = {entry.name: graph.index("input", entry.name) for entry in config.input}
+        self._outputs = {entry.name: graph.index("output", entry.name) for entry in config.output}
+        ports = graph.ports("input")
+        self._shapes = {name: ports[i].get_partial_shape() for name, i in self._inputs.items()}
+        self.input_forms = {
+            name: _form(ports[index], index in self._loose) for name, index in self._inputs.items()
+        }
+        self._stacker = Stacker(config, self._run)
+        self._compiled = self._compile(graph.model)
+        self._compiling = threading.Lock()
+        self._compiled_for = functools.lru_cache(_SHAPES_KEPT)(self._recompile)
+
+    def _compile(self, model: Any) -> Compiled:
+        with trying_to(f"compile the model for {self._device}"):
+            return Compiled(self._core.compile_model(model, self._device, self._properties))
+
+    def _recompile(self, shapes: tuple[tuple[int, tuple[int, ...]], ...]) -> Compiled:
+        """Not every model compiles with sizes left open, so `auto` gets one for each shape."""
+        ports = self._graph.ports("input")
+        wanted = {index: ov.PartialShape(list(shape)) for index, shape in shapes}
+        if all(ports[i].get_partial_shape().compatible(shape) for i, shape in wanted.items()):
+            return self._compiled
+        try:
+            with self._compiling:
+                model = self._graph.model.clone()
+                model.reshape(wanted)
+                return self._compile(model)
+        except (RuntimeError, LoadError) as error:
+            given = {self._graph.names["input"][index]: list(shape) for index, shape in shapes}
+            raise RequestError(f"the model cannot take {given}: {cause_of(error)}") from None
+
+    def execute(self, batch: list[Job], outlet: OpenOutlet) -> list[Response]:
+        return self._stacker.execute([job.request for job in batch])
+
+    def _run(self, inputs: dict[str, Array], names: list[str]) -> list[Array]:
+        feed = {index: self._fitted(name, inputs[name]) for name, index in self._inputs.items()}
+        compiled = self._compiled
+        if self._loose:
+            compiled = self._compiled_for(tuple((i, feed[i].shape) for i in sorted(self._loose)))
+        outputs = compiled.run(feed, [self._outputs[name] for name in names])
+        if self._padded_rows and inputs:
+            rows = len(next(iter(inputs.values())))
+            return [array[:rows] for array in outputs]
+        return outputs
+
+    def _fitted(self, name: str, array: Array) -> Array:
+        """The requests of a batch have one shape, so what is refused here is wrong in each."""
+        form = self.input_forms[name]
+        if not form.bounds:
+            return array.reshape(())
+        if self._padded_rows > len(array):
+            padding = zeros((self._padded_rows - len(array), *array.shape[1:]), array.dtype)
+            array = np.concatenate([array, padding])
+        if self._inputs[name] not in self._loose and not form.takes(array.shape):
+            raise RequestError(
+                f"input {name!r} has shape {list(array.shape)}, "
+                f"but the model takes {self._shapes[name]}"
+            )
+        return array
+
+
+def _form(port: Any, loose: bool) -> Form:
+    bounds = [
+        (size.min_length, ANY_SIZE[1] if size.max_length < 0 else size.max_length)
+        for size in port.get_partial_shape()
+    ]
+    if loose:
+        bounds[:1] = [ANY_SIZE] * bool(bounds)
+    layout = ov.layout_helpers.get_layout(port)
+    axes = {
+        letter: layout.get_index_by_name(letter) % len(bounds)
+        for letter in "NHWC"
+        if bounds and layout.has_name(letter)
+    }
+    return Form(tuple(bounds), all("NHWC"[axis % 4] == letter for letter, axis in axes.items()))

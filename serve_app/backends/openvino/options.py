@@ -1,0 +1,51 @@
+"""The config's `parameters`."""
+
+from typing import TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from serve_app.backends.base import Context
+from serve_app.repository.config import ConfigError
+from serve_app.strict import explain
+
+T = TypeVar("T")
+
+_HINTS = ("LATENCY", "THROUGHPUT", "CUMULATIVE_THROUGHPUT")
+
+
+def is_yes(context: Context, key: str) -> bool:
+    return _choice(context, key, "YES", "NO", "TRUE", "FALSE") in ("YES", "TRUE")
+
+
+def table(context: Context, key: str, form: type[dict[str, T]]) -> dict[str, T]:
+    """A parameter that holds a JSON object."""
+    try:
+        return TypeAdapter(form).validate_json(context.text(key) or "{}")
+    except ValidationError as error:
+        raise ConfigError(f"parameter {key}: {explain(error)}", f'"{key}"') from None
+
+
+def properties(context: Context) -> dict[str, str]:
+    """What the model is compiled with."""
+    found = {}
+    for key in ("INFERENCE_NUM_THREADS", "COMPILATION_NUM_THREADS"):
+        if context.text(key):
+            found[key] = str(context.number(key, 0))
+    if hint := _choice(context, "PERFORMANCE_HINT", *_HINTS):
+        found["PERFORMANCE_HINT"] = hint
+    if streams := (context.text("NUM_STREAMS") or "").upper():
+        named = streams in ("AUTO", "NUMA")
+        found["NUM_STREAMS"] = streams if named else str(context.number("NUM_STREAMS", 0))
+    if is_yes(context, "HINT_BF16"):
+        found["INFERENCE_PRECISION_HINT"] = "bf16"
+    for key, value in table(context, "PLUGIN_CONFIG", dict[str, bool | int | float | str]).items():
+        found[key] = ("NO", "YES")[value] if isinstance(value, bool) else str(value)
+    return found
+
+
+def _choice(context: Context, key: str, *names: str) -> str:
+    text = context.text(key) or ""
+    if text.upper() not in ("", *names):
+        message = f"parameter {key} must be one of {', '.join(names)}, not {text!r}"
+        raise ConfigError(message, f'"{key}"')
+    return text.upper()

@@ -1,0 +1,44 @@
+"""OpenVINO itself. Import it from here: a plain import reports to an analytics service."""
+
+import contextlib
+import importlib
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from serve_app.errors import LoadError
+
+_TELEMETRY = "openvino_telemetry"
+_SOURCE_LINE = re.compile(r"(Exception from|Check '.*' failed at) \S+:\d+:?")
+
+
+def _import_quietly() -> Any:
+    """Without that package it uses a stub. The official way out is a file in the user's home."""
+    modules: dict[str, Any] = sys.modules
+    before = modules.get(_TELEMETRY)
+    modules[_TELEMETRY] = None
+    try:
+        return importlib.import_module("openvino")
+    finally:
+        del modules[_TELEMETRY]
+        if before is not None:
+            modules[_TELEMETRY] = before
+
+
+ov = _import_quietly()
+
+
+def cause_of(error: Exception) -> str:
+    """On one line, and without the places in OpenVINO's source."""
+    return " ".join(_SOURCE_LINE.sub("", str(error)).split())[:1000]
+
+
+@contextlib.contextmanager
+def trying_to(what: str) -> Iterator[None]:
+    try:
+        yield
+    except LoadError:
+        raise
+    except Exception as error:  # The runtime's exceptions share no base class.
+        raise LoadError(f"OpenVINO cannot {what}: {cause_of(error)}") from None

@@ -1,0 +1,1 @@
+"""The repositories of OpenVINO Model Server, presented as Triton's are."""
