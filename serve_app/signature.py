@@ -68,7 +68,7 @@ class Signature:
         self._reshaped_inputs = [spec for spec in self.inputs.values() if spec.reshaped]
         self._required = {entry.name for entry in config.input if not entry.optional}
         self._all_outputs = tuple(self.outputs)
-        self._image_inputs = image_inputs(config)
+        self.image_inputs = image_inputs(config)
 
     def check_input(self, name: str, datatype: str, shape: Sequence[int]) -> DType:
         """Check what an input claims to be. Codecs do so before they read its data."""
@@ -78,7 +78,7 @@ class Signature:
                 f"model {self.model!r} has no input {quote(name)}; it takes {list(self.inputs)}"
             )
         if datatype != spec.datatype:
-            if datatype == "BYTES" and name in self._image_inputs:
+            if datatype == "BYTES" and name in self.image_inputs:
                 return _check_images(name, shape)
             raise RequestError(
                 f"input {name!r} has datatype {quote(datatype)}, "

@@ -83,7 +83,7 @@ def _placeholder(name: str) -> str:
         return "BOOL"
     if name in _RULES:
         return "RULE"
-    if name.endswith(("_cert", "_key")):
+    if name.endswith(("_cert", "_key")) or name == "ovms_config":
         return "FILE"
     if kind == Path | None:
         return "DIR"

@@ -43,7 +43,11 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         epilog="No model is run. The exit status is 1 if there is an error, and otherwise 0.",
     )
     checking.add_argument(
-        "paths", nargs="+", metavar="PATH", help="A repository, a model's folder or a config.pbtxt."
+        "paths",
+        nargs="+",
+        metavar="PATH",
+        help="A repository, a model's folder, a config.pbtxt, "
+        "or OpenVINO Model Server's config.json.",
     )
     flags.add_settings(checking, check.SETTINGS)
     given, unknown = parser.parse_known_args(arguments)

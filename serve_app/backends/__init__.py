@@ -15,6 +15,7 @@ BACKENDS = {
         settings=("default-max-batch-size", "intra_op_thread_count", "inter_op_thread_count"),
         fields=("optimization.graph", "model_operations", "batch_input", "batch_output"),
         parameters=(
+            "DECODE_IMAGES",
             "intra_op_thread_count",
             "inter_op_thread_count",
             "execution_mode",

@@ -25,7 +25,7 @@ def period_s(settings: Settings) -> float:
     if not followed_roots(settings):
         return 0
     is_given = "repository_poll_secs" in settings.model_fields_set
-    return settings.repository_poll_secs if is_given else _FOLLOWING_PERIOD_S
+    return max(settings.repository_poll_secs, 0) if is_given else _FOLLOWING_PERIOD_S
 
 
 @dataclass

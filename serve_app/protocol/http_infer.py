@@ -114,6 +114,10 @@ def _decode_input(
             return binary
     if size is None:
         if given.data is None:
+            # The file of a lone image needs no size, so that `cat` can make the body.
+            if binary and dtype is BYTES and shape == [1] and name in signature.image_inputs:
+                request.inputs[name] = strings([bytes(binary)], shape)
+                return b""
             raise RequestError(f"input {name!r} has neither data nor binary_data_size")
         request.inputs[name] = values.from_json(name, dtype, shape, given.data)
         return binary

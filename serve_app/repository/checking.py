@@ -38,9 +38,8 @@ def check(paths: list[str], settings: Settings) -> Iterator[tuple[str, Outcome]]
     """Each model under a title. The repositories and folders are taken as those of one server."""
     roots, found, loose = [], Found(), set()
     listings: dict[str, Root] = {}
-    given_apart = [str(settings.ovms_config)] if settings.ovms_config else []
-    for path in (*paths, *given_apart):
-        if path in given_apart or (path.lower().endswith(".json") and not os.path.isdir(path)):
+    for path in paths:
+        if path.lower().endswith(".json") and not os.path.isdir(path):
             listing = OvmsRoot(os.path.abspath(path))
             try:
                 if not listing.names():
@@ -73,7 +72,7 @@ def check(paths: list[str], settings: Settings) -> Iterator[tuple[str, Outcome]]
 
 
 def _is_model(path: Path) -> bool:
-    if (path / CONFIG_FILE).is_file():
+    if any((path / name).is_file() for name in (CONFIG_FILE, "config.toml")):
         return True
     versions = [child for child in path.glob("[0-9]*/") if child.name.isdigit()]
     return any(any(version.glob("model.*")) for version in versions)

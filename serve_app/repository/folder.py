@@ -21,6 +21,11 @@ class Stamp(NamedTuple):
     tag: str
     """Changes whenever the file's content does."""
 
+    @classmethod
+    def of(cls, info: os.stat_result) -> "Stamp":
+        """A copy can keep the time of modification, but not of change."""
+        return cls(info.st_size, str(info.st_ctime_ns))
+
 
 class Description(NamedTuple):
     """A model's config, made from another server's."""
@@ -105,8 +110,7 @@ def _walk(folder: str, prefix: str, within: frozenset[str]) -> Iterator[tuple[st
                 yield f"{prefix}{entry.name}/", Stamp(0, "")
                 yield from _walk(entry.path, f"{prefix}{entry.name}/", within | {real})
             elif entry.is_file():
-                info = entry.stat()  # A copy can keep the time of modification, but not of change.
-                yield prefix + entry.name, Stamp(info.st_size, str(info.st_ctime_ns))
+                yield prefix + entry.name, Stamp.of(entry.stat())
         except (FileNotFoundError, PermissionError):
             continue  # If the model needs it, its load will say so.
 

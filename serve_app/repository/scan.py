@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import TypeAlias
 
 from serve_app.errors import LoadError
+from serve_app.repository.amd.chains import with_stages
 from serve_app.repository.config import ConfigFile, ModelConfig
 from serve_app.repository.folder import Folder
 from serve_app.repository.model_id import ModelId, candidates
@@ -32,7 +33,7 @@ class Repositories:
         """For the paths that lie outside every `model_repository`."""
         if roots is None:
             roots = [*map(open_root, settings.model_repository), *followed_roots(settings)]
-        for root in roots:
+        for root in map(with_stages, roots):
             namespace = root.location if settings.model_namespacing else ""
             if isinstance(root, OvmsRoot):
                 self.public_names |= root.public_names()

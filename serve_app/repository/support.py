@@ -70,7 +70,8 @@ def ignored_fields(config: ModelConfig, settings: Settings) -> Iterator[str]:
 
 def ignored_settings(settings: Settings) -> Iterator[str]:
     """Warnings about the server's own settings."""
-    if "repository_poll_secs" in settings.model_fields_set and not settings.polls:
+    follows = settings.polls or settings.ovms_config
+    if "repository_poll_secs" in settings.model_fields_set and not follows:
         yield "repository_poll_secs has no effect unless model_control_mode is poll, and it is > 0"
     for setting, read in READERS.items():
         for name in read(getattr(settings, setting)).ignored:

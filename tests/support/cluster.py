@@ -39,7 +39,8 @@ class Deployed(MantaServe):
 
     def __init__(self, repo, *flags):
         address = ray.get_runtime_context().gcs_address
-        super().__init__("--ray-address", address, "--model-repository", repo.path, *flags)
+        models = ["--model-repository", repo.path] if repo else []
+        super().__init__("--ray-address", address, *models, *flags)
         self.app = f"manta-{self.client.http_port}"
 
     def __enter__(self):

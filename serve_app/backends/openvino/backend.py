@@ -48,6 +48,8 @@ class OpenVinoBackend(Backend):
             for kind in ("input", "output")
         }
         self._graph = Graph(model, renamed)
+        for warning in self._graph.warnings:
+            logger.warning("%s: %s", name, warning)
         self._loose = shaping.apply_parameters(self._graph, context)
 
     def complete_config(self) -> None:

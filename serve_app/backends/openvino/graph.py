@@ -21,14 +21,16 @@ class Graph:
     def __init__(self, model: Any, renamed: dict[str, dict[str, str]]) -> None:
         """`renamed` holds new names for the model's own, under "input" and "output"."""
         self.model = model
+        self.warnings: list[str] = []
         self.names: dict[str, list[str]] = {}
         self._indices: dict[str, dict[str, int]] = {}
         for kind, new in renamed.items():
             ports = self.ports(kind)
             own = [sorted(port.get_names()) or [f"{kind}_{i}"] for i, port in enumerate(ports)]
-            if unknown := set(new).difference(*own):
-                cause = f"the model has no {kind} {min(unknown)!r} to rename"
-                raise ConfigError(f"{cause}; it has {[names[0] for names in own]}")
+            self.warnings += [
+                f"it has no {kind} {name!r} to rename, only {[names[0] for names in own]}"
+                for name in sorted(set(new).difference(*own))
+            ]
             known = [[new[name] for name in names if name in new] or names for names in own]
             self.names[kind] = [names[0] for names in known]
             if len(set(self.names[kind])) < len(known):

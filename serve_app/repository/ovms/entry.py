@@ -86,7 +86,7 @@ _Layouts = dict[str, Annotated[str, BeforeValidator(_layout)]]
 
 class Entry(StrictModel):
     name: str
-    base_path: Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
+    base_path: Annotated[str, Field(pattern=r"^[^\x00]*$")] = ""
     model_version_policy: Annotated[Policy, BeforeValidator(_unquoted)] = Policy()
     batch_size: Annotated[str, BeforeValidator(_batch_size)] = ""
     shape: Annotated[_Shapes, BeforeValidator(_by_tensor)] = Field(default_factory=dict)
@@ -105,6 +105,8 @@ class Entry(StrictModel):
     scale: Any = None
     color_format: Any = None
     precision: Any = None
+    graph_path: Any = None
+    subconfig: Any = None
 
     # Without these, they are the same.
     allow_cache: Any = None
@@ -126,6 +128,8 @@ _REFUSED = (
     "scale",
     "color_format",
     "precision",
+    "graph_path",
+    "subconfig",
 )
 IGNORED = ("allow_cache", "idle_sequence_cleanup", "max_sequence_number")
 

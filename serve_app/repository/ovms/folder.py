@@ -15,7 +15,8 @@ from serve_app.repository.ovms.entry import Entry, Mapping
 from serve_app.repository.ovms.reading import parse
 
 MAPPING_FILE = "mapping_config.json"
-_SUFFIXES = (".xml", ".onnx", ".pdmodel", ".pb", ".tflite")  # In the order that server looks.
+SAVED_MODEL = "saved_model.pb"
+SUFFIXES = (".xml", ".onnx", ".pdmodel", ".pb", ".tflite")  # In the order that server looks.
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class OvmsFolder(Folder):
         falls_back = self._could_fall_back(version) and not self._needing_openvino(version)
         config.backend = "onnxruntime" if falls_back else "openvino"
         config.platform = "onnxruntime_onnx" if falls_back else ""
-        config.default_model_filename = "." if file == "saved_model.pb" else file
+        config.default_model_filename = "." if file == SAVED_MODEL else file
         mapping = self._mapping(version)
         for key, names in (("INPUT_NAMES", mapping.inputs), ("OUTPUT_NAMES", mapping.outputs)):
             if names:
@@ -84,12 +85,12 @@ class OvmsFolder(Folder):
     def _model_file(self, version: int) -> str:
         # A leading dot marks a copy in progress, or what macOS adds to an archive.
         names = sorted(name for name in self.children(str(version)) if not name.startswith("."))
-        if "saved_model.pb" in names:  # Beside it lie other .pb files, which are no models.
-            names = [name for name in names if name == "saved_model.pb" or name[-3:] != ".pb"]
-        for suffix in _SUFFIXES:
+        if SAVED_MODEL in names:  # Beside it lie other .pb files, which are no models.
+            names = [name for name in names if name == SAVED_MODEL or name[-3:] != ".pb"]
+        for suffix in SUFFIXES:
             if found := [name for name in names if name.endswith(suffix)]:
                 return found[0]
-        raise LoadError(f"{self.path(str(version))} has no file ending in {', '.join(_SUFFIXES)}")
+        raise LoadError(f"{self.path(str(version))} has no file ending in {', '.join(SUFFIXES)}")
 
     def _mapping(self, version: int) -> Mapping:
         if MAPPING_FILE not in self.children(str(version)):

@@ -13,6 +13,7 @@ from serve_app.errors import LoadError, quote
 from serve_app.repository.folder import Folder, LocalFolder
 from serve_app.repository.ovms.entry import Entry
 from serve_app.repository.ovms.folder import OvmsFolder
+from serve_app.repository.ovms.lone_file import open_file
 from serve_app.repository.ovms.reading import convert, parse
 from serve_app.repository.roots import open_root
 from serve_app.repository.store_url import is_url, parse_url
@@ -58,7 +59,7 @@ class OvmsRoot:
             notes.append("the file's monitoring has no effect in Manta: see --metrics-port")
         try:
             base = self._open(self._resolve(entry.base_path))
-        except LoadError as error:
+        except (LoadError, OSError) as error:
             raise LoadError(f"{place}: base_path: {error}") from None
         return OvmsFolder(f"{self.location}/{name}", base, entry, tuple(notes))
 
@@ -66,9 +67,11 @@ class OvmsRoot:
         """What clients are told in place of each path."""
         names = {self.location: os.path.basename(self.location)}
         for name, (entry, *_) in self._entries.items():
-            if isinstance(path := entry.get("base_path"), str):
+            if isinstance(path := entry.get("base_path", ""), str):
                 with contextlib.suppress(LoadError):
-                    names[self._resolve(path)] = name
+                    names[path := self._resolve(path)] = name
+                    if os.path.isfile(path):  # Messages name the files beside it too.
+                        names.setdefault(os.path.dirname(path), name)
         return names
 
     def _resolve(self, path: str) -> str:
@@ -80,7 +83,7 @@ class OvmsRoot:
 
     def _open(self, location: str) -> Folder:
         if not is_url(location):
-            return LocalFolder(location)
+            return open_file(location) if os.path.isfile(location) else LocalFolder(location)
         if not parse_url(location).key:
             raise LoadError("it must name a folder within the bucket")
         parent, _, name = location.rpartition("/")

@@ -4,8 +4,6 @@ import numpy as np
 import pytest
 
 from serve_app.errors import LoadError
-from serve_app.repository import roots, scan
-from serve_app.repository.amd.chains import with_stages
 from serve_app.repository.checking import check
 from serve_app.repository.folder import LocalFolder
 from serve_app.repository.source import read_model
@@ -52,8 +50,7 @@ def test_a_request_is_one_sample(repo, serve, layout):
 
 @pytest.mark.parametrize("within", ["", "double/"])
 @pytest.mark.parametrize("joint", ["", 'id = "between"\n'])
-def test_a_chain_is_an_ensemble(repo, serve, monkeypatch, within, joint):
-    monkeypatch.setattr(scan, "open_root", lambda location: with_stages(roots.open_root(location)))
+def test_a_chain_is_an_ensemble(repo, serve, within, joint):
     second = STAGE.replace('"double"', '"again"').replace('name = "x"', joint + 'name = "x"')
     add_double(repo, {f"{within}config.toml": STAGE + joint + second}, at=f"{within}1/m.onnx")
     checked = dict(check([str(repo.path)], Settings(model_repository=".")))
@@ -62,6 +59,12 @@ def test_a_chain_is_an_ensemble(repo, serve, monkeypatch, within, joint):
     client.load("double")
     assert client.infer("double", {"x": X})["y"].tolist() == (4 * X).tolist()
     assert client.index("double.again") == ["1 READY"]
+
+
+@pytest.mark.parametrize("text", [TOML, STAGE + STAGE.replace('"double"', '"again"')])
+def test_check_takes_one_models_folder(repo, text):
+    folder = add_double(repo, {"config.toml": text}, at="1/m.onnx")
+    assert dict(check([str(folder)], Settings(model_repository=".")))["double"].versions == [1]
 
 
 def test_what_is_not_acted_on_is_named(repo):

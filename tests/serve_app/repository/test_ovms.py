@@ -9,9 +9,11 @@ import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException
 
+from serve_app.control.polling import period_s
 from serve_app.errors import LoadError
 from serve_app.repository.checking import check
 from serve_app.repository.scan import scan
+from serve_app.repository.support import ignored_settings
 from serve_app.settings import Settings
 from tests.support.client import PROTOCOLS, background, given, until
 from tests.support.openvino import Ovms, encoded, files, needs_openvino, save, save_onnx
@@ -130,6 +132,42 @@ def test_changes_are_followed_but_not_those_of_a_triton_repository(ovms, repo, s
     assert (versions(client, "triton"), versions(client, "late")) == (["1"], None)
 
 
+@pytest.mark.parametrize(("given", "period"), [(None, 1), (5, 5), (0, 0), (-1, 0)])
+def test_the_period_can_be_set_in_any_mode(given, period):
+    settings = Settings(ovms_config="config.json", repository_poll_secs=given)
+    assert (period_s(settings), list(ignored_settings(settings))) == (period, [])
+
+
+@needs_openvino
+def test_base_path_may_be_a_file_or_absent(ovms, serve, quick, tmp_path):
+    save(ovms.folder / "files/a.xml")
+    save_onnx(ovms.folder / "files/a.onnx", op="Abs")
+    save_onnx(ovms.folder / "1/b.onnx", op="Relu")
+    paths = {"ir": "files/a.xml", "onnx": "files/a.onnx", "here": None}
+    config = ovms.write(**{name: {"base_path": path} for name, path in paths.items()})
+    client = serve(ovms_config=config, model_cache_directory=tmp_path / "cache")
+    answers = [client.infer(name, X, model_version="1")["Y"].tolist() for name in paths]
+    assert answers == [[[-1, 2]], [[1, 2]], [[1, 0]]]
+    save_onnx(ovms.folder / "files/a.onnx", op="Identity")
+    until(lambda: client.infer("onnx", X)["Y"].tolist() == [[1, -2]])
+
+
+@needs_openvino
+def test_a_mapping_of_no_tensor_is_warned_of(ovms, serve, caplog):
+    save(ovms.folder / "m/1/a.xml")
+    mapping = '{\r\n"inputs": {"gone": "image"},\r\n"outputs": {"Y": "été"}\r\n}\r\n'
+    (ovms.folder / "m/1/mapping_config.json").write_bytes(mapping.encode("utf-16"))
+    assert serve(ovms_config=ovms.write(m={})).infer("m", X)["été"].tolist() == [[-1, 2]]
+    assert "m: it has no input 'gone' to rename, only ['X']" in caplog.text
+
+
+def test_a_missing_runtime_is_named_with_its_remedy(repo, serve, without_openvino):
+    repo.add("m", files={"1/model.xml": ""})
+    assert checked(repo.path)["m"].warnings[0].endswith("pip install openvino")
+    with pytest.raises(LoadError, match="pip install openvino"):
+        serve()
+
+
 def test_explicit_mode_follows_only_what_is_loaded(ovms, serve, quick):
     save_onnx(ovms.folder / "m/1/a.onnx")
     config = ovms.write(m={}, idle={"base_path": "m"})
@@ -183,6 +221,8 @@ def test_what_is_not_served_is_named_and_spares_the_rest(ovms, serve):
         ({"layout": 4}, "layout: 4 is not a layout"),
         ({"nireq": -1}, "nireq: Input should be greater"),
         ({"plugin_config": "{oops"}, "plugin_config: Expecting property name"),
+        ({"graph_path": "g.pbtxt"}, "does not serve a model with graph_path"),
+        ({"base_path": "config.json"}, "neither a folder nor a file ending in .xml"),
         ({"stateful": True}, "does not serve a model with stateful"),
         ({"model_version_policy": {"specific": {"versions": [7]}}}, "selects none"),
         ({"base_path": "absent"}, "absent cannot be read: No such file"),
@@ -256,6 +296,15 @@ def test_images_of_any_kind_and_size_share_a_request(ovms, serve):
     red = np.full((9, 30, 3), [255, 0, 0])
     sent = files(encoded(red, "JPEG"), encoded(red[:2], mode="P"), encoded(red, "JPEG", "CMYK"))
     assert np.allclose(client.infer("m", sent)["Y"], [0, 0, 255], atol=2)
+
+
+def test_a_lone_image_may_follow_the_json_without_a_size(ovms, serve):
+    save_onnx(ovms.folder / "m/1/a.onnx", [1, 1, 1, 3])
+    head = b'{"inputs": [{"name": "X", "shape": [1], "datatype": "BYTES"}]}'
+    headers = {"Inference-Header-Content-Length": str(len(head))}
+    client = serve(ovms_config=ovms.write(m={}))
+    status, body = client.call("/v2/models/m/infer", head + encoded([[[1, 2, 3]]]), headers)
+    assert (status, body["outputs"][0]["data"]) == (200, [-3, -2, -1])
 
 
 def claiming(width, height):
