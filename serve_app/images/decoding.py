@@ -35,7 +35,8 @@ def decode(name: str, files: Sequence[bytes], form: Form, dtype: DType) -> Array
             if not index:
                 batch = _allocate(len(files), own, form, dtype)
             _check(own, batch.shape[1:], form)
-            batch[index] = _cast(_resize(_pixels(image, mode), *batch.shape[1:3]), dtype)
+            pixels = _resize(_pixels(image, mode), batch.shape[1], batch.shape[2])
+            batch[index] = _cast(pixels, dtype)
         except RequestError as error:
             raise RequestError(f"image {index} of input {name!r} {error}") from None
     return batch

@@ -34,7 +34,7 @@ class OpenVinoBackend(Backend):
         if context.device.kind == "GPU":
             logger.warning("%s: KIND_GPU has no effect: TARGET_DEVICE says where it runs", name)
         # The CPU plugin refuses it, and a config that has it should load all the same.
-        if self._device == "CPU" and self._properties.pop("COMPILATION_NUM_THREADS", None):
+        if self._device == "CPU" and self._properties.pop("COMPILATION_NUM_THREADS", ""):
             logger.warning("%s: COMPILATION_NUM_THREADS has no effect on the CPU", name)
         if library := context.text("CPU_EXTENSION_PATH"):
             with trying_to(f"load CPU_EXTENSION_PATH {library}"):

@@ -31,7 +31,7 @@ class Graph:
                 f"it has no {kind} {name!r} to rename, only {[names[0] for names in own]}"
                 for name in sorted(set(new).difference(*own))
             ]
-            known = [[new[name] for name in names if name in new] or names for names in own]
+            known = [[new[name] for name in names if new.get(name)] or names for names in own]
             self.names[kind] = [names[0] for names in known]
             if len(set(self.names[kind])) < len(known):
                 raise ConfigError(f"two {kind}s have the same name: {self.names[kind]}")

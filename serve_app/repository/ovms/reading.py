@@ -15,7 +15,7 @@ def parse(form: type[T], data: bytes, path: str) -> T:
     try:
         value = json.loads(data)  # Given bytes, it knows a BOM, and UTF-16.
     except json.JSONDecodeError as error:
-        raise LoadError(f"{path}:{error.lineno}:{error.colno}: {error.msg}") from None
+        raise LoadError(f"{path}:{error.lineno}:{error.colno}: invalid JSON: {error.msg}") from None
     except (ValueError, RecursionError) as error:
         raise LoadError(f"{path}: this is not JSON in UTF-8: {error}") from None
     if not isinstance(value, dict):

@@ -155,7 +155,7 @@ def test_base_path_may_be_a_file_or_absent(ovms, serve, quick, tmp_path):
 @needs_openvino
 def test_a_mapping_of_no_tensor_is_warned_of(ovms, serve, caplog):
     save(ovms.folder / "m/1/a.xml")
-    mapping = '{\r\n"inputs": {"gone": "image"},\r\n"outputs": {"Y": "été"}\r\n}\r\n'
+    mapping = '{\r\n"inputs": {"gone": "image", "X": ""},\r\n"outputs": {"Y": "été"}\r\n}\r\n'
     (ovms.folder / "m/1/mapping_config.json").write_bytes(mapping.encode("utf-16"))
     assert serve(ovms_config=ovms.write(m={})).infer("m", X)["été"].tolist() == [[-1, 2]]
     assert "m: it has no input 'gone' to rename, only ['X']" in caplog.text
@@ -241,7 +241,7 @@ def test_check_finds_a_wrong_entry(ovms, keys, cause):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ('{\r\n"model_config_list": [,]}', "config.json:2:23: Expecting value"),
+        ('{\r\n"model_config_list": [,]}', "config.json:2:23: invalid JSON: Expecting value"),
         ("[]", "not a JSON object"),
         ('{"model_config_list": [], "other_list": []}', "unknown setting 'other_list'"),
         ('{"model_config_list": [{"config": {}}]}', "model_config_list.0 needs a name"),
