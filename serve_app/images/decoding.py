@@ -23,7 +23,8 @@ def decode(name: str, files: Sequence[bytes], form: Form, dtype: DType) -> Array
             f"input {name!r} takes no images, since its layout is not NHWC; "
             "for an NCHW model, set the layout NHWC:NCHW"
         )
-    batch, room = np.empty(0, dtype), MAX_DECODED_BYTES
+    batch: Array = np.empty(0, dtype)
+    room = MAX_DECODED_BYTES
     for index, file in enumerate(files):
         try:
             image = _open(file)
