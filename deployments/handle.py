@@ -9,13 +9,12 @@ import ray
 from ray import serve
 from ray.serve.exceptions import RayServeException
 
-from deployments.links.wire import LARGE_TENSOR_BYTES
 from serve_app.api.client import Client
 from serve_app.api.values import to_array
 from serve_app.errors import Code, RequestError, describe
 from serve_app.messages import Request, Respond, cancellation, failure
 from serve_app.tasks import spawn
-from serve_app.tensors import Stored, Tensor
+from serve_app.tensors import LARGE_TENSOR_BYTES, Stored, Tensor
 
 _EXIT_TIMEOUT_S = 30
 

@@ -19,7 +19,7 @@ from deployments.links.link import Replica
 from deployments.links.opening import Listener
 from deployments.links.sessions import Sessions
 from deployments.placement import Pool
-from serve_app import log
+from serve_app import log, tensors
 from serve_app.errors import LoadError, describe
 from serve_app.loading import LoadedModel, load
 from serve_app.repository.source import ModelSource
@@ -50,6 +50,7 @@ class ModelReplica(Follower):
         log.configure(settings)
         self._model: LoadedModel | None = None
         self._stopped = False
+        tensors.put_in_store = ray.put
         super().__init__(settings, assignment.server, eager=False)
         context = serve.get_replica_context()
         slot = pool.slots[context.rank.rank % len(pool.slots)]

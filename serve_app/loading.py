@@ -131,7 +131,7 @@ def _schedule(
     padding = None
     if options.padding or options.trim:
         try:
-            padding = Padding(config, options)
+            padding = Padding(config, options, on_cpu=context.device.kind == "CPU")
         except LoadError as error:
             raise LoadError(f"{context.directory / OPTIONS_FILE}: {error}") from None
         executor = PaddedExecutor(padding, backend)

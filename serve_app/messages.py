@@ -1,5 +1,6 @@
 """Requests, responses, and the one interface that they pass through."""
 
+import itertools
 import os
 from collections.abc import Callable
 from typing import Protocol, TypeAlias
@@ -81,8 +82,8 @@ class Response(msgspec.Struct):
         return self.final and not (self.outputs or self.error or self.parameters)
 
 
-def new_family() -> int:
-    return int.from_bytes(os.urandom(7)) + 1  # Not from `random`, which models seed.
+# Each process starts far from the others. Not by `random`, which models seed.
+new_family = itertools.count(int.from_bytes(os.urandom(7)) + 1).__next__
 
 
 def failure(message: str, code: Code) -> Response:

@@ -7,7 +7,7 @@ import asyncio
 import dataclasses
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, Protocol, TypeAlias
 
@@ -72,6 +72,21 @@ class Stored:
 
 
 Tensor: TypeAlias = Array | Stored
+
+
+LARGE_TENSOR_BYTES = 2**20
+"""From this size on, a tensor goes from one process to another through the store."""
+
+put_in_store: Callable[[Array], Reference] | None = None
+"""Set in a process whose outputs all go to others."""
+
+
+def snapshot(array: Array) -> Tensor:
+    """The numbers that an array has now. If they are bound for the store, that is the one copy."""
+    if array.nbytes < LARGE_TENSOR_BYTES or put_in_store is None:
+        return np.array(array, order="C")
+    data = np.frombuffer(to_buffer(array), np.uint8)
+    return Stored(array.dtype, array.shape, array.nbytes, put_in_store(data))
 
 
 def read(tensor: Tensor) -> Array:

@@ -10,6 +10,7 @@ from serve_app.messages import Parameters, Request, Response, Timing
 from serve_app.tensors import (
     DATATYPES,
     DTYPES,
+    LARGE_TENSOR_BYTES,
     Array,
     Reference,
     Stored,
@@ -18,8 +19,6 @@ from serve_app.tensors import (
     to_buffer,
 )
 
-LARGE_TENSOR_BYTES = 2**20
-"""From this size on, a tensor goes through the object store."""
 _SMALL_BYTES = 4096
 
 # Name, datatype, shape and data. In place of its data, a large tensor has its size and its index

@@ -11,6 +11,7 @@ from serve_app.repository.ensemble_plan import Plan, Step
 from serve_app.repository.model_id import ModelId
 from serve_app.scheduling.ensemble import Ensemble
 from serve_app.scheduling.handover import Handover
+from serve_app.tasks import spawn
 
 
 @dataclass(frozen=True)
@@ -80,9 +81,8 @@ class RouteTable:
         self._plane.update(models, routes.failed)
         for _, model in before.values():
             if model not in models and isinstance(model.servable, Ensemble):
-                for task in model.servable.in_flight():
-                    self._unfinished.add(task)
-                    task.add_done_callback(self._unfinished.discard)
+                self._unfinished.add(task := spawn(model.servable.finished()))
+                task.add_done_callback(self._unfinished.discard)
 
     async def settled(self) -> None:
         """Waits until no ensemble can still send a request by the routes that were replaced."""

@@ -76,7 +76,7 @@ class GrpcApi:
             ),
             Category.MODEL_CONFIG: unary(ModelConfig=self._model_config),
             Category.INFERENCE: {
-                "ModelInfer": self._with_context(pb.ModelInferRequest, self._infer),
+                "ModelInfer": self._handler(self._infer),
                 "ModelStreamInfer": grpc.stream_stream_rpc_method_handler(self._stream_infer),
             },
             Category.MODEL_REPOSITORY: unary(
@@ -106,16 +106,17 @@ class GrpcApi:
         }
 
     def _unary(self, message_type: Any, method: Callable[[Any], Awaitable[Any]]) -> Any:
-        return self._with_context(message_type, lambda message, context: method(message))
+        async def with_messages(data: bytes, context: Any) -> bytes:
+            return bytes((await method(grpc_infer.parse(message_type, data))).SerializeToString())
 
-    def _with_context(self, message_type: Any, method: Callable[[Any, Any], Awaitable[Any]]) -> Any:
-        """A handler that parses the message and turns errors into statuses."""
+        return self._handler(with_messages)
+
+    def _handler(self, method: Callable[[bytes, Any], Awaitable[bytes]]) -> Any:
+        """It turns errors into statuses."""
 
         async def handle(data: bytes, context: Any) -> bytes:
             try:
-                reply: bytes = (
-                    await method(grpc_infer.parse(message_type, data), context)
-                ).SerializeToString()
+                reply = await method(data, context)
             except Exception as error:
                 set_status(context, for_client(error))
                 reply = b""
@@ -174,16 +175,17 @@ class GrpcApi:
         now = await live_settings.log_settings(self._plane, live_settings.log_from_grpc(message))
         return pb.LogSettingsResponse(settings=live_settings.log_to_grpc(now))
 
-    async def _infer(self, message: Any, context: Any) -> Any:
+    async def _infer(self, data: bytes, context: Any) -> bytes:
+        message, raw = grpc_infer.parse_request(data)
         model = self._plane.find(message.model_name, message.model_version)
         if model.decoupled:
             raise RequestError(f"model {model.name!r} is decoupled: use a stream", Code.UNSUPPORTED)
         typed = self._plane.settings.grpc_typed_replies
         headers = Metadata(context.invocation_metadata)
         try:
-            request, form = grpc_infer.decode(model.signature, message, self._registry)
+            request, form = grpc_infer.decode(model.signature, message, raw, self._registry)
         except RequestError:
-            if message.raw_input_contents or not typed:
+            if raw or not typed:
                 raise
             if not (headers.header(b"user-agent") or b"").startswith(amd.GRPC_AGENT):
                 raise
@@ -193,10 +195,8 @@ class GrpcApi:
         if response.error is not None:
             # Raising that very error would tie it, and the request's tensors, into a cycle.
             raise for_client(response.error)
-        reply = pb.ModelInferResponse()
         encode = grpc_infer.encode_typed if typed else grpc_infer.encode
-        encode(reply, model, request.id, form, response)
-        return reply
+        return b"".join(encode(model, request.id, form, response))
 
     async def _stream_infer(self, messages: Any, context: Any) -> None:
         stream = InferStream(self._plane, self._guard, self._registry, context)

@@ -1,11 +1,11 @@
 """`ModelStreamInfer`: any number of requests and responses on one call."""
 
 import asyncio
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import grpc
+import msgspec
 from tritonclient.grpc import service_pb2 as pb
 
 from serve_app.access.guard import Guard
@@ -15,21 +15,26 @@ from serve_app.frontends.grpc_errors import set_status
 from serve_app.frontends.grpc_guard import Metadata
 from serve_app.log import for_client
 from serve_app.messages import Request, Respond, Response
-from serve_app.protocol import grpc_infer
+from serve_app.protocol import grpc_infer, grpc_wire
 from serve_app.scheduling.ordering import Turns
 from serve_app.shared_memory.registry import Registry
 from serve_app.tasks import spawn
-from serve_app.tensors import byte_size
+from serve_app.tensors import Buffer, byte_size
 
 # Past either, no more is read from the client until it has read some of its responses. A request
 # that is unfinished counts as large as the largest response so far.
 _MAX_UNFINISHED = 10_000
 _MAX_UNFINISHED_BYTES = 128 * 2**20
 _FIRST_GUESS_BYTES = 2**20
+_FINALITY = {
+    final: pb.ModelInferResponse(
+        parameters={"triton_final_response": pb.InferParameter(bool_param=final)}
+    ).SerializeToString()
+    for final in (False, True)
+}
 
 
-@dataclass(slots=True, eq=False)
-class _Entry:
+class _Entry(msgspec.Struct, eq=False):
     """One request of the stream."""
 
     id: str = ""
@@ -97,10 +102,12 @@ class InferStream:
         self._unfinished.add(entry)
         respond: Respond = partial(self._arrived, entry)
         try:
-            message = grpc_infer.parse(pb.ModelInferRequest, data)
+            message, raw = grpc_infer.parse_request(data)
             entry.id, entry.wants_bare_end = message.id, grpc_infer.wants_bare_end(message)
             model = entry.model = self._plane.find(message.model_name, message.model_version)
-            entry.request, entry.form = grpc_infer.decode(model.signature, message, self._registry)
+            entry.request, entry.form = grpc_infer.decode(
+                model.signature, message, raw, self._registry
+            )
             self._guard.apply_headers(entry.request, model, self._headers)
         except Exception as error:
             self._turns.take(respond)(Response(error=for_client(error)))
@@ -113,26 +120,34 @@ class InferStream:
 
     async def _write(self, entry: _Entry, response: Response) -> bool:
         """Gives whether the stream goes on."""
-        reply, error = pb.ModelStreamInferResponse(), response.error
-        model, body = entry.model, reply.infer_response
+        model, error = entry.model, response.error
+        body: list[Buffer] = []
         if model is not None:
             typed = self._plane.settings.grpc_typed_replies
             encode = grpc_infer.encode_typed if typed else grpc_infer.encode
             try:
-                encode(body, model, entry.id, entry.form, response)
+                body = encode(model, entry.id, entry.form, response)
             except RequestError as unsendable:
                 error = unsendable
-                body.Clear()
         if error is not None and self._errors_end_it:
             set_status(self._context, error)
             return False
-        if error is not None:
-            reply.error_message, body.id = str(error) or "the model gave an error", entry.id
-        body.parameters["triton_final_response"].bool_param = response.final
         if entry.wants_bare_end or not (model and model.decoupled and response.is_bare_end):
-            await self._context.write(reply.SerializeToString())
+            await self._context.write(_wrapped(body, entry.id, error, response.final))
         if response.final:
             self._unfinished.discard(entry)
         elif entry.request is not None:
             entry.request.acknowledge()
         return True
+
+
+def _wrapped(body: list[Buffer], id: str, error: RequestError | None, final: bool) -> bytes:
+    """A serialized `ModelStreamInferResponse`."""
+    cause = b""
+    if error is not None:
+        message = str(error) or "the model gave an error"
+        cause = pb.ModelStreamInferResponse(error_message=message).SerializeToString()
+        body.append(pb.ModelInferResponse(id=id).SerializeToString())
+    body.append(_FINALITY[final])
+    start = grpc_wire.field_start(grpc_wire.INFER_RESPONSE, sum(map(len, body)))
+    return b"".join([cause, start, *body])

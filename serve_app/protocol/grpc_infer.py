@@ -1,5 +1,6 @@
 """Inference over gRPC: raw and typed contents."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, cast
@@ -10,16 +11,16 @@ from tritonclient.grpc import service_pb2
 from serve_app.data_plane import Model
 from serve_app.errors import RequestError
 from serve_app.messages import Parameters, Request, Response
-from serve_app.protocol import amd, parameters, shared_tensors, values
+from serve_app.protocol import amd, grpc_wire, parameters, shared_tensors, values
 from serve_app.protocol.classification import classify
 from serve_app.shared_memory.region import Place
 from serve_app.shared_memory.registry import Registry
 from serve_app.signature import Signature
-from serve_app.tensors import DATATYPES, Array, DType, from_buffer, to_buffer
+from serve_app.tensors import DATATYPES, Array, Buffer, DType, from_buffer, to_buffer
 
 InferRequest: TypeAlias = service_pb2.ModelInferRequest
-InferResponse: TypeAlias = service_pb2.ModelInferResponse
 
+_LARGE_BYTES = 64 * 1024
 _BARE_END = "triton_enable_empty_final_response"
 _CONTENTS = {
     "BOOL": "bool_contents",
@@ -53,13 +54,22 @@ def parse(message_type: Any, data: bytes) -> Any:
         raise RequestError(f"the message is not a valid {message_type.__name__}") from None
 
 
+def parse_request(data: bytes) -> tuple[InferRequest, Sequence[Buffer]]:
+    """The message, and apart from it its `raw_input_contents`."""
+    raw = None
+    if len(data) >= _LARGE_BYTES:
+        data, raw = grpc_wire.without_raw_inputs(data)
+    message = parse(service_pb2.ModelInferRequest, data)
+    return message, message.raw_input_contents[:] if raw is None else raw
+
+
 def decode(
-    signature: Signature, message: InferRequest, registry: Registry
+    signature: Signature, message: InferRequest, raw: Sequence[Buffer], registry: Registry
 ) -> tuple[Request, ReplyForm]:
-    request = Request({}, id=message.id)
-    inputs, raw = message.inputs, message.raw_input_contents
+    request = Request({}, (), message.id)
+    inputs = message.inputs[:]
     if raw and len(raw) != len(inputs):
-        _check_raw_count(message)
+        _check_raw_count(message, len(raw))
     index = 0
     for given in inputs:
         name, shape = given.name, given.shape[:]
@@ -69,7 +79,7 @@ def decode(
         if given.parameters:
             options = _read_parameters(given.parameters)
             if shared := shared_tensors.REGION in options:
-                _check_raw_count(message)
+                _check_raw_count(message, len(raw))
                 if given.contents.ListFields():
                     raise RequestError(f"input {name!r} is in shared memory, and has contents too")
                 request.inputs[name] = shared_tensors.read_input(
@@ -91,9 +101,9 @@ def decode(
         given.pop(_BARE_END, None)
         parameters.apply_to_request(request, given)
     form = PLAIN
-    if message.outputs:
-        request.outputs = tuple({output.name: None for output in message.outputs})
-        for output in message.outputs:
+    if outputs := message.outputs[:]:
+        request.outputs = tuple({output.name: None for output in outputs})
+        for output in outputs:
             if output.parameters:
                 given = _read_parameters(output.parameters)
                 form = ReplyForm({}, {}) if form is PLAIN else form
@@ -109,13 +119,13 @@ def decode_mended(
 ) -> tuple[Request, ReplyForm]:
     """A second try, for a request from AMD's client that `decode` refused."""
     counted = amd.mend_message(signature, message)
-    request, form = decode(signature, message, registry)
+    request, form = decode(signature, message, (), registry)
     return request, replace(form, counts_bytes=counted)
 
 
-def _check_raw_count(message: InferRequest) -> None:
+def _check_raw_count(message: InferRequest, count: int) -> None:
     """An input in shared memory has no entry."""
-    if count := len(message.raw_input_contents):
+    if count:
         inline = sum(shared_tensors.REGION not in each.parameters for each in message.inputs)
         if count != inline:
             raise RequestError(f"there are {count} raw_input_contents for {inline} inputs")
@@ -142,27 +152,43 @@ def wants_bare_end(message: InferRequest) -> bool:
     return _BARE_END in message.parameters and bool(message.parameters[_BARE_END].bool_param)
 
 
-def encode(
-    reply: InferResponse, model: Model, request_id: str, form: ReplyForm, response: Response
-) -> None:
-    reply.model_name, reply.model_version, reply.id = model.name, model.version, request_id
+def encode(model: Model, request_id: str, form: ReplyForm, response: Response) -> list[Buffer]:
+    """The parts of a serialized `ModelInferResponse`."""
+    parts: list[Buffer] = [_names(model.name, model.version)]
+    if request_id or response.parameters:
+        reply = service_pb2.ModelInferResponse(id=request_id)
+        _write_parameters(reply.parameters, response.parameters or {})
+        parts.append(reply.SerializeToString())
     for name, array in cast("dict[str, Array]", response.outputs).items():
         if form.classes and (count := form.classes.get(name)):
             array = classify(model, name, array, count)
-        reply.outputs.add(name=name, datatype=DATATYPES[array.dtype], shape=array.shape)
         data = to_buffer(array)
         if form.places and name in form.places:
             form.places[name].write(name, data)
             data = b""  # Unlike inputs, every output has an entry.
-        reply.raw_output_contents.append(bytes(data))
-    if response.parameters:
-        _write_parameters(reply.parameters, response.parameters)
+        parts += _output(name, array.dtype, array.shape, len(data)), data
+    return parts
+
+
+@functools.lru_cache(maxsize=1024)
+def _names(name: str, version: str) -> bytes:
+    reply = service_pb2.ModelInferResponse(model_name=name, model_version=version)
+    return bytes(reply.SerializeToString())
+
+
+@functools.lru_cache(maxsize=4096)
+def _output(name: str, dtype: DType, shape: tuple[int, ...], size: int) -> bytes:
+    """Its entry in `outputs`, and the start of the one in `raw_output_contents`."""
+    reply = service_pb2.ModelInferResponse()
+    reply.outputs.add(name=name, datatype=DATATYPES[dtype], shape=shape)
+    return bytes(reply.SerializeToString() + grpc_wire.field_start(grpc_wire.RAW_OUTPUT, size))
 
 
 def encode_typed(
-    reply: InferResponse, model: Model, request_id: str, form: ReplyForm, response: Response
-) -> None:
+    model: Model, request_id: str, form: ReplyForm, response: Response
+) -> list[Buffer]:
     """As `encode`, with the values in each output's `contents`."""
+    reply = service_pb2.ModelInferResponse()
     reply.model_name, reply.model_version, reply.id = model.name, model.version, request_id
     for name, array in cast("dict[str, Array]", response.outputs).items():
         if count := form.classes.get(name):
@@ -175,6 +201,7 @@ def encode_typed(
         else:
             getattr(output.contents, _CONTENTS[datatype]).extend(array.ravel().tolist())
     _write_parameters(reply.parameters, response.parameters or {})
+    return [reply.SerializeToString()]
 
 
 def _write_parameters(target: Any, given: Parameters) -> None:

@@ -15,7 +15,17 @@ from serve_app.protocol.classification import classify
 from serve_app.shared_memory.region import Place
 from serve_app.shared_memory.registry import Registry
 from serve_app.signature import Signature
-from serve_app.tensors import BYTES, DATATYPES, Array, Buffer, DType, Tensor, from_buffer, strings, to_buffer
+from serve_app.tensors import (
+    BYTES,
+    DATATYPES,
+    Array,
+    Buffer,
+    DType,
+    Tensor,
+    from_buffer,
+    strings,
+    to_buffer,
+)
 
 
 class _Input(msgspec.Struct, gc=False):
@@ -98,7 +108,7 @@ def decode(
         if name in inputs:
             raise RequestError(f"input {name!r} is given twice")
         if given.parameters or given.data is None:
-            binary = _decode_input(given, dtype, binary, request, registry)
+            binary = _decode_input(signature, given, dtype, binary, request, registry)
         else:
             inputs[name] = values.from_json(name, dtype, shape, given.data)
     if binary:
@@ -118,7 +128,12 @@ def decode_mended(
 
 
 def _decode_input(
-    given: _Input, dtype: DType, binary: Buffer, request: Request, registry: Registry
+    signature: Signature,
+    given: _Input,
+    dtype: DType,
+    binary: Buffer,
+    request: Request,
+    registry: Registry,
 ) -> Buffer:
     """Add an input that has more to it than data. Gives the binary data left for the next."""
     name, shape = given.name, given.shape

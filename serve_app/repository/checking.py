@@ -141,7 +141,7 @@ def _validate(source: ModelSource) -> None:
         validate_complete(completed)
     if (options.padding or options.trim) and _is_whole(config) and config.max_batch_size:
         try:
-            Padding(config, options)
+            Padding(config, options, on_cpu=False)
         except LoadError as error:
             raise LoadError(f"{source.folder.path(OPTIONS_FILE)}: {error}") from None
 

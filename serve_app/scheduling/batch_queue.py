@@ -195,6 +195,8 @@ class BatchQueue:
             others = (self._gather(group, now) for group in self._full.values())
             batch = next((other for other in others if isinstance(other, list)), due)
         if isinstance(batch, list):
+            if self._padding is not None:
+                batch = self._padding.narrow(batch)
             for job in batch:
                 self.remove(job)
         return batch
@@ -215,7 +217,7 @@ class BatchQueue:
             if rows in self._preferred:
                 preferred = len(batch)
         due = oldest + self._delay_s
-        overdue = self._delay_s and now >= due
+        overdue = self._delay_s and (now >= due or batch[0].passed_over)
         if preferred and not overdue:
             return batch[:preferred]
         if overdue or cannot_grow or rows >= self._most_rows or not self._delay_s:

@@ -4,10 +4,12 @@ import asyncio
 from functools import partial
 
 from serve_app.data_plane import Model
-from serve_app.messages import Request, Respond
+from serve_app.messages import Request, Respond, Response
 from serve_app.repository.config import ModelConfig
 from serve_app.repository.ensemble_plan import Plan
-from serve_app.scheduling.ensemble_run import Pipeline, Run
+from serve_app.scheduling.ensemble_pass import Graph, Pass
+from serve_app.scheduling.ensemble_run import Run
+from serve_app.scheduling.ensemble_steps import Pipeline
 from serve_app.signature import Signature
 
 _DEFAULT_MAX_INFLIGHT = 64
@@ -22,7 +24,9 @@ class Ensemble:
         inflight = config.ensemble_scheduling.max_inflight_requests or _DEFAULT_MAX_INFLIGHT
         self._pipeline = Pipeline(label, Signature(config), plan, models, inflight)
         self._stateful = plan.stateful
-        self._runs: dict[Request, Run] = {}
+        self._graph = None if plan.stateful or plan.decoupled else Graph(plan)
+        self._runs: dict[Request, Run | Pass] = {}
+        self._ended: asyncio.Event | None = None
         self._latest: dict[int | str, asyncio.Future[None]] = {}
 
     @property
@@ -35,15 +39,36 @@ class Ensemble:
     def take_turns_with(self, predecessor: "Ensemble") -> None:
         self._latest = predecessor._latest
 
-    def in_flight(self) -> list[asyncio.Task[None]]:
-        return [run.task for run in self._runs.values()]
+    async def finished(self) -> None:
+        """Waits until it has no request."""
+        if self._runs:
+            self._ended = asyncio.Event()
+            await self._ended.wait()
 
     def submit(self, request: Request, respond: Respond) -> None:
+        request.holder = self
+        if self._graph is None:
+            self._start_run(request, respond)
+        else:
+            respond = partial(self._passed, request, respond)
+            run = self._runs[request] = Pass(self._pipeline, self._graph, request, respond)
+            run.start()
+
+    def _passed(self, request: Request, respond: Respond, response: Response) -> None:
+        self._remove(request)
+        respond(response)
+
+    def _remove(self, request: Request) -> None:
+        del self._runs[request]
+        if self._ended is not None and not self._runs:
+            self._ended.set()
+
+    def _start_run(self, request: Request, respond: Respond) -> None:
         # Requests of one sequence take turns, or the steps before its model could reorder them.
         id = request.correlation_id if self._stateful else 0
         run = self._runs[request] = Run(self._pipeline, request, respond, self._latest.get(id))
-        request.holder = self
-        run.task.add_done_callback(lambda _: self._runs.pop(request).finish())
+        run.task.add_done_callback(lambda _: self._remove(request))
+        run.task.add_done_callback(lambda _: run.finish())
         if id:
             self._latest[id] = run.passed
             run.passed.add_done_callback(partial(self._forget, id))
@@ -57,5 +82,5 @@ class Ensemble:
             run.cancel()
 
     def acknowledge(self, request: Request) -> None:
-        if run := self._runs.get(request):
+        if isinstance(run := self._runs.get(request), Run):
             run.room.release()

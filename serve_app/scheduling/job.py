@@ -33,6 +33,8 @@ class Job(msgspec.Struct, eq=False):
     """Equal for jobs that can share a batch."""
     rank: tuple[int, bool] = (0, False)
     """The priority level, and whether a timeout sent the job to the back of it."""
+    passed_over: bool = False
+    """Its batch was due, and left without it."""
     slot: int = 0
     """Its sequence's place in a batch."""
     timer: asyncio.TimerHandle | None = None

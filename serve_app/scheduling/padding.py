@@ -3,6 +3,7 @@
 A request's length is the size of the first variable dimension of its padded inputs.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,9 +20,12 @@ from serve_app.scheduling.job import Job, OpenOutlet, Send
 from serve_app.signature import Signature, TensorSpec
 from serve_app.tensors import Tensor, read
 
+_EXECUTION_COST = 64
+"""What one more execution is taken to cost on a CPU, in positions of padding."""
+
 
 class Padding:
-    def __init__(self, config: ModelConfig, options: ServeOptions) -> None:
+    def __init__(self, config: ModelConfig, options: ServeOptions, on_cpu: bool) -> None:
         """Raises LoadError if `padding` or `trim` does not suit the model."""
         if not (config.max_batch_size and config.HasField("dynamic_batching")):
             raise LoadError("padding needs dynamic_batching, and max_batch_size above 0")
@@ -30,6 +34,7 @@ class Padding:
         if not options.padding:
             raise LoadError("trim has no meaning without padding")
         signature = Signature(config)
+        self._narrows = on_cpu and not config.dynamic_batching.preferred_batch_size
         self._warned: set[str] = set()
         self.axes: dict[str, int] = {}
         self._values: dict[str, Any] = {}
@@ -54,6 +59,24 @@ class Padding:
         inputs = request.inputs
         lengths = {inputs[name].shape[axis] for name, axis in self.axes.items() if name in inputs}
         return lengths.pop() if len(lengths) == 1 else None
+
+    def narrow(self, batch: list[Job]) -> list[Job]:
+        """The first job and those near its length, if a CPU would waste its time on the rest."""
+        if not self._narrows or len(batch) == 1:
+            return batch
+        lengths = {job: self.length(job.request) or 0 for job in batch}
+        kept = sorted(batch, key=lengths.__getitem__)
+        while True:
+            rows, longest = itertools.accumulate(job.rows for job in kept), lengths[kept[-1]]
+            saved = [n * (longest - lengths[job]) for n, job in zip(rows, kept, strict=True)]
+            if max(saved) <= _EXECUTION_COST:
+                break
+            cut = saved.index(max(saved)) + 1
+            kept = kept[:cut] if batch[0] in kept[:cut] else kept[cut:]
+        chosen = set(kept)
+        for job in batch:
+            job.passed_over = job not in chosen
+        return [job for job in batch if job in chosen]
 
     def pad(self, request: Request, length: int) -> None:
         for name in self.axes.keys() & request.inputs.keys():

@@ -46,7 +46,7 @@ class Tensor:
         data = self._data
         if isinstance(data, tensors.Stored):
             return data
-        return as_strings(data) if data.dtype.kind in "OSU" else np.array(data, order="C")
+        return as_strings(data) if data.dtype.kind in "OSU" else tensors.snapshot(data)
 
     def name(self) -> str:
         return self._name
@@ -61,7 +61,9 @@ class Tensor:
         return True
 
     def as_numpy(self) -> Array:
-        array = self._data = tensors.read(self._data)
+        array = self._data
+        if isinstance(array, tensors.Stored):
+            array = self._data = tensors.read(array)
         if not array.flags.behaved:  # Models write to their inputs.
             array = self._data = array.copy()
         return array
