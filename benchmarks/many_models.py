@@ -9,9 +9,8 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.servers import SETTLE_S, running
+from benchmarks.servers import DIGITS, running
 
-DIGITS = Path(__file__).parents[1] / "examples/digits/models/digits"
 MB = 2**20
 
 
@@ -19,11 +18,9 @@ def measure(count: int) -> tuple[float, float, float]:
     """Seconds until it is ready, its memory, and the cores that it uses while idle."""
     with tempfile.TemporaryDirectory() as folder:
         for number in range(count):
-            config = shutil.copytree(DIGITS, Path(folder, f"m{number}")) / "config.pbtxt"
+            config = shutil.copytree(DIGITS / "digits", Path(folder, f"m{number}")) / "config.pbtxt"
             config.write_text(config.read_text().replace('"digits"', f'"m{number}"'))
-        began = time.monotonic()
-        with running("Manta", models=Path(folder)) as ports:
-            took = time.monotonic() - began - SETTLE_S
+        with running("Manta", Path(folder)) as (ports, _, took):
             for number in range(count):
                 _check(ports.http, f"m{number}")
             processes = psutil.Process().children(recursive=True)

@@ -2,32 +2,40 @@
 
 import contextlib
 import http.client
+import os
 import random
 import shutil
 import socket
-import subprocess
+
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+import psutil
+
+from benchmarks import minilm
 from benchmarks.load import BenchmarkError, Ports
 
 MODELS = Path(__file__).with_name("models")
-_START_S = 600
-SETTLE_S = 2
-"""For the work of starting up to die down."""
+DIGITS = Path(__file__).parents[1] / "examples/digits/models"
+PROGRAMS = {"Triton": "tritonserver", "MLServer": "mlserver"}
+"""The servers that must be on PATH."""
 
-COMMANDS = {
-    "Manta": [str(Path(sys.executable).with_name("manta")), "serve"],
-    "Triton": [
-        "tritonserver",
-        "--allow-metrics=false",
-        # Otherwise its pool of shared memory grows in steps while the large tensors are timed.
-        f"--backend-config=python,shm-default-byte-size={128 * 2**20}",
-    ],
-}
+_PEERS = Path(__file__).with_name("peers")
+_STEPS = ("identity", "identity2", "identity3")
+_START_S = 600
+_SETTLE_S = 2
+"""For the work of starting up to die down."""
+_ON_LOOPBACK = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+
+class Running(NamedTuple):
+    ports: Ports
+    process: psutil.Process
+    start_s: float
 
 
 def free_ports() -> Ports:
@@ -40,35 +48,71 @@ def free_ports() -> Ports:
 
 
 @contextlib.contextmanager
-def running(name: str, extra_flags: Sequence[str] = (), models: Path = MODELS) -> Iterator[Ports]:
-    ports = free_ports()
+def repository(server: str, models: Collection[str]) -> Iterator[Path]:
+    """A copy, since Triton writes to it."""
+    with tempfile.TemporaryDirectory() as folder:
+        steps = _STEPS if {"ensemble", "chain"} & set(models) else ()
+        for model in {*models, *steps}:
+            if model == "minilm":
+                minilm.install(server.partition(",")[0], Path(folder))
+            else:
+                shutil.copytree(MODELS / model, Path(folder, model))
+        yield Path(folder)
+
+
+def _command(name: str, models: Path, ports: Ports) -> list[str | Path]:
+    flags = [f"--model-repository={models}", "--http-address=127.0.0.1", "--grpc-address=127.0.0.1"]
+    flags += [f"--http-port={ports.http}", f"--grpc-port={ports.grpc}"]
+    manta = [Path(sys.executable).with_name("manta"), "serve", *flags]
+    # Otherwise Triton's pool of shared memory grows in steps while the large tensors are timed.
+    pool = f"--backend-config=python,shm-default-byte-size={128 * 2**20}"
+    mlserver = [f"MLSERVER_HTTP_PORT={ports.http}", f"MLSERVER_GRPC_PORT={ports.grpc}", "mlserver"]
+    return {
+        "Manta": manta,
+        "Manta, link off": [*manta, "--local-link=false"],
+        "Triton": ["env", "-u", "PYTHONPATH", "tritonserver", *flags, "--allow-metrics=0", pool],
+        "MLServer": ["env", *mlserver, "start", _PEERS / "mlserver"],
+        "Ray Serve": [sys.executable, _PEERS / "plain_serve.py", str(ports.http)],
+        "grpc.aio": [sys.executable, _PEERS / "bare_grpc.py", str(ports.grpc)],
+    }[name]
+
+
+@contextlib.contextmanager
+def running(name: str, models: Path, flags: Sequence[str] = ()) -> Iterator[Running]:
+    ports, began = free_ports(), time.monotonic()
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
-        flags = {
-            "model-repository": shutil.copytree(models, Path(folder, "models")),  # Triton writes.
-            "http-address": "127.0.0.1",
-            "grpc-address": "127.0.0.1",
-            "http-port": ports.http,
-            "grpc-port": ports.grpc,
-        }
-        command = [*COMMANDS[name], *(f"--{k}={v}" for k, v in flags.items()), *extra_flags]
         # Run from the project's folder, Triton would import Manta's triton_python_backend_utils.
-        server = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
+        command, variables = [*_command(name, models, ports), *flags], _ON_LOOPBACK | os.environ
+        server = psutil.Popen(command, cwd=folder, stdout=log, stderr=log, env=variables)
         try:
-            deadline = time.monotonic() + _START_S
-            while not _is_ready(ports):
-                if server.poll() is not None or time.monotonic() > deadline:
+            while not (_listens(ports.grpc) if name == "grpc.aio" else _is_ready(ports.http)):
+                if server.poll() is not None or time.monotonic() > began + _START_S:
                     log.seek(0)
                     raise BenchmarkError(f"{name} did not start:\n{log.read()}")
-                time.sleep(0.2)
-            time.sleep(SETTLE_S)
-            yield ports
+                time.sleep(0.05)
+            took = time.monotonic() - began
+            time.sleep(_SETTLE_S)
+            yield Running(ports, server, took)
         finally:
-            server.terminate()
-            server.wait()
+            _stop(server)
 
 
-def _is_ready(ports: Ports) -> bool:
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", ports.http, 5)) as connection:
+def _stop(server: psutil.Popen) -> None:
+    with contextlib.suppress(psutil.Error):
+        family = server.children(recursive=True)
+        server.terminate()
+        server.wait()
+        for process in psutil.wait_procs(family, timeout=1)[1]:
+            process.kill()
+
+
+def _listens(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def _is_ready(port: int) -> bool:
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, 5)) as connection:
         try:
             connection.request("GET", "/v2/health/ready")
             return connection.getresponse().status == 200

@@ -1,9 +1,22 @@
-"""What is measured, and the right answer to each."""
+"""What is measured, the right answer to each, and what Manta is held to."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
+
+from benchmarks import minilm
+
+Tensors = dict[str, np.ndarray]
+
+
+class Target(NamedTuple):
+    """The least multiple of a peer's rate that Manta should reach."""
+
+    times: float
+    peer: str = "Triton"
 
 
 @dataclass(frozen=True)
@@ -11,62 +24,64 @@ class Workload:
     key: str
     title: str
     model: str
-    inputs: dict[str, np.ndarray]
-    outputs: dict[str, np.ndarray]
-    protocol: Literal["json", "binary", "grpc"]
+    cases: Callable[[], list[tuple[Tensors, Tensors]]]
+    """The inputs that are sent in turn, each with its outputs."""
+    protocol: Literal["json", "binary", "grpc", "stream"]
     clients: int
-    target: float | None = None
-    """The least share of Triton's rate that Manta should reach."""
+    target: Target | None = None
+    peers: tuple[str, ...] = ("Triton",)
+    manta: str = "Manta"
 
 
 def _values(*shape: int) -> np.ndarray:
     return np.random.default_rng(sum(shape)).random(shape, np.float32)
 
 
-_A, _B = _values(2, 1, 16)
-_ADDSUB = ("addsub", {"A": _A, "B": _B}, {"SUM": _A + _B, "DIFF": _A - _B})
+def _addsub() -> list[tuple[Tensors, Tensors]]:
+    a, b = _values(2, 1, 16)
+    return [({"A": a, "B": b}, {"SUM": a + b, "DIFF": a - b})]
 
 
-def _identity(model: str, nbytes: int) -> tuple[str, dict, dict]:
-    x = _values(nbytes // 4)
-    return model, {"X": x}, {"Y": x}
+def echo(nbytes: int) -> Callable[[], list[tuple[Tensors, Tensors]]]:
+    return lambda: [({"X": _values(nbytes // 4)}, {"Y": _values(nbytes // 4)})]
 
 
+def _sentences(*lengths: int) -> Callable[[], list[tuple[Tensors, Tensors]]]:
+    return functools.cache(lambda: [minilm.case(length) for length in lengths])
+
+
+_SMALL = ("addsub", _addsub)
+_JSON_PEERS = ("Triton", "MLServer", "Ray Serve")
+_MIXED = np.random.default_rng(0).permutation(range(8, 129, 2))
+
+# fmt: off
 WORKLOADS = [
-    Workload("json-64", "Add and subtract, HTTP JSON, 64 clients", *_ADDSUB, "json", 64, 0.5),
-    Workload("json-1", "Add and subtract, HTTP JSON, 1 client", *_ADDSUB, "json", 1, 0.35),
-    Workload("grpc-64", "Add and subtract, gRPC, 64 in flight", *_ADDSUB, "grpc", 64, 0.2),
-    Workload(
-        "600kb",
-        "600 KB in and out, binary HTTP, 1 client",
-        *_identity("identity", 600_000),
-        "binary",
-        1,
-        0.3,
-    ),
-    Workload(
-        "16mb",
-        "16 MB in and out, binary HTTP, 1 client",
-        *_identity("identity", 16_000_000),
-        "binary",
-        1,
-        0.7,
-    ),
+    Workload("json-64", "Add and subtract, HTTP JSON, 64 clients", *_SMALL, "json", 64,
+             Target(1.5), _JSON_PEERS),
+    Workload("json-1", "The same, 1 client", *_SMALL, "json", 1, Target(1), _JSON_PEERS),
+    Workload("no-link", "The same, 64 clients, local link off", *_SMALL, "json", 64,
+             Target(30, "Ray Serve"), ("Ray Serve",), manta="Manta, link off"),
+    Workload("grpc-64", "Add and subtract, gRPC unary, 64 in flight", *_SMALL, "grpc", 64,
+             Target(0.8, "grpc.aio"), ("Triton", "MLServer", "grpc.aio")),
+    Workload("stream", "The same, 4 gRPC streams", *_SMALL, "stream", 4,
+             Target(0.8, "grpc.aio"), ("Triton", "grpc.aio")),
+    Workload("600kb", "600 KB in and out, binary HTTP, 1 client", "identity", echo(600_000),
+             "binary", 1, Target(1)),
+    Workload("600kb-grpc", "The same, gRPC", "identity", echo(600_000), "grpc", 1, Target(1)),
+    Workload("16mb", "16 MB in and out, binary HTTP, 1 client", "identity", echo(16_000_000),
+             "binary", 1, Target(1.5)),
+    Workload("16mb-grpc", "The same, gRPC", "identity", echo(16_000_000), "grpc", 1, Target(1.5)),
+    Workload("ensemble-small", "Three-step ensemble, 64 bytes, HTTP JSON, 1 client", "ensemble",
+             echo(64), "json", 1, Target(0.8)),
+    Workload("ensemble-16mb", "The same, 16 MB, binary HTTP", "ensemble", echo(16_000_000),
+             "binary", 1),
+    Workload("chain-small", "BLS chain of three calls, 64 bytes, HTTP JSON, 1 client", "chain",
+             echo(64), "json", 1),
+    Workload("chain-16mb", "The same, 16 MB, binary HTTP", "chain", echo(16_000_000), "binary", 1),
+    Workload("minilm", "MiniLM, 32 tokens, binary HTTP, 16 clients", "minilm", _sentences(32),
+             "binary", 16, Target(0.9, "ONNX Runtime"), ("Triton", "ONNX Runtime")),
+    Workload("minilm-mixed", "The same, 8 to 128 tokens, 32 clients", "minilm",
+             _sentences(*_MIXED), "binary", 32, Target(1.2)),
 ]
-for _model, _title in (("ensemble", "Three-step ensemble"), ("chain", "BLS chain of three calls")):
-    WORKLOADS += [
-        Workload(
-            f"{_model}-small",
-            f"{_title}, 64 bytes, HTTP JSON, 1 client",
-            *_identity(_model, 64),
-            "json",
-            1,
-        ),
-        Workload(
-            f"{_model}-16mb",
-            f"{_title}, 16 MB, binary HTTP, 1 client",
-            *_identity(_model, 16_000_000),
-            "binary",
-            1,
-        ),
-    ]
+# fmt: on
+BY_KEY = {workload.key: workload for workload in WORKLOADS}

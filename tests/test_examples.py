@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.load import BenchmarkError, Ports, measure
 from benchmarks.servers import MODELS
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import BY_KEY
 from tests.support import hub
 from tests.support.client import background
 from tests.support.repository import ROOT
@@ -40,10 +40,11 @@ def test_the_benchmark_measures_only_right_answers(repo, serve):
     model = repo.path / "identity/1/model.py"
     model.write_text(model.read_text().replace('"Y", x', '"Y", x + 1'))
     client = serve()
-    ports, by_key = Ports(client.http_port, client.grpc_port), {w.key: w for w in WORKLOADS}
-    assert measure(by_key["json-1"], ports, 1) > 0 and measure(by_key["grpc-64"], ports, 1) > 0
+    ports = Ports(client.http_port, client.grpc_port)
+    for key in ("json-1", "grpc-64", "stream"):
+        assert measure(BY_KEY[key], ports, 1).rate > 0
     with pytest.raises(BenchmarkError, match="output Y is wrong"):
-        measure(by_key["600kb"], ports, 1)
+        measure(BY_KEY["600kb"], ports, 1)
 
 
 @pytest.mark.parametrize("padded", [True, False])

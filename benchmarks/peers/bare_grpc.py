@@ -1,0 +1,39 @@
+"""`grpc.aio` with handlers that only add and subtract: the most that a server built on it can do."""
+
+import sys
+
+import grpc
+import numpy as np
+import uvloop
+from tritonclient.grpc import service_pb2, service_pb2_grpc
+
+
+def _answer(request, reply):
+    a, b = (np.frombuffer(raw, np.float32) for raw in request.raw_input_contents)
+    for name, value in (("SUM", a + b), ("DIFF", a - b)):
+        reply.outputs.add(name=name, datatype="FP32", shape=(1, len(value)))
+        reply.raw_output_contents.append(value.tobytes())
+    return reply
+
+
+class Service(service_pb2_grpc.GRPCInferenceServiceServicer):
+    async def ModelInfer(self, request, context):
+        return _answer(request, service_pb2.ModelInferResponse())
+
+    async def ModelStreamInfer(self, requests, context):
+        async for request in requests:
+            reply = service_pb2.ModelStreamInferResponse()
+            _answer(request, reply.infer_response)
+            yield reply
+
+
+async def main():
+    server = grpc.aio.server()
+    service_pb2_grpc.add_GRPCInferenceServiceServicer_to_server(Service(), server)
+    server.add_insecure_port(f"127.0.0.1:{sys.argv[1]}")
+    await server.start()
+    await server.wait_for_termination()
+
+
+if __name__ == "__main__":
+    uvloop.run(main())
