@@ -7,6 +7,9 @@ from serve_app.backends.info import BackendInfo
 from serve_app.backends.openvino import OPENVINO
 from serve_app.errors import LoadError
 
+OPENVINO_PROVIDER = "onnxruntime_ep_openvino"
+"""The module of the plug-in behind ONNX Runtime's openvino accelerator."""
+
 BACKENDS = {
     "onnxruntime": BackendInfo(
         "serve_app.backends.onnx.backend:OnnxBackend",
@@ -29,9 +32,10 @@ BACKENDS = {
             "arena_extend_strategy",
             "do_copy_in_default_stream",
         ),
+        accelerators=("gpu:tensorrt", "gpu:cuda", "cpu:openvino"),
     ),
     "pytorch": BackendInfo(
-        "serve_app.backends.torchscript:TorchScriptBackend",
+        "serve_app.backends.pytorch.backend:PyTorchBackend",
         threaded=True,
         package="torch",
         completes_config=False,
@@ -45,6 +49,32 @@ BACKENDS = {
             "INTRA_OP_THREAD_COUNT",
             "INTER_OP_THREAD_COUNT",
         ),
+    ),
+    "tensorflow": BackendInfo(
+        "serve_app.backends.tensorflow.backend:TensorFlowBackend",
+        threaded=True,
+        package="tensorflow",
+        default_cpu_count=2,
+        settings=("default-max-batch-size", "allow-soft-placement", "gpu-memory-fraction"),
+        fields=("optimization.graph", "model_operations", "batch_input", "batch_output"),
+        parameters=(
+            "TF_NUM_INTRA_THREADS",
+            "TF_NUM_INTER_THREADS",
+            "TF_USE_PER_SESSION_THREADS",
+            "TF_GRAPH_TAG",
+            "TF_SIGNATURE_DEF",
+            "TF_INIT_OPS_FILE",
+        ),
+        accelerators=("gpu:auto_mixed_precision",),
+    ),
+    "tensorrt": BackendInfo(
+        "serve_app.backends.tensorrt.backend:TensorRtBackend",
+        threaded=True,
+        package="tensorrt",
+        also_needs=("cuda-bindings",),
+        settings=("plugins", "version-compatible"),
+        fields=("batch_input", "batch_output"),
+        parameters=("execution_context_allocation_strategy",),
     ),
     "openvino": OPENVINO,
     "python": BackendInfo(
@@ -64,6 +94,6 @@ def backend_class(name: str) -> type[Backend]:
         if not info.package:
             raise
         raise LoadError(
-            f"the {name} backend needs the package {error.name!r}: pip install {info.package}"
+            f"the {name} backend needs the package {error.name!r}: {info.install_command}"
         ) from None
     return found

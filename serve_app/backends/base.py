@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from serve_app.calls import Calls
 
 USE_CPU_INSTEAD = "to run it on the CPU instead, set --force-cpu true (force_cpu in YAML)"
-_SWITCHES = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
+SWITCHES = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 
 
 @dataclass(frozen=True)
@@ -60,9 +60,9 @@ class Context:
 
     def switch(self, key: str, default: bool) -> bool:
         text = self.text(key)
-        if text is not None and text.lower() not in _SWITCHES:
+        if text is not None and text.lower() not in SWITCHES:
             raise self._wrong(key, "true or false")
-        return default if text is None else _SWITCHES[text.lower()]
+        return default if text is None else SWITCHES[text.lower()]
 
     def _wrong(self, key: str, wanted: str) -> LoadError:
         cause = f"{key} must be {wanted}, not {self.text(key)!r}"

@@ -10,7 +10,7 @@ class BackendInfo:
     threaded: bool
     """Whether it releases the GIL, so that instances can be threads which share the weights."""
     package: str = ""
-    """What to install for its runtime, if that does not come with Manta."""
+    """Its runtime, if that does not come with Manta: the name of both module and package."""
     default_cpu_count: int = 1
     completes_config: bool = True
     """Whether a model's file can tell what its config leaves out."""
@@ -21,6 +21,14 @@ class BackendInfo:
     parameters: tuple[str, ...] | None = None
     """The config `parameters` that it acts on; None if they are for the model to read."""
     ignored_parameters: tuple[str, ...] = ()
+    accelerators: tuple[str, ...] = ()
+    """The execution accelerators that it acts on, such as `gpu:tensorrt`."""
+    also_needs: tuple[str, ...] = ()
+    """What to install with `package`."""
+
+    @property
+    def install_command(self) -> str:
+        return " ".join(("pip install", self.package, *self.also_needs))
 
     def reads_parameter(self, key: str) -> bool:
         if self.parameters is None:

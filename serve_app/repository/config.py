@@ -7,6 +7,7 @@ models import too: a second copy of the `inference.*` messages would clash with 
 import copyreg
 import io
 import re
+from pathlib import PurePath
 from typing import Any, NamedTuple, TypeAlias
 
 from google.protobuf import text_format
@@ -87,6 +88,8 @@ _FORMATS = (
     Format("onnxruntime", "onnxruntime_onnx", "model.onnx"),
     Format("openvino", "", "model.xml"),
     Format("pytorch", "pytorch_libtorch", "model.pt"),
+    Format("pytorch", "libtorch", "model.pt"),
+    Format("pytorch", "torch_aoti", "model.pt2"),
     Format("python", "", "model.py"),
 )
 
@@ -109,16 +112,20 @@ def choose_backend(config: ModelConfig, files: set[str]) -> None:
         config.platform = config.platform or "ensemble"
     if config.platform == "ensemble":
         return
+    names = {config.default_model_filename} if config.default_model_filename else files
     if config.backend:
         matches = [known for known in _FORMATS if known.backend == config.backend]
     elif config.platform:
         matches = [known for known in _FORMATS if known.platform == config.platform]
     else:
-        names = {config.default_model_filename} if config.default_model_filename else files
         matches = [known for known in _FORMATS if known.filename in names]
     if not matches:
         return
-    known = next((match for match in matches if match.platform == config.platform), matches[0])
+    # Of a backend's formats: the one that the platform names, or else the one whose file is there.
+    suffix = PurePath(config.default_model_filename).suffix
+    named = [match for match in matches if config.platform and match.platform == config.platform]
+    there = [m for m in matches if m.filename in names or PurePath(m.filename).suffix == suffix]
+    known = (named or there or matches)[0]
     if known.platform and config.platform not in ("", known.platform):
         raise ConfigError(
             f"platform {config.platform!r} does not go with backend {config.backend!r}", "platform"

@@ -1,8 +1,9 @@
 """Which config fields and settings Manta acts on. Each of the others is refused or warned of."""
 
+import importlib.util
 from collections.abc import Iterator
 
-from serve_app.backends import BACKENDS
+from serve_app.backends import BACKENDS, OPENVINO_PROVIDER, accelerators
 from serve_app.repository.config import ConfigError, ModelConfig
 from serve_app.scheduling.cache import is_cached
 from serve_app.settings import Settings
@@ -55,7 +56,12 @@ def ignored_fields(config: ModelConfig, settings: Settings) -> Iterator[str]:
     for name in _given(config.optimization):
         # As a served config has it, which clients send back with their changes.
         by_default = name.endswith("_pinned_memory") and getattr(config.optimization, name).enable
-        if (field := f"optimization.{name}") not in backend.fields and not by_default:
+        if (field := f"optimization.{name}") in backend.fields or by_default:
+            continue
+        if name == "execution_accelerators":
+            unknown = accelerators.requested(config).keys() - backend.accelerators
+            yield from map(accelerators.field_of, sorted(unknown))
+        else:
             yield field
     for group in config.instance_group:
         yield from (
@@ -66,6 +72,16 @@ def ignored_fields(config: ModelConfig, settings: Settings) -> Iterator[str]:
     for key in sorted(config.parameters):
         if not backend.reads_parameter(key):
             yield f"parameters[{key!r}]"
+
+
+def missing_runtimes(config: ModelConfig) -> Iterator[str]:
+    """The commands that install what a model needs and this environment lacks."""
+    backend = BACKENDS[config.backend]
+    if backend.package and importlib.util.find_spec(backend.package) is None:
+        yield backend.install_command
+    used = accelerators.requested(config).keys() & backend.accelerators
+    if "cpu:openvino" in used and importlib.util.find_spec(OPENVINO_PROVIDER) is None:
+        yield f"pip install {OPENVINO_PROVIDER.replace('_', '-')}"
 
 
 def ignored_settings(settings: Settings) -> Iterator[str]:

@@ -20,12 +20,13 @@ def validate_model(config: ModelConfig) -> None:
             raise ConfigError(f"platform {config.platform!r} is unknown", "platform")
         raise ConfigError(
             "its backend cannot be told: set `backend`, or name the model's file "
-            "model.onnx, model.pt or model.py"
+            "model.onnx, model.pt, model.pt2, model.savedmodel, model.graphdef, model.plan, "
+            "model.xml or model.py"
         )
     if config.max_batch_size < 0:
         raise ConfigError("max_batch_size cannot be negative", "max_batch_size")
     for group in config.instance_group:
-        _validate_group(group)
+        _validate_group(group, config.backend)
     if (config.platform == "ensemble") != config.HasField("ensemble_scheduling"):
         raise ConfigError("platform ensemble and ensemble_scheduling need each other", "platform")
     if config.platform == "ensemble" and (config.backend or config.instance_group):
@@ -39,7 +40,7 @@ def validate_complete(config: ModelConfig) -> None:
     for kind in ("input", "output"):
         seen = set()
         for entry in getattr(config, kind):
-            _validate_tensor(kind, entry, config.max_batch_size)
+            _validate_tensor(kind, entry, config)
             if entry.name in seen:
                 name = f'"{entry.name}"'
                 raise ConfigError(f"{kind} {entry.name!r} is listed twice", kind, name)
@@ -53,7 +54,7 @@ def validate_complete(config: ModelConfig) -> None:
         raise ConfigError(f"the {config.backend} backend cannot be decoupled", "decoupled")
 
 
-def _validate_group(group: Group) -> None:
+def _validate_group(group: Group, backend: str) -> None:
     def fault(cause: str, field: str) -> ConfigError:
         return ConfigError(f"instance group {group.name!r} {cause}", "instance_group", field)
 
@@ -61,11 +62,15 @@ def _validate_group(group: Group) -> None:
         raise fault(f"is {Group.Kind.Name(group.kind)}, so it cannot list gpus", "gpus")
     if any(gpu < 0 for gpu in group.gpus):
         raise fault("lists a negative GPU number", "gpus")
-    if group.profile:
+    if group.profile and backend != "tensorrt":
         raise fault("has a profile, which only TensorRT models can", "profile")
+    if not all(name.isascii() and name.isdigit() for name in group.profile):
+        raise fault("has a profile that is not a number from 0", "profile")
+    if group.kind == Group.KIND_CPU and backend == "tensorrt":
+        raise fault("is on the CPU, but TensorRT runs only on a GPU", "KIND_CPU")
 
 
-def _validate_tensor(kind: str, entry: Any, max_batch_size: int) -> None:
+def _validate_tensor(kind: str, entry: Any, config: ModelConfig) -> None:
     def fault(cause: str, *field: str) -> ConfigError:
         return ConfigError(f"{kind} {entry.name!r} {cause}", kind, f'"{entry.name}"', *field)
 
@@ -81,7 +86,7 @@ def _validate_tensor(kind: str, entry: Any, max_batch_size: int) -> None:
         if len(shape) > _MAX_RANK:
             raise fault(f"has more than {_MAX_RANK} dimensions", field)
     if entry.HasField("reshape"):
-        if not entry.reshape.shape and not max_batch_size:
+        if not entry.reshape.shape and not config.max_batch_size:
             raise fault("has an empty reshape, which needs max_batch_size above 0", "reshape")
         if _fixed_runs(entry.dims) != _fixed_runs(entry.reshape.shape):
             raise fault(
@@ -91,8 +96,12 @@ def _validate_tensor(kind: str, entry: Any, max_batch_size: int) -> None:
     if kind == "input" and entry.format and len(entry.dims) != 3:
         raise fault("has an image format, which needs three dims")
     for field in ("is_shape_tensor", "is_non_linear_format_io"):
-        if getattr(entry, field):
+        if getattr(entry, field) and config.backend != "tensorrt":
             raise fault(f"sets {field}, which only TensorRT models can", field)
+    if entry.is_non_linear_format_io:
+        raise fault("sets is_non_linear_format_io, which Manta lacks", "is_non_linear_format_io")
+    if entry.is_shape_tensor and config.max_batch_size:
+        raise fault("sets is_shape_tensor, which needs max_batch_size 0 here", "is_shape_tensor")
 
 
 def _fixed_runs(shape: Sequence[int]) -> list[int]:
@@ -131,7 +140,7 @@ def _validate_sequences(config: ModelConfig) -> None:
     full = with_hidden_tensors(config)
     seen = {entry.name for entry in config.input}
     for entry in full.input[len(config.input) :]:
-        _validate_tensor("input", entry, config.max_batch_size)
+        _validate_tensor("input", entry, config)
         if entry.name in seen:
             message = f"{entry.name!r} is a control or a state, so it cannot be another input too"
             raise ConfigError(message, "sequence_batching", f'"{entry.name}"')

@@ -7,6 +7,7 @@ FILES = {
     "Xenova/all-MiniLM-L6-v2": ["onnx/model.onnx", "tokenizer.json"],
     "sentence-transformers/all-MiniLM-L6-v2": _PYTORCH,
     "HuggingFaceTB/SmolLM2-135M-Instruct": _PYTORCH,
+    "timm/resnet18.a1_in1k": ["model.safetensors"],
 }
 
 

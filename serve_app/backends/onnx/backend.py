@@ -7,17 +7,18 @@ import numpy as np
 import onnxruntime as ort
 
 from serve_app.backends.base import Backend, Context
-from serve_app.backends.onnx.graph import Graph
+from serve_app.backends.graph import DEFAULT_MAX_BATCH_SIZE, Graph
+from serve_app.backends.onnx.graph import read_tensors
 from serve_app.backends.onnx.session import open_session, run_options
 from serve_app.backends.stacking import Stacker
+from serve_app.backends.text import execute_as_text
 from serve_app.errors import Code, RequestError
-from serve_app.messages import Request, Response, failure
+from serve_app.messages import Response
 from serve_app.repository.hidden_tensors import with_hidden_tensors
 from serve_app.scheduling.job import Job, OpenOutlet
-from serve_app.tensors import BF16, Array, read, strings
+from serve_app.tensors import BF16, Array, strings
 
 _ONNX_BFLOAT16 = 16
-_DEFAULT_MAX_BATCH_SIZE = 4
 
 
 class OnnxBackend(Backend):
@@ -25,44 +26,25 @@ class OnnxBackend(Backend):
         super().__init__(context)
         self._session = open_session(context)
         self._options = run_options(context)
-        self._graph = Graph(self._session)
+        self._graph = Graph(
+            read_tensors(self._session.get_inputs()), read_tensors(self._session.get_outputs())
+        )
 
     def complete_config(self) -> None:
-        default = self.context.number("default-max-batch-size", _DEFAULT_MAX_BATCH_SIZE)
+        default = self.context.number("default-max-batch-size", DEFAULT_MAX_BATCH_SIZE)
         self._graph.complete(self.context.config, default)
 
     def start(self) -> None:
         config, graph = with_hidden_tensors(self.context.config), self._graph
+        graph.inputs |= read_tensors(self._session.get_overridable_initializers(), optional=True)
         graph.check(config)
         self._stacker = Stacker(config, self._run)
-        inputs = graph.inputs | graph.initializers
-        # The protocol has no scalars: dims [1] stands for one.
-        self._scalars = {
-            entry.name
-            for entry in config.input
-            if entry.dims == [1] and not config.max_batch_size and not inputs[entry.name].shape
-        }
-        self._text_inputs = [name for name in inputs if inputs[name].datatype == "BYTES"]
+        self._scalars = graph.scalars(config)
+        self._text_inputs = [n for n, tensor in graph.inputs.items() if tensor.datatype == "BYTES"]
         self._gives_bf16 = any(graph.outputs[out.name].datatype == "BF16" for out in config.output)
 
     def execute(self, batch: list[Job], outlet: OpenOutlet) -> list[Response]:
-        requests = [job.request for job in batch]
-        if not self._text_inputs:
-            return self._stacker.execute(requests)
-        refusals = {request: self._decode_text(request) for request in requests}
-        valid = [request for request in requests if refusals[request] is None]
-        answers = iter(self._stacker.execute(valid) if valid else ())
-        return [refusals[request] or next(answers) for request in requests]
-
-    def _decode_text(self, request: Request) -> Response | None:
-        """The runtime takes `str`. A request with other bytes fails alone."""
-        for name in request.inputs.keys() & self._text_inputs:
-            array = read(request.inputs[name])
-            try:
-                request.inputs[name] = strings([item.decode() for item in array.flat], array.shape)
-            except UnicodeDecodeError:
-                return failure(f"input {name!r} must be UTF-8 text", Code.INVALID_ARG)
-        return None
+        return execute_as_text(self._stacker, [job.request for job in batch], self._text_inputs)
 
     def _run(self, inputs: dict[str, Array], names: list[str]) -> list[Array]:
         feed = {

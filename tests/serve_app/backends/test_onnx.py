@@ -1,4 +1,4 @@
-import shutil
+import sys
 
 import ml_dtypes
 import numpy as np
@@ -7,22 +7,17 @@ import pytest
 from onnx import TensorProto as T
 from onnx.helper import make_node
 
+from serve_app.backends import OPENVINO_PROVIDER
+from serve_app.backends.onnx import providers
 from serve_app.errors import LoadError
+from tests.serve_app.backends.configs import HAS_GPU, WAIT, accelerator, context, parameters
 from tests.support.client import background
 from tests.support.repository import io, tensor
-
-HAS_GPU = shutil.which("nvidia-smi") is not None
-WAIT = "dynamic_batching { max_queue_delay_microseconds: 60000000 }\n"
 
 
 def unary(repo, config=None, kind=T.FLOAT, shape=("n", 2), op="Neg"):
     spec = (kind, list(shape))
     return repo.onnx("m", [make_node(op, ["X"], ["Y"])], {"X": spec}, {"Y": spec}, config)
-
-
-def parameters(**values):
-    entry = 'parameters {{ key: "{}" value {{ string_value: "{}" }} }}\n'
-    return "".join(entry.format(*pair) for pair in values.items())
 
 
 @pytest.mark.parametrize(
@@ -131,3 +126,57 @@ def test_a_gpu_model_never_falls_back(repo, serve):
 def test_on_a_gpu(repo, serve):
     unary(repo, parameters(cudnn_conv_algo_search=1))
     assert serve(kind="GPU").infer("m", {"X": np.float32([[1, 2]])})["Y"].tolist() == [[-1, -2]]
+
+
+def test_accelerators_become_providers():
+    tensorrt = accelerator(
+        "tensorrt", precision_mode="FP16", max_workspace_size_bytes=9, trt_engine_cache_enable=1
+    )
+    cuda = accelerator("cuda", cudnn_conv_algo_search="DEFAULT", do_copy_in_default_stream="false")
+    wanted = providers.wanted_providers(context(tensorrt, cuda, kind="GPU"))
+    assert list(wanted) == [providers.TENSORRT, providers.CUDA]
+    assert wanted[providers.TENSORRT] == {
+        "trt_fp16_enable": "True",
+        "trt_max_workspace_size": "9",
+        "trt_engine_cache_enable": "True",
+    }
+    assert wanted[providers.CUDA]["cudnn_conv_algo_search"] == "DEFAULT"
+    assert wanted[providers.CUDA]["do_copy_in_default_stream"] == "0"
+    assert not providers.wanted_providers(context(tensorrt, cuda, kind="CPU"))
+
+
+@pytest.mark.parametrize("given", [{"precision_mode": "FP4"}, {"typo": 1}, {"trt_dla_enable": 2}])
+def test_a_wrong_parameter_of_an_accelerator(repo, serve, given):
+    unary(repo, accelerator("tensorrt", **given))
+    with pytest.raises(LoadError, match=f"pbtxt:1: parameter {min(given)} of the tensorrt"):
+        serve(kind="GPU")
+
+
+@pytest.mark.skipif(HAS_GPU, reason="this machine has a GPU")
+def test_the_tensorrt_accelerator_is_never_dropped(repo, serve):
+    unary(repo, accelerator("tensorrt"))
+    with pytest.raises(LoadError, match="could not start the tensorrt accelerator"):
+        serve(kind="GPU")
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+def test_the_tensorrt_accelerator(repo, serve):
+    pytest.importorskip("tensorrt")
+    unary(repo, accelerator("tensorrt", precision_mode="FP16"))
+    assert serve(kind="GPU").infer("m", {"X": np.float32([[1, 2]])})["Y"].tolist() == [[-1, -2]]
+
+
+def test_the_openvino_accelerator_says_what_to_install(repo, serve, monkeypatch):
+    monkeypatch.setitem(sys.modules, OPENVINO_PROVIDER, None)
+    monkeypatch.setattr(providers, "_openvino_devices", providers._openvino_devices.__wrapped__)
+    unary(repo, accelerator("openvino", "cpu"))
+    with pytest.raises(LoadError, match="pip install onnxruntime-ep-openvino"):
+        serve()
+
+
+def test_the_openvino_accelerator(repo, serve):
+    pytest.importorskip(OPENVINO_PROVIDER)
+    unary(repo, accelerator("openvino", "cpu"))
+    client = serve()
+    assert client.server.loaded["m", 1].backend._session.get_providers()[0] == providers.OPENVINO
+    assert client.infer("m", {"X": np.float32([[1, 2]])})["Y"].tolist() == [[-1, -2]]

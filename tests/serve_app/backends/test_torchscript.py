@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from serve_app.errors import LoadError
+from tests.support.client import background
 from tests.support.repository import io, tensor
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*")
@@ -20,6 +21,16 @@ class Pair(torch.nn.Module):
 class Double(torch.nn.Module):
     def forward(self, x):
         return x * 2
+
+
+class Keyed(torch.nn.Module):
+    def forward(self, given: dict[str, torch.Tensor]):
+        return {"sum": given["a"] + given["b"], "difference": given["a"] - given["b"]}
+
+
+class Shout(torch.nn.Module):
+    def forward(self, words: list[str]):
+        return [word + "!" for word in words]
 
 
 def save(
@@ -54,6 +65,33 @@ def test_an_optional_input(repo, serve):
     client, given = serve(), {"a": np.int32([7]), "b": np.int32([2])}
     assert client.infer("m", given)["Y"] == 5
     assert client.infer("m", given | {"scale": np.int32([3])})["Y"] == 15
+
+
+def test_dicts(repo, serve):
+    save(repo, Keyed(), sides("ba", ["difference", "sum"]))
+    got = serve().infer("m", {"a": np.int32([7]), "b": np.int32([2])})
+    assert (got["sum"], got["difference"]) == (9, 5)
+
+
+def test_strings_in_a_batch_where_other_bytes_fail_alone(repo, serve):
+    wait = "max_batch_size: 4 dynamic_batching { max_queue_delay_microseconds: 60000000 }"
+    save(repo, Shout(), wait + io("BYTES", [-1]))
+    client = serve()
+    sent = [[["é".encode(), b""], [b"a", b"b"]], [[b"c", b"\xff"]], [[b"d", b"e"]]]
+    two, bad, one = (background(client.infer, "m", {"X": np.array(x, object)}) for x in sent)
+    assert two.result()["Y"].tolist() == [["é!".encode(), b"!"], [b"a!", b"b!"]]
+    assert one.result()["Y"].tolist() == [[b"d!", b"e!"]]
+    assert "must be UTF-8" in str(bad.exception())
+
+
+@pytest.mark.parametrize(
+    ("module", "config"),
+    [(Shout, io()), (Double, io("BYTES")), (Keyed, io("BYTES"))],
+)
+def test_strings_go_only_to_lists_of_them(repo, serve, module, config):
+    save(repo, module(), config)
+    with pytest.raises(LoadError, match="input 'X' is passed as"):
+        serve()
 
 
 def test_bf16_in_a_batch(repo, serve):

@@ -7,6 +7,7 @@ from serve_app.settings import Settings
 from tests.support.repository import SHARED, Repository, io, tensor
 
 CODE = {"1/model.py": ""}
+PLAN, SHAPE = 'platform: "tensorrt_plan" ', "is_shape_tensor: true"
 
 
 def scan(settings):
@@ -24,6 +25,12 @@ def read(repo, config, files=CODE, **settings):
         (None, "model.onnx", "onnxruntime", "onnxruntime_onnx"),
         ("", "model.py", "python", ""),
         ("", "model.pt", "pytorch", "pytorch_libtorch"),
+        ("", "model.pt2", "pytorch", "torch_aoti"),
+        ('backend: "pytorch"', "model.pt2", "pytorch", "torch_aoti"),
+        ('backend: "pytorch" default_model_filename: "a.pt2"', "a.pt2", "pytorch", "torch_aoti"),
+        (None, "model.savedmodel/saved_model.pb", "tensorflow", "tensorflow_savedmodel"),
+        ('backend: "tensorflow"', "model.graphdef", "tensorflow", "tensorflow_graphdef"),
+        (None, "model.plan", "tensorrt", "tensorrt_plan"),
         ('platform: "onnxruntime_onnx"', "model.py", "onnxruntime", "onnxruntime_onnx"),
         (
             'backend: "pytorch" default_model_filename: "a.pt"',
@@ -63,7 +70,11 @@ def test_version_policy(repo, policy, versions):
         ('# name\nname: "other"', 2, "differs from the folder's"),
         ("\nmax_batch_size: -1", 2, "negative"),
         ('\nbackend: "dali"', 2, "no backend 'dali'"),
-        ('\nplatform: "tensorrt_plan"', 2, "no backend 'tensorrt'"),
+        (PLAN + "instance_group {\nkind: KIND_CPU }", 2, "only on a GPU"),
+        (PLAN + 'instance_group {\nprofile: "fast" }', 2, "not a number"),
+        ('instance_group {\nprofile: "0" }', 2, "only TensorRT"),
+        (PLAN + "max_batch_size: 2" + tensor("input", "Z", more=SHAPE), 1, "max_batch_size 0"),
+        (tensor("input", "Z", more=SHAPE), 1, "only TensorRT"),
         ('\nplatform: "caffe"', 2, "'caffe' is unknown"),
         ('backend: "pytorch"\nplatform: "onnxruntime_onnx"', 2, "does not go with"),
         ("instance_group {\nkind: KIND_CPU\ngpus: 0 }", 3, "cannot list gpus"),
@@ -144,6 +155,21 @@ def test_files_as_windows_saves_them(repo):
 def test_what_has_no_effect_is_named(repo, config, files, says):
     (warning,) = read(repo, config, CODE | files).warnings
     assert says in warning
+
+
+@pytest.mark.parametrize(
+    ("backend", "idle"),
+    [
+        ("onnxruntime", ["auto_mixed_precision", "gpu_io"]),
+        ("tensorflow", ["cuda", "gpu_io", "tensorrt"]),
+        ("pytorch", ["auto_mixed_precision", "cuda", "gpu_io", "tensorrt"]),
+    ],
+)
+def test_accelerators_without_a_counterpart_are_named(repo, backend, idle):
+    names = ("tensorrt", "cuda", "gpu_io", "auto_mixed_precision")
+    given = "".join(f'gpu_execution_accelerator {{ name: "{name}" }}' for name in names)
+    config = f'backend: "{backend}" optimization {{ execution_accelerators {{ {given} }} }}'
+    assert [warning.split("'")[1] for warning in read(repo, config).warnings] == idle
 
 
 def test_settings_that_have_no_effect_are_named(repo):

@@ -1,0 +1,31 @@
+"""A config's `optimization.execution_accelerators`."""
+
+from serve_app.backends.base import Context
+from serve_app.log import logger
+from serve_app.repository.config import ModelConfig
+
+
+def requested(config: ModelConfig) -> dict[str, dict[str, str]]:
+    """The parameters of each, under a name such as `gpu:tensorrt` or `cpu:openvino`."""
+    lists = config.optimization.execution_accelerators
+    return {
+        f"{side}:{entry.name}": dict(entry.parameters)
+        for side in ("gpu", "cpu")
+        for entry in getattr(lists, f"{side}_execution_accelerator")
+    }
+
+
+def field_of(accelerator: str) -> str:
+    side, _, name = accelerator.partition(":")
+    return f"{side}_execution_accelerator {name!r}"
+
+
+def in_effect(context: Context) -> dict[str, dict[str, str]]:
+    """As in Triton, an instance on the CPU runs without those for a GPU."""
+    found = requested(context.config)
+    if context.device.kind != "GPU":
+        for name in [name for name in found if name.startswith("gpu:")]:
+            del found[name]
+            model, kind = context.config.name, context.device.kind
+            logger.warning("%s: %s has no effect with KIND_%s", model, field_of(name), kind)
+    return found

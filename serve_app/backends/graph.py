@@ -1,0 +1,169 @@
+"""A model's inputs and outputs as its file gives them: completing a config, and checking one."""
+
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+from serve_app.repository.config import ConfigError, ModelConfig, data_type_for, datatype_of
+from serve_app.repository.hidden_tensors import batch_inputs, scattered_outputs, with_hidden_tensors
+from serve_app.signature import TensorSpec
+from serve_app.tensors import DTYPES
+
+DEFAULT_MAX_BATCH_SIZE = 4
+
+
+@dataclass(frozen=True)
+class GraphTensor:
+    datatype: str
+    """The protocol's name for it, or the runtime's if the protocol has none."""
+    shape: tuple[int, ...] | None
+    """None if the rank is unknown."""
+    optional: bool = False
+
+
+@dataclass
+class Graph:
+    inputs: dict[str, GraphTensor]
+    outputs: dict[str, GraphTensor]
+
+    def complete(self, config: ModelConfig, default_max_batch_size: int) -> None:
+        """As Triton does for ONNX: a config that lists both inputs and outputs is left alone."""
+        if (config.input or config.batch_input) and config.output:
+            return
+        tensors = self.inputs | self.outputs
+        fixed = [name for name, tensor in tensors.items() if not _batches(tensor, config)]
+        _settle_batching(config, fixed, default_max_batch_size)
+        for kind, tensors in (("input", self.inputs), ("output", self.outputs)):
+            if not getattr(config, kind):
+                for name, tensor in tensors.items():
+                    _fill(_add(config, kind, name, tensor), kind, tensor, config)
+
+    def complete_each(self, config: ModelConfig, default_max_batch_size: int) -> None:
+        """As Triton does for TensorFlow and TensorRT: whatever any entry lacks is filled in."""
+        full = with_hidden_tensors(config)
+        listed = [(e, "input", self.inputs[e.name]) for e in config.input if e.name in self.inputs]
+        listed += [
+            (e, "output", self.outputs[e.name]) for e in config.output if e.name in self.outputs
+        ]
+        known = {entry.name for entry in full.input} | batch_inputs(config).keys()
+        added = [("input", n, tensor) for n, tensor in self.inputs.items() if n not in known]
+        if not config.output:
+            known = {entry.name for entry in full.output}
+            added += [("output", n, t) for n, t in self.outputs.items() if n not in known]
+        used = [(e.name, t) for e, _, t in listed] + [(name, t) for _, name, t in added]
+        fixed = [name for name, t in used if t.shape is not None and not _batches(t, config)]
+        unbatched = any(_rules_out_batches(entry, tensor) for entry, _, tensor in listed)
+        _settle_batching(config, fixed, 0 if unbatched else default_max_batch_size)
+        listed += [(_add(config, kind, name, t), kind, t) for kind, name, t in added]
+        for entry, kind, tensor in listed:
+            _fill(entry, kind, tensor, config)
+
+    def check(self, config: ModelConfig) -> None:
+        batched = config.max_batch_size > 0
+        for entry in config.input:
+            tensor = _check(entry, "input", self.inputs)
+            _check_shape(entry, "input", tensor, config, batched and entry.allow_ragged_batch)
+            if entry.optional and not tensor.optional:
+                raise _fault(entry, "input", "is optional, but the model needs it")
+        for entry in config.output:
+            tensor = _check(entry, "output", self.outputs)
+            if entry.name not in scattered_outputs(config):
+                _check_shape(entry, "output", tensor, config, ragged=False)
+        for name, entry in batch_inputs(config).items():
+            _check(SimpleNamespace(name=name, data_type=entry.data_type), "input", self.inputs)
+        listed = {entry.name for entry in config.input} | batch_inputs(config).keys()
+        missing = [
+            n for n, tensor in self.inputs.items() if n not in listed and not tensor.optional
+        ]
+        if missing:
+            raise ConfigError(f"the model has inputs that the config lacks: {missing}", "input")
+
+    def scalars(self, config: ModelConfig) -> set[str]:
+        """The inputs to pass as scalars. The protocol has none: dims [1] stands for one."""
+        return {
+            entry.name
+            for entry in config.input
+            if entry.dims == [1]
+            and not config.max_batch_size
+            and self.inputs[entry.name].shape == ()
+        }
+
+
+def _batches(tensor: GraphTensor, config: ModelConfig) -> bool:
+    first = (tensor.shape or ())[:1]
+    return first == (-1,) or (first == (1,) and config.max_batch_size == 1)
+
+
+def _rules_out_batches(entry: Any, tensor: GraphTensor) -> bool:
+    """Whether its dims leave no room for a batch, so that max_batch_size 0 is meant."""
+    if not entry.dims or getattr(entry, "allow_ragged_batch", False):
+        return False
+    dims = entry.reshape.shape if entry.HasField("reshape") else entry.dims
+    return tensor.shape is None or len(tensor.shape) != len(dims) + 1
+
+
+def _settle_batching(config: ModelConfig, fixed: list[str], default_max_batch_size: int) -> None:
+    if fixed and config.max_batch_size:
+        raise ConfigError(
+            f"max_batch_size is {config.max_batch_size}, but the model cannot batch: "
+            f"the first dimension of {fixed[0]!r} is not variable",
+            "max_batch_size",
+        )
+    if not fixed:
+        config.max_batch_size = config.max_batch_size or default_max_batch_size
+        if config.max_batch_size > 1 and not config.WhichOneof("scheduling_choice"):
+            config.dynamic_batching.SetInParent()
+
+
+def _add(config: ModelConfig, kind: str, name: str, tensor: GraphTensor) -> Any:
+    entry = getattr(config, kind).add(name=name)
+    if kind == "input":
+        entry.optional = tensor.optional
+    return entry
+
+
+def _fill(entry: Any, kind: str, tensor: GraphTensor, config: ModelConfig) -> None:
+    subject = f"the model's {kind} {entry.name!r}"
+    if tensor.datatype not in DTYPES:
+        raise ConfigError(f"{subject} is a {tensor.datatype}, which the protocol cannot carry")
+    entry.data_type = entry.data_type or data_type_for(tensor.datatype)
+    if entry.dims:
+        return
+    if tensor.shape is None:
+        raise ConfigError(f"{subject} has no known rank, so the config must give its dims", kind)
+    dims = tensor.shape[1:] if config.max_batch_size else tensor.shape
+    entry.dims.extend(dims or [1])
+    if not dims and config.max_batch_size:
+        entry.reshape.SetInParent()
+
+
+def _fault(entry: Any, kind: str, cause: str) -> ConfigError:
+    return ConfigError(f"{kind} {entry.name!r} {cause}", kind, f'"{entry.name}"')
+
+
+def _check(entry: Any, kind: str, tensors: dict[str, GraphTensor]) -> GraphTensor:
+    tensor = tensors.get(entry.name)
+    if tensor is None:
+        raise _fault(entry, kind, f"is not in the model, which has {list(tensors)}")
+    if datatype_of(entry) != tensor.datatype:
+        raise _fault(entry, kind, f"is {datatype_of(entry)}, but {tensor.datatype} in the model")
+    return tensor
+
+
+def _check_shape(
+    entry: Any, kind: str, tensor: GraphTensor, config: ModelConfig, ragged: bool
+) -> None:
+    if not tensor.shape:
+        return
+    batched = config.max_batch_size > 0 and not ragged
+    shape = (-1,) if ragged else TensorSpec(entry, batched).model_shape
+    allowed = (-1, *tensor.shape[1:]) if batched and _batches(tensor, config) else tensor.shape
+    # An output may be declared more loosely than the graph does; an input may not.
+    agrees = len(shape) == len(allowed) and all(
+        theirs in (-1, ours) or (ours == -1 and kind == "output")
+        for ours, theirs in zip(shape, allowed, strict=True)
+    )
+    if not agrees:
+        batch = " with the batch dimension that max_batch_size adds" if batched else ""
+        cause = f"has shape {list(shape)}{batch}, but {list(tensor.shape)} in the model"
+        raise _fault(entry, kind, cause)

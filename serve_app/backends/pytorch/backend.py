@@ -1,0 +1,117 @@
+"""Runs `model.pt` and `model.pt2`. Instances are threads on one copy of the weights."""
+
+import contextlib
+import math
+import zipfile
+from typing import Any
+
+import torch
+
+from serve_app.backends.base import USE_CPU_INSTEAD, Backend, Context
+from serve_app.backends.pytorch.program import Program, wrong_output
+from serve_app.backends.pytorch.pt2 import CompiledPackage, ExportedProgram
+from serve_app.backends.pytorch.tensors import to_numpy
+from serve_app.backends.pytorch.torchscript import TorchScript
+from serve_app.backends.stacking import Stacker
+from serve_app.backends.text import execute_as_text
+from serve_app.errors import LoadError
+from serve_app.messages import Response
+from serve_app.repository.config import ConfigError, datatype_of
+from serve_app.repository.hidden_tensors import with_hidden_tensors
+from serve_app.scheduling.job import Job, OpenOutlet
+from serve_app.signature import TensorSpec
+from serve_app.tensors import DATATYPES, Array, strings
+
+
+class PyTorchBackend(Backend):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        if context.device.kind == "GPU" and not torch.cuda.is_available():
+            raise LoadError(
+                f"the model is placed on a GPU, but PyTorch {torch.__version__} cannot use CUDA "
+                f"here; {USE_CPU_INSTEAD}"
+            )
+        self._inference_mode = context.switch("INFERENCE_MODE", True)
+        self._clean_cache = context.switch("ENABLE_CACHE_CLEANING", False)
+        torch.backends.cudnn.enabled = not context.switch("DISABLE_CUDNN", False)
+        if threads := context.number("INTRA_OP_THREAD_COUNT", 0):
+            torch.set_num_threads(threads)
+        if threads := context.number("INTER_OP_THREAD_COUNT", 0):
+            torch.set_num_interop_threads(threads)
+        try:
+            self._program = _open(context)
+        except RuntimeError as error:
+            raise LoadError(f"PyTorch cannot load {context.file}: {error}") from None
+
+    def complete_config(self) -> None:
+        self._program.complete(self.context.config)
+
+    def start(self) -> None:
+        config = with_hidden_tensors(self.context.config)
+        if not config.input or not config.output:
+            raise ConfigError("this PyTorch model needs a config that lists its inputs and outputs")
+        self._program.bind(config)
+        self._batched = config.max_batch_size > 0
+        self._outputs = {entry.name: TensorSpec(entry, self._batched) for entry in config.output}
+        self._text_inputs = [entry.name for entry in config.input if datatype_of(entry) == "BYTES"]
+        self._stacker = Stacker(config, self._run)
+
+    def execute(self, batch: list[Job], outlet: OpenOutlet) -> list[Response]:
+        return execute_as_text(self._stacker, [job.request for job in batch], self._text_inputs)
+
+    def _run(self, inputs: dict[str, Array], names: list[str]) -> list[Array]:
+        with torch.inference_mode() if self._inference_mode else torch.no_grad():
+            results = self._program.run(inputs, names)
+            outputs = [
+                self._output(self._outputs[name], result, inputs)
+                for name, result in zip(names, results, strict=True)
+            ]
+        if self._clean_cache:
+            torch.cuda.empty_cache()
+        return outputs
+
+    def _output(self, spec: TensorSpec, result: Any, inputs: dict[str, Array]) -> Array:
+        if isinstance(result, torch.Tensor):
+            array = to_numpy(result)
+            if DATATYPES.get(array.dtype) == spec.datatype:
+                return array
+            found = str(result.dtype)
+        elif isinstance(result, list) and all(isinstance(item, str) for item in result):
+            if spec.datatype == "BYTES":
+                return self._shape_text(spec, result, inputs)
+            found = "a list of strings"
+        else:
+            found = f"a {type(result).__name__}"
+        raise wrong_output(spec.name, f"is {found}, but the config says {spec.datatype}")
+
+    def _shape_text(self, spec: TensorSpec, items: list[str], inputs: dict[str, Array]) -> Array:
+        """A list is flat, so the config and the batch have to tell its shape."""
+        shape = list(spec.model_shape)
+        if self._batched and shape.count(-1) > 1 and inputs:
+            shape[0] = len(next(iter(inputs.values())))
+        if shape.count(-1) == 1:
+            shape[shape.index(-1)] = len(items) // -math.prod(shape)
+        if -1 in shape or math.prod(shape) != len(items):
+            cause = f"has {len(items)} strings, which do not tell a shape {list(spec.model_shape)}"
+            raise wrong_output(spec.name, cause)
+        return strings([item.encode() for item in items], shape)
+
+
+def _open(context: Context) -> Program:
+    """By what the archive holds, since `.pt2` is the name of two formats."""
+    names: list[str] = []
+    with contextlib.suppress(zipfile.BadZipFile, IsADirectoryError):  # noqa: SIM117
+        with zipfile.ZipFile(context.file) as archive:
+            names = [f"/{name}" for name in archive.namelist()]
+    compiled = {name.partition("/data/aotinductor/")[2].partition("/")[0] for name in names} - {""}
+    if compiled:
+        return CompiledPackage(context, "model" if "model" in compiled else min(compiled))
+    if any(name.endswith(("/archive_format", "_exported_program.json")) for name in names):
+        return ExportedProgram(context)
+    if any(name.endswith("/constants.pkl") for name in names):
+        return TorchScript(context)
+    raise LoadError(
+        f"{context.file} is not TorchScript, nor a .pt2 archive. Save it with torch.jit.save or "
+        "torch.export.save, or serve a plain nn.Module and its state_dict from a model.py, as "
+        "Manta's examples/torch_module does"
+    )

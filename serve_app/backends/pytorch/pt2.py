@@ -1,0 +1,136 @@
+"""The two kinds of `model.pt2`: an AOTInductor package, and a `torch.export` program."""
+
+import os
+import sys
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from serve_app.backends.base import Context
+from serve_app.backends.graph import DEFAULT_MAX_BATCH_SIZE, Graph, GraphTensor
+from serve_app.backends.pytorch.call_spec import find, leaf_names
+from serve_app.backends.pytorch.program import Program, input_names
+from serve_app.backends.pytorch.tensors import datatype, to_torch
+from serve_app.errors import LoadError
+from serve_app.repository.config import ConfigError, ModelConfig, datatype_of
+from serve_app.tensors import Array
+
+
+class _Exported(Program):
+    """Either kind takes and gives a flat list of tensors."""
+
+    _inputs: list[list[str]]
+    _outputs: list[list[str]]
+
+    def bind(self, config: ModelConfig) -> None:
+        for entry in (*config.input, *config.output):
+            if datatype_of(entry) == "BYTES" or getattr(entry, "optional", False):
+                cause = "a .pt2 model has neither strings nor optional inputs"
+                raise ConfigError(f"{entry.name!r} cannot be served: {cause}", f'"{entry.name}"')
+        self._input_at = find(input_names(config), self._inputs, "input")
+        self._output_at = find([entry.name for entry in config.output], self._outputs, "output")
+        self._order = sorted(self._input_at, key=self._input_at.__getitem__)
+
+
+class CompiledPackage(_Exported):
+    def __init__(self, context: Context, name: str) -> None:
+        # Without this, the compiled code trusts the shapes, and reads past a tensor that is small.
+        os.environ.setdefault("AOTI_RUNTIME_CHECK_INPUTS", "1")
+        # `aoti_load_package` allows one run at a time, and starts a C++ compiler to probe the CPU.
+        self._loader = torch._C._aoti.AOTIModelPackageLoader(
+            str(context.file), name, False, len(context.device.instances), -1
+        )
+        self._device = torch.device(self._loader.get_metadata()["AOTI_DEVICE_KEY"])
+        kind = "CPU" if self._device.type == "cpu" else "GPU"
+        if context.device.kind not in (kind, "MODEL"):
+            raise LoadError(
+                f"{context.file} was compiled for {self._device}, but the model is placed on a "
+                f"{context.device.kind}: its instance_group needs KIND_{kind}"
+            )
+        takes, gives = map(pytree.treespec_loads, self._loader.get_call_spec())
+        self._inputs, self._outputs = leaf_names(takes, "input"), leaf_names(gives, "output")
+
+    def run(self, inputs: dict[str, Array], names: list[str]) -> list[Any]:
+        results = self._loader.run([to_torch(inputs[name], self._device) for name in self._order])
+        return [results[self._output_at[name]] for name in names]
+
+
+class ExportedProgram(_Exported):
+    def __init__(self, context: Context) -> None:
+        from torch.export.passes import move_to_device_pass  # Slow, and only this format needs it.
+
+        self._device = torch.device("cuda" if context.device.kind == "GPU" else "cpu")
+        with context.file.open("rb") as file:  # A path would have to end in .pt2.
+            program = torch.export.load(file)
+        if context.device.kind != "MODEL":
+            program = move_to_device_pass(program, self._device)
+        self._module, self._spec = program.module(), program.call_spec.in_spec
+        values = {node.name: node.meta.get("val") for node in program.graph.nodes}
+        signature = program.graph_signature
+        takes: list[Any] = [s.arg for s in signature.input_specs if s.kind.name == "USER_INPUT"]
+        gives: list[Any] = [s.arg for s in signature.output_specs if s.kind.name == "USER_OUTPUT"]
+        # Arguments that are not tensors were fixed by the export, but must still be passed.
+        self._arguments = [getattr(argument, "value", None) for argument in takes]
+        self._slots, self._results = _tensors(takes, values), _tensors(gives, values)
+        leaves = leaf_names(self._spec, "input")
+        self._inputs = [[*leaves[i], takes[i].name] for i in self._slots]
+        leaves = leaf_names(program.call_spec.out_spec, "output")
+        self._outputs = [leaves[i] for i in self._results]
+        self._takes = [_describe(tensor) for tensor in self._slots.values()]
+        self._gives = [_describe(tensor) for tensor in self._results.values()]
+        self._limits = [_most_rows(t, program.range_constraints) for t in self._slots.values()]
+        self._result_at = list(self._results)
+        if context.device.kind == "MODEL" and self._slots:
+            self._device = next(iter(self._slots.values())).device
+
+    def complete(self, config: ModelConfig) -> None:
+        graph = Graph(
+            {f"INPUT__{i}": tensor for i, tensor in enumerate(self._takes)},
+            {f"OUTPUT__{i}": tensor for i, tensor in enumerate(self._gives)},
+        )
+        graph.complete(config, min([DEFAULT_MAX_BATCH_SIZE, *self._limits]))
+
+    def bind(self, config: ModelConfig) -> None:
+        super().bind(config)
+        graph = Graph(
+            {name: self._takes[i] for name, i in self._input_at.items()},
+            {name: self._gives[i] for name, i in self._output_at.items()},
+        )
+        graph.check(config)
+        self._scalars = graph.scalars(config)
+        for entry in config.input:
+            limit = self._limits[self._input_at[entry.name]]
+            if config.max_batch_size > limit and not entry.allow_ragged_batch:
+                message = (
+                    f"max_batch_size is {config.max_batch_size}, but the export allows {limit}"
+                )
+                raise ConfigError(message, "max_batch_size")
+
+    def run(self, inputs: dict[str, Array], names: list[str]) -> list[Any]:
+        flat = list(self._arguments)
+        for slot, name in zip(self._slots, self._order, strict=True):
+            tensor = to_torch(inputs[name], self._device)
+            flat[slot] = tensor.reshape(()) if name in self._scalars else tensor
+        args, kwargs = pytree.tree_unflatten(flat, self._spec)
+        results = pytree.tree_leaves(self._module(*args, **kwargs))
+        return [results[self._result_at[self._output_at[name]]] for name in names]
+
+
+def _tensors(arguments: list[Any], values: dict[str, Any]) -> dict[int, torch.Tensor]:
+    """The stand-ins of the arguments that are tensors, by position."""
+    found = {i: values.get(argument.name) for i, argument in enumerate(arguments)}
+    return {i: value for i, value in found.items() if isinstance(value, torch.Tensor)}
+
+
+def _describe(tensor: torch.Tensor) -> GraphTensor:
+    shape = tuple(size if isinstance(size, int) else -1 for size in tensor.shape)
+    return GraphTensor(datatype(tensor.dtype), shape)
+
+
+def _most_rows(tensor: Any, ranges: dict[Any, Any]) -> int:
+    if tensor.ndim and isinstance(tensor.shape[0], torch.SymInt):
+        bounds = ranges.get(tensor.shape[0].node.expr)
+        if bounds is not None and bounds.upper < sys.maxsize:
+            return int(bounds.upper)
+    return sys.maxsize

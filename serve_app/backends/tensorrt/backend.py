@@ -1,0 +1,92 @@
+"""Runs `model.plan`. Instances are threads on one engine."""
+
+import copy
+import queue
+
+import tensorrt as trt
+
+from serve_app.backends.base import Backend, Context
+from serve_app.backends.stacking import Stacker
+from serve_app.backends.tensorrt.engine import Engine
+from serve_app.backends.tensorrt.memory import start_cuda
+from serve_app.backends.tensorrt.profiles import OutOfRange, choose, largest_batch, wanted_profiles
+from serve_app.backends.tensorrt.runner import Runner
+from serve_app.errors import Code, LoadError, RequestError
+from serve_app.messages import Request, Response, failure
+from serve_app.repository.config import ConfigError
+from serve_app.repository.hidden_tensors import with_hidden_tensors
+from serve_app.scheduling.job import Job, OpenOutlet
+from serve_app.tensors import DTYPES, Array
+
+_STRATEGY = "execution_context_allocation_strategy"
+
+
+class TensorRtBackend(Backend):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        if context.device.kind == "CPU":
+            raise LoadError("the model is placed on the CPU, but TensorRT runs only on a GPU")
+        strategy = context.text(_STRATEGY) or "STATIC"
+        if strategy not in ("STATIC", "ON_PROFILE_CHANGE"):
+            message = f"parameter {_STRATEGY} must be STATIC or ON_PROFILE_CHANGE"
+            raise ConfigError(message, f'"{_STRATEGY}"')
+        self._strategy = getattr(trt.ExecutionContextAllocationStrategy, strategy)
+        try:
+            start_cuda()
+        except (RequestError, RuntimeError) as error:
+            raise LoadError(f"TensorRT needs a GPU and the NVIDIA driver: {error}") from None
+        self._engine = Engine(context)
+        indices = wanted_profiles(context.config, self._engine.native.num_optimization_profiles)
+        self._profiles = {index: self._engine.profile(index) for index in indices}
+        self._idle: queue.SimpleQueue[Runner] = queue.SimpleQueue()
+
+    def complete_config(self) -> None:
+        config, batching = self.context.config, copy.deepcopy(self.context.config)
+        self._engine.batching_graph().complete_each(batching, largest_batch(self._profiles))
+        if batching.max_batch_size:
+            config.CopyFrom(batching)
+        else:
+            self._engine.graph.complete_each(config, 0)
+
+    def start(self) -> None:
+        config, engine = with_hidden_tensors(self.context.config), self._engine
+        for name, tensor in engine.graph.outputs.items():  # Also those that the config leaves out.
+            if tensor.datatype not in DTYPES:
+                raise LoadError(f"the engine's output {name!r} is {tensor.datatype}, unsupported")
+        graph = engine.batching_graph() if config.max_batch_size else engine.graph
+        graph.check(config)
+        limit = largest_batch(self._profiles)
+        ragged = config.batch_input or any(entry.allow_ragged_batch for entry in config.input)
+        if config.max_batch_size > limit and not ragged:
+            message = f"max_batch_size is {config.max_batch_size}, but the engine allows {limit}"
+            raise ConfigError(message, "max_batch_size")
+        self._scalars = graph.scalars(config)
+        self._stacker = Stacker(config, self._run)
+        for _ in self.context.device.instances:
+            self._idle.put(Runner(engine, self._profiles, self._strategy))
+
+    def execute(self, batch: list[Job], outlet: OpenOutlet) -> list[Response]:
+        return self._execute([job.request for job in batch])
+
+    def _execute(self, requests: list[Request]) -> list[Response]:
+        """Requests that each fit a profile may not together. Nothing has run by then."""
+        try:
+            return self._stacker.execute(requests)
+        except OutOfRange as error:
+            if len(requests) == 1:
+                return [failure(str(error), Code.INVALID_ARG)]
+        half = len(requests) // 2
+        return self._execute(requests[:half]) + self._execute(requests[half:])
+
+    def _run(self, inputs: dict[str, Array], names: list[str]) -> list[Array]:
+        inputs = inputs | {name: inputs[name].reshape(()) for name in self._scalars}
+        profile = choose(self._profiles, inputs)
+        runner = self._idle.get()
+        try:
+            return runner.run(profile, inputs, names)
+        finally:
+            self._idle.put(runner)
+
+    def close(self) -> None:
+        while not self._idle.empty():
+            self._idle.get().close()
