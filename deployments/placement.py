@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from deployments.resources import Cluster
 from serve_app.backends import BACKENDS
 from serve_app.backends.base import USE_CPU_INSTEAD, Device
-from serve_app.repository.config import ConfigError, Group
+from serve_app.repository.config import ConfigError, Group, runs_on
 from serve_app.repository.source import ModelSource
 from serve_app.settings import Settings
 
@@ -113,7 +113,7 @@ def _settle(group: Group, source: ModelSource, cluster: Cluster, settings: Setti
         )
     if group.count < 1:
         on_cpu = group.kind == Group.KIND_CPU
-        group.count = BACKENDS[source.config.backend].default_cpu_count if on_cpu else 1
+        group.count = BACKENDS[runs_on(source.config)].default_cpu_count if on_cpu else 1
 
 
 def _instances(group: Group, source: ModelSource, cluster: Cluster) -> Iterator[_Instance]:
@@ -133,7 +133,7 @@ def _slots(instances: list[_Instance], source: ModelSource) -> tuple[Slot, ...]:
     """A replica for each instance or, where instances can be threads, for each device."""
     # A sequence's slot is in one instance, which may keep state of its own.
     stateful = source.config.HasField("sequence_batching")
-    threaded = BACKENDS[source.config.backend].threaded and not stateful
+    threaded = BACKENDS[runs_on(source.config)].threaded and not stateful
     replicas: dict[object, list[_Instance]] = {}
     for number, instance in enumerate(instances):
         replicas.setdefault((instance.kind, instance.gpu) if threaded else number, []).append(

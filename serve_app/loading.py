@@ -16,7 +16,7 @@ from serve_app.errors import LoadError, describe
 from serve_app.images.form import decodes_images
 from serve_app.log import logger
 from serve_app.repository import checksums
-from serve_app.repository.config import ConfigError, ModelConfig, apply_defaults
+from serve_app.repository.config import ConfigError, ModelConfig, apply_defaults, runs_on
 from serve_app.repository.hidden_tensors import with_hidden_tensors
 from serve_app.repository.serve_options import ServeOptions
 from serve_app.repository.source import OPTIONS_FILE, ModelSource
@@ -69,7 +69,8 @@ async def load(
     calls = Calls(source.id, version, server)
     directory = await asyncio.to_thread(_localize, source, config, version, settings)
     backend_settings = settings.for_backend(config.backend)
-    context = Context(config, directory, version, device, backend_settings, calls)
+    script = source.own_backend and directory / source.own_backend.script(version)
+    context = Context(config, directory, version, device, backend_settings, calls, script)
     completes = source.folder.lists_no_tensors or not settings.disable_auto_complete_config
     instances = [Instance() for _ in device.instances]
     try:
@@ -106,7 +107,7 @@ def _localize(source: ModelSource, config: ModelConfig, version: int, settings: 
 def _start(context: Context, completes: bool) -> Backend:
     if not context.file.exists():
         raise LoadError(f"the model's file {context.file} does not exist")
-    backend = backend_class(context.config.backend)(context)
+    backend = backend_class(runs_on(context.config))(context)
     if completes:
         backend.complete_config()
         apply_defaults(context.config)

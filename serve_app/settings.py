@@ -53,6 +53,8 @@ class Settings(StrictModel):
     """Require a complete config.pbtxt for every model."""
     backend_config: dict[str, dict[str, str]] = Field(default_factory=dict)
     """A backend's setting, as BACKEND,NAME=VALUE; or NAME=VALUE for every backend."""
+    backend_directory: Path | None = None
+    """A folder of backends that are written in Python, each as NAME/model.py."""
     exit_on_error: bool = True
     """Stop if a model fails to load."""
     strict_readiness: bool = True
@@ -213,10 +215,10 @@ class Settings(StrictModel):
             raise ValueError("only a model's own serve.yaml can name a requirements file")
         return options
 
-    @field_validator("model_cache_directory", "ovms_config")
+    @field_validator("backend_directory", "model_cache_directory", "ovms_config")
     @classmethod
-    def _absolute(cls, path: Path) -> Path:
-        return path.expanduser().absolute()
+    def _absolute(cls, path: Path | None) -> Path | None:
+        return path and path.expanduser().absolute()
 
     @field_validator(
         "model_control_mode", "grpc_infer_response_compression_level", mode="before"

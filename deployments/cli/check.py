@@ -16,6 +16,7 @@ SETTINGS = (
     "model_config_name",
     "model_namespacing",
     "disable_auto_complete_config",
+    "backend_directory",
     "force_cpu",
     "model_defaults",
     "cache_config",

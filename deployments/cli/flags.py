@@ -15,7 +15,7 @@ from serve_app.strict import parse_yaml, problems
 from serve_app.telemetry.configs import READERS
 
 _IGNORED = """
-    allow-sagemaker allow-vertex-ai backend-directory buffer-manager-thread-count cache-directory
+    allow-sagemaker allow-vertex-ai buffer-manager-thread-count cache-directory
     cuda-memory-pool-byte-size cuda-virtual-address-size enable-peer-access
     grpc-infer-allocation-pool-size grpc-infer-thread-count grpc-max-response-pool-size host-policy
     http-thread-count log-file min-supported-compute-capability model-load-gpu-limit

@@ -16,6 +16,7 @@ from serve_app.data_plane import Model
 from serve_app.errors import LoadError
 from serve_app.log import logger
 from serve_app.messages import Response
+from serve_app.repository.config import runs_on
 from serve_app.repository.support import ignored_settings
 from serve_app.scheduling.scheduler import Scheduler
 from serve_app.settings import Settings
@@ -88,7 +89,7 @@ class Server(Client):
         if (plain := self._plain.get(model)) is None:
             config, batching = model.config, model.config.dynamic_batching
             waits = batching.max_queue_delay_microseconds or batching.preserve_ordering
-            threaded = config.backend in BACKENDS and BACKENDS[config.backend].threaded
+            threaded = runs_on(config) in BACKENDS and BACKENDS[runs_on(config)].threaded
             plain = self._plain[model] = threaded and not (waits or model.cached)
         return plain and not model.tracer.on
 

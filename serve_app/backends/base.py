@@ -37,6 +37,8 @@ class Context:
     """The backend's share of `backend_config`."""
     calls: "Calls"
     """The way to other models."""
+    script: Path | None = None
+    """The `model.py` of a user's own backend."""
 
     @property
     def version_directory(self) -> Path:
@@ -44,7 +46,7 @@ class Context:
 
     @property
     def file(self) -> Path:
-        return self.version_directory / str(self.config.default_model_filename)
+        return self.script or self.version_directory / str(self.config.default_model_filename)
 
     def text(self, key: str) -> str | None:
         """A value from the config's `parameters`, or else from `backend_config`."""

@@ -179,4 +179,6 @@ class Controller:
             cause = names[path].join(re.split(whole, cause))
         for root in sorted(self._settings.model_repository, key=len, reverse=True):
             cause = cause.replace(root.rstrip("/") + "/", "").replace(root, "a repository")
+        if backends := self._settings.backend_directory:
+            cause = cause.replace(f"{backends}/", "<backend directory>/")
         return cause

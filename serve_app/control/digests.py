@@ -43,6 +43,7 @@ def _digest(source: ModelSource, settings: Settings) -> Candidate:
     config = ModelConfig()
     config.CopyFrom(source.config)
     config.ClearField("version_policy")
+    own = source.own_backend
     common = (
         source.folder.location,
         config.SerializeToString(deterministic=True),
@@ -50,6 +51,7 @@ def _digest(source: ModelSource, settings: Settings) -> Candidate:
         source.environment and source.environment.name,
         settings.model_dump_json(include=_LOAD_SETTINGS),
         sorted(settings.for_backend(config.backend).items()),
+        own and (own.home, sorted(own.stamps().items())),
     )
     files = sorted(
         (path, stamp)

@@ -16,7 +16,7 @@ from serve_app.control.routes import Routes, RouteTable
 from serve_app.data_plane import DataPlane
 from serve_app.loading import LoadedModel, load
 from serve_app.log import logger
-from serve_app.repository.config import ConfigError, Group, ModelConfig
+from serve_app.repository.config import ConfigError, Group, ModelConfig, runs_on
 from serve_app.repository.source import ModelSource
 from serve_app.settings import Settings
 from serve_app.telemetry.counts import Report
@@ -57,7 +57,7 @@ class LocalHost:
 
     async def device_for(self, source: ModelSource) -> Device:
         """The first instance group's kind. Only instances that can be threads come in numbers."""
-        config, backend = source.config, BACKENDS[source.config.backend]
+        config, backend = source.config, BACKENDS[runs_on(source.config)]
         group = config.instance_group[0]
         may_use_gpu = group.kind != Group.KIND_CPU and not self.data_plane.settings.force_cpu
         has_gpu = may_use_gpu and bool(await asyncio.to_thread(own_gpu))

@@ -2,7 +2,6 @@
 
 import ast
 import copy
-import importlib.util
 import os
 import warnings
 from collections.abc import Iterator
@@ -17,6 +16,7 @@ from serve_app.repository.config import (
     ModelConfig,
     choose_backend,
     data_type_for,
+    runs_on,
 )
 from serve_app.repository.ensembles import plan_ensembles
 from serve_app.repository.folder import LocalFolder
@@ -26,6 +26,7 @@ from serve_app.repository.roots import Root, open_root
 from serve_app.repository.scan import Found, Repositories
 from serve_app.repository.serve_options import ServeOptions
 from serve_app.repository.source import OPTIONS_FILE, ModelSource, read_model, settle_config
+from serve_app.repository.support import missing_runtimes
 from serve_app.repository.validation import validate_complete
 from serve_app.scheduling.padding import Padding
 from serve_app.settings import Settings
@@ -112,9 +113,8 @@ def _read_lone(path: str, settings: Settings) -> Outcome:
 def _checked(source: Outcome, weights: bool) -> Outcome:
     if isinstance(source, LoadError) or source.is_ensemble:
         return source
-    package = BACKENDS[source.config.backend].package
-    if package and importlib.util.find_spec(package) is None:
-        source.warnings.append(f"its runtime is not installed here: pip install {package}")
+    for command in missing_runtimes(source.config):
+        source.warnings.append(f"its runtime is not installed here: {command}")
     try:
         _validate(source)
         for version in source.versions if weights else ():
@@ -132,7 +132,7 @@ def _validate(source: ModelSource) -> None:
     try:
         validate_complete(config)
     except ConfigError:
-        if not BACKENDS[config.backend].completes_config:
+        if not BACKENDS[runs_on(config)].completes_config:
             raise
         completed = copy.deepcopy(config)
         completed.max_batch_size = config.max_batch_size or _LARGEST_BATCH
@@ -150,17 +150,19 @@ def _validate(source: ModelSource) -> None:
 def _check_file(source: ModelSource, version: int) -> None:
     config = copy.deepcopy(source.config)
     source.folder.adapt(config, version)
-    relative = f"{version}/{config.default_model_filename}"
+    folder, relative = source.folder, f"{version}/{config.default_model_filename}"
+    if source.own_backend:
+        folder, relative = source.own_backend.place(folder, version)
     within, _, name = relative.rpartition("/")
-    if name != "." and not {name, name + "/"} & source.folder.children(within):
-        raise LoadError(f"the model's file {source.folder.path(relative)} does not exist")
-    if source.config.backend == "python":
+    if name != "." and not {name, name + "/"} & folder.children(within):
+        raise LoadError(f"the model's file {folder.path(relative)} does not exist")
+    if runs_on(config) == "python":
         try:
             with warnings.catch_warnings(action="ignore"):
-                ast.parse(source.folder.read(relative))
+                ast.parse(folder.read(relative))
         except (SyntaxError, ValueError) as error:
             line, cause = getattr(error, "lineno", None) or 1, getattr(error, "msg", error)
-            raise LoadError(f"{source.folder.path(relative)}:{line}: {cause}") from None
+            raise LoadError(f"{folder.path(relative)}:{line}: {cause}") from None
 
 
 def _is_whole(config: ModelConfig) -> bool:

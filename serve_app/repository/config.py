@@ -19,6 +19,8 @@ ModelConfig: TypeAlias = model_config_pb2.ModelConfig
 Group: TypeAlias = model_config_pb2.ModelInstanceGroup
 
 CONFIG_FILE = "config.pbtxt"
+PYTHON_RUNTIME = "model.py"
+"""The `runtime` of a backend that is written in Python, and the name of its file."""
 
 
 def _unpickle(data: bytes) -> ModelConfig:
@@ -104,6 +106,11 @@ def data_type_for(datatype: str) -> int:
     """The reverse of `datatype_of`."""
     name = "TYPE_STRING" if datatype == "BYTES" else f"TYPE_{datatype}"
     return int(model_config_pb2.DataType.Value(name))
+
+
+def runs_on(config: ModelConfig) -> str:
+    """Which of Manta's backends runs a model that has been read. A user's own runs on Python."""
+    return "python" if config.backend and config.runtime == PYTHON_RUNTIME else str(config.backend)
 
 
 def choose_backend(config: ModelConfig, files: set[str]) -> None:

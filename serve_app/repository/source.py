@@ -2,15 +2,17 @@
 
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from serve_app.environments.reading import read_environment
 from serve_app.environments.recipe import Recipe
 from serve_app.errors import LoadError
-from serve_app.repository import checksums, support
+from serve_app.repository import checksums, own_backends, support
 from serve_app.repository.amd import finding, translating
 from serve_app.repository.config import (
     CONFIG_FILE,
+    PYTHON_RUNTIME,
     ConfigError,
     ConfigFile,
     ModelConfig,
@@ -42,6 +44,7 @@ class ModelSource:
     labels: dict[str, list[str]] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     environment: Recipe | None = None
+    own_backend: own_backends.OwnBackend | None = None
 
     @property
     def is_ensemble(self) -> bool:
@@ -133,19 +136,22 @@ def _interpret(source: ModelSource, children: set[str], settings: Settings) -> N
         cause = "has no version: put the model's file in a folder named 1"
         raise LoadError(f"{folder.location} {cause}")
     choose_backend(config, files)
-    settle_config(source, settings)
+    settle_config(source, settings, present)
     if source.is_ensemble and OPTIONS_FILE in children:
         source.warnings.append(f"{OPTIONS_FILE} has no effect: an ensemble has no replicas")
     _choose_versions(source, present)
+    if source.own_backend:
+        source.own_backend.require(source.versions)
     _read_labels(source)
-    source.environment = read_environment(folder, config, source.options, source.warnings)
+    shared = source.own_backend.environment() if source.own_backend else ""
+    source.environment = read_environment(folder, config, source.options, source.warnings, shared)
 
 
-def settle_config(source: ModelSource, settings: Settings) -> None:
-    """Check and fill in what needs no other file."""
+def settle_config(source: ModelSource, settings: Settings, versions: Iterable[int] = ()) -> None:
+    """Check and fill in what needs no file but a backend's own."""
     config = source.config
     validate_model(config)
-    support.refuse_unsupported(config)
+    _settle_runtime(source, settings, versions)
     checksums.wanted(config)
     for name in dict.fromkeys(support.ignored_fields(config, settings)):
         source.warnings.append(f"{source.file.path}: {name} has no effect in Manta")
@@ -162,6 +168,17 @@ def settle_config(source: ModelSource, settings: Settings) -> None:
     source.options = source.options.over(settings.model_defaults)
     if stateful:
         source.options = source.options.model_copy(update={"autoscaling_config": None})
+
+
+def _settle_runtime(source: ModelSource, settings: Settings, versions: Iterable[int]) -> None:
+    """From here on, `runtime` is set for a user's own backend, and for no other."""
+    config = source.config
+    found = own_backends.find(config, source.folder, versions, settings.backend_directory)
+    if config.runtime and not found:
+        seeks = config.runtime == PYTHON_RUNTIME and config.backend not in ("", "python")
+        why = f" (--backend-directory has no {config.backend}/{PYTHON_RUNTIME})" * seeks
+        source.warnings.append(f"{source.file.path}: runtime{why} has no effect in Manta")
+    source.own_backend, config.runtime = found, PYTHON_RUNTIME if found else ""
 
 
 def _choose_versions(source: ModelSource, present: list[int]) -> None:

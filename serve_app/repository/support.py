@@ -1,30 +1,18 @@
-"""Which config fields and settings Manta acts on. Each of the others is refused or warned of."""
+"""Which config fields and settings Manta acts on. Each of the others is warned of."""
 
 import importlib.util
 from collections.abc import Iterator
 
 from serve_app.backends import BACKENDS, OPENVINO_PROVIDER, accelerators
-from serve_app.repository.config import ConfigError, ModelConfig
+from serve_app.repository.config import ModelConfig, runs_on
 from serve_app.scheduling.cache import is_cached
 from serve_app.settings import Settings
 from serve_app.telemetry.configs import READERS
 from serve_app.telemetry.recorder import FIRST_RESPONSE
 
-_IGNORED = (
-    "runtime",
-    "cc_model_filenames",
-)
+_IGNORED = ("cc_model_filenames",)
 _BY_BACKEND = ("model_operations", "batch_input", "batch_output")
 _IGNORED_IN_GROUPS = ("rate_limiter", "secondary_devices", "host_policy")
-
-
-def refuse_unsupported(config: ModelConfig) -> None:
-    if config.backend not in BACKENDS and config.platform != "ensemble":
-        raise ConfigError(
-            f"Manta has no backend {config.backend or config.platform!r}; "
-            f"it has {', '.join(BACKENDS)}",
-            "(?:backend|platform)",
-        )
 
 
 def ignored_fields(config: ModelConfig, settings: Settings) -> Iterator[str]:
@@ -49,7 +37,7 @@ def ignored_fields(config: ModelConfig, settings: Settings) -> Iterator[str]:
         if config.HasField("model_repository_agents"):
             yield "model_repository_agents"
         return
-    backend = BACKENDS[config.backend]
+    backend = BACKENDS[runs_on(config)]
     yield from (field for field in given if field in _BY_BACKEND and field not in backend.fields)
     for state in config.sequence_batching.state:
         yield from (f"state.{name}" for name in _given(state) if name.startswith("use_"))
@@ -76,7 +64,7 @@ def ignored_fields(config: ModelConfig, settings: Settings) -> Iterator[str]:
 
 def missing_runtimes(config: ModelConfig) -> Iterator[str]:
     """The commands that install what a model needs and this environment lacks."""
-    backend = BACKENDS[config.backend]
+    backend = BACKENDS[runs_on(config)]
     if backend.package and importlib.util.find_spec(backend.package) is None:
         yield backend.install_command
     used = accelerators.requested(config).keys() & backend.accelerators

@@ -6,7 +6,7 @@ from typing import Any
 
 from tritonclient.grpc import model_config_pb2
 
-from serve_app.repository.config import ConfigError, Group, ModelConfig, datatype_of
+from serve_app.repository.config import ConfigError, Group, ModelConfig, datatype_of, runs_on
 from serve_app.repository.hidden_tensors import scattered_outputs, with_hidden_tensors
 from serve_app.signature import fits
 
@@ -50,7 +50,7 @@ def validate_complete(config: ModelConfig) -> None:
     if config.HasField("sequence_batching"):
         _validate_sequences(config)
     _validate_batch_tensors(config)
-    if config.model_transaction_policy.decoupled and config.backend not in ("", "python"):
+    if config.model_transaction_policy.decoupled and runs_on(config) not in ("", "python"):
         raise ConfigError(f"the {config.backend} backend cannot be decoupled", "decoupled")
 
 

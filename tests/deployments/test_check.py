@@ -7,6 +7,7 @@ import pytest
 from deployments.cli import check, flags
 from deployments.cli.main import parse
 from serve_app.backends import BACKENDS
+from tests.support.own_backends import add_backend, add_model
 from tests.support.pipelines import ensemble, step
 from tests.support.repository import ROOT, SHARED, io, tensor
 
@@ -81,6 +82,13 @@ def test_ensembles_are_checked_as_far_as_their_steps_are_known(repo, run):
     assert status == 1 and "as INT32" in out and "no such model" in out
     assert run(repo.path / "wrong", repo.path / "known")[0] == 1
     assert run(repo.path / "lacking", repo.path / "wrong/config.pbtxt")[0] == 0
+
+
+def test_a_users_own_backend(repo, run, tmp_path):
+    add_model(repo, "m", 3, "instance_group { kind: KIND_CPU count: 2 }")
+    assert "set --backend-directory to a folder with scale/model.py" in run(repo.path)[1]
+    status, out = run("--backend-directory", add_backend(tmp_path / "backends"), repo.path)
+    assert status == 0 and "scale for version 1: 2 replicas" in out
 
 
 def test_paths_that_are_nothing(run, tmp_path):

@@ -12,6 +12,7 @@ from serve_app.control.local import LocalHost
 from serve_app.data_plane import DataPlane
 from serve_app.errors import LoadError
 from serve_app.frontends.frontends import Frontends
+from serve_app.repository.config import runs_on
 from serve_app.settings import Settings
 from tests.support.client import Client, free_ports
 
@@ -31,7 +32,7 @@ class _Host(LocalHost):
 
     async def device_for(self, source):
         config = source.config
-        count = (BACKENDS[config.backend].threaded and config.instance_group[0].count) or 1
+        count = (BACKENDS[runs_on(config)].threaded and config.instance_group[0].count) or 1
         return Device(self.kind, tuple(f"{config.name}_0_{index}" for index in range(count)))
 
 

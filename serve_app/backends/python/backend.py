@@ -181,8 +181,8 @@ class PythonBackend(Backend):
     def _log_traceback(self, error: BaseException) -> str:
         """Log it from the model's first frame on. Gives the place of the model's last."""
         report = traceback.TracebackException.from_exception(error)
-        folder = str(self.context.directory)
-        ours = [frame for frame in report.stack if frame.filename.startswith(folder)]
+        folders = (str(self.context.directory), str(self.context.file.parent))
+        ours = [frame for frame in report.stack if frame.filename.startswith(folders)]
         del report.stack[: report.stack.index(ours[0]) if ours else None]
         logger.error("%s", "".join(report.format()).rstrip())
         return f"{ours[-1].filename}:{ours[-1].lineno}" if ours else str(self.context.file)

@@ -27,6 +27,8 @@ class PrivatePackage:
         self._context = context
         self._name = f"_manta_model_{next(_numbers)}"
         self._folders = [str(context.file.parent), str(context.directory)]
+        if context.script:
+            self._folders.append(str(context.version_directory))
         self._own: dict[str, bool] = {}
         self.builtins = vars(builtins) | {"__import__": self._import, CONTEXT: context}
 
@@ -71,7 +73,7 @@ class PrivatePackage:
     def _is_own(self, name: str) -> bool:
         """Installed packages come first, as in Triton."""
         if not self._own.get(name):
-            inside = str(self._context.directory) + "/"
+            inside = (f"{self._context.directory}/", f"{self._context.file.parent}/")
             added = [p for p in sys.path if str(p).startswith(inside) and p not in self._folders]
             if added or name not in self._own:
                 self._folders += added

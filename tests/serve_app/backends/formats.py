@@ -19,11 +19,9 @@ import torch._inductor.config
 from onnx import helper
 
 from tests.serve_app.backends.configs import HAS_GPU
-from tests.support.repository import ROOT
 
 W = np.random.default_rng(0).standard_normal((3, 2), np.float32)
 MOST_ROWS = 8
-HAS_OPENVINO = (ROOT / "serve_app/backends/openvino/backend.py").exists()
 
 
 def onnx_model():
@@ -48,8 +46,6 @@ def write_onnx(file):
 
 
 def write_openvino(file):
-    if not HAS_OPENVINO:
-        pytest.skip("there is no OpenVINO backend")
     ov = pytest.importorskip("openvino")
     ov.save_model(ov.Core().read_model(onnx_model()), file, compress_to_fp16=False)
     compiled = ov.Core().compile_model(file, "CPU")

@@ -7,8 +7,9 @@ import pytest
 
 from serve_app.backends import BACKENDS
 from serve_app.errors import LoadError
-from serve_app.repository.support import missing_runtimes
-from tests.serve_app.backends.configs import WAIT, context
+from serve_app.repository.checking import check
+from serve_app.settings import Settings
+from tests.serve_app.backends.configs import WAIT
 from tests.serve_app.backends.formats import FORMATS, add
 from tests.support.client import PROTOCOLS, background
 from tests.support.repository import io, tensor
@@ -79,6 +80,7 @@ def test_the_contract(repo, serve, name):
     [
         ("export", "pip install torch"),
         ("graphdef", "pip install tensorflow"),
+        ("openvino", "pip install openvino"),
         ("plan", "pip install tensorrt cuda-bindings"),
     ],
 )
@@ -89,4 +91,5 @@ def test_a_missing_runtime_gives_the_command(repo, serve, monkeypatch, name, com
     repo.add("m", None, {f"1/{FORMATS[name].file}": ""})
     with pytest.raises(LoadError, match=f"{command}$"):
         serve()
-    assert list(missing_runtimes(context(f'backend: "{backend}"').config)) == [command]
+    ((_, source),) = check([str(repo.path)], Settings(model_repository="."))
+    assert source.warnings == [f"its runtime is not installed here: {command}"]

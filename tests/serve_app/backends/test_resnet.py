@@ -7,7 +7,6 @@ from safetensors.torch import load_file
 from sklearn.datasets import load_sample_image
 from torch import nn
 
-from tests.serve_app.backends.formats import HAS_OPENVINO
 from tests.support import hub
 from tests.support.repository import io
 
@@ -69,8 +68,6 @@ def to_onnx(network, x, file):
 
 
 def to_openvino(network, x, file):
-    if not HAS_OPENVINO:
-        pytest.skip("there is no OpenVINO backend")
     ov = pytest.importorskip("openvino")
     to_onnx(network, x, source := file.with_name("source.onnx"))
     ov.save_model(ov.Core().read_model(source), file, compress_to_fp16=False)

@@ -4,6 +4,7 @@ import pytest
 
 from serve_app.errors import LoadError
 from tests.serve_app.backends.configs import HAS_GPU, accelerator, context, parameters
+from tests.serve_app.backends.formats import write_graph_def
 from tests.support.repository import io, tensor
 
 
@@ -118,6 +119,17 @@ def test_a_graph_with_variables_that_was_frozen_for_one_row(tf, repo, serve):
     repo.add("m", io() + tensor("output", "Z"))
     with pytest.raises(LoadError, match="pbtxt:3: output 'Z' is not in the graph"):
         serve()
+
+
+def test_a_graph_in_the_repository_of_amds_server(repo, serve):
+    file, x = repo.path / "m/1/saved_model.pb", np.float32([1, -2, 3])
+    file.parent.mkdir(parents=True)
+    run = write_graph_def(file)
+    side = '[[{}]]\nname = "{}"\ndatatype = "FP32"\nshape = [{}]\n'
+    text = 'name = "m"\nplatform = "tensorflow_graphdef"\n'
+    text += side.format("inputs", "X", 3) + side.format("outputs", "Y", 2)
+    repo.add("m", None, {"config.toml": text})
+    np.testing.assert_allclose(serve().infer("m", {"X": x})["Y"], run(x[None])[0][0], strict=True)
 
 
 def test_session_options(tf):
