@@ -69,7 +69,7 @@ async def load(
     calls = Calls(source.id, version, server)
     directory = await asyncio.to_thread(_localize, source, config, version, settings)
     backend_settings = settings.for_backend(config.backend)
-    script = source.own_backend and directory / source.own_backend.script(version)
+    script = directory / source.own_backend.script(version) if source.own_backend else None
     context = Context(config, directory, version, device, backend_settings, calls, script)
     completes = source.folder.lists_no_tensors or not settings.disable_auto_complete_config
     instances = [Instance() for _ in device.instances]

@@ -1,5 +1,6 @@
 """The names by which a config can address the tensors of an exported call."""
 
+import dataclasses
 import re
 from typing import Any
 
@@ -18,7 +19,7 @@ def leaf_names(spec: Any, kind: str) -> list[list[str]]:
     leaves = []
     for root, branch in roots:
         for path, _ in pytree.tree_flatten_with_path(branch)[0]:
-            keys = [next(iter(vars(step).values())) for step in path]
+            keys = [dataclasses.astuple(step)[0] for step in path]
             last = [key for key in keys[-1:] if isinstance(key, str)]
             leaves.append([root + "".join(f"[{key}]" for key in keys), *last])
     return leaves

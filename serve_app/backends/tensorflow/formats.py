@@ -45,6 +45,8 @@ def load_graph_def(context: Context, session: Any) -> Loaded:
     if not config.input or not config.output:
         raise ConfigError("a GraphDef model needs a config that lists its inputs and outputs")
     definition = tf.compat.v1.GraphDef.FromString(context.file.read_bytes())
+    if not definition.node:  # Much that is no GraphDef parses as one, with unknown fields.
+        raise ValueError("it holds no graph")
     for node in definition.node:
         # Graphs are often frozen with a batch of 1. Only Python's session holds a feed to that.
         if node.op == "Placeholder" and node.attr["shape"].shape.dim:

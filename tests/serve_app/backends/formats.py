@@ -1,6 +1,6 @@
 """One small model in every format: Y = relu(X @ W), and Z = 2 X.
 
-A format's `write` saves it at a path, and gives a function that runs that file in the runtime alone.
+A format's `write` saves it at a path, and gives a function that runs it in the runtime alone.
 """
 
 import functools

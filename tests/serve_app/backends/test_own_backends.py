@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 
-from serve_app import LoadError, Server
+from serve_app import Server
 from serve_app.repository.checking import check
 from serve_app.settings import Settings
 from tests.support.environments import packed
@@ -104,8 +104,9 @@ def test_a_fault_names_its_line_but_not_the_servers_folder(repo, serve, backends
     (backends / "scale/model.py").write_text("\ndef (")
     assert f"{backends}/scale/model.py:2: " in str(checked(repo.path, backends))
     (backends / "scale/model.py").write_text("\n\n1 / 0")
-    with pytest.raises(LoadError, match="<backend directory>/scale/model.py:3: ZeroDivision"):
-        serve(backend_directory=backends)
+    client = serve(backend_directory=backends, exit_on_error=False)
+    (row,) = client.call("/v2/repository/index", {})[1]
+    assert row["reason"].startswith("<backend directory>/scale/model.py:3: ZeroDivision")
 
 
 def test_a_load_notices_that_the_backend_has_changed(repo, serve, backends):

@@ -72,7 +72,7 @@ def test_compiled_code_never_gets_a_shape_that_it_was_not_built_for(repo, serve)
     add(repo, "aoti", 'platform: "torch_aoti"' + io("FP32", [-1, -1]))
     client = serve()
     for shape in ((2, 1), (9, 3)):
-        with pytest.raises(Exception, match="API call failed|dim value"):
+        with pytest.raises(Exception, match=r"API call failed|dim value"):
             client.infer("m", {"X": np.ones(shape, np.float32)})
     assert client.infer("m", {"X": np.ones((2, 3), np.float32)})["Y"].shape == (2, 2)
 
@@ -80,7 +80,7 @@ def test_compiled_code_never_gets_a_shape_that_it_was_not_built_for(repo, serve)
 def test_a_package_for_the_cpu_does_not_pass_for_a_gpu_model(repo, serve, monkeypatch):
     add(repo, "aoti", io("FP32", [-1, -1]))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    with pytest.raises(LoadError, match="compiled for cpu.*needs KIND_CPU"):
+    with pytest.raises(LoadError, match=r"compiled for cpu.*needs KIND_CPU"):
         serve(kind="GPU")
 
 
