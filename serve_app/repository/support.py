@@ -1,5 +1,6 @@
 """Which config fields and settings Manta acts on. Each of the others is warned of."""
 
+import importlib.metadata
 import importlib.util
 from collections.abc import Iterator
 
@@ -65,7 +66,8 @@ def ignored_fields(config: ModelConfig, settings: Settings) -> Iterator[str]:
 def missing_runtimes(config: ModelConfig) -> Iterator[str]:
     """The commands that install what a model needs and this environment lacks."""
     backend = BACKENDS[runs_on(config)]
-    if backend.package and importlib.util.find_spec(backend.package) is None:
+    lacks = any(not list(importlib.metadata.distributions(name=n)) for n in backend.also_needs)
+    if lacks or (backend.package and importlib.util.find_spec(backend.package) is None):
         yield backend.install_command
     used = accelerators.requested(config).keys() & backend.accelerators
     if "cpu:openvino" in used and importlib.util.find_spec(OPENVINO_PROVIDER) is None:

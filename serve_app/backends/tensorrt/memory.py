@@ -60,7 +60,7 @@ class Buffer:
 
     def _copy(self, target: int, source: int, size: int, direction: str) -> None:
         if size:
-            kind = cuda.cudaMemcpyKind[direction]
+            kind = getattr(cuda.cudaMemcpyKind, direction)
             _checked(cuda.cudaMemcpyAsync(target, source, size, kind, self._stream.handle))
 
     def close(self) -> None:

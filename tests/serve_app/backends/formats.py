@@ -84,6 +84,7 @@ def write_exported(file):
 def _compiled():
     """Compiled once, because that is slow. Probing the CPU and precompiling would triple it."""
     options = {"cpp.vec_isa_ok": False, "aot_inductor.precompile_headers": False}
+    options["aot_inductor.compile_wrapper_opt_level"] = "O0"
     with tempfile.TemporaryDirectory() as folder, torch._inductor.config.patch(options):
         file = f"{folder}/model.pt2"
         torch._inductor.aoti_compile_and_package(_exported(), package_path=file)
