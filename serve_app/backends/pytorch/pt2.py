@@ -1,6 +1,5 @@
 """The two kinds of `model.pt2`: an AOTInductor package, and a `torch.export` program."""
 
-import os
 import sys
 from typing import Any
 
@@ -10,10 +9,13 @@ from torch.utils import _pytree as pytree
 from serve_app.backends.base import Context
 from serve_app.backends.graph import DEFAULT_MAX_BATCH_SIZE, Graph, GraphTensor
 from serve_app.backends.pytorch.call_spec import find, leaf_names
+from serve_app.backends.pytorch.compiled_inputs import read_inputs
 from serve_app.backends.pytorch.program import Program, input_names
 from serve_app.backends.pytorch.tensors import datatype, to_torch
-from serve_app.errors import LoadError
+from serve_app.errors import Code, LoadError, RequestError
+from serve_app.log import logger
 from serve_app.repository.config import ConfigError, ModelConfig, datatype_of
+from serve_app.repository.hidden_tensors import batch_inputs
 from serve_app.tensors import Array
 
 
@@ -35,8 +37,6 @@ class _Exported(Program):
 
 class CompiledPackage(_Exported):
     def __init__(self, context: Context, name: str) -> None:
-        # Without this, the compiled code trusts the shapes, and reads past a tensor that is small.
-        os.environ.setdefault("AOTI_RUNTIME_CHECK_INPUTS", "1")
         # `aoti_load_package` allows one run at a time, and starts a C++ compiler to probe the CPU.
         self._loader = torch._C._aoti.AOTIModelPackageLoader(
             str(context.file), name, False, len(context.device.instances), -1
@@ -50,8 +50,34 @@ class CompiledPackage(_Exported):
             )
         takes, gives = map(pytree.treespec_loads, self._loader.get_call_spec())
         self._inputs, self._outputs = leaf_names(takes, "input"), leaf_names(gives, "output")
+        self._compiled = read_inputs(context.file, name)
+        if len(self._compiled) < len(self._inputs):
+            cause = "does not tell its shapes, so the config's dims must allow no others"
+            logger.warning("%s %s", context.file, cause)
+
+    def bind(self, config: ModelConfig) -> None:
+        super().bind(config)
+        self._limits = {
+            n: self._compiled[i] for n, i in self._input_at.items() if i in self._compiled
+        }
+        for name, entry in ({e.name: e for e in config.input} | batch_inputs(config)).items():
+            if name not in self._limits:
+                continue
+            limits, ours = self._limits[name], datatype_of(entry)
+            if ours != (theirs := datatype(getattr(torch, limits.dtype))):
+                message = f"input {name!r} is {ours}, but {theirs} in the model"
+                raise ConfigError(message, "input", f'"{name}"')
+            stacked = not getattr(entry, "allow_ragged_batch", True)
+            if stacked and limits.sizes and config.max_batch_size > (most := limits.sizes[0][1]):
+                message = (
+                    f"max_batch_size is {config.max_batch_size}, but the package allows {most}"
+                )
+                raise ConfigError(message, "max_batch_size")
 
     def run(self, inputs: dict[str, Array], names: list[str]) -> list[Any]:
+        for name, limits in self._limits.items():
+            if cause := limits.fault(inputs[name].shape):
+                raise RequestError(f"input {name!r} {cause}", Code.INVALID_ARG)
         results = self._loader.run([to_torch(inputs[name], self._device) for name in self._order])
         return [results[self._output_at[name]] for name in names]
 

@@ -45,8 +45,12 @@ def write_onnx(file):
     return lambda x: session.run(["Y", "Z"], {"X": x})
 
 
+def openvino_or_skip():
+    return pytest.importorskip("serve_app.backends.openvino.runtime").ov
+
+
 def write_openvino(file):
-    ov = pytest.importorskip("openvino")
+    ov = openvino_or_skip()
     ov.save_model(ov.Core().read_model(onnx_model()), file, compress_to_fp16=False)
     compiled = ov.Core().compile_model(file, "CPU")
     return lambda x: [compiled(x)[name] for name in "YZ"]

@@ -87,7 +87,8 @@ def test_the_contract(repo, serve, name):
 def test_a_missing_runtime_gives_the_command(repo, serve, monkeypatch, name, command):
     backend = FORMATS[name].backend
     monkeypatch.setitem(sys.modules, BACKENDS[backend].package, None)
-    monkeypatch.delitem(sys.modules, BACKENDS[backend].implementation.split(":")[0], raising=False)
+    for module in [x for x in sys.modules if x.startswith(f"serve_app.backends.{backend}.")]:
+        monkeypatch.delitem(sys.modules, module)
     repo.add("m", None, {f"1/{FORMATS[name].file}": ""})
     with pytest.raises(LoadError, match=f"{command}$"):
         serve()

@@ -71,10 +71,26 @@ def test_a_batch_larger_than_the_export_allows(repo, serve):
 def test_compiled_code_never_gets_a_shape_that_it_was_not_built_for(repo, serve):
     add(repo, "aoti", 'platform: "torch_aoti"' + io("FP32", [-1, -1]))
     client = serve()
-    for shape in ((2, 1), (9, 3)):
-        with pytest.raises(Exception, match=r"API call failed|dim value"):
+    for shape, says in (((2, 1), "1 was compiled for 3"), ((9, 3), "at most 8")):
+        with pytest.raises(Exception, match=says):
             client.infer("m", {"X": np.ones(shape, np.float32)})
-    assert client.infer("m", {"X": np.ones((2, 3), np.float32)})["Y"].shape == (2, 2)
+    assert client.infer("m", {"X": np.ones((1, 3), np.float32)})["Y"].shape == (1, 2)
+    repo.add("m", io("FP32", [-1]))
+    with pytest.raises(Exception, match="compiled for 2 dimensions"):
+        serve().infer("m", {"X": np.ones(3, np.float32)})
+
+
+@pytest.mark.parametrize(
+    ("config", "says"),
+    [
+        (io("FP16", [-1, 3]), "'X' is FP16, but FP32"),
+        ("max_batch_size: 9" + io("FP32", [3]), "the package allows 8"),
+    ],
+)
+def test_a_config_that_contradicts_the_package(repo, serve, config, says):
+    add(repo, "aoti", config)
+    with pytest.raises(LoadError, match=says):
+        serve()
 
 
 def test_a_package_for_the_cpu_does_not_pass_for_a_gpu_model(repo, serve, monkeypatch):

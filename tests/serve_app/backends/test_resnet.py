@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 from sklearn.datasets import load_sample_image
 from torch import nn
 
+from tests.serve_app.backends.formats import openvino_or_skip
 from tests.support import hub
 from tests.support.repository import io
 
@@ -68,7 +69,7 @@ def to_onnx(network, x, file):
 
 
 def to_openvino(network, x, file):
-    ov = pytest.importorskip("openvino")
+    ov = openvino_or_skip()
     to_onnx(network, x, source := file.with_name("source.onnx"))
     ov.save_model(ov.Core().read_model(source), file, compress_to_fp16=False)
 

@@ -1,0 +1,57 @@
+"""The inputs that an AOTInductor package was compiled for.
+
+Its code trusts them, and reads past a tensor that is too small. Its own checks, which are off by
+default, refuse a size of 1 in any dynamic dimension, and so a batch of one. But they are the only
+record of the shapes, so the bounds are read from their source, which the package holds.
+"""
+
+import re
+import sys
+import zipfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+_DTYPE = re.compile(r'aoti_torch_dtype_(\w+)\(\);[^"]*"input_handles\[(\d+)\]: unmatched dtype')
+_AXIS = re.compile(r'"input_handles\[(\d+)\]: ([a-z ]+) at (\d+), "\s*<< "expected[^"\d]*(\d+)')
+
+
+@dataclass
+class CompiledInput:
+    dtype: str
+    """As `torch` names it."""
+    sizes: list[tuple[int, int]] = field(default_factory=list)
+    """The least and the most, for each dimension."""
+
+    def fault(self, shape: tuple[int, ...]) -> str:
+        """Empty if it takes that shape. The protocol's [1] stands for a scalar."""
+        sizes = self.sizes or [(1, 1)]
+        if len(shape) != len(sizes):
+            return f"has shape {list(shape)}, but was compiled for {len(self.sizes)} dimensions"
+        for axis, (size, (least, most)) in enumerate(zip(shape, sizes, strict=True)):
+            if not least <= size <= most:
+                bound = f"at least {least}" if size < least else f"at most {most}"
+                wanted = least if least == most else bound
+                return f"has shape {list(shape)}, but dimension {axis} was compiled for {wanted}"
+        return ""
+
+
+def read_inputs(file: Path, model: str) -> dict[int, CompiledInput]:
+    """By position. Empty if the package lacks the source."""
+    with zipfile.ZipFile(file) as archive:
+        ours = (name for name in archive.namelist() if f"data/aotinductor/{model}/" in name)
+        source = "".join(
+            archive.read(n).decode(errors="replace") for n in ours if n.endswith(".cpp")
+        )
+    inputs = {int(at): CompiledInput(dtype) for dtype, at in _DTYPE.findall(source)}
+    for at, check, axis, number in _AXIS.findall(source):
+        if int(at) not in inputs:
+            continue
+        sizes, axis, size = inputs[int(at)].sizes, int(axis), int(number)
+        sizes += [(0, sys.maxsize)] * (axis + 1 - len(sizes))
+        least, most = sizes[axis]
+        sizes[axis] = {
+            "unmatched dim value": (size, size),
+            "dim value is too small": (1 if size == 2 else size, most),
+            "dim value is too large": (least, size),
+        }.get(check, (least, most))
+    return inputs
