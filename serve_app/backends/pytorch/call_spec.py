@@ -19,7 +19,8 @@ def leaf_names(spec: Any, kind: str) -> list[list[str]]:
     leaves = []
     for root, branch in roots:
         for path, _ in pytree.tree_flatten_with_path(branch)[0]:
-            keys = [dataclasses.astuple(step)[0] for step in path]
+            steps: Any = path  # Each holds an index, a key or an attribute's name.
+            keys = [dataclasses.astuple(step)[0] for step in steps]
             last = [key for key in keys[-1:] if isinstance(key, str)]
             leaves.append([root + "".join(f"[{key}]" for key in keys), *last])
     return leaves
