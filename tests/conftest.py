@@ -27,5 +27,5 @@ def serve(repo):
         return servers[-1].client
 
     yield start
-    for server in servers:
+    for server in reversed(servers):  # Each restores the sys.path that it found.
         server.stop()
