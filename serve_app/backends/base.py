@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from serve_app.calls import Calls
 
 USE_CPU_INSTEAD = "to run it on the CPU instead, set --force-cpu true (force_cpu in YAML)"
-_SWITCHES = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
+SWITCHES = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,8 @@ class Context:
     """The backend's share of `backend_config`."""
     calls: "Calls"
     """The way to other models."""
+    script: Path | None = None
+    """The `model.py` of a user's own backend."""
 
     @property
     def version_directory(self) -> Path:
@@ -44,7 +46,7 @@ class Context:
 
     @property
     def file(self) -> Path:
-        return self.version_directory / str(self.config.default_model_filename)
+        return self.script or self.version_directory / str(self.config.default_model_filename)
 
     def text(self, key: str) -> str | None:
         """A value from the config's `parameters`, or else from `backend_config`."""
@@ -60,9 +62,9 @@ class Context:
 
     def switch(self, key: str, default: bool) -> bool:
         text = self.text(key)
-        if text is not None and text.lower() not in _SWITCHES:
+        if text is not None and text.lower() not in SWITCHES:
             raise self._wrong(key, "true or false")
-        return default if text is None else _SWITCHES[text.lower()]
+        return default if text is None else SWITCHES[text.lower()]
 
     def _wrong(self, key: str, wanted: str) -> LoadError:
         cause = f"{key} must be {wanted}, not {self.text(key)!r}"
