@@ -67,7 +67,8 @@ def measure(workload: Workload, ports: Ports, seconds: int) -> Measured:
     with tempfile.TemporaryDirectory() as folder:
         sizes = check()
         generate(workload, ports, 1, sizes, Path(folder))  # To warm up.
-        measured = generate(workload, ports, seconds, sizes, Path(folder))
+        ask(workload, ports, *workload.cases()[0])  # It queues behind what that left.
+        measured = generate(workload, ports, seconds * workload.longer, sizes, Path(folder))
         check()
     return measured
 

@@ -31,6 +31,8 @@ class Workload:
     target: Target | None = None
     peers: tuple[str, ...] = ("Triton",)
     manta: str = "Manta"
+    longer: int = 1
+    """How many times longer it is measured, so that many batches fit."""
 
 
 def _values(*shape: int) -> np.ndarray:
@@ -79,9 +81,9 @@ WORKLOADS = [
              echo(64), "json", 1),
     Workload("chain-16mb", "The same, 16 MB, binary HTTP", "chain", echo(16_000_000), "binary", 1),
     Workload("minilm", "MiniLM, 32 tokens, binary HTTP, 16 clients", "minilm", _sentences(32),
-             "binary", 16, Target(0.9, "ONNX Runtime"), ("Triton", "ONNX Runtime")),
+             "binary", 16, Target(0.9, "ONNX Runtime"), ("Triton", "ONNX Runtime"), longer=2),
     Workload("minilm-mixed", "The same, 8 to 128 tokens, 32 clients", "minilm",
-             _sentences(*_MIXED), "binary", 32, Target(1.2)),
+             _sentences(*_MIXED), "binary", 32, Target(1.2), longer=4),
 ]
 # fmt: on
 BY_KEY = {workload.key: workload for workload in WORKLOADS}
