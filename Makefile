@@ -8,9 +8,9 @@ export RAY_worker_niceness ?= 0
 # Despite its name, this keeps a local Ray on loopback on any system.
 export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER ?= 0
 
-.PHONY: run run-minilm run-torch run-generate install test lint bench lock
+.PHONY: run run-minilm run-torch run-generate install bytecode test lint bench lock
 
-run: .venv/.runtime
+run: .venv/.runtime bytecode
 	$(BIN)/serve run configs/app.yaml
 
 run-minilm: .venv/.hub
@@ -24,7 +24,11 @@ run-torch: install
 run-generate: install
 	$(BIN)/manta serve --model-repository examples/generate/models
 
-install: .venv/.test
+install: .venv/.test bytecode
+
+# Every replica imports these, and would compile them anew where Python may not write bytecode.
+bytecode: | $(BIN)/python
+	@$(BIN)/python -m compileall -q serve_app deployments triton_python_backend_utils
 
 test: install
 	$(BIN)/pytest $(ARGS)

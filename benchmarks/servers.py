@@ -6,7 +6,6 @@ import os
 import random
 import shutil
 import socket
-
 import sys
 import tempfile
 import time

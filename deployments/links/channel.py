@@ -21,6 +21,7 @@ from serve_app.tasks import spawn
 from serve_app.tensors import Array, Buffer, Reference
 
 _PING_PERIOD_S = 1
+_EARLY_MESSAGES = 16
 _MAX_UNSENT_MESSAGES = 50_000
 _MAX_UNSENT_BYTES = 2**30
 
@@ -75,10 +76,16 @@ class Channel:
         return len(unsent.messages) >= _MAX_UNSENT_MESSAGES or unsent.nbytes >= _MAX_UNSENT_BYTES
 
     def next_frame(self) -> Frame:
-        """The frame to add to. It leaves after this turn of the loop, with all that came in it."""
+        """The frame to add to. It leaves after this turn of the loop, with all that came in it.
+
+        On a socket it leaves sooner if it has many messages, so that both ends work at once.
+        """
         if not self._flush_pending:
             self._flush_pending = True
             self.loop.call_soon(self._flush)
+        elif self._socket is not None and len(self._unsent.messages) >= _EARLY_MESSAGES:
+            self._flush()
+            self._flush_pending = True
         return self._unsent
 
     def send(self, message: Message) -> None:
