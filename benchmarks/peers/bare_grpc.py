@@ -1,4 +1,4 @@
-"""`grpc.aio` with handlers that only add and subtract: the most that a server built on it can do."""
+"""`grpc.aio` with handlers that only add and subtract: the most that a server on it can do."""
 
 import sys
 
