@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import os
 import sys
 from dataclasses import dataclass
@@ -57,7 +58,7 @@ class ModelReplica(Follower):
         if slot.visible_gpus is not None and pool.node == ray.get_runtime_context().get_node_id():
             os.environ["CUDA_VISIBLE_DEVICES"] = slot.visible_gpus
         if not source.options.ray_actor_options.num_cpus:
-            _lift_thread_limit()
+            _share_cores(pool.least if pool.node else 1)
         try:
             await enter_environment(source, assignment.version, settings, self.membership)
             model = await load(source, assignment.version, slot.device, settings, self)
@@ -75,6 +76,7 @@ class ModelReplica(Follower):
         self._listener = Listener(self._sessions.accept)
         address = await self._listener.listen(settings.local_link)
         self._model = model
+        gc.freeze()  # Collections need not walk the runtime's objects again.
         replica = Replica(context.replica_tag, address, model.backend.has_readiness)
         self.membership.update(config=model.config, replica=replica, key=model.key)
 
@@ -122,16 +124,22 @@ class ModelReplica(Follower):
             os._exit(0)
 
 
-def _lift_thread_limit() -> None:
-    """Ray holds a replica that reserves no CPU to one thread. In Triton it may use them all."""
+def _share_cores(replicas: int) -> None:
+    """Ray holds a replica that reserves no CPU to one thread. In Triton it may use them all.
+
+    Here a model's replicas divide the node between them.
+    """
     node = psutil.Process().parent()
     runtime_env = ray.get_runtime_context().runtime_env
     wanted = (node.environ() if node else {}) | runtime_env.get("env_vars", {})
     if "OMP_NUM_THREADS" not in wanted:
         os.environ.pop("OMP_NUM_THREADS", None)
+        threads = max(1, _usable_cpus() // max(1, replicas))
+        if replicas > 1:
+            os.environ["OMP_NUM_THREADS"] = str(threads)
         if "OPENBLAS_NUM_THREADS" not in wanted:  # NumPy's has started already.
-            threadpoolctl.threadpool_limits(_usable_cpus(), user_api="blas")
+            threadpoolctl.threadpool_limits(threads, user_api="blas")
 
 
-def _usable_cpus() -> int | None:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+def _usable_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1

@@ -7,6 +7,7 @@ Frames are numbered, so their order holds whichever way each went.
 
 import asyncio
 from collections.abc import Awaitable
+from time import monotonic
 from typing import Any, Protocol
 
 import numpy as np
@@ -22,6 +23,7 @@ from serve_app.tensors import Array, Buffer, Reference
 
 _PING_PERIOD_S = 1
 _EARLY_MESSAGES = 16
+_BUSY_TURN_S, _LONGEST_HOLD_S = 100e-6, 2e-3
 _MAX_UNSENT_MESSAGES = 50_000
 _MAX_UNSENT_BYTES = 2**30
 
@@ -53,6 +55,7 @@ class Channel:
         self._unsent = Frame()
         self._flush_pending = self._calling = self._said_goodbye = False
         self._sent = self._received = 0
+        self._turn_began = self._frame_began = 0.0
         self._early: dict[int, tuple[list[Message], list[Reference]]] = {}
         open_channels[id] = self
 
@@ -76,23 +79,32 @@ class Channel:
         return len(unsent.messages) >= _MAX_UNSENT_MESSAGES or unsent.nbytes >= _MAX_UNSENT_BYTES
 
     def next_frame(self) -> Frame:
-        """The frame to add to. It leaves after this turn of the loop, with all that came in it.
+        """The frame to add to. It leaves after this turn of the loop, or a few more.
 
         On a socket it leaves sooner if it has many messages, so that both ends work at once.
         """
         if not self._flush_pending:
             self._flush_pending = True
-            self.loop.call_soon(self._flush)
+            self._turn_began = self._frame_began = monotonic()
+            self.loop.call_soon(self._flush_unless_busy)
         elif self._socket is not None and len(self._unsent.messages) >= _EARLY_MESSAGES:
             self._flush()
-            self._flush_pending = True
         return self._unsent
 
     def send(self, message: Message) -> None:
         self.next_frame().messages.append(message)
 
+    def _flush_unless_busy(self) -> None:
+        """After a long turn of the loop more is likely to come, and a frame costs both ends."""
+        now = monotonic()
+        if now - self._turn_began > _BUSY_TURN_S and now - self._frame_began < _LONGEST_HOLD_S:
+            self._turn_began = now
+            self.loop.call_soon(self._flush_unless_busy)
+        else:
+            self._flush_pending = False
+            self._flush()
+
     def _flush(self) -> None:
-        self._flush_pending = False
         frame, socket = self._unsent, self._socket
         if self.closed or self._calling or not frame.messages or (socket and not socket.writable):
             return

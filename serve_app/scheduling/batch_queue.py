@@ -1,6 +1,6 @@
 """The requests that wait for a model, and which of them run next. No clock, no I/O."""
 
-from collections import Counter, OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -97,9 +97,9 @@ class BatchQueue:
         ]
 
         self._line = _Line()
-        self._groups: dict[Hashable, _Group] = {}
+        self._groups: dict[Hashable, _Group] = {}  # None if all requests are alike.
         self._full: OrderedDict[Hashable, _Group] = OrderedDict()  # Those that need not wait.
-        self._sizes: Counter[int] = Counter()
+        self._sizes: defaultdict[int, int] = defaultdict(int)
         self._count = self._bytes = 0
 
     def __len__(self) -> int:
@@ -149,26 +149,28 @@ class BatchQueue:
         raise RequestError(f"the queue of {self._model!r} is full ({limit})", Code.UNAVAILABLE)
 
     def _add(self, job: Job) -> None:
-        group = self._groups.get(job.shape)
-        if group is None:
-            group = self._groups[job.shape] = _Group()
-        group.line.add(job)
-        group.rows += job.rows
-        if self._delay_s and group.rows >= self._fewest_rows:
-            self._full[job.shape] = group
+        if self._telling:
+            group = self._groups.get(job.shape)
+            if group is None:
+                group = self._groups[job.shape] = _Group()
+            group.line.add(job)
+            group.rows += job.rows
+            if self._delay_s and group.rows >= self._fewest_rows:
+                self._full[job.shape] = group
         self._line.add(job)
         self._sizes[job.rank[0]] += 1
         self._count += 1
         self._bytes += job.nbytes
 
     def remove(self, job: Job) -> None:
-        group = self._groups[job.shape]
-        group.line.remove(job)
-        group.rows -= job.rows
-        if self._delay_s and group.rows < self._fewest_rows:
-            self._full.pop(job.shape, None)
-        if not group.rows:
-            del self._groups[job.shape]
+        if self._telling:
+            group = self._groups[job.shape]
+            group.line.remove(job)
+            group.rows -= job.rows
+            if self._delay_s and group.rows < self._fewest_rows:
+                self._full.pop(job.shape, None)
+            if not group.rows:
+                del self._groups[job.shape]
         self._line.remove(job)
         self._sizes[job.rank[0]] -= 1
         self._count -= 1
@@ -187,12 +189,13 @@ class BatchQueue:
     def take(self, now: float) -> list[Job] | float:
         """Remove and give the next batch, or say when one is due. The queue is not empty."""
         first = self._line.first()
-        if not self._max_rows:
+        if not self._max_rows or (self._count == 1 and not self._delay_s):
             self.remove(first)
             return [first]
-        batch = due = self._gather(self._groups[first.shape], now)
+        line = self._groups[first.shape].line if self._telling else self._line
+        batch = due = self._gather(line, now)
         if isinstance(due, float):
-            others = (self._gather(group, now) for group in self._full.values())
+            others = (self._gather(group.line, now) for group in self._full.values())
             batch = next((other for other in others if isinstance(other, list)), due)
         if isinstance(batch, list):
             if self._padding is not None:
@@ -201,11 +204,11 @@ class BatchQueue:
                 self.remove(job)
         return batch
 
-    def _gather(self, group: _Group, now: float) -> list[Job] | float:
+    def _gather(self, line: _Line, now: float) -> list[Job] | float:
         batch: list[Job] = []
         rows = preferred = 0  # The latter counts the jobs that make the best preferred size.
         oldest, cannot_grow = now, False
-        for job in group.line:
+        for job in line:
             if batch and not preferred and rows + job.rows > self._most_rows:
                 preferred = len(batch)
             if rows + job.rows > self._max_rows:

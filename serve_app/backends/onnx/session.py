@@ -1,5 +1,7 @@
 """Opening an ONNX Runtime session with the options that Triton's config can give."""
 
+import os
+
 import onnxruntime as ort
 
 from serve_app.backends.base import Context
@@ -42,7 +44,9 @@ def run_options(context: Context) -> ort.RunOptions:
 
 def _session_options(context: Context) -> ort.SessionOptions:
     options = ort.SessionOptions()
-    options.intra_op_num_threads = context.number("intra_op_thread_count", 0)
+    share = os.environ.get("OMP_NUM_THREADS", "")  # The runtime itself does not read it.
+    threads = int(share) if share.isdecimal() else 0
+    options.intra_op_num_threads = context.number("intra_op_thread_count", threads)
     options.inter_op_num_threads = context.number("inter_op_thread_count", 0)
     if context.switch("execution_mode", False):
         options.execution_mode = ort.ExecutionMode.ORT_PARALLEL
