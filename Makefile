@@ -8,7 +8,7 @@ export RAY_worker_niceness ?= 0
 # Despite its name, this keeps a local Ray on loopback on any system.
 export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER ?= 0
 
-.PHONY: run run-minilm run-torch run-generate install bytecode test lint bench lock
+.PHONY: run run-minilm run-torch run-generate install bytecode test lint bench soak lock
 
 run: .venv/.runtime bytecode
 	$(BIN)/serve run configs/app.yaml
@@ -41,6 +41,9 @@ lint: install
 
 bench: install
 	$(BIN)/python -m benchmarks $(ARGS)
+
+soak: install
+	$(BIN)/python -m tests.soak $(ARGS)
 
 # Pin what is installed now. A local suffix such as +cpu would not install elsewhere.
 lock:

@@ -2,11 +2,14 @@
 
 import contextlib
 import http.client
+import itertools
 import re
 import statistics
 import struct
 import subprocess
 import tempfile
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -53,13 +56,15 @@ class Measured(NamedTuple):
     p99_ms: float | None = None
 
 
-def measure(workload: Workload, ports: Ports, seconds: int) -> Measured:
+def measure(
+    workload: Workload, ports: Ports, seconds: int, at_each_end: Callable[[], object] = tuple
+) -> Measured:
     """The very bytes that make the load are sent before and after it, and the outputs compared.
 
     Under load, every answer must succeed, and be about as long as those that were compared.
     """
     over_grpc = workload.protocol in ("grpc", "stream")
-    ask, generate = (_ask_grpc, _h2load) if over_grpc else (_ask_http, _wrk)
+    ask, generate = (_ask_grpc, h2load) if over_grpc else (_ask_http, wrk)
 
     def check() -> list[int]:
         return [ask(workload, ports, *case) for case in workload.cases()]
@@ -68,7 +73,9 @@ def measure(workload: Workload, ports: Ports, seconds: int) -> Measured:
         sizes = check()
         generate(workload, ports, 1, sizes, Path(folder))  # To warm up.
         ask(workload, ports, *workload.cases()[0])  # It queues behind what that left.
+        at_each_end()
         measured = generate(workload, ports, seconds * workload.longer, sizes, Path(folder))
+        at_each_end()
         check()
     return measured
 
@@ -107,18 +114,17 @@ def _ask_http(workload: Workload, ports: Ports, inputs: Tensors, outputs: Tensor
     return len(body)
 
 
-def _wrk(
-    workload: Workload, ports: Ports, seconds: int, sizes: list[int], folder: Path
-) -> Measured:
-    for number, case in enumerate(workload.cases(), 1):
-        path, body, headers = http_request(workload, *case)
+def wrk(workload: Workload, ports: Ports, seconds: int, sizes: list[int], folder: Path) -> Measured:
+    kinds = list(itertools.product(workload.copies, workload.cases()))
+    for number, (suffix, case) in enumerate(kinds, 1):
+        path, body, headers = http_request(replace(workload, model=workload.model + suffix), *case)
         headers |= {"Host": "127.0.0.1", "Content-Length": len(body)}
         lines = [f"POST {path} HTTP/1.1", *(f"{k}: {v}" for k, v in headers.items()), "", ""]
         (folder / str(number)).write_bytes("\r\n".join(lines).encode() + body)
-    (folder / "load.lua").write_text(_WRK_SCRIPT if len(sizes) > 1 else _WRK_SCRIPT_FOR_ONE)
+    (folder / "load.lua").write_text(_WRK_SCRIPT if len(kinds) > 1 else _WRK_SCRIPT_FOR_ONE)
     options = f"-t1 -c{workload.clients} -d{seconds}s --timeout 30s -s load.lua"
     url = f"http://127.0.0.1:{ports.http}"
-    report = _run(["wrk", *options.split(), url, "--", str(len(sizes))], folder)
+    report = _run(["wrk", *options.split(), url, "--", str(len(kinds))], folder)
     count, microseconds, received, failed, p99 = map(float, report.split("TOTALS")[1].split())
     if failed or (seconds > 1 and not count) or received < count * min(sizes):
         raise BenchmarkError(f"{workload.key}: requests failed under load\n{report}")
@@ -127,7 +133,7 @@ def _wrk(
     return Measured(worth / microseconds * 1e6, p99 / 1000)
 
 
-def _grpc_request(workload: Workload, inputs: Tensors):
+def grpc_request(workload: Workload, inputs: Tensors):
     request = service_pb2.ModelInferRequest(model_name=workload.model)
     for name, x in inputs.items():
         request.inputs.add(name=name, datatype=np_to_triton_dtype(x.dtype), shape=x.shape)
@@ -136,7 +142,7 @@ def _grpc_request(workload: Workload, inputs: Tensors):
 
 
 def _ask_grpc(workload: Workload, ports: Ports, inputs: Tensors, outputs: Tensors) -> int:
-    request, options = _grpc_request(workload, inputs), [("grpc.max_receive_message_length", -1)]
+    request, options = grpc_request(workload, inputs), [("grpc.max_receive_message_length", -1)]
     with grpc.insecure_channel(f"127.0.0.1:{ports.grpc}", options) as channel:
         stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
         if workload.protocol == "stream":
@@ -147,11 +153,11 @@ def _ask_grpc(workload: Workload, ports: Ports, inputs: Tensors, outputs: Tensor
     return reply.ByteSize()
 
 
-def _h2load(
+def h2load(
     workload: Workload, ports: Ports, seconds: int, sizes: list[int], folder: Path
 ) -> Measured:
     method, each = ("Stream", _ON_A_STREAM) if workload.protocol == "stream" else ("", 1)
-    message = _grpc_request(workload, workload.cases()[0][0]).SerializeToString()
+    message = grpc_request(workload, workload.cases()[0][0]).SerializeToString()
     (folder / "body").write_bytes((struct.pack(">BI", 0, len(message)) + message) * each)
     url = f"http://127.0.0.1:{ports.grpc}/inference.GRPCInferenceService/Model{method}Infer"
     options = f"-c1 -m{workload.clients} -D{seconds} -d body"

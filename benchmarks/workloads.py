@@ -31,6 +31,8 @@ class Workload:
     target: Target | None = None
     peers: tuple[str, ...] = ("Triton",)
     manta: str = "Manta"
+    copies: tuple[str, ...] = ("",)
+    """What follows `model` in the name of each model that the load is spread over."""
     longer: int = 1
     """How many times longer it is measured, so that many batches fit."""
 

@@ -1,5 +1,6 @@
 """What the manager does for the process at the other end of one line."""
 
+import math
 import time
 from typing import TYPE_CHECKING
 
@@ -25,6 +26,7 @@ class Desk:
     def __init__(self, manager: "Manager", channel: Channel, member: Member) -> None:
         self._manager = manager
         self._reported = False
+        self._serving_since = 0.0 if member.replica else math.inf
         line = Line(self, self._left)
         line.channel = channel
         self.present = Present(member, line)
@@ -47,7 +49,9 @@ class Desk:
         if run is not None and not run.stopping:
             if member.replica is not None:
                 logger.warning("A replica of %s died on %s", printable(run.model), member.host)
+                run.note_death(time.monotonic() - self._serving_since)
             elif member.config is None and not self._reported:
+                run.note_death(0)
                 run.fail("its process died while loading: it crashed, exited or ran out of memory")
         spawn(self._changed())
         spawn(self._manager.monitor.save())
@@ -67,6 +71,8 @@ class Desk:
 
     async def update(self, member: Member) -> None:
         self.present.member = member
+        if member.replica:
+            self._serving_since = min(self._serving_since, time.monotonic())
         await self._changed()
 
     async def load_failed(self, reason: str) -> None:
@@ -76,10 +82,17 @@ class Desk:
                 what = printable(f"a new replica of {run.model} failed to load: {reason}")
                 logger.error("%s", what)
             run.fail(reason)
+            run.note_death(0)
             self._manager.roster.note_change()
 
     async def restarting(self) -> None:
         self._reported = True
+
+    async def pause_before_loading(self) -> float:
+        if (run := self._run) is None or not run.pause_s:
+            return 0
+        logger.warning("%s keeps dying; it loads again in %g s", printable(run.model), run.pause_s)
+        return run.pause_s
 
     async def has_served(self) -> bool:
         return self._run is not None and self._run.has_served

@@ -59,6 +59,9 @@ class ManagerSide(Control, Operations, Protocol):
     async def restarting(self) -> None:
         """The replica is about to exit, and its load has not failed."""
 
+    async def pause_before_loading(self) -> float:
+        """The seconds that a new replica must wait, because those before it kept dying."""
+
     async def has_served(self) -> bool:
         """Whether the replica's run had finished loading before it came."""
 

@@ -12,10 +12,12 @@ import ray
 import threadpoolctl
 from ray import serve
 
+from deployments import watchdog
 from deployments.autoscaling import Meter
 from deployments.dialogue import ManagerSide
 from deployments.environments import enter_environment
 from deployments.follower import Follower
+from deployments.links.channel import put_in_store
 from deployments.links.link import Replica
 from deployments.links.opening import Listener
 from deployments.links.sessions import Sessions
@@ -26,6 +28,7 @@ from serve_app.loading import LoadedModel, load
 from serve_app.repository.source import ModelSource
 from serve_app.scheduling.sequences import SequenceBatcher
 from serve_app.settings import Settings
+from serve_app.tasks import spawn
 from serve_app.telemetry.counts import Key
 from serve_app.telemetry.live import Live
 
@@ -51,7 +54,7 @@ class ModelReplica(Follower):
         log.configure(settings)
         self._model: LoadedModel | None = None
         self._stopped = False
-        tensors.put_in_store = ray.put
+        tensors.put_in_store = put_in_store
         super().__init__(settings, assignment.server, eager=False)
         context = serve.get_replica_context()
         slot = pool.slots[context.rank.rank % len(pool.slots)]
@@ -60,6 +63,7 @@ class ModelReplica(Follower):
         if not source.options.ray_actor_options.num_cpus:
             _share_cores(pool.least if pool.node else 1)
         try:
+            await asyncio.sleep(await self.membership.ask(ManagerSide.pause_before_loading))
             await enter_environment(source, assignment.version, settings, self.membership)
             model = await load(source, assignment.version, slot.device, settings, self)
         except Exception as error:
@@ -77,12 +81,17 @@ class ModelReplica(Follower):
         address = await self._listener.listen(settings.local_link)
         self._model = model
         gc.freeze()  # Collections need not walk the runtime's objects again.
+        if limit_s := source.options.execution_timeout_s:
+            spawn(watchdog.exit_if_frozen(limit_s))
         replica = Replica(context.replica_tag, address, model.backend.has_readiness)
         self.membership.update(config=model.config, replica=replica, key=model.key)
 
     def pending(self) -> list[tuple[Key, int]]:
         own = [(self._model.key, self._model.servable.pending)] if self._model else []
         return own + super().pending()
+
+    def model_is_stuck(self) -> None:
+        watchdog.exit_soon()
 
     # Calls from Serve.
 

@@ -7,7 +7,7 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from serve_app.frontends.http_api import HttpApi
-from serve_app.frontends.http_connection import Exchange
+from serve_app.frontends.http_exchange import Exchange
 from serve_app.settings import Settings
 from serve_app.tensors import Buffer
 

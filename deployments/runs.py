@@ -7,6 +7,9 @@ from deployments.links.link import Replica, Target
 from deployments.placement import Pool
 from serve_app.repository.serve_options import ServeOptions
 
+_SETTLED_S = 30
+_LONGEST_PAUSE_S = 30
+
 
 @dataclass
 class Run:
@@ -21,6 +24,8 @@ class Run:
     """How many of its replicas have failed to load."""
     cause: str = ""
     """Why the last of them did."""
+    early_deaths: int = 0
+    """How many replicas in a row have died young, or failed to load in place of one."""
     _seated: dict[str, int] = field(default_factory=dict)
 
     @property
@@ -29,6 +34,15 @@ class Run:
 
     def fail(self, cause: str) -> None:
         self.failures, self.cause = self.failures + 1, cause
+
+    def note_death(self, served_s: float) -> None:
+        self.early_deaths = self.early_deaths + 1 if served_s < _SETTLED_S else 0
+
+    @property
+    def pause_s(self) -> float:
+        """None for the first two deaths of each replica, and then doubling."""
+        rounds = self.early_deaths // max(1, sum(pool.least for pool in self.apps.values()))
+        return 0 if rounds < 3 else min(_LONGEST_PAUSE_S, 2.0 ** min(rounds - 3, 10))
 
     def is_complete(self, members: list[Member]) -> bool:
         apps = [member.app for member in members if member.replica]

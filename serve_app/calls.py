@@ -39,6 +39,9 @@ class Server(Protocol):
     async def find_cycle(self, caller: str, callee: str, waited_s: float) -> list[str]:
         """Note that one model has long waited for another. Gives a cycle that this closes."""
 
+    def model_is_stuck(self) -> None:
+        """An execution has run past its timeout, and its requests have been told."""
+
 
 @dataclass(eq=False)
 class _Call:

@@ -25,7 +25,7 @@ from serve_app.runtime_folder import runtime_folder
 from serve_app.scheduling.batch_queue import BatchQueue
 from serve_app.scheduling.instance import Instance
 from serve_app.scheduling.padding import PaddedExecutor, Padding
-from serve_app.scheduling.scheduler import Executions, Queue, Scheduler
+from serve_app.scheduling.scheduler import Executions, Queue, Scheduler, TimeLimit
 from serve_app.scheduling.sequence_inputs import SequenceInputs
 from serve_app.scheduling.sequences import SequenceBatcher
 from serve_app.scheduling.slot_queue import SlotQueue
@@ -79,7 +79,9 @@ async def load(
         gpu = await asyncio.to_thread(own_gpu) if device.kind == "GPU" else ""
         key = Key(source.id, version, gpu)
         log = Executions(server.recorder.tallies[key], gpu, config.max_batch_size > 0)
-        servable = _schedule(context, source.options, backend, instances, log)
+        seconds = source.options.execution_timeout_s
+        limit = TimeLimit(seconds, server.model_is_stuck) if seconds else None
+        servable = _schedule(context, source.options, backend, instances, log, limit)
         calls.warming_up = True
         for instance in instances if config.model_warmup else ():
             await _run_on(instance, lambda: warm_up(config, directory, backend))
@@ -122,6 +124,7 @@ def _schedule(
     backend: Backend,
     instances: list[Instance],
     log: Executions,
+    limit: TimeLimit | None,
 ) -> Scheduler | SequenceBatcher:
     config = context.config
     executor: Executor = backend
@@ -137,7 +140,8 @@ def _schedule(
             raise LoadError(f"{context.directory / OPTIONS_FILE}: {error}") from None
         executor = PaddedExecutor(padding, backend)
     inputs = SequenceInputs(config, context.directory)
-    scheduler = Scheduler(_queue(config, options, padding, inputs), executor, instances, log)
+    queue = _queue(config, options, padding, inputs)
+    scheduler = Scheduler(queue, executor, instances, log, limit)
     context.calls.running = scheduler.running
     if config.HasField("sequence_batching"):
         return SequenceBatcher(config, options, inputs, scheduler)

@@ -27,6 +27,8 @@ from serve_app.telemetry import configs
 
 Port = Annotated[int, Field(ge=1, le=65535)]
 GrpcNumber = Annotated[int, Field(ge=0, le=2**31 - 1)]
+GrpcLimit = Annotated[int, Field(ge=1, le=2**31 - 1)]
+GrpcSeconds = Annotated[float, Field(ge=1, le=2_000_000)]
 PemFile = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 Rules = Annotated[list[str], BeforeValidator(checked_rules)]
 Pattern = Annotated[str, AfterValidator(checked_pattern)]
@@ -168,6 +170,16 @@ class Settings(StrictModel):
     """An OpenVINO Model Server config.json, whose models are served too."""
     grpc_typed_replies: bool = False
     """Answer gRPC in typed contents, for clients that cannot read raw ones."""
+    max_connections: GrpcLimit = 20_000
+    """The most connections to each port of an ingress, and the most gRPC streams."""
+    idle_timeout_secs: GrpcSeconds = 620
+    """After how long a connection with no request is closed."""
+    client_timeout_secs: PositiveFloat = 60
+    """How long an HTTP client may stall in the middle of a request or an answer."""
+    http_max_bytes_in_flight: PositiveInt = 2 * 2**30
+    """The most bytes of partly received bodies and partly sent answers in an ingress."""
+    grpc_max_input_size: GrpcLimit = 2**29
+    """The largest gRPC message in bytes, before and after decompression."""
     force_cpu: bool = False
     """Run every model on the CPU, whatever its instance_group says."""
     wait_for_gpus: bool = False

@@ -112,7 +112,8 @@ async def read_all(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _lost() -> RequestError:
-    return RequestError("a large tensor was lost with the replica that made it", Code.UNAVAILABLE)
+    cause = "the replica that made it died, or the object store is full"
+    return RequestError(f"a large tensor was lost: {cause}", Code.UNAVAILABLE)
 
 
 def byte_size(tensor: Tensor) -> int:

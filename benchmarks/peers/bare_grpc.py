@@ -8,7 +8,7 @@ import uvloop
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 
-def _answer(request, reply):
+def answer(request, reply):
     a, b = (np.frombuffer(raw, np.float32) for raw in request.raw_input_contents)
     for name, value in (("SUM", a + b), ("DIFF", a - b)):
         reply.outputs.add(name=name, datatype="FP32", shape=(1, len(value)))
@@ -18,12 +18,12 @@ def _answer(request, reply):
 
 class Service(service_pb2_grpc.GRPCInferenceServiceServicer):
     async def ModelInfer(self, request, context):
-        return _answer(request, service_pb2.ModelInferResponse())
+        return answer(request, service_pb2.ModelInferResponse())
 
     async def ModelStreamInfer(self, requests, context):
         async for request in requests:
             reply = service_pb2.ModelStreamInferResponse()
-            _answer(request, reply.infer_response)
+            answer(request, reply.infer_response)
             yield reply
 
 

@@ -8,7 +8,7 @@ Frames are numbered, so their order holds whichever way each went.
 import asyncio
 from collections.abc import Awaitable
 from time import monotonic
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 import ray
@@ -182,7 +182,21 @@ class Channel:
 
 
 def _store(large: list[Array | Reference]) -> list[Reference]:
-    return [ray.put(item) if isinstance(item, np.ndarray) else item for item in large]
+    return [put_in_store(item) if isinstance(item, np.ndarray) else item for item in large]
+
+
+def put_in_store(data: Array) -> Reference:
+    """If the store is full, only the request that reads this tensor fails."""
+    try:
+        return ray.put(data)
+    except (ray.exceptions.ObjectStoreFullError, ray.exceptions.OutOfDiskError) as error:
+        logger.error("a tensor could not be stored: %s", error)
+        return _Unstored()
+
+
+class _Unstored:
+    def future(self) -> NoReturn:
+        raise MemoryError
 
 
 def _deliver(_: object, id: str, frame: bytes | None, references: list[Reference]) -> bool:

@@ -26,6 +26,7 @@ _Path = str | os.PathLike[str]
 _OF_PROCESSES_AND_PORTS = (
     *("allow_", "grpc_", "http_", "ingress_", "log_", "metrics_", "reuse_"),
     *("local_link", "serve_proxy", "wait_for_gpus"),
+    *("max_connections", "idle_timeout_secs", "client_timeout_secs"),
 )
 
 

@@ -15,6 +15,7 @@ from serve_app.control.polling import Poller, period_s
 from serve_app.control.upload import UPLOADS, Upload
 from serve_app.errors import Code, LoadError, RequestError, quote
 from serve_app.log import logger, printable
+from serve_app.redaction import without_paths
 from serve_app.repository.model_id import ModelId, candidates
 from serve_app.repository.scan import Found, Repositories, followed_roots
 from serve_app.repository.source import read_model
@@ -181,4 +182,4 @@ class Controller:
             cause = cause.replace(root.rstrip("/") + "/", "").replace(root, "a repository")
         if backends := self._settings.backend_directory:
             cause = cause.replace(f"{backends}/", "<backend directory>/")
-        return cause
+        return without_paths(cause)

@@ -118,6 +118,9 @@ class LocalHost:
     async def plane(self) -> DataPlane:
         return self.data_plane
 
+    def model_is_stuck(self) -> None:
+        logger.warning("in one process, that instance is lost until the execution returns")
+
     async def find_cycle(self, caller: str, callee: str, waited_s: float) -> list[str]:
         now = time.monotonic()
         return self._waits.add(caller, callee, now - waited_s, now)

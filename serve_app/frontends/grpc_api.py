@@ -199,6 +199,10 @@ class GrpcApi:
         return b"".join(encode(model, request.id, form, response))
 
     async def _stream_infer(self, messages: Any, context: Any) -> None:
+        if len(self._streams) >= self._plane.settings.max_connections:
+            cause = "the server has too many streams (max_connections)"
+            set_status(context, RequestError(cause, Code.UNAVAILABLE))
+            return
         stream = InferStream(self._plane, self._guard, self._registry, context)
         self._streams.add(stream)
         try:

@@ -13,6 +13,7 @@ from serve_app.settings import Settings
 from serve_app.shared_memory.registry import Registry
 
 _INT32_MAX = 2**31 - 1
+_CALLS_ON_A_CONNECTION = 20_000
 _STREAMS_SHARE = 0.75
 _OPTIONS = {
     "grpc_keepalive_time": "grpc.keepalive_time_ms",
@@ -31,7 +32,10 @@ _OPTIONS = {
 def _options(settings: Settings) -> list[tuple[str, int]]:
     given = {option: getattr(settings, name) for name, option in _OPTIONS.items()}
     return [
-        ("grpc.max_receive_message_length", _INT32_MAX),
+        ("grpc.max_receive_message_length", settings.grpc_max_input_size),
+        ("grpc.max_allowed_incoming_connections", settings.max_connections),
+        ("grpc.max_connection_idle_ms", round(1000 * settings.idle_timeout_secs)),
+        ("grpc.max_concurrent_streams", _CALLS_ON_A_CONNECTION),
         ("grpc.max_send_message_length", _INT32_MAX),
         ("grpc.so_reuseport", 1),
         # By default gRPC cancels calls once 1,000 wait for the event loop. Models' queues shed

@@ -12,8 +12,8 @@ from serve_app.access.rules import Category
 from serve_app.data_plane import DataPlane, Model
 from serve_app.errors import Code, RequestError, quote
 from serve_app.frontends import http_generate
-from serve_app.frontends.http_connection import JSON, Exchange
 from serve_app.frontends.http_errors import fail, in_background
+from serve_app.frontends.http_exchange import JSON, Exchange
 from serve_app.frontends.http_repository import RepositoryRoutes
 from serve_app.frontends.http_shared_memory import SharedMemoryRoutes
 from serve_app.frontends.http_telemetry import TelemetryRoutes

@@ -8,77 +8,27 @@ import asyncio
 import functools
 import socket
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from http import HTTPStatus
-from typing import Protocol, cast
+from typing import cast
 
 import httptools
-import msgspec
 import numpy as np
 from msgspec.structs import replace
 
+from serve_app.frontends.http_exchange import JSON, Exchange, error_body
+from serve_app.frontends.http_port import ENOUGH_BYTES, Pace, Phase, Port
 from serve_app.frontends.http_tls import skip_farewell
-from serve_app.protocol import json_text
 from serve_app.tensors import Buffer
 
 MAX_HEAD_BYTES = 64 * 1024
 _LARGE_BODY_BYTES = 64 * 1024
 _KNOWN_HEADS, _KNOWN_HEAD_BYTES = 512, 4096
+_NO_ROOM = "too many bytes are on their way to and from clients (http_max_bytes_in_flight)"
 _LINGER_S = 10
 _PROBE_S = 0.05
 _VERSION = b"HTTP/1.1 "
 _STATUS_LINES = {s.value: b"%b%d %b\r\n" % (_VERSION, s, s.phrase.encode()) for s in HTTPStatus}
-
-JSON = b"Content-Type: application/json\r\n"
-
-
-class Exchange(msgspec.Struct, eq=False):
-    """One request, and the means to answer it."""
-
-    connection: "Responder"
-    method: bytes = b""
-    target: bytes = b""
-    headers: dict[bytes, bytes] = msgspec.field(default_factory=dict)
-    """Exchanges may share these, so do not change them."""
-    body: Buffer = b""
-    keep_alive: bool = False
-    knows_chunks: bool = False
-    on_abort: Callable[[], object] | None = None
-    """Called if the client leaves before it has its answer."""
-    spellings: dict[bytes, bytes] | None = None
-    """The names of `headers` as they were sent. Kept only if headers are forwarded."""
-
-    def header(self, name: bytes) -> bytes | None:
-        return self.headers.get(name)
-
-    def all_headers(self) -> Iterable[tuple[bytes, bytes]]:
-        spellings = self.spellings or {}
-        return [(spellings.get(name, name), value) for name, value in self.headers.items()]
-
-    def respond(self, status: int, parts: Sequence[Buffer] = (), headers: bytes = JSON) -> None:
-        self.on_abort = None
-        self.connection.respond(self, status, parts, headers)
-
-    def fail(self, status: int, message: str, headers: bytes = b"") -> None:
-        self.respond(status, [error_body(message)], JSON + headers)
-
-
-class Responder(Protocol):
-    """The way back to a client. `HttpConnection` describes the methods."""
-
-    def respond(
-        self, exchange: Exchange, status: int, parts: Sequence[Buffer], headers: bytes
-    ) -> None: ...
-
-    def start_stream(self, exchange: Exchange, status: int, headers: bytes) -> None: ...
-
-    async def stream(self, exchange: Exchange, data: bytes) -> None: ...
-
-    def end_stream(self, exchange: Exchange) -> None: ...
-
-
-def error_body(message: str) -> bytes:
-    return json_text.encode({"error": message})
 
 
 @functools.lru_cache(maxsize=1024)
@@ -97,20 +47,13 @@ class HttpConnection(asyncio.BufferedProtocol):
     """Answers requests one at a time, in the order in which they came."""
 
     def __init__(
-        self,
-        handle: Callable[[Exchange], None],
-        max_body_bytes: int,
-        scratch: memoryview,
-        connections: set["HttpConnection"],
-        keeps_spellings: bool,
-        known_heads: dict[bytes, tuple[int, Exchange]],
+        self, port: Port, handle: Callable[[Exchange], None], connections: set["HttpConnection"]
     ) -> None:
-        self._known_heads = known_heads
+        self._port = port
         self._handle = handle
-        self._max_body_bytes = max_body_bytes
-        self._scratch = scratch
         self._connections = connections
-        self._keeps_spellings = keeps_spellings
+        self._pace = Pace()
+        self._holds_in = self._holds_out = 0  # Its shares of the port's bytes in flight.
         self._loop = asyncio.get_running_loop()
         self._parser = httptools.HttpRequestParser(self)
         self._transport: asyncio.Transport
@@ -133,27 +76,30 @@ class HttpConnection(asyncio.BufferedProtocol):
         self._connections.add(self)
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return self._scratch if self._unfilled is None else self._unfilled
+        return self._port.scratch if self._unfilled is None else self._unfilled
 
     def buffer_updated(self, nbytes: int) -> None:
         if self._unfilled is not None:
             self._unfilled = self._unfilled[nbytes:]
-            if not self._unfilled:
+            self._pace.moved += nbytes
+            if not self._hold(nbytes):
+                self._refuse(503, _NO_ROOM)
+            elif not self._unfilled:
                 # The parser has not seen these bytes, and would go on waiting for them.
                 self._parser = httptools.HttpRequestParser(self)
                 self.on_message_complete()
         elif self._discarding:
             pass
         elif self._incoming is None and not self._waiting:
-            self._begin(self._scratch[:nbytes].tobytes())
+            self._begin(self._port.scratch[:nbytes].tobytes())
         else:
-            self._parse(self._scratch[:nbytes])
+            self._parse(self._port.scratch[:nbytes])
         self._advance()
 
     def _begin(self, data: bytes) -> None:
         """Most requests come whole, under the very head of an earlier one, and need no parser."""
         head, _, body = data.partition(b"\r\n\r\n")
-        known = self._known_heads.get(head)
+        known = self._port.known_heads.get(head)
         if known is not None and known[0] == len(body):
             self._waiting.append((replace(known[1], connection=self, body=body), self._handle))
             return
@@ -161,12 +107,16 @@ class HttpConnection(asyncio.BufferedProtocol):
         if body and self._waiting and len(head) < _KNOWN_HEAD_BYTES:
             exchange = self._waiting[0][0]
             if exchange.keep_alive and exchange.body == body:
-                if len(self._known_heads) >= _KNOWN_HEADS:
-                    self._known_heads.clear()
-                self._known_heads[head] = len(body), replace(exchange, connection=None, body=b"")
+                if len(self._port.known_heads) >= _KNOWN_HEADS:
+                    self._port.known_heads.clear()
+                self._port.known_heads[head] = (
+                    len(body),
+                    replace(exchange, connection=None, body=b""),
+                )
 
     def _parse(self, data: Buffer) -> None:
         self._unframed += len(data)
+        self._pace.moved += len(data)
         try:
             self._parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
@@ -191,13 +141,24 @@ class HttpConnection(asyncio.BufferedProtocol):
         self._parse(b"\r\n".join([*lines, b"", rest]))
 
     def _refuse(self, status: int, message: str) -> None:
-        self._incoming = self._unfilled = None
+        self._drop_incoming()
         self._discarding = True
         self._waiting.append((Exchange(self), lambda exchange: exchange.fail(status, message)))
 
+    def _hold(self, nbytes: int) -> bool:
+        """Count more of a body as in flight. Gives whether there is room for it."""
+        self._holds_in += nbytes
+        self._port.in_flight += nbytes
+        return self._holds_in < _LARGE_BODY_BYTES or self._port.has_room(0, self._holds_in)
+
+    def _drop_incoming(self) -> None:
+        self._incoming = self._unfilled = None
+        self._port.in_flight -= self._holds_in
+        self._holds_in = 0
+
     def eof_received(self) -> bool:
         self._client_done = True
-        self._incoming = self._unfilled = None
+        self._drop_incoming()
         if not self._transport.can_write_eof():  # TLS has no half-close: the client has left.
             return False
         if self._streaming:  # Nothing harmless can be sent to ask, so take it that the client left.
@@ -224,7 +185,8 @@ class HttpConnection(asyncio.BufferedProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._connections.discard(self)
         current, self._current = self._current, None
-        self._incoming = self._unfilled = None
+        self._drop_incoming()
+        self._hold_unsent(0)
         self._waiting.clear()
         del self._parser  # It refers back to this object.
         if current is not None and current.on_abort is not None:
@@ -233,10 +195,17 @@ class HttpConnection(asyncio.BufferedProtocol):
 
     def pause_writing(self) -> None:
         self._writable.clear()
+        self._hold_unsent(self._transport.get_write_buffer_size())
 
     def resume_writing(self) -> None:
         self._writable.set()
+        self._hold_unsent(0)
+        self._pace.moved = ENOUGH_BYTES
         self._advance()
+
+    def _hold_unsent(self, nbytes: int) -> None:
+        self._port.in_flight += nbytes - self._holds_out
+        self._holds_out = nbytes
 
     # From the parser.
 
@@ -251,7 +220,7 @@ class HttpConnection(asyncio.BufferedProtocol):
         assert self._incoming is not None
         if not self._incoming.method:  # Otherwise it is a trailer.
             self._incoming.headers[name.lower()] = value.rstrip()
-            if self._keeps_spellings:
+            if self._port.keeps_spellings:
                 self._incoming.spellings = self._incoming.spellings or {}
                 self._incoming.spellings[name.lower()] = name
 
@@ -265,6 +234,8 @@ class HttpConnection(asyncio.BufferedProtocol):
         self._check_size(length)
         self._owes_continue = b"expect" in exchange.headers
         if length >= _LARGE_BODY_BYTES and not self._parser.should_upgrade():
+            if not self._port.has_room(length, 0):
+                raise _RefusedError(503, _NO_ROOM)
             # Unlike bytearray, this touches no page before its data arrives.
             exchange.body = self._unfilled = np.empty(length, np.uint8).data
 
@@ -272,6 +243,8 @@ class HttpConnection(asyncio.BufferedProtocol):
         exchange = self._incoming
         assert exchange is not None
         self._unframed = 0
+        if not self._hold(len(part)):
+            raise _RefusedError(503, _NO_ROOM)
         if self._unfilled is not None:
             self._unfilled[: len(part)] = part
             self._unfilled = self._unfilled[len(part) :]
@@ -286,13 +259,13 @@ class HttpConnection(asyncio.BufferedProtocol):
         assert self._incoming is not None
         if not self._parser.should_upgrade():
             self._waiting.append((self._incoming, self._handle))
-            self._incoming = self._unfilled = None
+            self._drop_incoming()
         self._unframed = 0
         self._owes_continue = False
 
     def _check_size(self, size: int) -> None:
-        if size > self._max_body_bytes:
-            limit = f"{self._max_body_bytes} bytes (http_max_input_size)"
+        if size > (most := self._port.settings.http_max_input_size):
+            limit = f"{most} bytes (http_max_input_size)"
             raise _RefusedError(400, f"the body exceeds the limit of {limit}")
 
     # To the application, and back.
@@ -323,6 +296,9 @@ class HttpConnection(asyncio.BufferedProtocol):
             self._transport.abort()
             return
         length = len(parts[0]) if len(parts) == 1 else sum(map(len, parts))
+        if length >= _LARGE_BODY_BYTES and not self._port.has_room(length, 0):
+            self.respond(exchange, 503, [error_body(_NO_ROOM)], JSON)
+            return
         last = self._is_last(exchange)
         head = _head(status, headers, length, last)
         if self._probed:
@@ -368,7 +344,7 @@ class HttpConnection(asyncio.BufferedProtocol):
         return not exchange.keep_alive or (ending and not self._waiting)
 
     def _answered(self, last: bool) -> None:
-        self._current = None
+        self._current, self._pace.moved = None, ENOUGH_BYTES
         if last:
             self._finish()
         elif self._waiting or self._owes_continue:
@@ -387,6 +363,23 @@ class HttpConnection(asyncio.BufferedProtocol):
     def _close(self) -> None:
         if not self._transport.is_closing():  # A second close breaks asyncio's TLS transport.
             self._transport.close()
+
+    # From the server.
+
+    def check_pace(self, now: float) -> None:
+        unsent, settings = self._transport.get_write_buffer_size(), self._port.settings
+        phase: Phase = "sending" if unsent else "idle" if self._incoming is None else "receiving"
+        if not unsent and (self._current is not None or self._waiting):
+            phase = "working"
+        if not self._pace.is_too_slow(phase, unsent, now, settings):
+            return
+        if phase == "receiving":
+            self._refuse(408, "the request came too slowly (client_timeout_secs)")
+            self._advance()
+        elif phase == "idle":
+            self.close_if_idle()
+        else:
+            self.abort()
 
     def close_after_answer(self) -> None:
         self._closing = True

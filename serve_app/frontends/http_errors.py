@@ -4,7 +4,7 @@ from collections.abc import Coroutine
 from typing import Any
 
 from serve_app.errors import Code, RequestError
-from serve_app.frontends.http_connection import Exchange
+from serve_app.frontends.http_exchange import Exchange
 from serve_app.log import for_client
 from serve_app.tasks import spawn
 

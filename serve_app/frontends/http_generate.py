@@ -5,8 +5,8 @@ import contextlib
 from serve_app.awaiting import responses_to
 from serve_app.data_plane import Model
 from serve_app.errors import RequestError
-from serve_app.frontends.http_connection import Exchange, error_body
 from serve_app.frontends.http_errors import fail, status_of
+from serve_app.frontends.http_exchange import Exchange, error_body
 from serve_app.messages import Request
 from serve_app.protocol import generate
 

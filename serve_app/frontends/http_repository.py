@@ -3,8 +3,8 @@
 import asyncio
 
 from serve_app.data_plane import DataPlane
-from serve_app.frontends.http_connection import Exchange
 from serve_app.frontends.http_errors import in_background
+from serve_app.frontends.http_exchange import Exchange
 from serve_app.protocol import amd, json_text, repository
 
 

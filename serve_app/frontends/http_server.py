@@ -8,13 +8,16 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from serve_app.frontends.http_connection import Exchange, HttpConnection
+from serve_app.frontends.http_connection import HttpConnection
+from serve_app.frontends.http_exchange import Exchange
+from serve_app.frontends.http_port import Port
 from serve_app.frontends.http_tls import transport_options
 from serve_app.frontends.ports import Endpoint
 from serve_app.settings import Settings
 from serve_app.tasks import spawn
 
-_READ_BYTES = 64 * 1024
+_CONNECTIONS_TO_TELL = 1024
+"""So many beyond the limit are told of it. More are closed at once."""
 _BACKLOG = 4096
 _IP_MINTTL, _IPV6_MINHOPCOUNT = 21, 73
 _HANDSHAKE_S = 0.01
@@ -30,9 +33,8 @@ class HttpServer:
         self._endpoint = endpoint
         self._handle = handle
         self._connections: set[HttpConnection] = set()
-        # Shared, since each read is parsed before the next begins.
-        self._scratch = memoryview(bytearray(_READ_BYTES))
-        self._known_heads: dict[bytes, tuple[int, Exchange]] = {}
+        self._port = Port(settings)
+        self._watching: asyncio.Task[None]
         self._listener: asyncio.Server
         self._tls: dict[str, Any] = {}
 
@@ -47,13 +49,30 @@ class HttpServer:
             backlog=_BACKLOG,
             **self._tls,
         )
+        self._watching = spawn(self._watch_pace())
 
-    def _accept(self) -> HttpConnection:
-        limit = self._settings.http_max_input_size
-        forwards = bool(self._settings.http_header_forward_pattern)
-        return HttpConnection(
-            self._handle, limit, self._scratch, self._connections, forwards, self._known_heads
-        )
+    def _accept(self) -> asyncio.BaseProtocol:
+        beyond = len(self._connections) - self._settings.max_connections
+        if beyond >= _CONNECTIONS_TO_TELL:
+            return _HangUp()
+        handle = self._handle if beyond < 0 else self._handle_briefly
+        return HttpConnection(self._port, handle, self._connections)
+
+    def _handle_briefly(self, exchange: Exchange) -> None:
+        """Beyond the limit of connections, a health check is still answered."""
+        exchange.keep_alive = False
+        if exchange.method == b"GET":
+            self._handle(exchange)
+        else:
+            exchange.fail(503, "the server has too many connections (max_connections)")
+
+    async def _watch_pace(self) -> None:
+        settings = self._settings
+        while True:
+            await asyncio.sleep(min(settings.client_timeout_secs, settings.idle_timeout_secs) / 10)
+            now = time.monotonic()
+            for connection in list(self._connections):
+                connection.check_pace(now)
 
     def ask_clients_to_reconnect(self) -> None:
         for connection in self._connections:
@@ -79,6 +98,7 @@ class HttpServer:
                     connection.close_if_idle()
             await asyncio.sleep(0.02)
         self._listener.close()
+        self._watching.cancel()
         for connection in connections | self._connections:
             connection.abort()
 
@@ -109,6 +129,11 @@ class HttpServer:
         with contextlib.suppress(OSError):
             loop = asyncio.get_running_loop()
             await loop.connect_accepted_socket(self._accept, client, **self._tls)
+
+
+class _HangUp(asyncio.Protocol):
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        transport.close()
 
 
 def _set_deaf(sock: socket.socket, deaf: bool) -> None:

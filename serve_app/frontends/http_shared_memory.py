@@ -4,8 +4,8 @@ from typing import Annotated
 
 import msgspec
 
-from serve_app.frontends.http_connection import Exchange
 from serve_app.frontends.http_errors import in_background
+from serve_app.frontends.http_exchange import Exchange
 from serve_app.protocol import json_text
 from serve_app.shared_memory.registry import Registry, refuse_cuda
 

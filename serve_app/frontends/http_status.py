@@ -8,8 +8,8 @@ from importlib import resources
 from serve_app.access.guard import Guard
 from serve_app.access.rules import Category
 from serve_app.data_plane import DataPlane
-from serve_app.frontends.http_connection import JSON, Exchange
 from serve_app.frontends.http_errors import in_background
+from serve_app.frontends.http_exchange import JSON, Exchange
 from serve_app.status.curl import door_of
 from serve_app.status.report import Reporter
 

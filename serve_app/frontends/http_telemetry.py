@@ -4,8 +4,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from serve_app.data_plane import DataPlane
-from serve_app.frontends.http_connection import Exchange
 from serve_app.frontends.http_errors import in_background
+from serve_app.frontends.http_exchange import Exchange
 from serve_app.protocol import json_text, live_settings
 from serve_app.telemetry.statistics import model_statistics
 

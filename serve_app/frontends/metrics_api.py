@@ -2,8 +2,8 @@
 
 from serve_app.data_plane import DataPlane
 from serve_app.frontends.http_api import HttpApi
-from serve_app.frontends.http_connection import Exchange
 from serve_app.frontends.http_errors import in_background
+from serve_app.frontends.http_exchange import Exchange
 from serve_app.frontends.http_status import StatusRoutes
 from serve_app.telemetry import metrics
 

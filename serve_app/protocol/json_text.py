@@ -14,6 +14,8 @@ from serve_app.tensors import Buffer
 
 T = TypeVar("T")
 
+_MAX_CONTAINERS = 2_000_000
+
 Raw = msgspec.Raw
 encode = msgspec.json.Encoder().encode
 
@@ -23,12 +25,24 @@ def encode_floats(values: list[float]) -> Raw:
     return Raw(rapidjson.dumps(values).encode() if b"n" in text else text)
 
 
+def _check_containers(text: Buffer) -> None:
+    """Each takes three bytes to send, and over twenty times that once it is parsed."""
+    pieces = (bytes(text[start : start + 2**20]) for start in range(0, len(text), 2**20))
+    if sum(piece.count(b"[") + piece.count(b"{") for piece in pieces) > _MAX_CONTAINERS:
+        raise RequestError(
+            f"the request's JSON has more than {_MAX_CONTAINERS} arrays and objects; "
+            "send the data flat, or as binary"
+        )
+
+
 class Decoder(Generic[T]):
     def __init__(self, shape: type[T]) -> None:
         self._shape = shape
         self._decode = msgspec.json.Decoder(shape).decode
 
     def decode(self, text: Buffer) -> T:
+        if len(text) > _MAX_CONTAINERS:
+            _check_containers(text)
         try:
             try:
                 return self._decode(text)

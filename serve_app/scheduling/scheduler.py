@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple, Protocol
 
@@ -10,6 +10,7 @@ from serve_app.backends.base import Executor
 from serve_app.errors import Code, RequestError, describe
 from serve_app.log import logger
 from serve_app.messages import Request, Respond, Response, cancellation, failure
+from serve_app.redaction import without_paths
 from serve_app.scheduling.instance import Instance
 from serve_app.scheduling.job import Job, Outlet, Send
 from serve_app.telemetry import stages
@@ -40,13 +41,27 @@ class Executions(NamedTuple):
     batched: bool
 
 
+class TimeLimit(NamedTuple):
+    """On each execution. The thread of one that overruns it cannot be stopped, only left."""
+
+    seconds: float
+    overrun: Callable[[], None]
+
+
 class Scheduler:
     """It runs on the event loop, but for executions and what says otherwise."""
 
     def __init__(
-        self, waiting: Queue, backend: Executor, instances: list[Instance], log: Executions
+        self,
+        waiting: Queue,
+        backend: Executor,
+        instances: list[Instance],
+        log: Executions,
+        limit: TimeLimit | None = None,
     ) -> None:
         self._log = log
+        self._limit = limit
+        self._deadlines: dict[Instance, asyncio.TimerHandle] = {}
         self._loop = asyncio.get_running_loop()
         self._queue = waiting
         self._backend = backend
@@ -167,7 +182,17 @@ class Scheduler:
                 self._left_queue(job)
                 self._running[job.request] = job
                 job.started = now
+            if (limit := self._limit) is not None:
+                timer = self._loop.call_later(limit.seconds, self._overran, batch, limit)
+                self._deadlines[instance] = timer
             instance.run(partial(self._execute, instance, batch))
+
+    def _overran(self, batch: list[Job], limit: TimeLimit) -> None:
+        cause = f"the model ran past its execution timeout of {limit.seconds:g} s"
+        logger.error("%s", cause)
+        for job in batch:
+            self._answer(job, failure(cause, Code.UNAVAILABLE))
+        limit.overrun()
 
     def _take_instance(self) -> Instance | None:
         try:
@@ -178,7 +203,7 @@ class Scheduler:
     # A thread that would only wait can run its request itself, in the place of an idle instance.
 
     def borrow_instance(self) -> Instance | None:
-        return None if self._queued else self._take_instance()
+        return None if self._queued or self._limit else self._take_instance()
 
     def run_here(self, request: Request, respond: Respond) -> None:
         now = time.monotonic()
@@ -229,6 +254,8 @@ class Scheduler:
         responses: Sequence[Response | None],
         took: tuple[float, float, float],
     ) -> None:
+        if self._deadlines:
+            self._deadlines.pop(instance).cancel()
         self._log.tally.executed(self._rows(batch), took)
         answered = list(zip(batch, responses, strict=True))
         for job, response in answered:
@@ -249,6 +276,8 @@ class Scheduler:
     def _answer(self, job: Job, response: Response) -> None:
         if job.request not in self._running:
             return
+        if (error := response.error) is not None:
+            response.error = RequestError(without_paths(str(error)), error.code)
         if response.final:
             del self._running[job.request]
             if job.started:

@@ -1,5 +1,7 @@
 """Looking into the Ray cluster that the test's process is connected to."""
 
+import os
+import signal
 import subprocess
 import sys
 
@@ -71,6 +73,10 @@ def deployments(app, name):
 def pids(app, name):
     replicas = (replica for each in deployments(app, name) for replica in each["replicas"])
     return [replica["pid"] for replica in replicas if replica["state"] == "RUNNING"]
+
+
+def kill_controller():
+    os.kill(ray.get(_get_global_client()._controller.get_pid.remote()), signal.SIGKILL)
 
 
 def store():

@@ -1,5 +1,6 @@
 """A Ray cluster whose nodes each have an address, a network namespace and a temporary folder."""
 
+import contextlib
 import json
 import os
 import random
@@ -52,6 +53,19 @@ class Node:
 
     def run(self, *words):
         _run(*self.command(*words))
+
+    @contextlib.contextmanager
+    def cut_off(self):
+        """Its packets vanish, as when a switch fails."""
+        chains = [
+            f"chain {hook} {{ type filter hook {hook} priority 0; {side} != lo drop; }};"
+            for hook, side in (("input", "iif"), ("output", "oif"))
+        ]
+        self.run("nft", f"table inet cut {{ {' '.join(chains)} }}")
+        try:
+            yield
+        finally:
+            self.run("nft", "delete table inet cut")
 
     def end(self):
         self._holder.kill()

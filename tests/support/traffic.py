@@ -45,6 +45,16 @@ class Traffic:
         goal = self.count + requests
         until(lambda: self.count >= goal)
 
+    def forgive(self):
+        """Waits until every client is served again, and forgets the errors until then."""
+
+        def clean():
+            self.errors.clear()
+            self.go_on(20 * len(self._threads))
+            return not self.errors
+
+        until(clean)
+
     def __enter__(self):
         for thread in self._threads:
             thread.start()

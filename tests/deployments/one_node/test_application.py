@@ -36,7 +36,7 @@ def test_placement_on_logical_gpus(repo):
         ((kind, taken, threads, _),) = replicas("whole", 1)
         assert (kind, threads) == ("GPU", "1")
         rest = sorted({"0", "1", "2"} - {taken})
-        threads = os.environ.get("OMP_NUM_THREADS")
+        threads = os.environ.get("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // 2)))
         assert replicas("shared", 2) == {("GPU", gpu, threads, "shared_0") for gpu in rest}
         assert {seen[:2] for seen in replicas("mixed", 2)} == {
             ("CPU", None),

@@ -84,6 +84,8 @@ def server(tmp_path_factory):
     spread = {"serve.yaml": "{num_replicas: 2, max_replicas_per_node: 1}"}
     code = repo.gated("pair", CPU, files=spread) / "1/model.py"
     code.write_text(code.read_text().replace("os.getpid()", NODE))
+    on_c = {"serve.yaml": "ray_actor_options: {resources: {small_disk: 1}}"}
+    repo.each("hog", io(dims=[-1]) + CPU, "reply(Y=np.ones(get(r)[0], np.int32))", files=on_c)
     partial.constant("unseen", 1, CPU, **on("disk"))
     with Nodes() as nodes, contextlib.ExitStack() as stack:
         head, b, c = (nodes.add() for _ in range(3))
@@ -110,11 +112,19 @@ def y(client, model):
     return client.infer(model, X)["Y"].item()
 
 
+def start_c(server, node):
+    """Its store has next to no disk to spill to."""
+    (disk := node.folder / "disk").mkdir()
+    node.run("mount", "-t", "tmpfs", "-o", "size=20m", "small", disk)
+    flags = ["--num-gpus=1", '--resources={"small_disk": 1}', f"--object-spilling-directory={disk}"]
+    server.nodes.start_ray(node, *flags)
+
+
 def test_it_runs_only_once_the_gpu_has_come(server):
     until(lambda: server.replicas("on_gpu") and server.replicas("on_b"), 120)
     time.sleep(2)
     assert server.status() == "DEPLOYING" and not server.probe(server.b)
-    server.nodes.start_ray(server.c, "--num-gpus=1")
+    start_c(server, server.c)
     until(lambda: server.status() == "RUNNING", 120)
     assert server.at_b.is_ready() and server.at_a.is_ready()
     assert server.probe(server.b)
@@ -218,6 +228,34 @@ def test_new_args_fail_no_request_and_unload_no_model(server):
     assert server.at_b.call("/v2")[1]["name"] == server.at_a.call("/v2")[1]["name"] == "renamed"
     assert server.replicas() == models
     assert statistics(server.at_b, "sent")["inference_count"] == before + traffic.count
+
+
+def test_a_full_store_fails_only_what_does_not_fit(server):
+    def hog(count):
+        return background(server.at_b.infer, "hog", {"X": np.int32([count])}, "http")
+
+    server.at_b.load("hog")
+    with Traffic(server.at_a, "on_gpu", 1):
+        cause = str(hog(60_000_000).exception())
+        assert "[503]" in cause and "/tmp" not in cause
+        until(lambda: hog(1_000_000).exception() is None)
+    server.at_b.unload("hog")
+
+
+@pytest.mark.skipif(not shutil.which("nft"), reason="needs nftables")
+def test_a_node_is_cut_off_and_returns(server):
+    with Traffic(server.at_a, "on_b", 1), Traffic(server.at_b, "on_gpu", 1), server.c.cut_off():
+        time.sleep(4)
+
+
+def test_a_node_dies_and_another_takes_its_place(server):
+    with Traffic(server.at_a, "on_b", 1), Traffic(server.at_b, "on_gpu", 1, ("grpc",)) as traffic:
+        server.c.end()
+        start_c(server, server.nodes.add())
+        until(lambda: traffic.errors, 120)
+        until(lambda: 4 in traffic.seen, 120)
+        assert all("died" in each or "no running replica" in each for each in traffic.errors)
+        traffic.forgive()
 
 
 def test_removing_the_application_fails_the_probe_and_removes_the_models(server):

@@ -15,7 +15,7 @@ from tritonclient.utils import InferenceServerException
 from deployments.proxied import ProxiedResponse
 from serve_app.access.rules import Category
 from serve_app.errors import LoadError
-from serve_app.frontends.http_connection import Exchange
+from serve_app.frontends.http_exchange import Exchange
 from tests.support.client import PROTOCOLS, inputs
 from tests.support.local import LocalServer, run
 from tests.support.repository import Repository, io

@@ -1,0 +1,47 @@
+"""Plot latency against throughput: `python -m benchmarks.curve docs/latency.png`."""
+
+import contextlib
+import sys
+from collections import defaultdict
+from dataclasses import replace
+from statistics import median
+
+from matplotlib import pyplot
+
+from benchmarks.load import Measured, measure
+from benchmarks.servers import repository, running
+from benchmarks.workloads import BY_KEY
+
+CLIENTS = (1, 4, 16, 64, 256)
+ROUNDS, SECONDS = 3, 2
+
+
+def main() -> None:
+    got: dict[tuple[str, int], list[Measured]] = defaultdict(list)
+    with contextlib.ExitStack() as stack:
+        servers = {
+            name: stack.enter_context(
+                running(name, stack.enter_context(repository(name, ["addsub"])))
+            )
+            for name in ("Manta", "Triton")
+        }
+        for clients in CLIENTS * ROUNDS:
+            for name, server in servers.items():
+                workload = replace(BY_KEY["json-64"], clients=clients)
+                got[name, clients].append(measure(workload, server.ports, SECONDS))
+    figure, axes = pyplot.subplots(figsize=(7, 4), layout="constrained")
+    for name in servers:
+        points = [tuple(map(median, zip(*got[name, n], strict=True))) for n in CLIENTS]
+        axes.plot(*zip(*points, strict=True), marker="o", label=name)
+        for clients, point in zip(CLIENTS, points, strict=True):
+            axes.annotate(str(clients), point, xytext=(6, -10), textcoords="offset points")
+    axes.set(xlabel="Requests per second", ylabel="p99 latency, ms", yscale="log", xlim=(0, None))
+    axes.set_title("Add and subtract, HTTP JSON; each point has its number of clients")
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(sys.argv[1], dpi=110)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+max_queued_requests: 32

@@ -1,0 +1,22 @@
+"""Ends a replica whose model is stuck, since nothing else can stop a thread. Serve replaces it."""
+
+import asyncio
+import faulthandler
+import os
+
+_STANDARD_ERROR = 2
+_ANSWERS_LEAVE_S = 0.3
+_MARGIN_S = 2
+
+
+def exit_soon() -> None:
+    """The log gets the place where each thread is."""
+    faulthandler.dump_traceback(_STANDARD_ERROR)
+    asyncio.get_running_loop().call_later(_ANSWERS_LEAVE_S, os._exit, 1)
+
+
+async def exit_if_frozen(limit_s: float) -> None:
+    """For a model that is stuck while it holds the GIL. This timer needs none."""
+    while True:
+        faulthandler.dump_traceback_later(limit_s + _MARGIN_S, file=_STANDARD_ERROR, exit=True)
+        await asyncio.sleep(_MARGIN_S / 2)
