@@ -34,7 +34,8 @@ class Padding:
         if not options.padding:
             raise LoadError("trim has no meaning without padding")
         signature = Signature(config)
-        self._narrows = on_cpu and not config.dynamic_batching.preferred_batch_size
+        preferred = set(config.dynamic_batching.preferred_batch_size)
+        self._narrows = on_cpu and preferred <= {config.max_batch_size}
         self._warned: set[str] = set()
         self.axes: dict[str, int] = {}
         self._values: dict[str, Any] = {}

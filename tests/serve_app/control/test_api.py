@@ -2,6 +2,7 @@
 
 import base64
 import json
+import subprocess
 
 import numpy as np
 import pytest
@@ -325,3 +326,22 @@ def test_checksums(repo, serve):
     repo.add("m", None, {"1/data": "abd"})
     with refused("the MD5 sum of m/1/data is 4911"):
         client.load("m")
+
+
+def test_a_full_disk_fails_the_load_and_nothing_else(repo, serve, tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    mount = ["sh", "-c", 'mount -t tmpfs -o size=1m small "$0"', disk]
+    if subprocess.run(mount, capture_output=True).returncode:
+        pytest.skip("needs root, to mount a small disk")
+    try:
+        client = serve(**EXPLICIT, model_cache_directory=disk)
+        client.load("m", **upload_of(repo, 1))
+        large = upload_of(repo, 2)
+        large["files"]["file:1/weights"] = bytes(2**21)
+        with refused("No space left on device") as refusal:
+            client.load("m", **large)
+        assert str(tmp_path) not in str(refusal.value) and y(client, "m") == 1
+        client.load("m", **upload_of(repo, 3))
+        assert y(client, "m") == 3
+    finally:
+        subprocess.run(["umount", "--lazy", disk], check=True)

@@ -1,3 +1,4 @@
+import gzip
 import json
 import socket
 
@@ -144,3 +145,17 @@ def test_stopping_finishes_requests_in_flight(repo, serve, tmp_path):
     gate.open()
     assert [answer.result()["Y"][0, 1] for answer in answers] == [1, 2]
     stopped.result()
+
+
+def test_a_head_that_comes_again_brings_its_own_body(wire):
+    connection, stream = wire
+    packed = gzip.compress(body_of([7]))
+    for value in (1, 2, 3):
+        connection.sendall(post(body_of([value])))
+        assert read(stream) == (200, [value])
+        connection.sendall(post(packed, b"Content-Encoding: gzip\r\n"))
+        assert read(stream) == (200, [7])
+    connection.sendall(post(body_of([4])) + post(body_of([5]))[:-3])
+    assert read(stream) == (200, [4])
+    connection.sendall(body_of([5])[-3:])
+    assert read(stream) == (200, [5])

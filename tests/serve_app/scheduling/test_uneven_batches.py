@@ -98,3 +98,27 @@ def test_wrong_padding_is_a_load_error(repo, serve, config, options, says):
     repo.each("m", config, files={"serve.yaml": options})
     with pytest.raises(LoadError, match=f"serve.yaml: .*{says}"):
         serve()
+
+
+@pytest.mark.parametrize(
+    ("kind", "lengths", "padded_to"),
+    [
+        ("CPU", [8, 40, 10], [40, 40, 40]),
+        ("CPU", [8, 128, 10], [10, 128, 10]),
+        ("CPU", [128, 8, 300], [128, 8, 300]),
+        ("GPU", [8, 128, 10], [128, 128, 128]),
+    ],
+)
+def test_on_a_cpu_far_lengths_run_apart_without_waiting_again(
+    repo, serve, kind, lengths, padded_to
+):
+    config = THREE_ROWS + io(dims=[-1], out_dims=[1])
+    repo.each(
+        "m",
+        config,
+        "reply(Y=np.int32([get(r).shape[1:]]))",
+        files={"serve.yaml": "padding: {X: 0}"},
+    )
+    client = serve(kind=kind)
+    answers = [background(client.infer, "m", {"X": np.ones((1, n), np.int32)}) for n in lengths]
+    assert [answer.result(30)["Y"].item() for answer in answers] == padded_to
