@@ -33,7 +33,10 @@ class LoadError(Exception):
 
 def quote(value: object) -> str:
     """A value that a user sent, short and on one line, to be put in a message."""
-    text = repr(value[:200] if isinstance(value, str | bytes | list | tuple) else value)
+    try:
+        text = repr(value[:200] if isinstance(value, str | bytes | list | tuple) else value)
+    except (ValueError, RecursionError):  # Too many digits, or too many levels.
+        return "a value too large to show"
     return text if len(text) <= 120 else text[:117] + "..."
 
 

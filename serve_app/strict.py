@@ -57,9 +57,18 @@ def explain(error: ValidationError) -> str:
 class _Loader(yaml.SafeLoader):
     """Refuses a repeated key, of which PyYAML would silently keep the last."""
 
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except yaml.YAMLError:
+            raise
+        except Exception:  # PyYAML converts a value unchecked, so a bad date may raise anything.
+            problem = f"this is not a valid {node.tag.rpartition(':')[2]}"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
-        for key, _ in node.value:
+        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
                     problem = f"{key.value!r} is given twice"
@@ -74,7 +83,7 @@ def parse_yaml(form: type[T], text: str | bytes, source: str) -> T:
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         raise LoadError(f"{source}{line}: {error.problem}") from None
-    except (yaml.YAMLError, RecursionError) as error:
-        raise LoadError(f"{source}: {error}") from None
     except ValidationError as error:
         raise LoadError(f"{source}: {explain(error)}") from None
+    except (yaml.YAMLError, ValueError, OverflowError, RecursionError) as error:
+        raise LoadError(f"{source}: {error}") from None

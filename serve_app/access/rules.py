@@ -75,8 +75,9 @@ def read_pattern(text: str) -> re.Pattern[str]:
     flags = re.NOFLAG if text.startswith(_CASE_MATTERS) else re.IGNORECASE
     try:
         return re.compile(text.removeprefix(_CASE_MATTERS), flags)
-    except re.error as error:
-        raise ValueError(f"this is not a regular expression: {error}") from None
+    except (re.error, OverflowError, RecursionError) as error:
+        cause = str(error).encode(errors="backslashreplace").decode()  # Pydantic needs UTF-8.
+        raise ValueError(f"this is not a regular expression: {cause}") from None
 
 
 def checked_pattern(text: str) -> str:

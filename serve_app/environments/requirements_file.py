@@ -68,7 +68,7 @@ class _Reader:
                     self._options(line, into)
                 else:
                     into.append(self._requirement(line))
-            except ValueError as error:
+            except (ValueError, RecursionError) as error:
                 cause = f"{line.partition(' --hash')[0][:300]}: {str(error).splitlines()[0]}"
                 raise LoadError(without_credentials(f"{path}:{number}: {cause}")) from None
         self._open.pop()
@@ -102,7 +102,7 @@ class _Reader:
         named = re.fullmatch(r"([\w.-]+\s*(?:\[.*?\])?)\s*@\s*(.+)", what)
         place = named[2] if named else what
         archive = _ARCHIVE.fullmatch(place)
-        applies = not marker or Marker(marker[0]).evaluate({"extra": ""})
+        applies = not marker or _applies(marker[0])
         if archive or _URL.match(place):
             place, extras = (archive[1], archive[2] or "") if archive else (place, "")
             if not applies:
@@ -139,6 +139,13 @@ class _Reader:
             raise ValueError(f"{self._folder.path(path)} does not exist")
         self.stamps.append(sorted(x for x in found if x[0] == path or _ARCHIVE.fullmatch(x[0])))
         return f"{MODEL_URL}/{quote(path)}"
+
+
+def _applies(marker: str) -> bool:
+    try:
+        return Marker(marker).evaluate({"extra": ""})
+    except KeyError as error:
+        raise ValueError(f"the marker's variable {error} is not defined") from None
 
 
 def _check(name: str, versions: SpecifierSet) -> None:

@@ -166,11 +166,16 @@ class HttpConnection(asyncio.BufferedProtocol):
                 self._known_heads[head] = len(body), replace(exchange, connection=None, body=b"")
 
     def _parse(self, data: Buffer) -> None:
+        while data:
+            data = self._feed(data)
+
+    def _feed(self, data: Buffer) -> Buffer:
+        """Gives what is yet to be parsed."""
         self._unframed += len(data)
         try:
             self._parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
-            self._decline_upgrade(data[upgrade.args[0] :])
+            return self._decline_upgrade(data[upgrade.args[0] :])
         except httptools.HttpParserError as error:
             cause = error.__context__
             refused = isinstance(cause, _RefusedError)
@@ -178,17 +183,18 @@ class HttpConnection(asyncio.BufferedProtocol):
         else:
             if self._unframed > MAX_HEAD_BYTES:
                 self._refuse(431, f"the request's headers exceed {MAX_HEAD_BYTES} bytes")
+        return b""
 
-    def _decline_upgrade(self, rest: Buffer) -> None:
+    def _decline_upgrade(self, rest: Buffer) -> bytes:
         """Java's client offers HTTP/2 by default. The parser stops there, before the body."""
         exchange, self._incoming = self._incoming, None
         if exchange is None or exchange.headers.pop(b"upgrade", None) is None:
             self._refuse(405, "this server is not a proxy")
-            return
+            return b""
         lines = [b"%b %b HTTP/1.1" % (exchange.method, exchange.target)]
         lines += map(b": ".join, exchange.all_headers())
         self._parser = httptools.HttpRequestParser(self)
-        self._parse(b"\r\n".join([*lines, b"", rest]))
+        return b"\r\n".join([*lines, b"", rest])
 
     def _refuse(self, status: int, message: str) -> None:
         self._incoming = self._unfilled = None

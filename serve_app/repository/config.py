@@ -55,12 +55,17 @@ class ConfigFile(NamedTuple):
     def parse(self) -> ModelConfig:
         if "\0" in (self.text or ""):
             raise LoadError(f"{self.path}: this is not UTF-8 text")
+        return self.parse_into(ModelConfig())
+
+    def parse_into(self, message: Any) -> Any:
         try:
-            return text_format.Parse(self.text or "", ModelConfig())
+            return text_format.Parse(self.text or "", message)
         except text_format.ParseError as error:
             place = f":{error.GetLine()}:{error.GetColumn()}" if error.GetLine() else ""
             cause = re.sub(r"^\d+(:\d+)? : ", "", str(error))
             raise LoadError(f"{self.path}{place}: {cause[-500:]}") from None
+        except (ValueError, RecursionError) as error:  # Protobuf lets these through, with no place.
+            raise LoadError(f"{self.path}: {str(error)[:500]}") from None
 
     def locate(self, error: ConfigError) -> LoadError:
         """The same fault, under the file's name and line."""

@@ -1,10 +1,10 @@
 """Triton's rules for a config."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tritonclient.grpc import model_config_pb2
+from google.protobuf.message import Message
 
 from serve_app.repository.config import ConfigError, Group, ModelConfig, datatype_of, runs_on
 from serve_app.repository.hidden_tensors import scattered_outputs, with_hidden_tensors
@@ -15,6 +15,7 @@ _MAX_RANK = 32
 
 def validate_model(config: ModelConfig) -> None:
     """Check what must hold before the backend has completed the config."""
+    _validate_enums(config)
     if not config.backend and config.platform != "ensemble":
         if config.platform:
             raise ConfigError(f"platform {config.platform!r} is unknown", "platform")
@@ -54,6 +55,21 @@ def validate_complete(config: ModelConfig) -> None:
         raise ConfigError(f"the {config.backend} backend cannot be decoupled", "decoupled")
 
 
+def _validate_enums(message: Any) -> None:
+    """Protobuf takes any number in place of a name."""
+    for field, value in message.ListFields():
+        if not (field.enum_type or field.message_type):
+            continue
+        if isinstance(value, Mapping):
+            value = value.values()
+        for item in value if isinstance(value, Iterable) else [value]:
+            if isinstance(item, Message):
+                _validate_enums(item)
+            elif field.enum_type and item not in field.enum_type.values_by_number:
+                known = ", ".join(each.name for each in field.enum_type.values)
+                raise ConfigError(f"{field.name} {item} is none of {known}", field.name, str(item))
+
+
 def _validate_group(group: Group, backend: str) -> None:
     def fault(cause: str, field: str) -> ConfigError:
         return ConfigError(f"instance group {group.name!r} {cause}", "instance_group", field)
@@ -76,7 +92,7 @@ def _validate_tensor(kind: str, entry: Any, config: ModelConfig) -> None:
 
     if not entry.name:
         raise ConfigError(f"an {kind} has no name", kind)
-    if not entry.data_type or entry.data_type not in model_config_pb2.DataType.values():
+    if not entry.data_type:
         raise fault("has no data_type")
     if not entry.dims:
         raise fault("has no dims; for a scalar, give dims: [1]")

@@ -225,7 +225,9 @@ class SequenceBatcher:
         sequence = self._sequences.get(request.correlation_id)
         if sequence is not None:
             waits = any(job.request is request for job in sequence.waiting)
-            if waits or self._inner.is_queued(request):
+            # It may be of an earlier sequence that had this id.
+            is_current = sequence.current is not None and sequence.current.request is request
+            if waits or (is_current and self._inner.is_queued(request)):
                 self._end(sequence, "ended when one of its requests was cancelled", cancellation())
         self._inner.cancel(request)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Annotated, Any
 
 import msgspec
-from google.protobuf import json_format, text_format
+from google.protobuf import json_format
 
 from serve_app.errors import LoadError
 from serve_app.repository.config import ConfigError, ConfigFile
@@ -70,19 +70,14 @@ def parse(file: ConfigFile) -> tuple[list[Stage], list[str]]:
 def _toml(file: ConfigFile) -> dict[str, Any]:
     try:
         return tomllib.loads(file.text or "")
-    except tomllib.TOMLDecodeError as error:
+    except (ValueError, RecursionError) as error:
         found = re.fullmatch(r"(.*) \(at line (\d+), column (\d+)\)", str(error), re.DOTALL)
         fault = f":{found[2]}:{found[3]}: {found[1]}" if found else f": {error}"
         raise LoadError(file.path + fault) from None
 
 
 def _pbtxt(file: ConfigFile) -> dict[str, Any]:
-    try:
-        return dict(json_format.MessageToDict(text_format.Parse(file.text or "", _Config())))
-    except text_format.ParseError as error:
-        place = f":{error.GetLine()}:{error.GetColumn()}" if error.GetLine() else ""
-        cause = re.sub(r"^\d+(:\d+)? : ", "", str(error))
-        raise LoadError(f"{file.path}{place}: {cause[-500:]}") from None
+    return dict(json_format.MessageToDict(file.parse_into(_Config())))
 
 
 def _way_to(message: str) -> Iterator[str]:

@@ -29,3 +29,5 @@ def convert(form: type[T], value: Any, place: str) -> T:
     except ValidationError as error:
         # What names no tensor is under the empty name.
         raise LoadError(f"{place}: {explain(error).replace('.: ', ': ')}") from None
+    except RecursionError:
+        raise LoadError(f"{place}: a value is nested too deeply") from None
