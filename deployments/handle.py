@@ -43,16 +43,32 @@ class Handle(Client):
         if hasattr(self, "_way"):
             self._loop.call_soon_threadsafe(self._loop.stop)
 
-    def _to_tensor(self, name: str, value: Any) -> Tensor:
-        """A large array goes by reference, and is read only by the replica that runs it."""
-        reference = value if isinstance(value, ray.ObjectRef) else None
-        found = value if reference is None else ray.get(reference)  # In place, for its shape.
-        array = to_array(name, found)
-        if array.nbytes < LARGE_TENSOR_BYTES or array.dtype.hasobject:
-            return array
-        if reference is None or not isinstance(found, np.ndarray):
-            reference = ray.put(array)
-        return Stored(array.dtype, array.shape, array.nbytes, reference)
+    def _to_tensor(self, name: str, value: Any) -> Any:
+        """An object ref stays as it is, to be waited for on the handle's own loop."""
+        return value if isinstance(value, ray.ObjectRef) else _for_sending(name, value)
+
+
+def _for_sending(name: str, value: Any, reference: Any = None) -> Tensor:
+    """A large array goes by reference, and is read only by the replica that runs it."""
+    array = to_array(name, value)
+    if array.nbytes < LARGE_TENSOR_BYTES or array.dtype.hasobject:
+        return array
+    if reference is None or not isinstance(value, np.ndarray):
+        reference = ray.put(array)
+    return Stored(array.dtype, array.shape, array.nbytes, reference)
+
+
+async def _resolve(inputs: dict[str, Any]) -> None:
+    """Put a tensor in the place of each object ref."""
+    for name, reference in inputs.items():
+        if isinstance(reference, ray.ObjectRef):
+            try:
+                # Ray fails to hand a value to a future that was cancelled.
+                value = await asyncio.shield(reference)  # In place, for its shape.
+            except Exception as error:
+                cause = describe(getattr(error, "cause", None) or error)
+                raise RequestError(f"the object ref of input {name!r} failed: {cause}") from None
+            inputs[name] = _for_sending(name, value, reference)
 
 
 class _ThroughServe:
@@ -70,12 +86,19 @@ class _ThroughServe:
                 respond(cancellation())
 
         sent = copy.copy(request)
-        self._calls[request] = spawn(self._relay((name, version, sent, stream), respond))
+        self._calls[request] = spawn(self._relay(name, version, sent, stream, respond))
         self._calls[request].add_done_callback(finished)
         request.holder = self
 
-    async def _relay(self, arguments: tuple[Any, ...], respond: Respond) -> None:
-        responses = self._infer.remote(*arguments)
+    async def _relay(
+        self, name: str, version: str, request: Request, stream: bool, respond: Respond
+    ) -> None:
+        try:
+            await _resolve(request.inputs)
+        except RequestError as error:
+            respond(failure(str(error), error.code))
+            return
+        responses = self._infer.remote(name, version, request, stream)
         try:
             async for response in responses:
                 respond(response)

@@ -1,3 +1,5 @@
+import time
+
 import numpy as np
 import pytest
 import ray
@@ -34,6 +36,26 @@ def test_a_task_passes_an_object_ref_that_is_not_stored_again(api):
     assert round((cluster.store().cumulative_created_bytes - before) / (16 * MB)) == 2
     assert api.infer("twice", {"X": ray.put(np.int32([2]))})["Y"] == 4
     assert api.infer("twice", {"X": np.ones(MB, np.int32)})["Y"].sum() == 2 * MB
+
+
+def test_an_object_ref_is_waited_for_in_the_background(api, tmp_path):
+    @ray.remote(num_cpus=0)
+    def late(path):
+        deadline = time.monotonic() + 60
+        while not path.exists() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return np.int32([int(path.read_text())])
+
+    x = {"X": late.remote(tmp_path / "x")}
+    call = api.submit("twice", x)
+    with pytest.raises(TimeoutError):
+        api.infer("twice", x, timeout=0.1)
+    assert not call.done()
+    (tmp_path / "new").write_text("3")
+    (tmp_path / "new").rename(tmp_path / "x")
+    assert call.result(60)["Y"] == 6
+    with pytest.raises(RequestError, match="input 'X' failed: IsADirectoryError"):
+        api.infer("twice", {"X": late.remote(tmp_path)})
 
 
 def test_an_application_that_is_not_there():
