@@ -10,9 +10,11 @@ from serve_app.log import printable
 from serve_app.repository.checking import Outcome, check
 from serve_app.repository.config import ConfigError, Group
 from serve_app.repository.source import ModelSource
+from serve_app.repository.support import ignored_settings
 from serve_app.settings import Settings
 
 SETTINGS = (
+    "ovms_config",
     "model_config_name",
     "model_namespacing",
     "disable_auto_complete_config",
@@ -27,6 +29,9 @@ SETTINGS = (
 def run(paths: list[str], settings: Settings) -> int:
     """Gives the exit status."""
     count = errors = warnings = 0
+    for warning in ignored_settings(settings):
+        print(f"warning: {printable(warning)}")
+        warnings += 1
     for title, outcome in check(paths, settings):
         lines = _report(outcome, settings)
         print(printable(title))

@@ -44,7 +44,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     )
     checking.add_argument(
         "paths",
-        nargs="+",
+        nargs="*",
         metavar="PATH",
         help="A repository, a model's folder, a config.pbtxt, "
         "or OpenVINO Model Server's config.json.",
@@ -56,6 +56,8 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         known = ("--" + name.replace("_", "-") for name in vars(given))
         kind = "flag" if word.startswith("-") else "argument"
         parser.error(f"unknown {kind} {quote(word)}{suggest(word, known)}")
+    if given.command == "check" and not (given.paths or given.ovms_config):
+        parser.error("check needs a PATH, or --ovms-config")
     return given
 
 

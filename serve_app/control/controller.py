@@ -16,8 +16,9 @@ from serve_app.control.upload import UPLOADS, Upload
 from serve_app.errors import Code, LoadError, RequestError, quote
 from serve_app.log import logger, printable
 from serve_app.redaction import without_paths
+from serve_app.repository.foreign import followed_roots
 from serve_app.repository.model_id import ModelId, candidates
-from serve_app.repository.scan import Found, Repositories, followed_roots
+from serve_app.repository.scan import Found, Repositories
 from serve_app.repository.source import read_model
 from serve_app.settings import Settings
 from serve_app.tasks import Tasks
@@ -140,8 +141,9 @@ class Controller:
 
     async def _load(self, name: str, override: Override | None) -> None:
         loaded = self._catalog.loaded()
+        homes = {id: each.location.rpartition("/")[0] for id, each in loaded.items()}
         try:
-            found = await asyncio.to_thread(self._read, name, override, list(loaded))
+            found = await asyncio.to_thread(self._read, name, override, homes)
         except LoadError as error:
             failures = {ModelId(name): str(error)}
         else:
@@ -157,7 +159,8 @@ class Controller:
             self._say(logging.ERROR, f"{what} failed to load: {failures[id]}")
             raise RequestError(f"{what} failed to load: {self._for_client(failures[id])}")
 
-    def _read(self, name: str, override: Override | None, loaded: list[ModelId]) -> Candidates:
+    def _read(self, name: str, override: Override | None, loaded: dict[ModelId, str]) -> Candidates:
+        """`loaded` has the repository of each model that is."""
         repositories = self._repositories()
         found: Found
         if override is not None and override.files:
@@ -168,6 +171,9 @@ class Controller:
             }
         elif ids := repositories.named(name):
             found = repositories.read(ids, override.config if override else None)
+        elif any(loaded[id] == UPLOADS for id in candidates(name, None, loaded)):
+            cause = "was uploaded, so each load must send its config and its files again"
+            raise RequestError(f"model {quote(name)} {cause}")
         else:
             raise RequestError(f"model {quote(name)} is in no repository", Code.NOT_FOUND)
         return with_digests(repositories.with_steps(found), self._settings)

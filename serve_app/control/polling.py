@@ -9,8 +9,9 @@ from serve_app.control.catalog import Catalog
 from serve_app.control.digests import Candidates, digest, with_digests
 from serve_app.control.loader import Loader, Say
 from serve_app.errors import LoadError
+from serve_app.repository.foreign import followed_roots
 from serve_app.repository.model_id import ModelId
-from serve_app.repository.scan import Repositories, followed_roots
+from serve_app.repository.scan import Repositories
 from serve_app.settings import Settings
 from serve_app.tasks import Tasks
 

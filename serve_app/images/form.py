@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
-from serve_app.repository.config import ModelConfig, datatype_of, runs_on
+from serve_app.repository.config import ModelConfig, datatype_of, runs_on, says_yes
 
 PARAMETER = "DECODE_IMAGES"
 ANY_SIZE = (0, sys.maxsize)
@@ -37,7 +37,7 @@ class KnowsForms(Protocol):
 
 def decodes_images(config: ModelConfig) -> bool:
     given = config.parameters[PARAMETER].string_value if PARAMETER in config.parameters else ""
-    return given.strip().upper() in ("YES", "TRUE") and runs_on(config) in _BACKENDS
+    return says_yes(given) and runs_on(config) in _BACKENDS
 
 
 def image_inputs(config: ModelConfig) -> set[str]:

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from serve_app.backends import BACKENDS
 from serve_app.errors import LoadError
+from serve_app.repository import lfs
 from serve_app.repository.config import (
-    CONFIG_FILE,
     ConfigError,
     ConfigFile,
     ModelConfig,
@@ -20,9 +20,8 @@ from serve_app.repository.config import (
 )
 from serve_app.repository.ensembles import plan_ensembles
 from serve_app.repository.folder import LocalFolder
+from serve_app.repository.given_paths import sort_paths
 from serve_app.repository.model_id import ModelId, candidates
-from serve_app.repository.ovms.root import OvmsRoot
-from serve_app.repository.roots import Root, open_root
 from serve_app.repository.scan import Found, Repositories
 from serve_app.repository.serve_options import ServeOptions
 from serve_app.repository.source import OPTIONS_FILE, ModelSource, read_model, settle_config
@@ -37,56 +36,22 @@ _LARGEST_BATCH = 2**31 - 1
 
 def check(paths: list[str], settings: Settings) -> Iterator[tuple[str, Outcome]]:
     """Each model under a title. The repositories and folders are taken as those of one server."""
-    roots, found, loose = [], Found(), set()
-    listings: dict[str, Root] = {}
-    for path in paths:
-        if path.lower().endswith(".json") and not os.path.isdir(path):
-            listing = OvmsRoot(os.path.abspath(path))
-            try:
-                if not listing.names():
-                    raise LoadError("this file lists no model")
-                listings[listing.location] = listing
-            except LoadError as error:
-                yield path, error
-        elif os.path.isfile(path):
-            yield path, _checked(_read_lone(path, settings), weights=False)
-        elif _is_model(Path(path)):
-            folder = LocalFolder(os.path.abspath(path))
-            id = ModelId(folder.name, os.path.dirname(folder.location))
-            loose.add(id)
-            try:
-                found[id] = read_model(folder, settings, id.namespace)
-            except LoadError as error:
-                found[id] = error
-        elif cause := _fault_of_repository(path):
-            yield path, LoadError(cause)
-        else:
-            roots.append(path)
-    locations = (
-        Settings.model_validate({"model_repository": roots}).model_repository if roots else []
-    )
-    repositories = Repositories(settings, [*map(open_root, locations), *listings.values()])
+    given, found, loose = sort_paths(paths, settings), Found(), set()
+    yield from given.faults.items()
+    for path in given.configs:
+        yield path, _checked(_read_lone(path, settings), weights=False)
+    for folder in given.models:
+        id = ModelId(folder.name, os.path.dirname(folder.location))
+        loose.add(id)
+        try:
+            found[id] = read_model(folder, settings, id.namespace)
+        except LoadError as error:
+            found[id] = error
+    repositories = Repositories(settings, given.roots.values())
     found |= repositories.read(repositories.homes)
     found = {id: _checked(outcome, weights=True) for id, outcome in found.items()}
     for id, outcome in (found | _faults_of_ensembles(found, loose)).items():
         yield id.name if id in loose else str(id), outcome
-
-
-def _is_model(path: Path) -> bool:
-    if any((path / name).is_file() for name in (CONFIG_FILE, "config.toml")):
-        return True
-    versions = [child for child in path.glob("[0-9]*/") if child.name.isdigit()]
-    return any(any(version.glob("model.*")) for version in versions)
-
-
-def _fault_of_repository(path: str) -> str:
-    try:
-        has_models = Repositories(Settings.model_validate({"model_repository": path})).homes
-    except LoadError as error:
-        return str(error)
-    except ValueError:
-        return "this is neither a path nor the URL of a repository"
-    return "" if has_models else "this folder holds no model"
 
 
 def _read_lone(path: str, settings: Settings) -> Outcome:
@@ -118,6 +83,8 @@ def _checked(source: Outcome, weights: bool) -> Outcome:
         _validate(source)
         for version in source.versions if weights else ():
             _check_file(source, version)
+        if weights:
+            _check_data_files(source)
     except ConfigError as error:
         return source.file.locate(error)
     except (LoadError, OSError) as error:
@@ -155,13 +122,35 @@ def _check_file(source: ModelSource, version: int) -> None:
     within, _, name = relative.rpartition("/")
     if name != "." and not {name, name + "/"} & folder.children(within):
         raise LoadError(f"the model's file {folder.path(relative)} does not exist")
+    # With what lies in it, ONNX's external data, and OpenVINO's weights.
+    parts = (relative.removesuffix("."), relative.removesuffix(".xml") + ".bin")
+    for path, cause in lfs.pointers(folder, version).items():
+        if path.startswith(parts):
+            raise LoadError(cause)
+        if cause not in source.warnings:
+            source.warnings.append(cause)
     if runs_on(config) == "python":
         try:
             with warnings.catch_warnings(action="ignore"):
                 ast.parse(folder.read(relative))
         except (SyntaxError, ValueError) as error:
-            line, cause = getattr(error, "lineno", None) or 1, getattr(error, "msg", error)
-            raise LoadError(f"{folder.path(relative)}:{line}: {cause}") from None
+            line, what = getattr(error, "lineno", None) or 1, getattr(error, "msg", error)
+            raise LoadError(f"{folder.path(relative)}:{line}: {what}") from None
+
+
+def _check_data_files(source: ModelSource) -> None:
+    config, folder = source.config, source.folder
+    samples = (each for sample in config.model_warmup for each in sample.inputs.values())
+    states = (each for state in config.sequence_batching.state for each in state.initial_state)
+    files = [("warmup", each.input_data_file) for each in samples if each.input_data_file]
+    files += [("initial_state", each.data_file) for each in states if each.data_file]
+    for within, name in files:
+        relative = os.path.join(within, name)
+        try:
+            folder.read(relative)
+        except OSError as error:
+            cause = f"{folder.path(relative)} cannot be read: {error.strerror or error}"
+            raise ConfigError(cause, f'"{name}"') from None
 
 
 def _is_whole(config: ModelConfig) -> bool:

@@ -108,6 +108,11 @@ def data_type_for(datatype: str) -> int:
     return int(model_config_pb2.DataType.Value(name))
 
 
+def says_yes(parameter: str) -> bool:
+    """For the parameters that are written as OpenVINO's switches are."""
+    return parameter.strip().upper() in ("YES", "TRUE")
+
+
 def runs_on(config: ModelConfig) -> str:
     """Which of Manta's backends runs a model that has been read. A user's own runs on Python."""
     return "python" if config.backend and config.runtime == PYTHON_RUNTIME else str(config.backend)

@@ -133,7 +133,11 @@ def plan_ensemble(config: ModelConfig, find: Callable[[str, str], Loaded]) -> Pl
             raise _fault(config, index, f"cannot run: {error.args[0]}") from None
         signature = _check_step(config, index, model.config)
         for name, tensor in given.input_map.items():
-            if cause := _mismatch(tensor, signature.inputs[name], *offered[tensor]):
+            if name in signature.image_inputs and offered[tensor][0].datatype == "BYTES":
+                cause = _mismatch_of_images(tensor, *offered[tensor])
+            else:
+                cause = _mismatch(tensor, signature.inputs[name], *offered[tensor])
+            if cause:
                 raise _fault(config, index, f"takes {cause}", f'"{tensor}"')
         for name, tensor in given.output_map.items():
             offered[tensor] = (signature.outputs[name], _title(config, index))
@@ -193,6 +197,12 @@ def _mismatch(tensor: str, taken: TensorSpec, given: TensorSpec, origin: str) ->
     if _agree(taken.shape, given.shape) or _agree(taken.dims, given.dims):
         return ""
     return f"tensor {tensor!r} in shape {list(taken.shape)}, but {origin} has {list(given.shape)}"
+
+
+def _mismatch_of_images(tensor: str, given: TensorSpec, origin: str) -> str:
+    if len(given.dims) == 1:
+        return ""
+    return f"tensor {tensor!r} as N images in shape [N], but {origin} has {list(given.shape)}"
 
 
 def _agree(a: Sequence[int], b: Sequence[int]) -> bool:

@@ -27,15 +27,6 @@ class Stamp(NamedTuple):
         return cls(info.st_size, str(info.st_ctime_ns))
 
 
-class Description(NamedTuple):
-    """A model's config, made from another server's."""
-
-    place: str
-    """Where that is written, for messages."""
-    config: ModelConfig
-    warnings: list[str]
-
-
 @dataclass(frozen=True)
 class Folder(abc.ABC):
     """Every method may block, and raises OSError for what it cannot read."""
@@ -70,10 +61,6 @@ class Folder(abc.ABC):
 
         It may lack the other versions.
         """
-
-    def description(self) -> Description | None:
-        """What stands in for `config.pbtxt`, if its format has none. This may raise LoadError."""
-        return None
 
     def adapt(self, config: ModelConfig, version: int) -> None:  # noqa: B027
         """Set what differs between versions, where its format allows. This may raise LoadError."""

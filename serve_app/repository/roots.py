@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 from serve_app.errors import LoadError
+from serve_app.repository.config import CONFIG_FILE
 from serve_app.repository.folder import IGNORED, Folder, LocalFolder
 from serve_app.repository.store_url import is_url, parse_url
 
@@ -31,17 +32,34 @@ class LocalRoot:
         root = Path(self.location)
         try:
             names = [path.name for path in root.iterdir() if path.is_dir()]
+            is_model = is_one_model(root)
         except (FileNotFoundError, NotADirectoryError):
             why = "is not a folder" if root.exists() else "does not exist"
             raise LoadError(f"the model repository {root} {why}") from None
         except OSError as error:
             raise LoadError(f"the model repository {root} cannot be read: {error}") from None
-        if (root / "config.pbtxt").is_file() and any(name.isdigit() for name in names):
+        if is_model:
             raise LoadError(f"{root} is one model; the repository is the folder that holds it")
         return names
 
     def folder(self, name: str) -> Folder:
         return LocalFolder(os.path.join(self.location, name))
+
+
+def is_one_model(folder: Path) -> bool:
+    """It has a config or a version with files, and no folder that is a model itself."""
+    versions, has_config = _versions(folder), os.path.isfile(folder / CONFIG_FILE)
+    if has_config and versions:
+        return True
+    if not (has_config or any(any(version.glob("*")) for version in versions)):
+        return False
+    return not any(
+        os.path.isfile(each / CONFIG_FILE) or _versions(each) for each in folder.glob("[!.]*/")
+    )
+
+
+def _versions(folder: Path) -> list[Path]:
+    return [each for each in folder.glob("[0-9]*/") if each.name.isdigit()]
 
 
 def open_root(location: str) -> Root:

@@ -4,22 +4,16 @@ from collections.abc import Iterable
 from typing import TypeAlias
 
 from serve_app.errors import LoadError
-from serve_app.repository.amd.chains import with_stages
-from serve_app.repository.config import ConfigFile, ModelConfig
+from serve_app.repository import foreign
+from serve_app.repository.config import ModelConfig
 from serve_app.repository.folder import Folder
 from serve_app.repository.model_id import ModelId, candidates
-from serve_app.repository.ovms.root import OvmsRoot
-from serve_app.repository.roots import Root, model_names, open_root
+from serve_app.repository.roots import Root, open_root
 from serve_app.repository.source import ModelSource, read_model
 from serve_app.settings import Settings
 
 Found: TypeAlias = dict[ModelId, ModelSource | LoadError]
 """What each model's folder says, or why that cannot be used."""
-
-
-def followed_roots(settings: Settings) -> list[Root]:
-    """Those whose changes are followed in every mode, as their own server would."""
-    return [OvmsRoot(str(settings.ovms_config))] if settings.ovms_config else []
 
 
 class Repositories:
@@ -32,12 +26,11 @@ class Repositories:
         self.public_names: dict[str, str] = {}
         """For the paths that lie outside every `model_repository`."""
         if roots is None:
-            roots = [*map(open_root, settings.model_repository), *followed_roots(settings)]
-        for root in map(with_stages, roots):
+            roots = [*map(open_root, settings.model_repository), *foreign.followed_roots(settings)]
+        for root, names, public_names in map(foreign.contents, roots):
             namespace = root.location if settings.model_namespacing else ""
-            if isinstance(root, OvmsRoot):
-                self.public_names |= root.public_names()
-            for name in sorted(root.names()) if isinstance(root, OvmsRoot) else model_names(root):
+            self.public_names |= public_names
+            for name in names:
                 self.homes.setdefault(ModelId(name, namespace), []).append(root)
 
     def named(self, name: str) -> list[ModelId]:
@@ -62,18 +55,10 @@ class Repositories:
         found: Found = {}
         for id in ids:
             try:
-                found[id] = self._read(self.folder(id), id.namespace, override)
+                found[id] = read_model(self.folder(id), self._settings, id.namespace, override)
             except (LoadError, OSError) as error:
                 found[id] = LoadError(str(error))
         return found
-
-    def _read(self, folder: Folder, namespace: str, override: ModelConfig | None) -> ModelSource:
-        if override is not None or (described := folder.description()) is None:
-            return read_model(folder, self._settings, namespace, override)
-        source = read_model(folder, self._settings, namespace, described.config)
-        source.file, source.overridden = ConfigFile(described.place, ""), False
-        source.warnings[:0] = described.warnings
-        return source
 
     def with_steps(self, found: Found) -> Found:
         """Those, and at any depth the models that the ensembles among them run."""

@@ -1,5 +1,6 @@
 """Reading a model's folder: its config, its options, and which of its versions to load."""
 
+import functools
 import math
 import re
 from collections.abc import Iterable
@@ -8,8 +9,7 @@ from dataclasses import dataclass, field
 from serve_app.environments.reading import read_environment
 from serve_app.environments.recipe import Recipe
 from serve_app.errors import LoadError
-from serve_app.repository import checksums, own_backends, support
-from serve_app.repository.amd import finding, translating
+from serve_app.repository import checksums, foreign, own_backends, support
 from serve_app.repository.config import (
     CONFIG_FILE,
     PYTHON_RUNTIME,
@@ -56,21 +56,19 @@ def read_model(
 ) -> ModelSource:
     """`override` stands in for the folder's config."""
     try:
-        children = folder.children()
         warnings: list[str] = []
-        if override is None:
-            file = _config_file(folder, children, settings)
-            if foreign := finding.find(folder, children, file):
-                folder, file = foreign
-                children = folder.children()
-                config, warnings = translating.translate(folder, file)
-                if config.HasField("ensemble_scheduling"):
-                    children -= {OPTIONS_FILE}  # It is that of the steps, which share the folder.
-            else:
-                config = _parse(folder, file, settings)
+        own = functools.cache(functools.partial(_config_file, folder, settings))
+        translated = None if override is not None else foreign.translate(folder, own)
+        if translated:
+            folder, file, config, warnings = translated
+        elif override is None:
+            file, config = own(), _parse(folder, own(), settings)
         else:
             file, config = ConfigFile(f"the config given for {folder.name}", ""), ModelConfig()
             config.CopyFrom(override)
+        children = folder.children()
+        if translated and config.HasField("ensemble_scheduling"):
+            children -= {OPTIONS_FILE}  # It is that of the steps, which share the folder.
         options = _read_options(folder, children)
         source = ModelSource(ModelId(folder.name, namespace), folder, file, config, options)
         source.overridden = override is not None
@@ -86,8 +84,8 @@ def read_model(
     return source
 
 
-def _config_file(folder: Folder, children: set[str], settings: Settings) -> ConfigFile:
-    chosen = f"{settings.model_config_name}.pbtxt"
+def _config_file(folder: Folder, settings: Settings) -> ConfigFile:
+    children, chosen = folder.children(), f"{settings.model_config_name}.pbtxt"
     if settings.model_config_name and "configs/" in children:  # noqa: SIM102
         if chosen in folder.children("configs"):
             return ConfigFile.of(folder.path(f"configs/{chosen}"), folder.read(f"configs/{chosen}"))

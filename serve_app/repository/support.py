@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import importlib.util
+import os
 from collections.abc import Iterator
 
 from serve_app.backends import BACKENDS, OPENVINO_PROVIDER, accelerators
@@ -79,6 +80,8 @@ def ignored_settings(settings: Settings) -> Iterator[str]:
     follows = settings.polls or settings.ovms_config
     if "repository_poll_secs" in settings.model_fields_set and not follows:
         yield "repository_poll_secs has no effect unless model_control_mode is poll, and it is > 0"
+    if settings.backend_directory and not os.path.isdir(settings.backend_directory):
+        yield f"backend_directory {settings.backend_directory} is not a folder on this machine"
     for setting, read in READERS.items():
         for name in read(getattr(settings, setting)).ignored:
             hint = ", which traces through OpenTelemetry alone" * ("triton" in name)

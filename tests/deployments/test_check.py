@@ -7,9 +7,11 @@ import pytest
 from deployments.cli import check, flags
 from deployments.cli.main import parse
 from serve_app.backends import BACKENDS
+from tests.support.amd import TOML, add_double
+from tests.support.openvino import Ovms, save_onnx
 from tests.support.own_backends import add_backend, add_model
 from tests.support.pipelines import ensemble, step
-from tests.support.repository import ROOT, SHARED, io, tensor
+from tests.support.repository import LFS_POINTER, ROOT, SHARED, io, tensor
 
 needs_configs = pytest.mark.skipif(not SHARED.exists(), reason="the public configs are absent")
 
@@ -62,6 +64,14 @@ def test_what_each_model_would_ask(repo, run):
             "2 and 1",
         ),
         (io(), {}, "has no version"),
+        (None, {"1/model.onnx": LFS_POINTER}, "model.onnx is a Git LFS pointer"),
+        (None, {"1/model.xml": "", "1/model.bin": LFS_POINTER}, "model.bin is a Git LFS pointer"),
+        (None, {"config.toml": TOML.replace("double", "m"), "1/a.onnx": LFS_POINTER}, "Git LFS"),
+        (
+            io() + 'model_warmup { inputs { key: "X" value { input_data_file: "x" } } }',
+            {"1/model.py": ""},
+            "warmup/x cannot be read",
+        ),
     ],
 )
 def test_faults_of_a_folder(repo, run, config, files, says):
@@ -89,6 +99,29 @@ def test_a_users_own_backend(repo, run, tmp_path):
     assert "set --backend-directory to a folder with scale/model.py" in run(repo.path)[1]
     status, out = run("--backend-directory", add_backend(tmp_path / "backends"), repo.path)
     assert status == 0 and "scale for version 1: 2 replicas" in out
+
+
+def test_an_absent_backend_directory_is_a_warning(repo, run, tmp_path):
+    repo.constant("m", 1)
+    status, out = run("--backend-directory", tmp_path / "absent", repo.path)
+    assert status == 0 and "absent is not a folder" in out and "1 warning" in out
+
+
+@pytest.mark.parametrize("name", ["config.toml", "other.toml"])
+def test_amds_model_by_its_folder_or_its_config(repo, run, name):
+    folder = add_double(repo, {name: TOML, "pyproject.toml": "[project]"})
+    for path in (folder, folder / name):
+        status, out = run(path)
+        assert status == 0 and out.startswith("double\n") and "1 model, 0 errors" in out
+    assert "no config of AMD" in run(folder / "pyproject.toml")[1]
+
+
+def test_the_ovms_flag_and_a_policy_that_selects_nothing(run, tmp_path):
+    ovms = Ovms(tmp_path / "ovms")
+    save_onnx(ovms.folder / "m/1/a.onnx")
+    config = ovms.write(m={"model_version_policy": {"specific": {"versions": [2]}}})
+    status, out = run("--ovms-config", config)
+    assert status == 1 and f"{config}: model 'm': model_version_policy selects none" in out
 
 
 def test_paths_that_are_nothing(run, tmp_path):

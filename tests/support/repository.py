@@ -11,6 +11,8 @@ from serve_app.tensors import DTYPES
 ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared"
 
+LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12345\n"
+
 PREAMBLE = """\
 import asyncio, json, os, pathlib, sys, threading, time
 import numpy as np

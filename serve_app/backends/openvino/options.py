@@ -5,7 +5,7 @@ from typing import TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from serve_app.backends.base import Context
-from serve_app.repository.config import ConfigError
+from serve_app.repository.config import ConfigError, says_yes
 from serve_app.strict import explain
 
 T = TypeVar("T")
@@ -14,7 +14,7 @@ _HINTS = ("LATENCY", "THROUGHPUT", "CUMULATIVE_THROUGHPUT")
 
 
 def is_yes(context: Context, key: str) -> bool:
-    return _choice(context, key, "YES", "NO", "TRUE", "FALSE") in ("YES", "TRUE")
+    return says_yes(_choice(context, key, "YES", "NO", "TRUE", "FALSE"))
 
 
 def table(context: Context, key: str, form: type[dict[str, T]]) -> dict[str, T]:

@@ -50,9 +50,13 @@ def find(folder: Folder, children: set[str], own: ConfigFile) -> tuple[Folder, C
     return None
 
 
+def is_config(file: ConfigFile) -> bool:
+    return _is_toml(file) if file.path.endswith(".toml") else _is_pbtxt(file)
+
+
 def _config_in(folder: Folder, children: set[str]) -> ConfigFile | None:
     """It can have any name, and TOML comes first."""
-    for suffix, is_config in ((".toml", _is_toml), (".pbtxt", _is_pbtxt)):
+    for suffix in (".toml", ".pbtxt"):
         names = sorted(name for name in children if name.endswith(suffix) and name[0] != ".")
         files = {name: ConfigFile.of(folder.path(name), folder.read(name)) for name in names}
         names = [name for name in names if is_config(files[name])]

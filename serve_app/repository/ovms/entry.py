@@ -82,6 +82,10 @@ class Policy(StrictModel):
 
 _Shapes = dict[str, Annotated[str, BeforeValidator(_shape)]]
 _Layouts = dict[str, Annotated[str, BeforeValidator(_layout)]]
+_REFUSED = object()
+"""Marks a key without which the answers would be wrong."""
+_IGNORED = object()
+"""Marks a key without which they are the same."""
 
 
 class Entry(StrictModel):
@@ -97,41 +101,32 @@ class Entry(StrictModel):
     nireq: NonNegativeInt = 0
     target_device: str = "CPU"
 
-    # Without these, the answers would be wrong.
-    stateful: bool = False
-    low_latency_transformation: bool = False
-    custom_loader_options: Any = None
-    mean: Any = None
-    scale: Any = None
-    color_format: Any = None
-    precision: Any = None
-    graph_path: Any = None
-    subconfig: Any = None
+    stateful: Annotated[bool, _REFUSED] = False
+    low_latency_transformation: Annotated[bool, _REFUSED] = False
+    custom_loader_options: Annotated[Any, _REFUSED] = None
+    mean: Annotated[Any, _REFUSED] = None
+    scale: Annotated[Any, _REFUSED] = None
+    color_format: Annotated[Any, _REFUSED] = None
+    precision: Annotated[Any, _REFUSED] = None
+    graph_path: Annotated[Any, _REFUSED] = None
+    subconfig: Annotated[Any, _REFUSED] = None
 
-    # Without these, they are the same.
-    allow_cache: Any = None
-    idle_sequence_cleanup: Any = None
-    max_sequence_number: Any = None
+    allow_cache: Annotated[Any, _IGNORED] = None
+    idle_sequence_cleanup: Annotated[Any, _IGNORED] = None
+    max_sequence_number: Annotated[Any, _IGNORED] = None
 
     @model_validator(mode="after")
     def _is_served(self) -> Self:
-        if given := [key for key in _REFUSED if getattr(self, key)]:
+        if given := [key for key in _marked(_REFUSED) if getattr(self, key)]:
             raise ValueError(f"Manta does not serve a model with {' or '.join(given)}")
         return self
 
 
-_REFUSED = (
-    "stateful",
-    "low_latency_transformation",
-    "custom_loader_options",
-    "mean",
-    "scale",
-    "color_format",
-    "precision",
-    "graph_path",
-    "subconfig",
-)
-IGNORED = ("allow_cache", "idle_sequence_cleanup", "max_sequence_number")
+def _marked(mark: object) -> list[str]:
+    return [key for key, field in Entry.model_fields.items() if mark in field.metadata]
+
+
+IGNORED = _marked(_IGNORED)
 
 
 class Mapping(StrictModel):

@@ -5,11 +5,12 @@ import importlib.util
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from serve_app.errors import LoadError
 from serve_app.images.form import PARAMETER as DECODE_IMAGES
 from serve_app.repository.config import CONFIG_FILE, ModelConfig
-from serve_app.repository.folder import VERSION, Description, Folder, Stamp
+from serve_app.repository.folder import VERSION, Folder, Stamp
 from serve_app.repository.ovms import translation
 from serve_app.repository.ovms.entry import Entry, Mapping
 from serve_app.repository.ovms.reading import parse
@@ -17,6 +18,15 @@ from serve_app.repository.ovms.reading import parse
 MAPPING_FILE = "mapping_config.json"
 SAVED_MODEL = "saved_model.pb"
 SUFFIXES = (".xml", ".onnx", ".pdmodel", ".pb", ".tflite")  # In the order that server looks.
+
+
+class Description(NamedTuple):
+    """What stands in for `config.pbtxt`."""
+
+    place: str
+    """Where that is written, for messages."""
+    config: ModelConfig
+    warnings: list[str]
 
 
 @dataclass(frozen=True)
@@ -57,6 +67,10 @@ class OvmsFolder(Folder):
             raise LoadError(f"{place} is a MediaPipe graph, which Manta does not serve")
         if not versions:
             raise LoadError(f"{base} has no version: put the model's files in a folder named 1")
+        specific = self.entry.model_version_policy.specific
+        if specific is not None and not set(specific.versions) & set(versions):
+            cause = f"selects none of the versions present, {sorted(versions)}"
+            raise LoadError(f"{place}: model_version_policy {cause}")
         config = translation.to_config(self.entry)
         config.backend = "openvino"
         warnings = [*self.notes, *translation.warnings(self.entry)]
