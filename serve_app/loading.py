@@ -15,7 +15,7 @@ from serve_app.environments.entering import require_entered
 from serve_app.errors import LoadError, describe
 from serve_app.images.form import decodes_images
 from serve_app.log import logger
-from serve_app.repository import checksums
+from serve_app.repository import checksums, lfs
 from serve_app.repository.config import ConfigError, ModelConfig, apply_defaults, runs_on
 from serve_app.repository.hidden_tensors import with_hidden_tensors
 from serve_app.repository.serve_options import ServeOptions
@@ -50,14 +50,17 @@ class LoadedModel:
     def open_sequences(self) -> int:
         return self.servable.open if isinstance(self.servable, SequenceBatcher) else 0
 
-    async def unload(self) -> None:
-        """Call this when no request is left."""
+    async def unload(self, timeout_s: float | None = None) -> None:
+        """Call this when no request is left. A model still busy after `timeout_s` is abandoned."""
         try:
-            await _run_on(self._instances[0], self.backend.close)
+            await asyncio.wait_for(_run_on(self._instances[0], self.backend.close), timeout_s)
+        except TimeoutError:
+            logger.error("%s is abandoned: it did not stop in %g s", self.config.name, timeout_s)
         except LoadError as error:
             logger.error("the model did not unload cleanly: %s", error)
-        for instance in self._instances:
-            instance.stop()
+        finally:
+            for instance in self._instances:
+                instance.stop()
 
 
 async def load(
@@ -89,9 +92,10 @@ async def load(
     except (LoadError, asyncio.CancelledError) as error:
         for instance in instances:
             instance.stop()
-        if isinstance(error, ConfigError):
-            raise source.file.locate(error) from None
-        raise
+        if not isinstance(error, LoadError):
+            raise
+        located = source.file.locate(error) if isinstance(error, ConfigError) else error
+        raise await asyncio.to_thread(lfs.explain, located, source.folder, version) from None
     return LoadedModel(key, config, servable, backend, instances)
 
 

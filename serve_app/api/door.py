@@ -1,14 +1,23 @@
 """What the Python API asks of a data plane. A cluster's ingress has one of these too."""
 
+from functools import partial
 from typing import Any
+
+from msgspec.structs import replace
 
 from serve_app.control.orders import read_override
 from serve_app.data_plane import DataPlane, Model
 from serve_app.errors import Code, RequestError
 from serve_app.messages import Request, Respond, Response
 from serve_app.protocol import metadata, repository
+from serve_app.protocol.classification import classify
+from serve_app.protocol.parameters import unsigned
 from serve_app.repository.config_json import config_to_dict
 from serve_app.telemetry.statistics import model_statistics
+from serve_app.tensors import read
+
+CLASSIFICATION = "classification"
+"""On the wire it is a parameter of an output. Here it is the request's, for each output."""
 
 
 class Door:
@@ -29,9 +38,12 @@ class Door:
     ) -> None:
         try:
             model = self.admit(name, version, request, stream)
+            classes = unsigned(CLASSIFICATION, request.parameters.pop(CLASSIFICATION, 0))
         except RequestError as error:
             respond(Response(error=error.with_traceback(None)))
             return
+        if classes:
+            respond = partial(_classified, respond, model, classes)
         if model.tracer.on:
             request.trace = model.tracer.sample(name, "")
         model.submit(request, respond)
@@ -62,3 +74,12 @@ class Door:
 
     async def unload(self, name: str, dependents: bool) -> None:
         await self._plane.control.unload(name, dependents)
+
+
+def _classified(respond: Respond, model: Model, count: int, response: Response) -> None:
+    try:
+        outputs = {k: classify(model, k, read(v), count) for k, v in response.outputs.items()}
+    except RequestError as error:
+        respond(replace(response, outputs={}, error=error.with_traceback(None)))
+    else:
+        respond(replace(response, outputs=outputs))

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 from pydantic import ValidationError
 
 from serve_app.api.client import Client, as_request
-from serve_app.api.door import Door
+from serve_app.api.door import CLASSIFICATION, Door
 from serve_app.api.values import Request, Result, buffers_of, to_array, to_message, to_result
 from serve_app.backends import BACKENDS
 from serve_app.control.local import LocalHost
@@ -71,7 +71,8 @@ class Server(Client):
         self._check_open()
         model = self._host.data_plane.find(request.model, str(request.version))
         scheduler = model.servable
-        if timeout is not None or not (isinstance(scheduler, Scheduler) and self._is_plain(model)):
+        needs_loop = timeout is not None or CLASSIFICATION in (request.parameters or ())
+        if needs_loop or not (isinstance(scheduler, Scheduler) and self._is_plain(model)):
             return super().infer(request, timeout=timeout)
         message, buffers = to_message(request, to_array), request.into and buffers_of(request)
         for name, tensor in message.inputs.items():

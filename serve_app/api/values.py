@@ -13,7 +13,7 @@ from serve_app.backends.python.errors import TritonModelException
 from serve_app.errors import RequestError, describe
 from serve_app.messages import Parameters, Response
 from serve_app.protocol import parameters as reserved
-from serve_app.tensors import DATATYPES, Array, Tensor
+from serve_app.tensors import DATATYPES, LARGE_TENSOR_BYTES, Array, Tensor
 
 
 @dataclass
@@ -27,13 +27,13 @@ class Request:
     into: Mapping[str, Any] | None = None
     """Arrays of the caller's, for those outputs to be written to."""
     parameters: Parameters | None = None
-    """With the protocol's reserved names, such as sequence_id, priority and timeout."""
+    """With the protocol's reserved names, such as sequence_id, priority and classification."""
     version: int | str = ""
     id: str = ""
 
 
 class Result(dict[str, Array]):
-    """The outputs of one response, by name."""
+    """The outputs of one response, by name. Only a large one may be read-only."""
 
     parameters: Parameters
 
@@ -89,6 +89,9 @@ def to_result(response: Response, buffers: Mapping[str, Array] | None) -> Result
         raise RequestError(str(response.error), response.error.code)
     result = Result(response.outputs)  # type: ignore[arg-type]
     result.parameters = response.parameters or {}
+    for name, output in result.items():
+        if not output.flags.writeable and output.nbytes < LARGE_TENSOR_BYTES:
+            result[name] = output.copy()
     for name, buffer in buffers.items() if buffers else ():
         if (array := result.get(name)) is None:
             raise RequestError(

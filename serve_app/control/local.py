@@ -27,6 +27,7 @@ from serve_app.telemetry.recorder import Recorder
 from serve_app.waits import WaitGraph
 
 _CHECK_PERIOD_S = 0.02
+_LEAST_UNLOAD_S = 1
 _OF_REPLICAS = {"num_replicas", "autoscaling_config", "max_replicas_per_node", "ray_actor_options"}
 _NODE = "localhost"
 
@@ -94,8 +95,9 @@ class LocalHost:
 
     async def close(self) -> None:
         await self.controller.close()
-        while self.runs:
-            await self.runs.popitem()[1].unload()
+        timeout_s = max(self.data_plane.settings.exit_timeout_secs, _LEAST_UNLOAD_S)
+        runs, self.runs = self.runs, {}
+        await asyncio.gather(*(run.unload(timeout_s) for run in runs.values()))
         await self.data_plane.tracer.close()
 
     async def snapshot(self, machines: bool) -> Snapshot:

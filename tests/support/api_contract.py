@@ -66,6 +66,16 @@ class ApiContract:
             api.infer(model, {"X": x})
         assert raised.value.code == code
 
+    def test_classification(self, api):
+        x = {"X": np.int32([1, 3, 2])}
+        result = api.infer("twice", x, parameters={"classification": 2})
+        assert (result["Y"].tolist(), result.parameters) == ([b"6:1", b"4:2"], {})
+        with pytest.raises(RequestError, match="whole number"):
+            api.infer("twice", x, parameters={"classification": "2"})
+
+    def test_a_small_result_is_writable(self, api):
+        assert api.infer("twice", {"X": np.ones(50_000, np.int32)})["Y"].flags.writeable
+
     def test_async_calls_and_callbacks(self, api):
         async def many():
             calls = (api.infer_async("twice", {"X": np.int32([n])}) for n in range(20))

@@ -85,6 +85,7 @@ class PythonBackend(Backend):
         finally:
             stages.model_ends()
             executing.reset(token)
+            self._restore_path()
         return list(map(self._settle, batch, requests, answers))
 
     def _execute_meanwhile(self, work: Any, requests: list[InferenceRequest]) -> None:
@@ -177,6 +178,12 @@ class PythonBackend(Backend):
             yield
         except BaseException as error:
             raise LoadError(f"{self._log_traceback(error)}: {describe(error)}") from None
+        finally:
+            self._restore_path()
+
+    def _restore_path(self) -> None:
+        if self._package is not None:
+            self._package.restore_path()
 
     def _log_traceback(self, error: BaseException) -> str:
         """Log it from the model's first frame on. Gives the place of the model's last."""

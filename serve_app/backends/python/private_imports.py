@@ -1,14 +1,18 @@
 """Importing a `model.py` into a process that has other models, and a program of its own.
 
 Its files become a package under a name of their own, and its `import utils` is turned to that. So
-neither `sys.path` nor any plain name in `sys.modules` changes.
+no plain name in `sys.modules` changes. Those of its folders that it puts on `sys.path` are moved
+from there to the package.
 """
 
 import builtins
+import contextlib
 import importlib
 import itertools
+import os
 import site
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import module_from_spec, spec_from_loader
@@ -31,6 +35,12 @@ class PrivatePackage:
             self._folders.append(str(context.version_directory))
         self._own: dict[str, bool] = {}
         self.builtins = vars(builtins) | {"__import__": self._import, CONTEXT: context}
+        # Another version may be loading, and have its folders on the path just now.
+        others = (each for each in sys.meta_path if isinstance(each, PrivatePackage))
+        twin = next((each for each in others if each._context.directory == context.directory), None)
+        self._of_program: Counter[str] = twin._of_program if twin else Counter(self._on_path())
+        self._clean_path: list[str] = []
+        self._adopted_path: list[str] = []
 
     def import_model(self) -> ModuleType:
         package = ModuleSpec(self._name, None, is_package=True)
@@ -44,6 +54,28 @@ class PrivatePackage:
         module = sys.modules[name] = module_from_spec(spec)
         loader.exec_module(module)
         return module
+
+    def restore_path(self) -> None:
+        """Call this whenever the model's code has run."""
+        if sys.path != self._clean_path:
+            self._adopt_folders()
+            for entry in (Counter(self._on_path()) - self._of_program).elements():
+                with contextlib.suppress(ValueError):  # Another version's thread was first.
+                    sys.path.remove(entry)
+            self._clean_path = list(sys.path)
+
+    def _on_path(self) -> list[str]:
+        """The entries of `sys.path` that lie in the model's folders."""
+        homes = (self._context.directory, self._context.file.parent)
+        inside = tuple(f"{os.path.realpath(home)}/" for home in homes)
+        return [entry for entry in sys.path if f"{os.path.realpath(entry)}/".startswith(inside)]
+
+    def _adopt_folders(self) -> None:
+        if sys.path != self._adopted_path:
+            self._adopted_path = list(sys.path)
+            if added := [each for each in map(str, self._on_path()) if each not in self._folders]:
+                self._folders += added
+                self._own = {name: True for name, own in self._own.items() if own}
 
     def forget(self) -> None:
         if self in sys.meta_path:
@@ -72,18 +104,15 @@ class PrivatePackage:
 
     def _is_own(self, name: str) -> bool:
         """Installed packages come first, as in Triton."""
-        if not self._own.get(name):
-            inside = (f"{self._context.directory}/", f"{self._context.file.parent}/")
-            added = [p for p in sys.path if str(p).startswith(inside) and p not in self._folders]
-            if added or name not in self._own:
-                self._folders += added
-                installed = [*site.getsitepackages(), site.getusersitepackages()]
-                self._own[name] = bool(
-                    name not in sys.stdlib_module_names
-                    and PathFinder.find_spec(name, self._folders)
-                    and not PathFinder.find_spec(name, installed)
-                )
-        return self._own[name]
+        self._adopt_folders()
+        if (own := self._own.get(name)) is None:
+            installed = [*site.getsitepackages(), site.getusersitepackages()]
+            own = self._own[name] = bool(
+                name not in sys.stdlib_module_names
+                and PathFinder.find_spec(name, self._folders)
+                and not PathFinder.find_spec(name, installed)
+            )
+        return own
 
 
 class _Loader(SourceFileLoader):

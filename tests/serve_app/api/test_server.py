@@ -1,6 +1,7 @@
 import subprocess
 import sys
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -11,8 +12,9 @@ from serve_app import LoadError, RequestError, Server
 from serve_app.telemetry.machine import own_gpu
 from tests.support import api_contract, pipelines
 from tests.support.client import Gate, background, until
+from tests.support.openvino import encoded
 from tests.support.pipelines import ensemble, step
-from tests.support.repository import ROOT, Repository, io
+from tests.support.repository import LFS_POINTER, ROOT, Repository, io
 
 X = {"X": np.int32([1])}
 
@@ -124,6 +126,79 @@ def test_closing_finishes_or_fails_each_call(repo, tmp_path):
         with pytest.raises(RequestError, match="closed"):
             call()
     assert not server._thread.is_alive()
+
+
+def test_closing_abandons_a_stuck_model(repo, tmp_path, caplog):
+    repo.gated()
+    gate = Gate(tmp_path / "gate")
+    with Server(repo.path, exit_timeout_secs=0) as server:
+        server.submit("gated", gate.input)
+        until(lambda: gate.reached)
+        began = time.monotonic()
+    took = time.monotonic() - began
+    gate.open()
+    assert took < 20 and "gated is abandoned" in caplog.text
+
+
+def test_a_models_folders_do_not_stay_on_the_path(repo):
+    body = """
+        here = os.path.dirname(__file__)
+        sys.path.insert(0, here)
+        sys.path.insert(0, os.path.join(here, "..", "lib"))
+        def execute(self, requests):
+            sys.path.append(os.path.dirname(self.here))
+            import utils
+            return [reply(Y=np.int32([utils.VALUE]))]
+    """
+    repo.python("m", io(), body, files={"lib/utils.py": "VALUE = 7"})
+    path = list(sys.path)
+    with Server(repo.path) as server:
+        assert sys.path == path
+        assert server.infer("m", X)["Y"] == 7 and sys.path == path
+
+
+def test_a_cached_result_is_the_callers_own(repo):
+    repo.constant("m", 1, "response_cache { enable: true }")
+    with Server(repo.path, cache_config="local,size=100000") as server:
+        for _ in range(3):
+            y = server.infer("m", X)["Y"]
+            y += 1
+            assert y == 2
+
+
+def test_an_ensemble_passes_images_on(repo):
+    spec = (TensorProto.FLOAT, ["n", 1, 2, 1])
+    config = """parameters { key: "DECODE_IMAGES" value { string_value: "YES" } }
+        parameters { key: "default-max-batch-size" value { string_value: "0" } }"""
+    repo.onnx("m", [helper.make_node("Neg", ["X"], ["Y"])], {"X": spec}, {"Y": spec}, config)
+    ensemble(repo, "e", io("BYTES", [-1], "FP32", [-1, 1, 2, 1]), step("m", "X", "Y"))
+    with Server(repo.path) as server:
+        images = np.array([encoded([[1, 2]]), encoded([[3, 4]])], object)
+        assert server.infer("e", {"X": images})["Y"].ravel().tolist() == [-1, -2, -3, -4]
+    ensemble(repo, "e", io("BYTES", [2, 2], "FP32", [-1, 1, 2, 1]), step("m", "X", "Y"))
+    with pytest.raises(LoadError, match="as N images"):
+        Server(repo.path)
+
+
+def test_an_upload_must_be_sent_again(repo):
+    code = (repo.constant("m", 1) / "1/model.py").read_bytes()
+    with Server(repo.path, model_control_mode="explicit", load_model="m") as server:
+        config = server.config("m") | {"name": "sent"}
+        server.load("sent", config, {"1/model.py": code})
+        with pytest.raises(RequestError, match="its files again"):
+            server.load("sent", config)
+
+
+@pytest.mark.parametrize("file", ["model.onnx", "model.py"])
+def test_a_git_lfs_pointer_is_named(repo, file):
+    repo.add("m", io(), {f"1/{file}": LFS_POINTER})
+    with pytest.raises(LoadError, match=f"{file} is a Git LFS pointer"):
+        Server(repo.path)
+
+
+def test_a_models_folder_is_no_repository(repo):
+    with pytest.raises(LoadError, match="the repository is the folder that holds it"):
+        Server(repo.add("m", None, {"1/model.onnx": ""}))
 
 
 def test_what_cannot_start(repo):
