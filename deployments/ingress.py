@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import time
 from collections.abc import AsyncIterator
 from typing import Any
@@ -15,6 +14,7 @@ from starlette.responses import Response
 from deployments.autoscaling import Meter
 from deployments.dialogue import News
 from deployments.follower import Follower
+from deployments.garbage import collect_garbage
 from deployments.proxied import ProxiedResponse
 from deployments.report import addresses
 from serve_app import log, messages
@@ -48,7 +48,7 @@ class Ingress(Follower):
                 logger.error("%s", error)
             raise
         self.membership.update(accepts=True)
-        spawn(_collect_garbage())
+        spawn(collect_garbage(generation=2))
         scaling = settings.ingress_options.autoscaling_config
         self._meter = Meter(time.process_time(), scaling.target_cpu if scaling else 1)
         if not quiet:
@@ -109,13 +109,3 @@ async def _successors_started(server: str) -> None:
         if status.status == "DELETING" or not any(n for state, n in states if state == "STARTING"):
             return
         await asyncio.sleep(0.2)
-
-
-async def _collect_garbage() -> None:
-    gc.freeze()  # What exists by now stays, so collections need not walk it again.
-    gc.set_threshold(20_000)  # Above what the requests in flight hold, which is no garbage.
-    while True:
-        # A failed request's traceback can pin its tensors in the object store, while an idle
-        # server allocates too little for a collection to come by itself.
-        await asyncio.sleep(5)
-        gc.collect()

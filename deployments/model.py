@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import os
 import sys
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from deployments.autoscaling import Meter
 from deployments.dialogue import ManagerSide
 from deployments.environments import enter_environment
 from deployments.follower import Follower
+from deployments.garbage import collect_garbage
 from deployments.links.channel import put_in_store
 from deployments.links.link import Replica
 from deployments.links.opening import Listener
@@ -80,7 +80,7 @@ class ModelReplica(Follower):
         self._listener = Listener(self._sessions.accept)
         address = await self._listener.listen(settings.local_link)
         self._model = model
-        gc.freeze()  # Collections need not walk the runtime's objects again.
+        spawn(collect_garbage(generation=1))  # A model may keep more than is quick to walk.
         if limit_s := source.options.execution_timeout_s:
             spawn(watchdog.exit_if_frozen(limit_s))
         replica = Replica(context.replica_tag, address, model.backend.has_readiness)
@@ -109,7 +109,7 @@ class ModelReplica(Follower):
             await asyncio.wait_for(self.membership.update(replica=None), _GOODBYE_S)
         await self._sessions.drain(self.data_plane.settings.exit_timeout_secs)
         self._listener.close()
-        await self._model.unload()
+        await self._model.unload(max(1, self.data_plane.settings.exit_timeout_secs))
         await self.stop_following()
 
     # Calls from the manager.
