@@ -180,12 +180,12 @@ def _decode_options(parsed: _Body, request: Request, registry: Registry) -> Repl
         for output in parsed.outputs:
             name, given, binary = output.name, output.parameters, form.binary_by_default
             if given:
-                binary = parameters.switch("binary_data", given.pop("binary_data", binary))
-            form.binary[name] = binary
-            if given:
                 if shared_tensors.REGION in given:
                     form.places = form.places or {}
                     form.places[name] = shared_tensors.output_place(registry, name, given)
+                binary = parameters.switch("binary_data", given.pop("binary_data", binary))
+            form.binary[name] = binary
+            if given:
                 form.classes[name] = parameters.classes_wanted(given)
         request.outputs = tuple(form.binary)
     return form

@@ -1,8 +1,9 @@
 """The model that this process runs, for the functions that are not told which one calls them."""
 
 import contextvars
-import inspect
+import sys
 from collections.abc import Mapping
+from types import FrameType
 
 from serve_app.backends.base import Context
 from serve_app.backends.python.errors import TritonModelException
@@ -24,7 +25,8 @@ def host(context: Context) -> None:
 
 def hosted(purpose: str) -> Context:
     context = _on_this_thread.get(None)
-    frame = inspect.currentframe()
+    # The caller's. This frame would hold itself, and so its callers' tensors, in a cycle.
+    frame: FrameType | None = sys._getframe(1)
     while context is None and frame is not None:
         context, frame = frame.f_builtins.get(CONTEXT), frame.f_back
     context = context or _latest

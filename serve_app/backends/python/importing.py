@@ -27,8 +27,8 @@ def import_model(context: Context) -> ModuleType:
     # The package is the version's folder, under its own name, as in Triton. So a process that the
     # model spawns can import it again, and unpickle its functions.
     package = str(context.version)
-    for stale in [name for name in sys.modules if name.partition(".")[0] == package]:
-        del sys.modules[stale]
+    for stale in [name for name in list(sys.modules) if name.partition(".")[0] == package]:
+        sys.modules.pop(stale, None)
     package_spec = importlib.machinery.ModuleSpec(package, None, is_package=True)
     package_spec.submodule_search_locations = [str(context.file.parent)]
     sys.modules[package] = importlib.util.module_from_spec(package_spec)
