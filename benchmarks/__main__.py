@@ -1,16 +1,16 @@
 """Run Manta and its peers in turn on the same models, and print the medians as a Markdown table."""
 
 import argparse
+import contextlib
 import shlex
 import shutil
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
 from statistics import median
 
 from benchmarks import minilm
 from benchmarks.load import BenchmarkError, Measured, measure
-from benchmarks.servers import DIGITS, PROGRAMS, repository, running
+from benchmarks.servers import DIGITS, PROGRAMS, Running, paused, repository, running
 from benchmarks.workloads import BY_KEY, WORKLOADS, Workload
 
 HOW_TO_GET = {
@@ -37,29 +37,57 @@ def row(workload: Workload, results: Results) -> str:
     peer = workload.target.peer if workload.target else "Triton"
     share = verdict = ""
     if theirs := results[peer]:
-        ratio = median(each.rate for each in ours) / median(each.rate for each in theirs)
-        share = f"{ratio:.2f} of {peer}" + ("" if peer in COLUMNS else f"'s {cell(theirs)}")
+        ratio = median(a.rate / b.rate for a, b in zip(ours, theirs, strict=True))
+        share = f"{ratio:.2f} of {peer}"
         if workload.target:
             times = workload.target.times
             verdict = f"{times:g}, {'met' if ratio >= times else '**missed**'}"
-    cells = [workload.title, cell(ours), *(cell(results[name]) for name in COLUMNS), share, verdict]
-    return "| " + " | ".join(cells) + " |"
+    bare = results["grpc.aio"] or results["ONNX Runtime"]
+    rates = map(cell, (ours, *(results[name] for name in COLUMNS), bare))
+    return "| " + " | ".join([workload.title, *rates, share, verdict]) + " |"
 
 
-def run_on(
-    name: str, workloads: list[Workload], seconds: int, flags: list[str]
-) -> Iterator[tuple[Workload, Measured]]:
-    if name == "ONNX Runtime":
-        for workload in workloads:
+class Field:
+    """The servers. Each runs from its first workload to its last, and is paused for the others.
+
+    So a server's turn comes seconds after its peer's, before the machine's speed has drifted.
+    """
+
+    def __init__(self, plan: dict[str, list[Workload]], manta_flags: list[str]) -> None:
+        self._plan = plan
+        self._manta_flags = manta_flags
+        self._stacks: dict[str, contextlib.ExitStack] = {}
+        self._servers: dict[str, Running] = {}
+
+    def run(self, workload: Workload, rounds: int, seconds: int) -> Results:
+        names = [name for name, share in self._plan.items() if workload in share]
+        for name in names:
+            if name not in self._servers and name != "ONNX Runtime":
+                self._start(name)
+        results: Results = defaultdict(list)
+        for number in range(rounds):
+            for name in names:
+                with paused(server for other, server in self._servers.items() if other != name):
+                    results[name].append(self._measure(name, workload, seconds, not number))
+        self.close([name for name in names if self._plan[name][-1] is workload])
+        return results
+
+    def _start(self, name: str) -> None:
+        stack = self._stacks[name] = contextlib.ExitStack()
+        models = stack.enter_context(repository(name, {each.model for each in self._plan[name]}))
+        flags = self._manta_flags if name.startswith("Manta") else []
+        self._servers[name] = stack.enter_context(running(name, models, flags))
+
+    def _measure(self, name: str, workload: Workload, seconds: int, cold: bool) -> Measured:
+        if name == "ONNX Runtime":
             length = workload.cases()[0][0]["input_ids"].size
-            yield workload, Measured(minilm.direct(length, seconds))
-        return
-    with (
-        repository(name, {workload.model for workload in workloads}) as models,
-        running(name, models, flags if name.startswith("Manta") else []) as server,
-    ):
-        for workload in workloads:
-            yield workload, measure(workload, server.ports, seconds)
+            return Measured(minilm.direct(length, seconds * workload.longer))
+        return measure(workload, self._servers[name].ports, seconds, warm_up=cold)
+
+    def close(self, names: list[str] | None = None) -> None:
+        for name in self._stacks.keys() & (self._plan if names is None else names):
+            self._servers.pop(name, None)
+            self._stacks.pop(name).close()
 
 
 def start_up(name: str) -> float:
@@ -69,8 +97,8 @@ def start_up(name: str) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=int, default=5, help="of each workload in each round")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=int, default=2, help="of each workload in each round")
     parser.add_argument("--only", nargs="+", choices=[*BY_KEY, "start"])
     parser.add_argument("--without", nargs="+", default=[], metavar="SERVER", help="leave out")
     parser.add_argument("--manta-flags", default="", help="such as '--local-link false'")
@@ -88,24 +116,22 @@ def main() -> None:
             if PROGRAMS.get(name) not in missing and name not in args.without:
                 plan[name].append(workload)
 
-    results: dict[str, Results] = defaultdict(lambda: defaultdict(list))
-    for number in range(1, args.rounds + 1):
-        for name, share in plan.items():
-            for workload, got in run_on(name, share, args.seconds, shlex.split(args.manta_flags)):
-                results[workload.key][name].append(got)
-                print(f"round {number}, {name}, {workload.key}: {got.rate:,.0f}/s", file=sys.stderr)
-
-    print(f"\nRequests per second: the median of {args.rounds} rounds, and their range\n")
-    print(f"| Workload | Manta | {' | '.join(COLUMNS)} | Share | Target |\n" + "|---" * 7 + "|")
-    for workload in workloads:
-        print(row(workload, results[workload.key]))
-    for name, measured in results["json-64"].items():
-        if measured:
-            print(f"\np99 of json-64, {name}: {median(x.p99_ms for x in measured):.1f} ms", end="")
+    print(f"Requests per second: the median of {args.rounds} rounds, and their range\n")
+    titles = ["Workload", "Manta", *COLUMNS, "Bare", "Share", "Target"]
+    print(f"| {' | '.join(titles)} |\n" + "|---" * len(titles) + "|", flush=True)
+    tails = {}
+    with contextlib.closing(Field(plan, shlex.split(args.manta_flags))) as field:
+        for workload in workloads:
+            results = field.run(workload, args.rounds, args.seconds)
+            if workload.key == "json-64":
+                tails = {name: median(x.p99_ms for x in got) for name, got in results.items()}
+            print(row(workload, results), flush=True)
+    for name, p99_ms in tails.items():
+        print(f"\np99 with 64 JSON clients, {name}: {p99_ms:.1f} ms", end="")
     if not args.only or "start" in args.only:
         print(f"\n\nSeconds from the command to the first answer; the target is {START_TARGET_S}")
         for name in ("Manta", "Ray Serve"):
-            print(f"{name}: {median(start_up(name) for _ in range(args.rounds)):.1f}")
+            print(f"{name}: {median(start_up(name) for _ in range(3)):.1f}")
 
 
 if __name__ == "__main__":

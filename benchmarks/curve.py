@@ -9,7 +9,7 @@ from statistics import median
 from matplotlib import pyplot
 
 from benchmarks.load import Measured, measure
-from benchmarks.servers import repository, running
+from benchmarks.servers import paused, repository, running
 from benchmarks.workloads import BY_KEY
 
 CLIENTS = (1, 4, 16, 64, 256)
@@ -28,7 +28,10 @@ def main() -> None:
         for clients in CLIENTS * ROUNDS:
             for name, server in servers.items():
                 workload = replace(BY_KEY["json-64"], clients=clients)
-                got[name, clients].append(measure(workload, server.ports, SECONDS))
+                with paused(other for other in servers.values() if other is not server):
+                    got[name, clients].append(
+                        measure(workload, server.ports, SECONDS, warm_up=False)
+                    )
     figure, axes = pyplot.subplots(figsize=(7, 4), layout="constrained")
     for name in servers:
         points = [tuple(map(median, zip(*got[name, n], strict=True))) for n in CLIENTS]

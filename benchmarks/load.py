@@ -57,7 +57,11 @@ class Measured(NamedTuple):
 
 
 def measure(
-    workload: Workload, ports: Ports, seconds: int, at_each_end: Callable[[], object] = tuple
+    workload: Workload,
+    ports: Ports,
+    seconds: int,
+    at_each_end: Callable[[], object] = tuple,
+    warm_up: bool = True,
 ) -> Measured:
     """The very bytes that make the load are sent before and after it, and the outputs compared.
 
@@ -71,8 +75,9 @@ def measure(
 
     with tempfile.TemporaryDirectory() as folder:
         sizes = check()
-        generate(workload, ports, 1, sizes, Path(folder))  # To warm up.
-        ask(workload, ports, *workload.cases()[0])  # It queues behind what that left.
+        if warm_up:
+            generate(workload, ports, 1, sizes, Path(folder))
+            ask(workload, ports, *workload.cases()[0])  # It queues behind what that left.
         at_each_end()
         measured = generate(workload, ports, seconds * workload.longer, sizes, Path(folder))
         at_each_end()

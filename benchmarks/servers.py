@@ -1,4 +1,4 @@
-"""Starting each server on the benchmark's models, alone on the machine."""
+"""Starting each server on the benchmark's models."""
 
 import contextlib
 import http.client
@@ -9,7 +9,7 @@ import socket
 import sys
 import tempfile
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,6 +26,7 @@ PROGRAMS = {"Triton": "tritonserver", "MLServer": "mlserver"}
 _PEERS = Path(__file__).with_name("peers")
 _STEPS = ("identity", "identity2", "identity3")
 _START_S = 600
+_CATCH_UP_S = 0.3
 _SETTLE_S = 2
 """For the work of starting up to die down."""
 _ON_LOOPBACK = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -94,6 +95,19 @@ def running(name: str, models: Path, flags: Sequence[str] = ()) -> Iterator[Runn
             yield Running(ports, server, took)
         finally:
             _stop(server)
+
+
+@contextlib.contextmanager
+def paused(servers: Iterable[Running]) -> Iterator[None]:
+    """An idle Ray would take a tenth of a core from the server that is measured."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(time.sleep, _CATCH_UP_S)
+        for server in servers:
+            for process in (server.process, *server.process.children(recursive=True)):
+                with contextlib.suppress(psutil.Error):
+                    process.suspend()
+                    stack.callback(process.resume)
+        yield
 
 
 def _stop(server: psutil.Popen) -> None:

@@ -56,7 +56,8 @@ def _sentences(*lengths: int) -> Callable[[], list[tuple[Tensors, Tensors]]]:
 
 _SMALL = ("addsub", _addsub)
 _JSON_PEERS = ("Triton", "MLServer", "Ray Serve")
-_MIXED = np.random.default_rng(0).permutation(range(8, 129, 2))
+_GRPC_PEERS = ("Triton", "grpc.aio")
+_MIXED = np.random.default_rng(0).permutation(range(8, 129, 4))
 
 # fmt: off
 WORKLOADS = [
@@ -68,13 +69,15 @@ WORKLOADS = [
     Workload("grpc-64", "Add and subtract, gRPC unary, 64 in flight", *_SMALL, "grpc", 64,
              Target(0.8, "grpc.aio"), ("Triton", "MLServer", "grpc.aio")),
     Workload("stream", "The same, 4 gRPC streams", *_SMALL, "stream", 4,
-             Target(0.8, "grpc.aio"), ("Triton", "grpc.aio")),
+             Target(0.8, "grpc.aio"), _GRPC_PEERS),
     Workload("600kb", "600 KB in and out, binary HTTP, 1 client", "identity", echo(600_000),
              "binary", 1, Target(1)),
-    Workload("600kb-grpc", "The same, gRPC", "identity", echo(600_000), "grpc", 1, Target(1)),
+    Workload("600kb-grpc", "The same, gRPC", "identity", echo(600_000), "grpc", 1, Target(1),
+             _GRPC_PEERS),
     Workload("16mb", "16 MB in and out, binary HTTP, 1 client", "identity", echo(16_000_000),
              "binary", 1, Target(1.5)),
-    Workload("16mb-grpc", "The same, gRPC", "identity", echo(16_000_000), "grpc", 1, Target(1.5)),
+    Workload("16mb-grpc", "The same, gRPC", "identity", echo(16_000_000), "grpc", 1, Target(1.5),
+             _GRPC_PEERS),
     Workload("ensemble-small", "Three-step ensemble, 64 bytes, HTTP JSON, 1 client", "ensemble",
              echo(64), "json", 1, Target(0.8)),
     Workload("ensemble-16mb", "The same, 16 MB, binary HTTP", "ensemble", echo(16_000_000),

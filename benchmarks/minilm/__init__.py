@@ -38,16 +38,21 @@ def install(server: str, repository: Path) -> None:
     shutil.copyfile(_weights(), model / "1/model.onnx")
 
 
+def _rate(rows: int, length: int, seconds: float) -> float:
+    inputs, count = _inputs(rows, length), 0
+    _session().run(None, inputs)
+    began = time.perf_counter()
+    while (took := time.perf_counter() - began) < seconds:
+        _session().run(None, inputs)
+        count += rows
+    return count / took
+
+
+@functools.cache
+def _best_batch_size(length: int) -> int:
+    return max(_BATCH_SIZES, key=lambda rows: _rate(rows, length, 1))
+
+
 def direct(length: int, seconds: float) -> float:
     """Sentences per second, at the batch size that gives the most."""
-
-    def rate(rows: int, seconds: float) -> float:
-        inputs, count = _inputs(rows, length), 0
-        _session().run(None, inputs)
-        began = time.perf_counter()
-        while (took := time.perf_counter() - began) < seconds:
-            _session().run(None, inputs)
-            count += rows
-        return count / took
-
-    return rate(max(_BATCH_SIZES, key=lambda rows: rate(rows, seconds / 5)), seconds)
+    return _rate(_best_batch_size(length), length, seconds)

@@ -24,6 +24,8 @@ _RAY_DEFAULTS = {
 _LOCAL_RAY_DEFAULTS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name: bind to loopback, on any system.
     "RAY_worker_niceness": "0",  # At Ray's 15, any other busy process would starve the server.
+    # Or a second's worth of large tensors lingers in the store, and new ones take cold pages.
+    "RAY_free_objects_batch_size": "1",
     # Ray starts some workers early. With this they do their importing while they wait.
     "RAY_preload_python_modules": "deployments.manager",
 }
