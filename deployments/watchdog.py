@@ -6,7 +6,7 @@ import os
 
 _STANDARD_ERROR = 2
 _ANSWERS_LEAVE_S = 0.3
-_MARGIN_S = 2
+_MARGIN_S, _PERIOD_S = 3, 0.5
 
 
 def exit_soon() -> None:
@@ -19,4 +19,4 @@ async def exit_if_frozen(limit_s: float) -> None:
     """For a model that is stuck while it holds the GIL. This timer needs none."""
     while True:
         faulthandler.dump_traceback_later(limit_s + _MARGIN_S, file=_STANDARD_ERROR, exit=True)
-        await asyncio.sleep(_MARGIN_S / 2)
+        await asyncio.sleep(_PERIOD_S)

@@ -61,7 +61,7 @@ class Soak:
         victim = max(before - {self._spared})
         self._hurt, began = name, time.monotonic()
         os.kill(victim, signal.SIGKILL)
-        until(lambda: set(cluster.pids(app, name)) - before and self.server.client.is_ready(), 120)
+        until(lambda: set(cluster.pids(app, name)) - before and self.server.client.is_ready())
         self.healing_s["a model" if name in VICTIMS else name].append(time.monotonic() - began)
         time.sleep(_AFTERMATH_S)
         self._hurt = ""

@@ -36,7 +36,7 @@ def free_ports():
     return {"http_port": free_port(), "grpc_port": free_port(), "metrics_port": free_port()}
 
 
-def until(condition, timeout_s=40):
+def until(condition, timeout_s=240):
     """Wait for something that must happen. The limit only keeps a failure from hanging."""
     deadline = time.monotonic() + timeout_s
     while not (result := condition()):

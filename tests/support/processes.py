@@ -40,12 +40,12 @@ class Command:
         return self._log.read_text()
 
     def await_output(self, text):
-        until(lambda: text in self.output or self.process.poll() is not None, 180)
+        until(lambda: text in self.output or self.process.poll() is not None, 600)
         assert text in self.output, self.output
         self.survivors()
 
     def wait(self):
-        until(lambda: self.survivors() is None or self.process.poll() is not None, 180)
+        until(lambda: self.survivors() is None or self.process.poll() is not None, 600)
         return self.process.returncode
 
     def survivors(self):

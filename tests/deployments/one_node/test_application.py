@@ -54,10 +54,7 @@ def test_broken_models_do_not_stop_the_others(repo):
     repo.each("typo", "\nmax_batch: 1")
     repo.python("raises", cpu, "execute = 1\ndef initialize(self, args): 1 / 0")
     repo.python("crashes", cpu, "os._exit(1)")
-    options = "{ray_actor_options: {resources: {TPUv9: 1}}, graceful_shutdown_timeout_s: 1}"
-    repo.each("waits", cpu, files={"serve.yaml": options})
-    flags = ["--exit-on-error=false", "--model-load-timeout-secs=20"]
-    with cluster.Deployed(repo, *flags) as server:
+    with cluster.Deployed(repo, "--exit-on-error=false") as server:
         rows = {
             line.split("  ")[1]: line for line in server.output.splitlines() if line[:2] == "  "
         }
@@ -65,7 +62,6 @@ def test_broken_models_do_not_stop_the_others(repo):
         assert "typo/config.pbtxt:2" in rows["typo"]
         assert "model.py:21: ZeroDivisionError" in rows["raises"]
         assert "died while loading" in rows["crashes"]
-        assert "within 20 s" in rows["waits"] and "for a node with 1 of 'TPUv9'" in rows["waits"]
         assert all(server.client.infer("good #1", X, "http")["Y"] == 1 for _ in range(20))
         assert not server.client.is_ready() and server.client.is_ready("/v2/health/live")
         until(lambda: "[good__1] printed" in server.output and "WARNING logged" in server.output)

@@ -121,6 +121,16 @@ def test_a_load_says_what_it_waits_for_and_an_unload_frees_it(repo, client, tmp_
     until(lambda: ray.available_resources().get("GPU") == 3)
 
 
+def test_a_load_that_no_node_can_take_says_so_until_it_is_called_off(repo, client):
+    options = "{ray_actor_options: {resources: {TPUv9: 1}}, graceful_shutdown_timeout_s: 1}"
+    repo.constant("waits", 1, CPU, files={"serve.yaml": options})
+    loading = background(client.load, "waits")
+    until(lambda: "waiting for a node with 1 of 'TPUv9'" in client.index("waits")[0])
+    client.unload("waits")
+    assert "unloaded while it loaded" in str(loading.exception())
+    until(lambda: not any("~waits~" in app for app in cluster.model_apps("app")))
+
+
 def test_a_model_that_cannot_wake_says_so_and_recovers(repo, client, tmp_path):
     scaling = "{min_replicas: 0, look_back_period_s: 0.5, downscale_delay_s: 0}"
     body = f"""

@@ -121,11 +121,11 @@ def start_c(server, node):
 
 
 def test_it_runs_only_once_the_gpu_has_come(server):
-    until(lambda: server.replicas("on_gpu") and server.replicas("on_b"), 120)
+    until(lambda: server.replicas("on_gpu") and server.replicas("on_b"))
     time.sleep(2)
     assert server.status() == "DEPLOYING" and not server.probe(server.b)
     start_c(server, server.c)
-    until(lambda: server.status() == "RUNNING", 120)
+    until(lambda: server.status() == "RUNNING")
     assert server.at_b.is_ready() and server.at_a.is_ready()
     assert server.probe(server.b)
 
@@ -185,7 +185,7 @@ def test_a_model_goes_from_zero_to_three_replicas_and_back(server):
     assert len(server.replicas("elastic")) == 1
     with Traffic(server.at_a, "elastic", 1, ("grpc",)):
         with Traffic(client, "elastic") as traffic:
-            until(lambda: len(traffic.seen) == 3, 90)
+            until(lambda: len(traffic.seen) == 3)
         until(lambda: len(server.replicas("elastic")) == 1)
     until(lambda: not server.replicas("elastic"))
 
@@ -224,7 +224,7 @@ def test_new_args_fail_no_request_and_unload_no_model(server):
     before = statistics(server.at_a, "sent")["inference_count"]
     with Traffic(server.at_b, "on_gpu", 1), Traffic(server.at_a, "sent", 1) as traffic:
         server.put(id="renamed", log_info=False)
-        until(lambda: len(now := server.replicas("ingress")) == 2 and not now & ingress, 120)
+        until(lambda: len(now := server.replicas("ingress")) == 2 and not now & ingress)
     assert server.at_b.call("/v2")[1]["name"] == server.at_a.call("/v2")[1]["name"] == "renamed"
     assert server.replicas() == models
     assert statistics(server.at_b, "sent")["inference_count"] == before + traffic.count
@@ -252,8 +252,8 @@ def test_a_node_dies_and_another_takes_its_place(server):
     with Traffic(server.at_a, "on_b", 1), Traffic(server.at_b, "on_gpu", 1, ("grpc",)) as traffic:
         server.c.end()
         start_c(server, server.nodes.add())
-        until(lambda: traffic.errors, 120)
-        until(lambda: 4 in traffic.seen, 120)
+        until(lambda: traffic.errors)
+        until(lambda: 4 in traffic.seen)
         assert all("died" in each or "no running replica" in each for each in traffic.errors)
         traffic.forgive()
 

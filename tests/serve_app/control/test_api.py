@@ -1,5 +1,6 @@
 """The repository extension, through tritonclient."""
 
+import asyncio
 import base64
 import json
 import subprocess
@@ -252,6 +253,18 @@ def test_a_load_has_a_deadline(repo, serve, tmp_path):
     with refused("not loaded within 1 s"):
         serve(**EXPLICIT, model_load_timeout_secs=1).load("slow")
     (tmp_path / "go").touch()
+
+
+def test_a_load_that_ran_out_of_time_says_what_it_waited_for(repo, serve):
+    async def never_placed(source, version, waiting):
+        waiting("a GPU")
+        await asyncio.Event().wait()
+
+    repo.constant("m", 1)
+    client = serve(**EXPLICIT, model_load_timeout_secs=1)
+    client.server.host.start = never_placed
+    with refused("not loaded within 1 s .*; it was waiting for a GPU"):
+        client.load("m")
 
 
 def test_loads_at_the_same_time_load_once(repo, serve, tmp_path):

@@ -77,7 +77,7 @@ def test_an_idle_connection_is_closed_but_not_one_that_waits_for_a_model(repo, s
 
 
 def test_a_client_that_does_not_read_is_cut_off(serve):
-    client = serve(client_timeout_secs=0.5)
+    client = serve(client_timeout_secs=2)
     with client.socket() as connection:
         connection.sendall(asking_for(16 * MB))
         until(lambda: in_flight(client))
