@@ -23,7 +23,6 @@ from serve_app.tensors import Buffer
 
 MAX_HEAD_BYTES = 64 * 1024
 _LARGE_BODY_BYTES = 64 * 1024
-_KNOWN_HEADS, _KNOWN_HEAD_BYTES = 512, 4096
 _NO_ROOM = "too many bytes are on their way to and from clients (http_max_bytes_in_flight)"
 _LINGER_S = 10
 _PROBE_S = 0.05
@@ -104,15 +103,8 @@ class HttpConnection(asyncio.BufferedProtocol):
             self._waiting.append((replace(known[1], connection=self, body=body), self._handle))
             return
         self._parse(data)
-        if body and self._waiting and len(head) < _KNOWN_HEAD_BYTES:
-            exchange = self._waiting[0][0]
-            if exchange.keep_alive and exchange.body == body:
-                if len(self._port.known_heads) >= _KNOWN_HEADS:
-                    self._port.known_heads.clear()
-                self._port.known_heads[head] = (
-                    len(body),
-                    replace(exchange, connection=None, body=b""),
-                )
+        if body and self._waiting and (exchange := self._waiting[0][0]).body == body:
+            self._port.remember(head, exchange)
 
     def _parse(self, data: Buffer) -> None:
         while data:

@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from msgspec.structs import replace
+
 from serve_app.frontends.http_exchange import Exchange
 from serve_app.settings import Settings
 
@@ -10,6 +12,7 @@ Phase = Literal["idle", "receiving", "working", "sending"]
 ENOUGH_BYTES = 16 * 1024
 """What a client must send, if not the rest of its request, within each `client_timeout_secs`."""
 _READ_BYTES = 64 * 1024
+_KNOWN_HEADS, _KNOWN_HEAD_BYTES = 512, 4096
 
 
 class Port:
@@ -22,6 +25,13 @@ class Port:
         """Heads that were parsed before, each with the length of its body."""
         self.in_flight = 0
         """The bytes of bodies that are partly received, and of answers that are partly sent."""
+
+    def remember(self, head: bytes, exchange: Exchange) -> None:
+        if exchange.keep_alive and len(head) < _KNOWN_HEAD_BYTES:
+            if len(self.known_heads) >= _KNOWN_HEADS:
+                self.known_heads.clear()
+            blank = replace(exchange, connection=None, body=b"")
+            self.known_heads[head] = len(exchange.body), blank
 
     def has_room(self, more: int, own: int) -> bool:
         """A body that has the port to itself always fits."""
