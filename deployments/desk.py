@@ -26,6 +26,7 @@ class Desk:
     def __init__(self, manager: "Manager", channel: Channel, member: Member) -> None:
         self._manager = manager
         self._reported = False
+        self._came = time.time()
         self._serving_since = 0.0 if member.replica else math.inf
         line = Line(self, self._left)
         line.channel = channel
@@ -49,9 +50,9 @@ class Desk:
         if run is not None and not run.stopping:
             if member.replica is not None:
                 logger.warning("A replica of %s died on %s", printable(run.model), member.host)
-                run.note_death(time.monotonic() - self._serving_since)
+                run.note_death(self._came, time.monotonic() - self._serving_since)
             elif member.config is None and not self._reported:
-                run.note_death(0)
+                run.note_death(self._came, 0)
                 run.fail("its process died while loading: it crashed, exited or ran out of memory")
         spawn(self._changed())
         spawn(self._manager.monitor.save())
@@ -82,7 +83,7 @@ class Desk:
                 what = printable(f"a new replica of {run.model} failed to load: {reason}")
                 logger.error("%s", what)
             run.fail(reason)
-            run.note_death(0)
+            run.note_death(self._came, 0)
             self._manager.roster.note_change()
 
     async def restarting(self) -> None:

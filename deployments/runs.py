@@ -1,5 +1,6 @@
 """The manager's record of one load of one model version."""
 
+import time
 from dataclasses import dataclass, field
 
 from deployments.dialogue import Member
@@ -9,6 +10,7 @@ from serve_app.repository.serve_options import ServeOptions
 
 _SETTLED_S = 30
 _LONGEST_PAUSE_S = 30
+_FORGOTTEN_S = 90
 
 
 @dataclass
@@ -26,6 +28,7 @@ class Run:
     """Why the last of them did."""
     early_deaths: int = 0
     """How many replicas in a row have died young, or failed to load in place of one."""
+    _last_death: float = 0
     _seated: dict[str, int] = field(default_factory=dict)
 
     @property
@@ -35,14 +38,19 @@ class Run:
     def fail(self, cause: str) -> None:
         self.failures, self.cause = self.failures + 1, cause
 
-    def note_death(self, served_s: float) -> None:
-        self.early_deaths = self.early_deaths + 1 if served_s < _SETTLED_S else 0
+    def note_death(self, started: float, served_s: float) -> None:
+        """Of a replica that started at that time of day. Those that die together count once."""
+        if served_s >= _SETTLED_S or time.time() - self._last_death > _FORGOTTEN_S:
+            self.early_deaths = 0
+        if served_s < _SETTLED_S and started > self._last_death:
+            self.early_deaths += 1
+            self._last_death = time.time()
 
     @property
     def pause_s(self) -> float:
-        """None for the first two deaths of each replica, and then doubling."""
-        rounds = self.early_deaths // max(1, sum(pool.least for pool in self.apps.values()))
-        return 0 if rounds < 3 else min(_LONGEST_PAUSE_S, 2.0 ** min(rounds - 3, 10))
+        if self.early_deaths < 3 or time.time() - self._last_death > _FORGOTTEN_S:
+            return 0
+        return min(_LONGEST_PAUSE_S, 2.0 ** min(self.early_deaths - 3, 10))
 
     def is_complete(self, members: list[Member]) -> bool:
         apps = [member.app for member in members if member.replica]

@@ -91,7 +91,7 @@ class LocalHost:
         await self._table.settled()
         while self.runs[run].servable.unfinished:
             await asyncio.sleep(_CHECK_PERIOD_S)
-        await self.runs.pop(run).unload()
+        await self.runs.pop(run).unload(max(1, self.data_plane.settings.exit_timeout_secs))
 
     async def close(self) -> None:
         await self.controller.close()

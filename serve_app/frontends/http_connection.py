@@ -10,6 +10,7 @@ import socket
 from collections import deque
 from collections.abc import Callable, Sequence
 from http import HTTPStatus
+from itertools import islice
 from typing import cast
 
 import httptools
@@ -17,8 +18,9 @@ import numpy as np
 from msgspec.structs import replace
 
 from serve_app.frontends.http_exchange import JSON, Exchange, error_body
-from serve_app.frontends.http_port import ENOUGH_BYTES, Pace, Phase, Port
-from serve_app.frontends.http_tls import skip_farewell
+from serve_app.frontends.http_pace import ENOUGH_BYTES, Pace, Phase
+from serve_app.frontends.http_port import Port
+from serve_app.frontends.http_tls import skip_farewell, write_in_pieces
 from serve_app.tensors import Buffer
 
 MAX_HEAD_BYTES = 64 * 1024
@@ -28,6 +30,8 @@ _LINGER_S = 10
 _PROBE_S = 0.05
 _VERSION = b"HTTP/1.1 "
 _STATUS_LINES = {s.value: b"%b%d %b\r\n" % (_VERSION, s, s.phrase.encode()) for s in HTTPStatus}
+
+Handle = Callable[[Exchange], None]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -46,10 +50,11 @@ class HttpConnection(asyncio.BufferedProtocol):
     """Answers requests one at a time, in the order in which they came."""
 
     def __init__(
-        self, port: Port, handle: Callable[[Exchange], None], connections: set["HttpConnection"]
+        self, port: Port, admit: Callable[[], Handle], connections: set["HttpConnection"]
     ) -> None:
+        """`admit` is called once any TLS handshake is over, and gives what takes the requests."""
         self._port = port
-        self._handle = handle
+        self._admit = admit
         self._connections = connections
         self._pace = Pace()
         self._holds_in = self._holds_out = 0  # Its shares of the port's bytes in flight.
@@ -61,7 +66,7 @@ class HttpConnection(asyncio.BufferedProtocol):
         self._unfilled: memoryview | None = None  # The rest of a large body's buffer.
         self._unframed = 0  # Bytes read since the last that belonged to a body.
         self._owes_continue = False
-        self._waiting: deque[tuple[Exchange, Callable[[Exchange], None]]] = deque()
+        self._waiting: deque[tuple[Exchange, Handle]] = deque()
         self._current: Exchange | None = None
         self._writable = asyncio.Event()
         self._writable.set()
@@ -72,6 +77,7 @@ class HttpConnection(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self._handle = self._admit()
         self._connections.add(self)
 
     def get_buffer(self, sizehint: int) -> memoryview:
@@ -198,7 +204,6 @@ class HttpConnection(asyncio.BufferedProtocol):
     def resume_writing(self) -> None:
         self._writable.set()
         self._hold_unsent(0)
-        self._pace.moved = ENOUGH_BYTES
         self._advance()
 
     def _hold_unsent(self, nbytes: int) -> None:
@@ -277,13 +282,19 @@ class HttpConnection(asyncio.BufferedProtocol):
             self._current, handle = self._waiting.popleft()
             handle(self._current)
         self._advancing = False
-        if self._reading_paused != bool(self._waiting) and not self._client_done:
-            self._reading_paused = not self._reading_paused
-            (self._transport.pause_reading if self._waiting else self._transport.resume_reading)()
+        if (self._waiting or self._reading_paused) and not self._client_done:
+            self._read_ahead()
         if self._owes_continue and self._current is None and not self._waiting:
             self._owes_continue = False
             if not self._discarding:
                 self._transport.write(_STATUS_LINES[100] + b"\r\n")
+
+    def _read_ahead(self) -> None:
+        """By a little, since a client's leaving shows only when all that it sent has been read."""
+        held = sum(len(exchange.body) + 1024 for exchange, _ in islice(self._waiting, 64))
+        if self._reading_paused != (held >= _LARGE_BODY_BYTES):
+            self._reading_paused = pause = not self._reading_paused
+            (self._transport.pause_reading if pause else self._transport.resume_reading)()
 
     def respond(
         self, exchange: Exchange, status: int, parts: Sequence[Buffer], headers: bytes
@@ -305,8 +316,11 @@ class HttpConnection(asyncio.BufferedProtocol):
             self._transport.write(head)
         elif length < _LARGE_BODY_BYTES:
             self._transport.write(b"".join([head, *parts]))
-        else:
+        elif self._transport.can_write_eof():
             self._transport.writelines([head, *filter(len, parts)])
+        else:
+            write_in_pieces(self._transport, [head, *parts])
+            self._hold_unsent(0 if self._writable.is_set() else length)
         self._answered(last)
 
     def start_stream(self, exchange: Exchange, status: int, headers: bytes) -> None:
@@ -365,19 +379,16 @@ class HttpConnection(asyncio.BufferedProtocol):
     # From the server.
 
     def check_pace(self, now: float) -> None:
-        unsent, settings = self._transport.get_write_buffer_size(), self._port.settings
-        phase: Phase = "sending" if unsent else "idle" if self._incoming is None else "receiving"
-        if not unsent and (self._current is not None or self._waiting):
+        phase: Phase = "idle" if self._incoming is None else "receiving"
+        if self._current or self._waiting or not self._writable.is_set():
             phase = "working"
-        if not self._pace.is_too_slow(phase, unsent, now, settings):
+        if not self._pace.is_too_slow(phase, now, self._port.settings):
             return
-        if phase == "receiving":
-            self._refuse(408, "the request came too slowly (client_timeout_secs)")
-            self._advance()
-        elif phase == "idle":
+        if phase == "idle":
             self.close_if_idle()
         else:
-            self.abort()
+            self._refuse(408, "the request came too slowly (client_timeout_secs)")
+            self._advance()
 
     def close_after_answer(self) -> None:
         self._closing = True

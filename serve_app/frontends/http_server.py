@@ -5,11 +5,11 @@ import contextlib
 import socket
 import sys
 import time
-from collections.abc import Callable
 from typing import Any
 
-from serve_app.frontends.http_connection import HttpConnection
+from serve_app.frontends.http_connection import Handle, HttpConnection
 from serve_app.frontends.http_exchange import Exchange
+from serve_app.frontends.http_pace import time_out_readers
 from serve_app.frontends.http_port import Port
 from serve_app.frontends.http_tls import transport_options
 from serve_app.frontends.ports import Endpoint
@@ -26,9 +26,7 @@ _IDLE_GRACE_S = 2
 
 
 class HttpServer:
-    def __init__(
-        self, settings: Settings, endpoint: Endpoint, handle: Callable[[Exchange], None]
-    ) -> None:
+    def __init__(self, settings: Settings, endpoint: Endpoint, handle: Handle) -> None:
         self._settings = settings
         self._endpoint = endpoint
         self._handle = handle
@@ -49,14 +47,18 @@ class HttpServer:
             backlog=_BACKLOG,
             **self._tls,
         )
+        for each in self._listener.sockets:
+            time_out_readers(each, self._settings)
         self._watching = spawn(self._watch_pace())
 
     def _accept(self) -> asyncio.BaseProtocol:
-        beyond = len(self._connections) - self._settings.max_connections
-        if beyond >= _CONNECTIONS_TO_TELL:
+        if len(self._connections) >= self._settings.max_connections + _CONNECTIONS_TO_TELL:
             return _HangUp()
-        handle = self._handle if beyond < 0 else self._handle_briefly
-        return HttpConnection(self._port, handle, self._connections)
+        return HttpConnection(self._port, self._admit, self._connections)
+
+    def _admit(self) -> Handle:
+        has_room = len(self._connections) < self._settings.max_connections
+        return self._handle if has_room else self._handle_briefly
 
     def _handle_briefly(self, exchange: Exchange) -> None:
         """Beyond the limit of connections, a health check is still answered."""

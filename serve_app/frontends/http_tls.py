@@ -6,9 +6,11 @@ import socket
 from typing import Any
 
 from serve_app.access.tls import Tls
+from serve_app.tensors import Buffer
 
 _CLOSING_S = 600
 """It also bounds how long a slow client can take to read its last answer."""
+_PIECE_BYTES = 2**20
 
 
 def transport_options(tls: Tls | None) -> dict[str, Any]:
@@ -27,3 +29,10 @@ def skip_farewell(transport: asyncio.Transport) -> None:
             socket.fromfd(sock.fileno(), sock.family, sock.type) as s,
         ):
             s.shutdown(socket.SHUT_RD)
+
+
+def write_in_pieces(transport: asyncio.Transport, parts: list[Buffer]) -> None:
+    """TLS passes one write on whole, and then neither pauses the writer nor counts those bytes."""
+    for part in parts:
+        for start in range(0, len(part), _PIECE_BYTES):
+            transport.write(memoryview(part)[start : start + _PIECE_BYTES])

@@ -12,7 +12,7 @@ from serve_app.messages import SEQUENCE_END, SEQUENCE_START, Parameters, Request
 from serve_app.protocol import parameters
 from serve_app.repository.ensemble_plan import Plan, Step
 from serve_app.signature import Signature, TensorSpec, fits
-from serve_app.tensors import Tensor
+from serve_app.tensors import Stored, Tensor
 
 _SEQUENCE_PARAMETERS = ("sequence_id", "sequence_start", "sequence_end")
 
@@ -72,8 +72,9 @@ class Pipeline(NamedTuple):
         for name, source in step.inputs.items():
             result = results[source.step]
             if (tensor := result.tensors.get(source.name)) is not None:
-                tensor = request.inputs[name] = _adapt(tensor, result, signature.inputs[name])
+                tensor = _adapt(tensor, result, signature.inputs[name])
                 signature.check_tensor(name, tensor)
+                request.inputs[name] = _read_only(tensor)
             if result.sequence:
                 request.flags = 0
                 parameters.apply_to_request(request, result.sequence)
@@ -106,6 +107,15 @@ def add_time(total: list[float], response: Response) -> None:
     """As in Triton, an ensemble's three stages are the sums of its steps'."""
     if (timing := response.timing) is not None:
         total[:] = total[0] + timing[1], total[1] + timing[2], total[2] + timing[3]
+
+
+def _read_only(tensor: Tensor) -> Tensor:
+    """In one process, a step that wrote to its input would change that of the others."""
+    if isinstance(tensor, Stored):
+        return tensor
+    view = tensor.view()
+    view.setflags(write=False)
+    return view
 
 
 def _adapt(tensor: Tensor, origin: Result, spec: TensorSpec) -> Tensor:

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Hashable
 from typing import TypeAlias
@@ -41,6 +42,10 @@ class Job(msgspec.Struct, eq=False):
     released: "Callable[[Job, Response | None], None] | None" = None
     """Called when the job leaves the scheduler, which a stream's responses may outlast."""
     outlet: "Outlet | None" = None
+    excused_s: float = 0
+    """How long its outlet had waited for the reader, when that was last asked."""
+    overran: bool = False
+    """Its execution has passed the timeout, and its client has been told."""
     again: bool = False
     """Set by a model that wants the request in a later batch too."""
 
@@ -64,11 +69,13 @@ class Outlet:
         self._unread: deque[int] = deque()
         self._unread_bytes = 0
         self._over = False
+        self._waited_s = 0.0
+        self._waiting_since: float | None = None
 
     def send(self, response: Response) -> None:
         with self._changed:
             if not response.final:
-                if not self._changed.wait_for(self._has_room, STALL_S):
+                if not (self._has_room() or self._wait_for_room()):
                     self._request.cancelled = True
                     message = f"the responses were not read for {STALL_S} s"
                     response = failure(message, Code.CANCELLED)
@@ -81,6 +88,19 @@ class Outlet:
             if not self._over:
                 self._over = response.final
                 self._deliver(response)
+
+    def _wait_for_room(self) -> bool:
+        began = self._waiting_since = time.monotonic()
+        has_room = self._changed.wait_for(self._has_room, STALL_S)
+        self._waited_s, self._waiting_since = self._waited_s + time.monotonic() - began, None
+        return has_room
+
+    @property
+    def waited_s(self) -> float:
+        """How long senders have waited for the reader."""
+        with self._changed:
+            since = self._waiting_since
+            return self._waited_s + (time.monotonic() - since if since else 0)
 
     def _has_room(self) -> bool:
         # Two may always be on their way, so that large responses overlap too.

@@ -17,6 +17,8 @@ from serve_app.telemetry import stages
 from serve_app.telemetry.recorder import Tally
 
 _PROBE_TIMEOUT_S = 5
+_CHECK_S = 0.05
+_STUCK = "the model is stuck in an earlier request, past its execution timeout"
 
 
 class Queue(Protocol):
@@ -66,6 +68,8 @@ class Scheduler:
         self._queue = waiting
         self._backend = backend
         self._idle = list(instances)
+        self._instances = len(instances)
+        self._stuck: set[Instance] = set()
         self._queued: dict[Request, Job] = {}
         self._running: dict[Request, Job] = {}  # From the first execution to the final response.
         self._families: dict[int, set[Job]] = {}
@@ -75,7 +79,7 @@ class Scheduler:
 
     @property
     def ready(self) -> bool:
-        return True
+        return len(self._stuck) < self._instances
 
     @property
     def pending(self) -> int:
@@ -101,6 +105,8 @@ class Scheduler:
 
     def enqueue(self, job: Job) -> None:
         try:
+            if self._stuck and not self.ready:
+                raise RequestError(_STUCK, Code.UNAVAILABLE)
             timeout_s = self._queue.push(job)
         except RequestError as error:
             self._release(job, Response(error=error.with_traceback(None)))
@@ -182,16 +188,31 @@ class Scheduler:
                 self._left_queue(job)
                 self._running[job.request] = job
                 job.started = now
-            if (limit := self._limit) is not None:
-                timer = self._loop.call_later(limit.seconds, self._overran, batch, limit)
-                self._deadlines[instance] = timer
+            if self._limit is not None:
+                self._check_time(instance, batch, self._limit)
             instance.run(partial(self._execute, instance, batch))
 
-    def _overran(self, batch: list[Job], limit: TimeLimit) -> None:
+    def _check_time(self, instance: Instance, batch: list[Job], limit: TimeLimit) -> None:
+        """Time spent waiting for a stream's reader is not the model's."""
+        for job in batch:
+            if (outlet := job.outlet) is not None:
+                job.excused_s = outlet.waited_s
+        excused = sum(job.excused_s for job in batch)
+        left = batch[0].started + limit.seconds + excused - time.monotonic()
+        if left > 0:
+            check = partial(self._check_time, instance, batch, limit)
+            self._deadlines[instance] = self._loop.call_later(max(left, _CHECK_S), check)
+            return
         cause = f"the model ran past its execution timeout of {limit.seconds:g} s"
         logger.error("%s", cause)
+        self._stuck.add(instance)
         for job in batch:
+            job.overran = True
+            job.request.cancel()
             self._answer(job, failure(cause, Code.UNAVAILABLE))
+        while self._queued and not self.ready:
+            self._queue.remove(job := next(iter(self._queued.values())))
+            self._drop(job, failure(_STUCK, Code.UNAVAILABLE))
         limit.overrun()
 
     def _take_instance(self) -> Instance | None:
@@ -254,8 +275,9 @@ class Scheduler:
         responses: Sequence[Response | None],
         took: tuple[float, float, float],
     ) -> None:
-        if self._deadlines:
-            self._deadlines.pop(instance).cancel()
+        if self._deadlines and (deadline := self._deadlines.pop(instance, None)):
+            deadline.cancel()
+        self._stuck.discard(instance)
         self._log.tally.executed(self._rows(batch), took)
         answered = list(zip(batch, responses, strict=True))
         for job, response in answered:
@@ -283,7 +305,8 @@ class Scheduler:
             if job.started:
                 input, infer, output = job.stages or (0, time.monotonic() - job.started, 0)
                 response.timing = (job.started - job.arrived, input, infer, output, self._log.gpu)
-            job.outlet = None  # It refers back to the job.
+            if job.outlet is not None:  # It refers back to the job.
+                job.excused_s, job.outlet = job.outlet.waited_s, None
             if kin := self._families.get(job.request.family):
                 kin.discard(job)
                 if not kin:

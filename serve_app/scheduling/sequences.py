@@ -74,7 +74,7 @@ class SequenceBatcher:
 
     @property
     def ready(self) -> bool:
-        return True
+        return self._inner.ready
 
     @property
     def open(self) -> int:
@@ -196,6 +196,9 @@ class SequenceBatcher:
             self._inputs.keep_state(response.outputs, sequence.state)
         if self._sequences.get(sequence.id) is not sequence:
             self._free_slot(sequence)  # It was ended meanwhile.
+        elif job.overran:
+            why = "ended when one of its requests ran past the execution timeout"
+            self._end(sequence, why, failure(f"the sequence {why}", Code.UNAVAILABLE))
         elif job.again and response is None:
             job.again, job.request.flags = False, 0
             job.arrived = time.monotonic()

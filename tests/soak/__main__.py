@@ -58,14 +58,20 @@ class Soak:
 
     def kill(self, name):
         app = self.server.app
-        before = set(cluster.pids(app, name))
-        victim = max(before - {self._spared})
+        victim = max(until(lambda: set(cluster.pids(app, name)) - {self._spared}))
+        before = {victim, self._spared}
         self._hurt, began = name, time.monotonic()
         os.kill(victim, signal.SIGKILL)
         until(lambda: set(cluster.pids(app, name)) - before and self.server.client.is_ready())
         self.healing_s["a model" if name in VICTIMS else name].append(time.monotonic() - began)
         time.sleep(_AFTERMATH_S)
         self._hurt = ""
+
+    def kill_controller(self):
+        """Its successor lists the replicas as running once it has found them again."""
+        cluster.kill_controller()
+        names = ("double", "ingress", "manager", *VICTIMS)
+        until(lambda: all(cluster.pids(self.server.app, name) for name in names))
 
     def reload(self, number):
         config = self.server.client.call("/v2/models/reloaded/config")[1]
@@ -91,7 +97,7 @@ class Soak:
                 if fault == "reload":
                     self.reload(number)
                 elif fault == "controller":
-                    cluster.kill_controller()
+                    self.kill_controller()
                 else:
                     self.kill(fault)
                 self.outcomes["reloads" if fault == "reload" else "kills"] += 1

@@ -5,7 +5,6 @@ import gzip
 import json
 import queue
 import socket
-import threading
 import time
 import tracemalloc
 
@@ -15,6 +14,8 @@ import pytest
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
+from serve_app.redaction import without_paths
+from tests.support import pipelines
 from tests.support.client import PROTOCOLS, Gate, background, until
 from tests.support.repository import io
 
@@ -179,12 +180,60 @@ def test_a_flooded_and_stuck_model_sheds_load_and_starves_no_other(repo, serve, 
     assert held.result() and sum(call.exception() is None for call in flood) == 4
 
 
-def test_an_execution_past_its_timeout_fails_and_the_others_wait(repo, serve, tmp_path):
-    repo.gated(files={"serve.yaml": "execution_timeout_s: 1"})
+def test_a_client_that_pipelines_and_leaves_cancels_its_requests(repo, serve, tmp_path):
+    pipelines.patient(repo)
     client, gate = serve(), Gate(tmp_path / "gate")
-    assert "ran past its execution timeout of 1 s" in str(gate.enter(client).exception())
-    threading.Timer(0.1, gate.open).start()
+    body = bytes(gate.path)
+    with client.socket() as connection:
+        connection.sendall((head(len(body)).replace(b"/m/", b"/patient/") + body) * 3)
+        until(lambda: gate.reached)
+    until(gate.path.exists, 30)  # After 60 s the model gives up by itself.
+
+
+def test_a_model_past_its_timeout_is_not_ready_until_it_returns(repo, serve, tmp_path):
+    repo.gated(files={"serve.yaml": "execution_timeout_s: 2"})
+    client, gate = serve(), Gate(tmp_path / "gate")
+    held, queued = gate.enter(client), background(client.infer, "gated", Gate.OPEN)
+    assert "ran past its execution timeout of 2 s" in str(held.exception())
+    for later in (queued, background(client.infer, "gated", Gate.OPEN)):
+        assert "stuck in an earlier request" in str(later.exception())
+    assert not client.is_ready() and not client.is_ready("/v2/models/gated/ready")
+    gate.open()
+    until(client.is_ready)
     assert client.infer("gated", Gate.OPEN)["Y"][0, 1] == 2
+
+
+def test_a_timeout_ends_the_sequence(repo, serve, tmp_path):
+    config = "sequence_batching { max_sequence_idle_microseconds: 60000000 }"
+    repo.gated(more=config, files={"serve.yaml": "execution_timeout_s: 0.5"})
+    client, gate = serve(), Gate(tmp_path / "gate")
+    assert "timeout" in str(gate.enter(client, sequence_id=1, sequence_start=True).exception())
+    gate.open()
+    until(client.is_ready)
+    with pytest.raises(InferenceServerException, match="sequence_start begins it anew"):
+        client.infer("gated", Gate.OPEN, sequence_id=1)
+
+
+def test_a_slow_reader_does_not_use_up_the_models_time(repo, serve, tmp_path):
+    pipelines.flood(repo, files={"serve.yaml": "execution_timeout_s: 2"})
+    client = serve()
+    with pipelines.unread_stream(client, "flood", bytes(tmp_path / "tally")) as responses:
+        next(responses)
+        time.sleep(2.5)
+        assert client.is_ready()
+
+
+@pytest.mark.parametrize(
+    ("text", "told"),
+    [
+        ("No such file: '/tmp/My Models/m/1/w.bin'", "No such file: '.../w.bin'"),
+        ("open:/tmp//a/k.pem, a->/tmp/x/y", "open:.../k.pem, a->.../y"),
+        ("PATH=/usr/bin:/tmp/own/sbin in sqlite:////tmp/db/x", "PATH=.../bin:.../sbin in sqlite:///.../x"),
+        ("http://tmp/a/b and 'x/tmp/b'", "http://tmp/a/b and 'x/tmp/b'"),
+    ],
+)  # fmt: skip
+def test_paths_are_found_wherever_they_stand(text, told):
+    assert without_paths(text) == told
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)

@@ -237,3 +237,16 @@ def test_loading_an_ensemble_by_name_loads_its_steps(repo):
     ensemble(repo, "e", io(), step("double", "X", "Y"))
     settings = Settings(model_repository=repo.path, model_control_mode="explicit", load_model="e")
     assert [id.name for id in scan(settings)] == ["e", "double"]
+
+
+def test_a_step_that_writes_to_its_input_changes_no_others(repo, serve):
+    repo.each("same", io())
+    repo.each("writes", io(), "reply(Y=get(r).__iadd__(100))")
+    repo.each("adds", io() + tensor("input", "Z"), "reply(Y=get(r) + get(r, 'Z'))")
+    steps = (
+        step("same", "X", "t"),
+        step("writes", "t", "u"),
+        step("adds", {"X": "t", "Z": "u"}, "Y"),
+    )
+    ensemble(repo, "e", io(), *steps)
+    assert serve().infer("e", {"X": np.int32([1])})["Y"] == 102
