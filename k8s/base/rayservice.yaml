@@ -82,6 +82,7 @@ spec:
                 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
                 - {name: RAY_DEDUP_LOGS, value: "0"}
                 - {name: RAY_worker_niceness, value: "0"}
+                - {name: RAY_free_objects_batch_size, value: "1"}
                 # On SIGTERM, Ray gives Serve this long to move the pod's replicas and drain them.
                 - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "110"}
               envFrom: &credentials
