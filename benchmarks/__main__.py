@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import itertools
 import shlex
 import shutil
 import sys
@@ -48,13 +49,17 @@ def row(workload: Workload, results: Results) -> str:
 
 
 class Field:
-    """The servers. Each runs from its first workload to its last, and is paused for the others.
+    """One model's servers. Each runs until its last workload, and is paused for the others.
 
     So a server's turn comes seconds after its peer's, before the machine's speed has drifted.
     """
 
-    def __init__(self, plan: dict[str, list[Workload]], manta_flags: list[str]) -> None:
-        self._plan = plan
+    def __init__(self, workloads: list[Workload], absent: set[str], manta_flags: list[str]) -> None:
+        self._plan: dict[str, list[Workload]] = defaultdict(list)
+        for workload in workloads:
+            for name in (workload.manta, *workload.peers):
+                if name not in absent:
+                    self._plan[name].append(workload)
         self._manta_flags = manta_flags
         self._stacks: dict[str, contextlib.ExitStack] = {}
         self._servers: dict[str, Running] = {}
@@ -65,10 +70,10 @@ class Field:
             if name not in self._servers and name != "ONNX Runtime":
                 self._start(name)
         results: Results = defaultdict(list)
-        for number in range(rounds):
+        for _ in range(rounds):
             for name in names:
                 with paused(server for other, server in self._servers.items() if other != name):
-                    results[name].append(self._measure(name, workload, seconds, not number))
+                    results[name].append(self._measure(name, workload, seconds))
         self.close([name for name in names if self._plan[name][-1] is workload])
         return results
 
@@ -78,11 +83,11 @@ class Field:
         flags = self._manta_flags if name.startswith("Manta") else []
         self._servers[name] = stack.enter_context(running(name, models, flags))
 
-    def _measure(self, name: str, workload: Workload, seconds: int, cold: bool) -> Measured:
+    def _measure(self, name: str, workload: Workload, seconds: int) -> Measured:
         if name == "ONNX Runtime":
             length = workload.cases()[0][0]["input_ids"].size
             return Measured(minilm.direct(length, seconds * workload.longer))
-        return measure(workload, self._servers[name].ports, seconds, warm_up=cold)
+        return measure(workload, self._servers[name].ports, seconds)
 
     def close(self, names: list[str] | None = None) -> None:
         for name in self._stacks.keys() & (self._plan if names is None else names):
@@ -97,7 +102,7 @@ def start_up(name: str) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=int, default=2, help="of each workload in each round")
     parser.add_argument("--only", nargs="+", choices=[*BY_KEY, "start"])
     parser.add_argument("--without", nargs="+", default=[], metavar="SERVER", help="leave out")
@@ -110,22 +115,20 @@ def main() -> None:
     if missing - set(PROGRAMS.values()):
         sys.exit(1)
     workloads = [each for each in WORKLOADS if not args.only or each.key in args.only]
-    plan: dict[str, list[Workload]] = defaultdict(list)
-    for workload in workloads:
-        for name in (workload.manta, *workload.peers):
-            if PROGRAMS.get(name) not in missing and name not in args.without:
-                plan[name].append(workload)
+    absent = {name for name, program in PROGRAMS.items() if program in missing} | {*args.without}
 
     print(f"Requests per second: the median of {args.rounds} rounds, and their range\n")
     titles = ["Workload", "Manta", *COLUMNS, "Bare", "Share", "Target"]
     print(f"| {' | '.join(titles)} |\n" + "|---" * len(titles) + "|", flush=True)
     tails = {}
-    with contextlib.closing(Field(plan, shlex.split(args.manta_flags))) as field:
-        for workload in workloads:
-            results = field.run(workload, args.rounds, args.seconds)
-            if workload.key == "json-64":
-                tails = {name: median(x.p99_ms for x in got) for name, got in results.items()}
-            print(row(workload, results), flush=True)
+    for _, alike in itertools.groupby(workloads, lambda workload: workload.model):
+        field = Field(group := list(alike), absent, shlex.split(args.manta_flags))
+        with contextlib.closing(field):
+            for workload in group:
+                results = field.run(workload, args.rounds, args.seconds)
+                if workload.key == "json-64":
+                    tails = {name: median(x.p99_ms for x in got) for name, got in results.items()}
+                print(row(workload, results), flush=True)
     for name, p99_ms in tails.items():
         print(f"\np99 with 64 JSON clients, {name}: {p99_ms:.1f} ms", end="")
     if not args.only or "start" in args.only:

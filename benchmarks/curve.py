@@ -13,7 +13,7 @@ from benchmarks.servers import paused, repository, running
 from benchmarks.workloads import BY_KEY
 
 CLIENTS = (1, 4, 16, 64, 256)
-ROUNDS, SECONDS = 3, 2
+ROUNDS, SECONDS = 3, 1
 
 
 def main() -> None:
@@ -29,9 +29,7 @@ def main() -> None:
             for name, server in servers.items():
                 workload = replace(BY_KEY["json-64"], clients=clients)
                 with paused(other for other in servers.values() if other is not server):
-                    got[name, clients].append(
-                        measure(workload, server.ports, SECONDS, warm_up=False)
-                    )
+                    got[name, clients].append(measure(workload, server.ports, SECONDS))
     figure, axes = pyplot.subplots(figsize=(7, 4), layout="constrained")
     for name in servers:
         points = [tuple(map(median, zip(*got[name, n], strict=True))) for n in CLIENTS]

@@ -61,7 +61,6 @@ def measure(
     ports: Ports,
     seconds: int,
     at_each_end: Callable[[], object] = tuple,
-    warm_up: bool = True,
 ) -> Measured:
     """The very bytes that make the load are sent before and after it, and the outputs compared.
 
@@ -75,9 +74,8 @@ def measure(
 
     with tempfile.TemporaryDirectory() as folder:
         sizes = check()
-        if warm_up:
-            generate(workload, ports, 1, sizes, Path(folder))
-            ask(workload, ports, *workload.cases()[0])  # It queues behind what that left.
+        generate(workload, ports, 1, sizes, Path(folder))  # To warm up.
+        ask(workload, ports, *workload.cases()[0])  # It queues behind what that left.
         at_each_end()
         measured = generate(workload, ports, seconds * workload.longer, sizes, Path(folder))
         at_each_end()

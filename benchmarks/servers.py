@@ -106,8 +106,13 @@ def paused(servers: Iterable[Running]) -> Iterator[None]:
             for process in (server.process, *server.process.children(recursive=True)):
                 with contextlib.suppress(psutil.Error):
                     process.suspend()
-                    stack.callback(process.resume)
+                    stack.callback(_resume, process)
         yield
+
+
+def _resume(process: psutil.Process) -> None:
+    with contextlib.suppress(psutil.Error):
+        process.resume()
 
 
 def _stop(server: psutil.Popen) -> None:
