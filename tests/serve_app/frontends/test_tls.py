@@ -168,3 +168,20 @@ def test_a_hand_over_loses_no_request_and_waits_for_no_handshake(serve, pems):
     finally:
         done.append(True)
     assert [each.result() for each in callers] == [None] * 4 and set(statuses) == {200}
+
+
+def test_the_limits_hold_over_tls(repo, serve, pems):
+    repo.each("m", io(dims=[-1]), "reply(Y=np.zeros(get(r)[0], np.int32))")
+    limits = {"http_max_bytes_in_flight": 40 * 2**20, "client_timeout_secs": 3}
+    client = serve(**settings(pems), **limits)
+
+    def ask():
+        connection, raw = connect(client, pems), {"Inference-Header-Content-Length": "0"}
+        connection.request("POST", "/v2/models/m/infer", np.int32(8 * 2**20).tobytes(), raw)
+        return connection.getresponse()
+
+    unread = ask()
+    assert (unread.status, ask().status) == (200, 503)
+    until(lambda: ask().status == 200)
+    with pytest.raises((OSError, http.client.IncompleteRead)):
+        unread.read()
