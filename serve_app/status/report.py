@@ -114,8 +114,8 @@ def _unserved(row: Row) -> dict[str, Any]:
     state, reason = row.state.lower(), row.reason
     if row.state == "UNAVAILABLE":
         state, reason = ("unloaded", "") if reason == UNLOADED else ("failed", reason)
-    # A model's own exception can name any file. Its last part is enough to find it in the log.
-    reason = _FOLDERS.sub("…/", reason[:_MAX_REASON_CHARACTERS])
+    # The page needs no secret to be read, so it also cuts URLs and the paths of other nodes.
+    reason = _FOLDERS.sub(".../", reason[:_MAX_REASON_CHARACTERS])
     version = "" if row.version is None else str(row.version)
     return {"name": row.name, "version": version, "state": state, "reason": reason}
 

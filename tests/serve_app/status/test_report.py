@@ -129,7 +129,7 @@ def test_parameters_and_paths_stay_out(repo, serve, tmp_path):
     client = serve(model_repository=both, model_namespacing=True, exit_on_error=False)
     broken, *twins = found = report(client)[1]["models"]
     assert "s3cret" not in str(found) and tmp_path.name not in str(found)
-    assert broken["state"] == "failed" and "'…/weights.bin'" in broken["reason"]
+    assert broken["state"] == "failed" and "'.../weights.bin'" in broken["reason"]
     assert [(each["repository"], each["curl"]) for each in twins] == [(1, ""), (2, "")]
 
 
