@@ -74,6 +74,8 @@ WORKLOADS = [
              "binary", 1, Target(1)),
     Workload("600kb-grpc", "The same, gRPC", "identity", echo(600_000), "grpc", 1, Target(1),
              _GRPC_PEERS),
+    Workload("4mb", "4 MB in and out, binary HTTP, 1 client", "identity", echo(4_000_000),
+             "binary", 1),
     Workload("16mb", "16 MB in and out, binary HTTP, 1 client", "identity", echo(16_000_000),
              "binary", 1, Target(1.5)),
     Workload("16mb-grpc", "The same, gRPC", "identity", echo(16_000_000), "grpc", 1, Target(1.5),

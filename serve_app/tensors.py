@@ -75,7 +75,9 @@ Tensor: TypeAlias = Array | Stored
 
 
 LARGE_TENSOR_BYTES = 2**20
-"""From this size on, a tensor goes from one process to another through the store."""
+"""From this size on, a tensor goes through the store, unless a socket can take it."""
+HUGE_TENSOR_BYTES = 8 * 2**20
+"""From this size on it always does. Below it, the store's bookkeeping costs more than copies."""
 
 put_in_store: Callable[[Array], Reference] | None = None
 """Set in a process whose outputs all go to others."""
@@ -83,7 +85,7 @@ put_in_store: Callable[[Array], Reference] | None = None
 
 def snapshot(array: Array) -> Tensor:
     """The numbers that an array has now. If they are bound for the store, that is the one copy."""
-    if array.nbytes < LARGE_TENSOR_BYTES or put_in_store is None:
+    if array.nbytes < HUGE_TENSOR_BYTES or put_in_store is None:
         return np.array(array, order="C")
     data = np.frombuffer(to_buffer(array), np.uint8)
     return Stored(array.dtype, array.shape, array.nbytes, put_in_store(data))

@@ -1,28 +1,28 @@
 """An ordered, two-way line of messages between two Serve replicas.
 
 A frame goes by actor call, which works across nodes and keeps references to the object store
-alive. Where the two also share a Unix socket, a frame without such references takes that instead.
-Frames are numbered, so their order holds whichever way each went.
+alive. Where the two also share a Unix socket, a frame takes that instead, unless it holds such a
+reference or a huge tensor. Frames are numbered, so their order holds either way.
 """
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 from time import monotonic
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn, Protocol, TypeGuard
 
 import numpy as np
 import ray
 from ray.actor import ActorHandle
 
 from deployments.links.frame_socket import FrameSocket
-from deployments.links.wire import Frame, Goodbye, Message, decode_frame
+from deployments.links.wire import Attachment, Frame, Goodbye, Message, decode_frame
 from deployments.ray_internals import call_in
 from serve_app.log import logger
 from serve_app.tasks import spawn
-from serve_app.tensors import Array, Buffer, Reference
+from serve_app.tensors import HUGE_TENSOR_BYTES, Array, Buffer, Reference
 
 _PING_PERIOD_S = 1
-_EARLY_MESSAGES = 16
+_EARLY_MESSAGES, _EARLY_BYTES = 16, 2**20
 _BUSY_TURN_S, _LONGEST_HOLD_S = 100e-6, 2e-3
 _MAX_UNSENT_MESSAGES = 50_000
 _MAX_UNSENT_BYTES = 2**30
@@ -38,7 +38,7 @@ class Party(Protocol):
     def watchful(self) -> bool:
         """Whether it needs to hear of the other end's death now, and not only when it sends."""
 
-    def message_received(self, message: Message, references: list[Reference]) -> None: ...
+    def message_received(self, message: Message, attachments: Sequence[Attachment]) -> None: ...
 
     def channel_closed(self) -> None: ...
 
@@ -56,7 +56,7 @@ class Channel:
         self._flush_pending = self._calling = self._said_goodbye = False
         self._sent = self._received = 0
         self._turn_began = self._frame_began = 0.0
-        self._early: dict[int, tuple[list[Message], list[Reference]]] = {}
+        self._early: dict[int, tuple[list[Message], Sequence[Attachment]]] = {}
         open_channels[id] = self
 
     def start(self, party: Party, opening: Awaitable[None] | None = None) -> None:
@@ -81,14 +81,16 @@ class Channel:
     def next_frame(self) -> Frame:
         """The frame to add to. It leaves after this turn of the loop, or a few more.
 
-        On a socket it leaves sooner if it has many messages, so that both ends work at once.
+        On a socket it leaves sooner if it holds much, so that both ends work at once.
         """
         if not self._flush_pending:
             self._flush_pending = True
             self._turn_began = self._frame_began = monotonic()
             self.loop.call_soon(self._flush_unless_busy)
-        elif self._socket is not None and len(self._unsent.messages) >= _EARLY_MESSAGES:
-            self._flush()
+        elif self._socket is not None:
+            unsent = self._unsent
+            if len(unsent.messages) >= _EARLY_MESSAGES or unsent.nbytes >= _EARLY_BYTES:
+                self._flush()
         return self._unsent
 
     def send(self, message: Message) -> None:
@@ -111,13 +113,14 @@ class Channel:
         self._unsent = Frame()
         data = frame.encode(self._sent)
         self._sent += 1
-        if socket is not None and not frame.large:
-            socket.write(data)
+        attachments = frame.attachments
+        if socket is not None and _suit_a_socket(attachments):
+            socket.write(data, attachments)
         else:
-            self._occupy(self._send_by_call(data, frame.large))
+            self._occupy(self._send_by_call(data, attachments))
 
-    async def _send_by_call(self, data: bytes | None, large: list[Array | Reference]) -> None:
-        references = await asyncio.to_thread(_store, large) if large else []
+    async def _send_by_call(self, data: bytes | None, attachments: list[Attachment]) -> None:
+        references = await asyncio.to_thread(_store, attachments) if attachments else []
         if not await call_in(self.peer, _deliver, self.id, data, references):
             self._close()
 
@@ -146,17 +149,17 @@ class Channel:
 
     # Receiving.
 
-    def frame_received(self, frame: Buffer, references: list[Reference] | None = None) -> None:
+    def frame_received(self, frame: Buffer, attachments: Sequence[Attachment]) -> None:
         number, messages = decode_frame(frame)
-        self._early[number] = (messages, references or [])
+        self._early[number] = (messages, attachments)
         while self._received in self._early:
-            messages, references = self._early.pop(self._received)
+            messages, attachments = self._early.pop(self._received)
             self._received += 1
             for message in messages:
                 if isinstance(message, Goodbye):
                     self._close()
                 if not self.closed:
-                    self._party.message_received(message, references)
+                    self._party.message_received(message, attachments)
 
     def socket_writable(self) -> None:
         self._flush()
@@ -181,8 +184,17 @@ class Channel:
             self._party.channel_closed()
 
 
-def _store(large: list[Array | Reference]) -> list[Reference]:
-    return [put_in_store(item) if isinstance(item, np.ndarray) else item for item in large]
+def _suit_a_socket(attachments: Sequence[Attachment]) -> TypeGuard[Sequence[Buffer]]:
+    return not attachments or all(
+        isinstance(each, Buffer) and len(each) < HUGE_TENSOR_BYTES for each in attachments
+    )
+
+
+def _store(attachments: list[Attachment]) -> list[Reference]:
+    return [
+        put_in_store(np.frombuffer(each, np.uint8)) if isinstance(each, Buffer) else each
+        for each in attachments
+    ]
 
 
 def put_in_store(data: Array) -> Reference:
@@ -199,9 +211,9 @@ class _Unstored:
         raise MemoryError
 
 
-def _deliver(_: object, id: str, frame: bytes | None, references: list[Reference]) -> bool:
+def _deliver(_: object, id: str, frame: bytes | None, attachments: Sequence[Attachment]) -> bool:
     """The receiving end of an actor call. Gives whether the channel is still open."""
     channel = open_channels.get(id)
     if channel is not None and frame is not None:
-        channel.loop.call_soon_threadsafe(channel.frame_received, frame, references)
+        channel.loop.call_soon_threadsafe(channel.frame_received, frame, attachments)
     return channel is not None

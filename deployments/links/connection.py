@@ -2,13 +2,14 @@
 
 import asyncio
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import msgspec
 
 from deployments.links.opening import Address, dial
 from deployments.links.wire import (
     Acknowledge,
+    Attachment,
     Cancel,
     Draining,
     Message,
@@ -19,7 +20,7 @@ from deployments.links.wire import (
 from serve_app.errors import Code, RequestError
 from serve_app.messages import Request, Respond, Response, failure
 from serve_app.tasks import spawn
-from serve_app.tensors import Reference, read_all
+from serve_app.tensors import Stored, read_all
 
 
 class _Call(msgspec.Struct):
@@ -81,20 +82,21 @@ class Connection:
     def watchful(self) -> bool:
         return bool(self.calls)
 
-    def message_received(self, message: Message, references: list[Reference]) -> None:
+    def message_received(self, message: Message, attachments: Sequence[Attachment]) -> None:
         if isinstance(message, Reply):
             call = self.calls.pop(message.call) if message.final else self.calls[message.call]
-            if references or call.reading is not None:
-                response = read_response(message, references, self._lease())
-                self._deliver(call, response, stored=True)
+            if attachments or call.reading is not None:
+                response = read_response(message, attachments, self._lease())
+                self._deliver(call, response)
             else:
-                call.respond(read_response(message, references, None))
+                call.respond(read_response(message, attachments, None))
             if self._retired:
                 self._close_if_done()
         elif isinstance(message, Draining):
             self.retire()
 
-    def _deliver(self, call: _Call, response: Response, stored: bool) -> None:
+    def _deliver(self, call: _Call, response: Response) -> None:
+        stored = Stored in map(type, response.outputs.values())
         if call.reading is not None or (stored and not call.request.by_reference):
             call.reading = spawn(_read_then_respond(call.reading, response, call.respond))
         else:
@@ -116,7 +118,7 @@ class Connection:
         self.retire()
         for call in calls.values():
             message = f"the replica of model {self._model!r} that had this request died"
-            self._deliver(call, failure(message, Code.UNAVAILABLE), stored=False)
+            self._deliver(call, failure(message, Code.UNAVAILABLE))
 
 
 async def _read_then_respond(

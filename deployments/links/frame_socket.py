@@ -1,19 +1,24 @@
-"""Length-prefixed frames on a Unix socket."""
+"""Length-prefixed frames on a Unix socket. Each is preceded by its attachments, if it has any."""
 
 import asyncio
 import socket
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol, cast
 
+import numpy as np
+
+from serve_app.tensors import Buffer
+
 _LENGTH = struct.Struct("<Q")
+_IS_ATTACHMENT = 2**63  # Added to its length.
 _READ_BYTES = 64 * 1024
 _KEEP_BYTES = 4 * 2**20  # A read buffer that has grown to this size is kept for the next frame.
 
 
 class FrameReader(Protocol):
-    def frame_received(self, frame: memoryview) -> None:
-        """The frame's memory is reused once this returns."""
+    def frame_received(self, frame: memoryview, attachments: Sequence[Buffer]) -> None:
+        """The frame's memory is reused once this returns. That of the attachments is not."""
 
     def socket_writable(self) -> None: ...
 
@@ -32,6 +37,9 @@ class FrameSocket(asyncio.BufferedProtocol):
         self._identify = identify
         self._buffer = memoryview(bytearray(_READ_BYTES))
         self._filled = 0
+        self._attachments: list[memoryview] = []
+        self._missing: memoryview | None = None
+        """The end of the last attachment, which is read straight into its place."""
         self._transport: asyncio.Transport
         self.writable = True
 
@@ -42,13 +50,22 @@ class FrameSocket(asyncio.BufferedProtocol):
         raw.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _KEEP_BYTES)
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return self._buffer[self._filled :]
+        return self._missing or self._buffer[self._filled :]
 
     def buffer_updated(self, nbytes: int) -> None:
+        if self._missing:
+            self._missing = self._missing[nbytes:] or None
+            return
         buffer, start, filled = self._buffer, 0, self._filled + nbytes
         needed = _READ_BYTES
         while filled - start >= _LENGTH.size:
             size = _LENGTH.size + _LENGTH.unpack_from(buffer, start)[0]
+            if size >= _IS_ATTACHMENT:
+                size -= _IS_ATTACHMENT
+                end = min(start + size, filled)
+                self._begin_attachment(size - _LENGTH.size, buffer[start + _LENGTH.size : end])
+                start = end
+                continue
             if start + size > filled:
                 needed = max(size, _READ_BYTES)
                 break
@@ -60,17 +77,27 @@ class FrameSocket(asyncio.BufferedProtocol):
         if self._filled and (start or self._buffer is not buffer):
             self._buffer[: self._filled] = buffer[start:filled]
 
+    def _begin_attachment(self, size: int, head: memoryview) -> None:
+        attachment = np.empty(size, np.uint8).data  # A bytearray would be zeroed first.
+        attachment[: len(head)] = head
+        self._attachments.append(attachment)
+        self._missing = attachment[len(head) :] or None
+
     def _received(self, frame: memoryview) -> None:
+        attachments, self._attachments = self._attachments, []
         if self._reader is not None:
-            self._reader.frame_received(frame)
+            self._reader.frame_received(frame, attachments)
         elif self._identify is not None:
             self._reader, self._identify = self._identify(str(frame, "ascii"), self), None
             if self._reader is None:
                 self.close()
 
-    def write(self, frame: bytes) -> None:
+    def write(self, frame: bytes, attachments: Sequence[Buffer] = ()) -> None:
+        parts: list[Buffer] = []
+        for attachment in attachments:
+            parts += (_LENGTH.pack(_IS_ATTACHMENT + len(attachment)), attachment)
         if not self._transport.is_closing():
-            self._transport.writelines((_LENGTH.pack(len(frame)), frame))
+            self._transport.writelines((*parts, _LENGTH.pack(len(frame)), frame))
 
     def close(self) -> None:
         self._transport.close()

@@ -2,11 +2,13 @@
 
 import asyncio
 import time
+from collections.abc import Sequence
 from functools import partial
 
 from deployments.links.channel import Channel
 from deployments.links.wire import (
     Acknowledge,
+    Attachment,
     Cancel,
     Draining,
     Message,
@@ -17,7 +19,6 @@ from deployments.links.wire import (
 from serve_app.errors import Code
 from serve_app.messages import Request, Response, Servable, failure
 from serve_app.tasks import spawn
-from serve_app.tensors import Reference
 
 
 class Sessions:
@@ -77,9 +78,9 @@ class _Session:
     def watchful(self) -> bool:
         return bool(self._requests) or self._sessions.draining
 
-    def message_received(self, message: Message, references: list[Reference]) -> None:
+    def message_received(self, message: Message, attachments: Sequence[Attachment]) -> None:
         if isinstance(message, Submit):
-            request = self._requests[message.call] = read_request(message, references)
+            request = self._requests[message.call] = read_request(message, attachments)
             self._sessions.count(+1)
             self._sessions.servable.submit(request, partial(self._reply, message.call))
         elif isinstance(message, Cancel) and message.call in self._requests:

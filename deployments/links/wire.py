@@ -1,5 +1,6 @@
 """The messages that pass between a caller and a replica, and their encoding."""
 
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import msgspec
@@ -11,7 +12,7 @@ from serve_app.tensors import (
     DATATYPES,
     DTYPES,
     LARGE_TENSOR_BYTES,
-    Array,
+    Buffer,
     Reference,
     Stored,
     Tensor,
@@ -21,8 +22,11 @@ from serve_app.tensors import (
 
 _SMALL_BYTES = 4096
 
+Attachment: TypeAlias = Buffer | Reference
+"""A large tensor's bytes, which travel beside a frame and are not copied into it."""
+
 # Name, datatype, shape and data. In place of its data, a large tensor has its size and its index
-# among the frame's references. The data is decoded as a bytearray so that models can write to it.
+# among the frame's attachments. The data is decoded as a bytearray so that models can write to it.
 _Packed: TypeAlias = tuple[str, str, tuple[int, ...], bytearray | tuple[int, int]]
 
 
@@ -94,12 +98,11 @@ decode_frame = msgspec.msgpack.Decoder(tuple[int, list[Message]]).decode
 class Frame:
     """The messages that wait to be sent together."""
 
-    __slots__ = ("large", "messages", "nbytes")
+    __slots__ = ("attachments", "messages", "nbytes")
 
     def __init__(self) -> None:
         self.messages: list[Message] = []
-        self.large: list[Array | Reference] = []
-        """What travels by reference: bytes that are yet to be stored, or that already are."""
+        self.attachments: list[Attachment] = []
         self.nbytes = 0
 
     def encode(self, number: int) -> bytes:
@@ -137,8 +140,8 @@ class Frame:
             data: Any
             dtype, size = tensor.dtype, tensor.nbytes
             if isinstance(tensor, Stored):
-                data = (size, len(self.large))
-                self.large.append(tensor.reference)
+                data = (size, len(self.attachments))
+                self.attachments.append(tensor.reference)
             elif size < _SMALL_BYTES and not dtype.hasobject:
                 data = tensor.tobytes()
                 self.nbytes += size
@@ -146,15 +149,15 @@ class Frame:
                 data = to_buffer(tensor)
                 self.nbytes += len(data)
                 if len(data) >= LARGE_TENSOR_BYTES:
-                    self.large.append(np.frombuffer(data, np.uint8))
-                    data = (len(data), len(self.large) - 1)
+                    self.attachments.append(data)
+                    data = (len(data), len(self.attachments) - 1)
             packed.append((name, DATATYPES[dtype], tensor.shape, data))
         return packed
 
 
-def read_request(message: Submit, references: list[Reference]) -> Request:
+def read_request(message: Submit, attachments: Sequence[Attachment]) -> Request:
     return Request(
-        _unpack(message.inputs, references),
+        _unpack(message.inputs, attachments),
         message.outputs,
         message.id,
         message.parameters,
@@ -169,10 +172,10 @@ def read_request(message: Submit, references: list[Reference]) -> Request:
     )
 
 
-def read_response(message: Reply, references: list[Reference], lease: object) -> Response:
+def read_response(message: Reply, attachments: Sequence[Attachment], lease: object) -> Response:
     error = message.error and RequestError(message.error[1], message.error[0])
     return Response(
-        _unpack(message.outputs, references, lease),
+        _unpack(message.outputs, attachments, lease),
         error,
         message.parameters,
         message.final,
@@ -181,12 +184,16 @@ def read_response(message: Reply, references: list[Reference], lease: object) ->
 
 
 def _unpack(
-    packed: list[_Packed], references: list[Reference], lease: object = None
+    packed: list[_Packed], attachments: Sequence[Attachment], lease: object = None
 ) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for name, datatype, shape, data in packed:
         if isinstance(data, tuple):
-            tensors[name] = Stored(DTYPES[datatype], shape, data[0], references[data[1]], lease)
+            dtype, attached = DTYPES[datatype], attachments[data[1]]
+            if isinstance(attached, Buffer):
+                tensors[name] = from_buffer(name, dtype, shape, attached)
+            else:
+                tensors[name] = Stored(dtype, shape, data[0], attached, lease)
         elif datatype == "BYTES":
             tensors[name] = from_buffer(name, DTYPES[datatype], shape, data)
         else:

@@ -36,7 +36,7 @@ def _pass_on(request):
     frame = Frame()
     frame.add_request(0, request)
     _, (message,) = decode_frame(frame.encode(0))
-    assert exactly(read_request(message, []).inputs) == exactly(request.inputs)
+    assert exactly(read_request(message, frame.attachments).inputs) == exactly(request.inputs)
 
 
 def http_json(data):

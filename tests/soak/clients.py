@@ -88,7 +88,7 @@ class Caller:
         self._check((self._random.randint(1, 4), self._random.choice([4, 16])))
 
     def large(self):
-        self._check((1, self._random.choice([100_000, 1_000_000])))
+        self._check((1, self._random.choice([100_000, 1_000_000, 2_500_000])))
 
     def sequence(self):
         id, total = self._random.randrange(1, 2**62), 0

@@ -81,10 +81,19 @@ def test_large_tensors_use_the_store_and_leave_it(server, protocol, sent, return
     until(lambda: cluster.store().object_store_bytes_used <= before.object_store_bytes_used)
 
 
+def test_a_socket_takes_tensors_of_a_few_megabytes(server):
+    before = cluster.store().cumulative_created_bytes
+    got = server.client.infer("resize", {"X": np.full(MB, MB, np.int32)})["Y"]
+    assert got.shape == (MB,) and (got == MB + 1).all()
+    stored = cluster.store().cumulative_created_bytes - before
+    assert round(stored / MB) == (0 if server.local_link else 8)
+
+
 def test_many_callers_each_get_their_own_answer(server):
     def ask(number):
-        x = np.full((1, [1, 50_000, 300_000][number % 3]), number, np.int32)
-        got = server.client.infer("mirror", {"INT32": x}, PROTOCOLS[number % 2])
+        width = [1, 50_000, 300_000, 2 * MB if number < 40 else 9][number % 4]
+        x = np.full((1, width), number, np.int32)
+        got = server.client.infer("mirror", {"INT32": x}, PROTOCOLS[number // 4 % 2])
         return np.array_equal(got["out_INT32"], x)
 
     assert all(call.result() for call in [background(ask, number) for number in range(200)])
