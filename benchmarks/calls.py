@@ -1,15 +1,16 @@
-"""Time an empty call to one Serve replica, through a handle and as a plain actor call."""
+"""Time calls to one Serve replica: through a handle, to its actor, and with a stored tensor."""
 
 import asyncio
 import statistics
 import time
 
+import numpy as np
 import ray
 from ray import serve
 
 from deployments.ray_internals import call_in, this_actor
 
-CALLS = 1000
+CALLS = 300
 
 
 @serve.deployment(ray_actor_options={"num_cpus": 0}, logging_config={"enable_access_log": False})
@@ -21,9 +22,16 @@ class Replica:
         pass
 
 
+def read(_, tensor):
+    return tensor.size
+
+
 async def compare(handle) -> None:
     actor = await handle.actor.remote()
     ways = {"Serve handle": handle.nothing.remote, "Actor call": lambda: call_in(actor, id)}
+    for megabytes in (1, 16):
+        x = np.ones(megabytes * 10**6, np.uint8)
+        ways[f"Actor call with {megabytes} MB"] = lambda x=x: call_in(actor, read, ray.put(x))
     times = {name: [] for name in ways}
     for _ in range(CALLS):
         for name, call in ways.items():

@@ -10,7 +10,9 @@ import triton_python_backend_utils as pb
 class TritonPythonModel:
     def initialize(self, args):
         weights = str(Path(__file__).with_name("model.onnx"))
-        self.session = ort.InferenceSession(weights, providers=["CPUExecutionProvider"])
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = 1
+        self.session = ort.InferenceSession(weights, options, providers=["CPUExecutionProvider"])
 
     def execute(self, requests):
         feed = {}
