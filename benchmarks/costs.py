@@ -3,13 +3,19 @@
 import contextlib
 import shutil
 import time
+import timeit
 from dataclasses import replace
+from functools import partial
 
 import psutil
 
 from benchmarks.load import measure
 from benchmarks.servers import Running, repository, running
 from benchmarks.workloads import BY_KEY, Workload, echo
+from serve_app.messages import Response
+from serve_app.repository.config import ModelConfig
+from serve_app.repository.model_id import ModelId
+from serve_app.telemetry.recorder import Meter, Recorder
 
 SECONDS = 4
 COPIES = ("", *map(str, range(2, 11)))
@@ -41,7 +47,18 @@ def cpu_seconds(server: Running) -> tuple[float, float]:
     return ingress, replicas
 
 
+def counting_us() -> float:
+    """What statistics and metrics add to a request. They cannot be turned off to compare."""
+    meter = Meter(Recorder(), ModelId("addsub"), 1, ModelConfig())
+    response = Response(timing=(1e-3, 1e-5, 1e-4, 1e-5, ""))
+    count, seconds = timeit.Timer(
+        lambda: partial(meter.finished, id, 1, time.monotonic())(response)
+    ).autorange()
+    return 1e6 * seconds / count
+
+
 def main() -> None:
+    print(f"Counting a request: {counting_us():.1f} µs\n")
     with repository("Manta", ["addsub", "identity"]) as models:
         for suffix in COPIES[1:]:
             shutil.copytree(models / "addsub", models / f"addsub{suffix}")
