@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import replace
 from statistics import median
 
-from matplotlib import pyplot
+from matplotlib import pyplot, ticker
 
 from benchmarks.load import Measured, measure
 from benchmarks.servers import paused, repository, running
@@ -36,9 +36,12 @@ def main() -> None:
         axes.plot(*zip(*points, strict=True), marker="o", label=name)
         for clients, point in zip(CLIENTS, points, strict=True):
             axes.annotate(str(clients), point, xytext=(6, -10), textcoords="offset points")
+    axes.margins(0.1)
     axes.set(xlabel="Requests per second", ylabel="p99 latency, ms", yscale="log", xlim=(0, None))
     axes.set_title("Add and subtract, HTTP JSON; each point has its number of clients")
+    axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
     axes.yaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_minor_formatter("")
     axes.grid(alpha=0.3)
     axes.legend()
     figure.savefig(sys.argv[1], dpi=110)
