@@ -12,6 +12,8 @@ from serve_app.tensors import BYTES, DATATYPES, DTYPES, DType, Tensor
 
 # NumPy cannot describe a larger array, even one that a zero dimension leaves empty.
 _MAX_ELEMENTS = 2**59
+# Each becomes a Python object, on a loop that other requests wait for.
+_MAX_STRINGS = 2_000_000
 
 
 class TensorSpec:
@@ -47,13 +49,22 @@ def _convert(shape: Sequence[int], source: Sequence[int], target: Sequence[int])
     return [next(variable) if size == -1 else size for size in target]
 
 
+def _check_strings(name: str, shape: Sequence[int]) -> None:
+    if math.prod(shape) > _MAX_STRINGS:
+        raise RequestError(
+            f"input {name!r} has shape {quote(list(shape))}, which is more than {_MAX_STRINGS} "
+            "strings; split it over several requests"
+        )
+
+
 def _check_images(name: str, shape: Sequence[int]) -> DType:
     """The rest is for the replica, which decodes them."""
-    if len(shape) != 1 or not 1 <= shape[0] <= _MAX_ELEMENTS:
+    if len(shape) != 1 or not shape[0] < 1:
         raise RequestError(
             f"input {name!r} is sent as BYTES, so its shape must be [N], for N images, "
             f"not {quote(list(shape))}"
         )
+    _check_strings(name, shape)
     return BYTES
 
 
@@ -105,6 +116,8 @@ class Signature:
             raise RequestError(f"input {name!r} has a negative size in shape {quote(list(shape))}")
         if math.prod(filter(None, shape)) > _MAX_ELEMENTS:
             raise RequestError(f"input {name!r} has too large a shape: {quote(list(shape))}")
+        if spec.dtype.hasobject:
+            _check_strings(name, shape)
         if self.max_batch_size and not 1 <= shape[0] <= self.max_batch_size:
             raise RequestError(
                 f"input {name!r} has batch size {shape[0]}, "

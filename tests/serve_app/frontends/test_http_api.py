@@ -65,6 +65,8 @@ def test_nan_travels_both_ways(client, datatype):
         ("INT32", [1, 2], [1], "has 1 values"),
         ("INT32", [10**6, 10**6], [1], "has 1 values"),
         ("INT32", [-1, -1], [1], "negative size"),
+        ("BYTES", [2, 1_000_000], [""], "has 1 values"),
+        ("BYTES", [2, 1_000_001], [""], "more than 2000000 strings"),
         ("INT32", [2**62, 4], [], "too large a shape"),
         ("INT32", [2**70, 0], [], "too large a shape"),
         ("INT32", [1, 1], json.loads("[" * 50 + "1" + "]" * 50), "nested"),
