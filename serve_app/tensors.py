@@ -84,7 +84,7 @@ put_in_store: Callable[[Array], Reference] | None = None
 
 
 def snapshot(array: Array) -> Tensor:
-    """The numbers that an array has now. If they are bound for the store, that is the one copy."""
+    """The numbers that an array has now. A huge one is copied straight into the store."""
     if array.nbytes < HUGE_TENSOR_BYTES or put_in_store is None:
         return np.array(array, order="C")
     data = np.frombuffer(to_buffer(array), np.uint8)

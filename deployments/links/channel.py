@@ -1,14 +1,14 @@
 """An ordered, two-way line of messages between two Serve replicas.
 
 A frame goes by actor call, which works across nodes and keeps references to the object store
-alive. Where the two also share a Unix socket, a frame takes that instead, unless it holds such a
-reference or a huge tensor. Frames are numbered, so their order holds either way.
+alive. Where the two also share a Unix socket, a frame takes that instead, unless it needs the
+store. Frames are numbered, so their order holds either way.
 """
 
 import asyncio
 from collections.abc import Awaitable, Sequence
 from time import monotonic
-from typing import Any, NoReturn, Protocol, TypeGuard
+from typing import Any, NoReturn, Protocol, cast
 
 import numpy as np
 import ray
@@ -19,7 +19,7 @@ from deployments.links.wire import Attachment, Frame, Goodbye, Message, decode_f
 from deployments.ray_internals import call_in
 from serve_app.log import logger
 from serve_app.tasks import spawn
-from serve_app.tensors import HUGE_TENSOR_BYTES, Array, Buffer, Reference
+from serve_app.tensors import Array, Buffer, Reference
 
 _PING_PERIOD_S = 1
 _EARLY_MESSAGES, _EARLY_BYTES = 16, 2**20
@@ -113,11 +113,10 @@ class Channel:
         self._unsent = Frame()
         data = frame.encode(self._sent)
         self._sent += 1
-        attachments = frame.attachments
-        if socket is not None and _suit_a_socket(attachments):
-            socket.write(data, attachments)
+        if socket is None or frame.needs_store:
+            self._occupy(self._send_by_call(data, frame.attachments))
         else:
-            self._occupy(self._send_by_call(data, attachments))
+            socket.write(data, cast("list[Buffer]", frame.attachments))
 
     async def _send_by_call(self, data: bytes | None, attachments: list[Attachment]) -> None:
         references = await asyncio.to_thread(_store, attachments) if attachments else []
@@ -182,12 +181,6 @@ class Channel:
             if self._socket is not None:
                 self._socket.close()
             self._party.channel_closed()
-
-
-def _suit_a_socket(attachments: Sequence[Attachment]) -> TypeGuard[Sequence[Buffer]]:
-    return not attachments or all(
-        isinstance(each, Buffer) and len(each) < HUGE_TENSOR_BYTES for each in attachments
-    )
 
 
 def _store(attachments: list[Attachment]) -> list[Reference]:

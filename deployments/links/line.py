@@ -45,7 +45,7 @@ class Line:
             self.channel.send(Note(number, method.__name__, pickle.dumps((args, kwargs))))
         return answer
 
-    def message_received(self, message: Message, references: object) -> None:
+    def message_received(self, message: Message, attachments: object) -> None:
         assert isinstance(message, Note)
         if message.method:
             spawn(self._serve(message))

@@ -11,6 +11,7 @@ from serve_app.messages import Parameters, Request, Response, Timing
 from serve_app.tensors import (
     DATATYPES,
     DTYPES,
+    HUGE_TENSOR_BYTES,
     LARGE_TENSOR_BYTES,
     Buffer,
     Reference,
@@ -21,6 +22,7 @@ from serve_app.tensors import (
 )
 
 _SMALL_BYTES = 4096
+_MANY_STRINGS = 10_000  # About what a loop splits and joins in the time that the store takes.
 
 Attachment: TypeAlias = Buffer | Reference
 """A large tensor's bytes, which travel beside a frame and are not copied into it."""
@@ -98,12 +100,14 @@ decode_frame = msgspec.msgpack.Decoder(tuple[int, list[Message]]).decode
 class Frame:
     """The messages that wait to be sent together."""
 
-    __slots__ = ("attachments", "messages", "nbytes")
+    __slots__ = ("attachments", "messages", "nbytes", "needs_store")
 
     def __init__(self) -> None:
         self.messages: list[Message] = []
         self.attachments: list[Attachment] = []
         self.nbytes = 0
+        self.needs_store = False
+        """If not, its attachments are all buffers, and a socket may take them."""
 
     def encode(self, number: int) -> bytes:
         return _encode((number, self.messages))
@@ -142,6 +146,7 @@ class Frame:
             if isinstance(tensor, Stored):
                 data = (size, len(self.attachments))
                 self.attachments.append(tensor.reference)
+                self.needs_store = True
             elif size < _SMALL_BYTES and not dtype.hasobject:
                 data = tensor.tobytes()
                 self.nbytes += size
@@ -149,6 +154,9 @@ class Frame:
                 data = to_buffer(tensor)
                 self.nbytes += len(data)
                 if len(data) >= LARGE_TENSOR_BYTES:
+                    # An ensemble passes on a stored tensor without reading its strings.
+                    many_strings = dtype.hasobject and tensor.size >= _MANY_STRINGS
+                    self.needs_store |= many_strings or len(data) >= HUGE_TENSOR_BYTES
                     self.attachments.append(data)
                     data = (len(data), len(self.attachments) - 1)
             packed.append((name, DATATYPES[dtype], tensor.shape, data))

@@ -89,6 +89,15 @@ def test_a_socket_takes_tensors_of_a_few_megabytes(server):
     assert round(stored / MB) == (0 if server.local_link else 8)
 
 
+@pytest.mark.parametrize("count", [2, 2**14])
+def test_many_strings_take_the_store_where_few_take_a_socket(server, count):
+    before = cluster.store().cumulative_created_bytes
+    sent = np.full((1, count), b"a" * (2 * MB // count), object)
+    assert np.array_equal(server.client.infer("mirror", {"BYTES": sent})["out_BYTES"], sent)
+    stored = cluster.store().cumulative_created_bytes - before
+    assert round(stored / MB) == (0 if server.local_link and count == 2 else 4)
+
+
 def test_many_callers_each_get_their_own_answer(server):
     def ask(number):
         width = [1, 50_000, 300_000, 2 * MB if number < 40 else 9][number % 4]
