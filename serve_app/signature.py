@@ -59,7 +59,7 @@ def _check_strings(name: str, shape: Sequence[int]) -> None:
 
 def _check_images(name: str, shape: Sequence[int]) -> DType:
     """The rest is for the replica, which decodes them."""
-    if len(shape) != 1 or not shape[0] < 1:
+    if len(shape) != 1 or shape[0] < 1:
         raise RequestError(
             f"input {name!r} is sent as BYTES, so its shape must be [N], for N images, "
             f"not {quote(list(shape))}"
