@@ -332,6 +332,8 @@ def test_a_bad_image_fails_alone(ovms, serve):
         (files(claiming(5000, 5000)), "over the limit"),
         (files(claiming(10**6, 10**6)), "over the limit"),
         (files([good]), r"its shape must be \[N\]"),
+        (files(), r"its shape must be \[N\]"),
+        (files(*[b""] * 2_000_001), "more than 2000000 strings"),
     ]:
         beside = background(client.infer, "m", files(good))
         with pytest.raises(InferenceServerException, match=f"INVALID_ARGUMENT.*{cause}"):
