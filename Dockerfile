@@ -18,8 +18,8 @@ WORKDIR /opt/manta
 # First the dependencies, through a package with no code, so that editing the code keeps this layer.
 ARG EXTRAS=
 COPY pyproject.toml constraints.txt ./
-RUN mkdir serve_app \
-    && echo '__version__ = "0"' > serve_app/__init__.py \
+RUN mkdir -p serve_app/core \
+    && echo '__version__ = "0"' > serve_app/core/version.py \
     && touch README.md \
     && pip install -c constraints.txt ".${EXTRAS:+[$EXTRAS]}" \
     && rm -rf serve_app build ./*.egg-info

@@ -8,7 +8,7 @@ import numpy as np
 import ray
 from ray import serve
 
-from deployments.ray_internals import call_in, this_actor
+from deployments.ray_compat import call_in, this_actor
 
 CALLS = 300
 

@@ -12,10 +12,10 @@ import psutil
 from benchmarks.load import measure
 from benchmarks.servers import Running, repository, running
 from benchmarks.workloads import BY_KEY, Workload, echo
-from serve_app.messages import Response
-from serve_app.repository.config import ModelConfig
-from serve_app.repository.model_id import ModelId
-from serve_app.telemetry.recorder import Meter, Recorder
+from serve_app.config.model_config import ModelConfig
+from serve_app.core.messages import Response
+from serve_app.core.model_id import ModelId
+from serve_app.telemetry.recorder import Recorder, RequestCounter
 
 SECONDS = 4
 COPIES = ("", *map(str, range(2, 11)))
@@ -49,7 +49,7 @@ def cpu_seconds(server: Running) -> tuple[float, float]:
 
 def counting_us() -> float:
     """What statistics and metrics add to a request. They cannot be turned off to compare."""
-    meter = Meter(Recorder(), ModelId("addsub"), 1, ModelConfig())
+    meter = RequestCounter(Recorder(), ModelId("addsub"), 1, ModelConfig())
     response = Response(timing=(1e-3, 1e-5, 1e-4, 1e-5, ""))
     count, seconds = timeit.Timer(
         lambda: partial(meter.finished, id, 1, time.monotonic())(response)

@@ -1,30 +1,13 @@
-"""The Serve application: an ingress and a manager. The manager adds the models."""
+"""The entry point for a Serve config: `deployments.app:build_app`."""
 
-import uuid
 from typing import Any
 
 from pydantic import ValidationError
 from ray import serve
 
-from deployments import autoscaling
-from deployments.applications import common_options
-from deployments.ingress import SUCCESSORS_S, Ingress
-from deployments.manager import Manager
-from deployments.ray_internals import ON_HEAD_NODE
-from serve_app.settings import Settings
-from serve_app.strict import explain
-
-# By default Serve runs three event loops in a replica. grpc.aio wakes every loop that uses it for
-# each of its events, and the three threads then take turns at the GIL.
-_ONE_EVENT_LOOP = {
-    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
-    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
-}
-# Or glibc would hand each large buffer back, and fault the next one in page by page.
-_KEEP_FREED_MEMORY = {
-    "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
-    "MALLOC_TRIM_THRESHOLD_": str(128 * 2**20),
-}
+from deployments.application import application
+from serve_app.config.settings import Settings
+from serve_app.config.strict import explain
 
 
 def build_app(args: dict[str, Any]) -> serve.Application:
@@ -34,35 +17,3 @@ def build_app(args: dict[str, Any]) -> serve.Application:
     except ValidationError as error:
         raise ValueError(f"the application's args are wrong: {explain(error)}") from None
     return application(settings, quiet=False)
-
-
-def application(settings: Settings, quiet: bool) -> serve.Application:
-    """Internal. With `quiet`, whoever deploys it reports the start-up."""
-    common = common_options(settings)
-    drain_s = common["graceful_shutdown_timeout_s"] + settings.ingress_drain_secs + SUCCESSORS_S
-    manager = serve.deployment(Manager, name="manager", **common).options(
-        # The one node that a cluster never scales away.
-        ray_actor_options={"num_cpus": 0, "resources": ON_HEAD_NODE},
-        # It stops last: after the ingress has drained, and then the models.
-        graceful_shutdown_timeout_s=drain_s + common["graceful_shutdown_timeout_s"],
-    )
-    ingress = serve.deployment(Ingress, name="ingress", **common).options(
-        graceful_shutdown_timeout_s=drain_s, **_ingress_options(settings)
-    )
-    return ingress.bind(settings, quiet, manager.bind(settings, uuid.uuid4().hex, quiet))
-
-
-def _ingress_options(settings: Settings) -> dict[str, Any]:
-    scaling = settings.ingress_options.autoscaling_config
-    actor = settings.ingress_options.ray_actor_options.model_dump(exclude_none=True)
-    runtime_env = actor.setdefault("runtime_env", {})
-    runtime_env["env_vars"] = _ONE_EVENT_LOOP | _KEEP_FREED_MEMORY | runtime_env.get("env_vars", {})
-    placed = actor.keys() & {"resources", "label_selector", "accelerator_type"}
-    if not (placed or scaling or settings.ingress_replicas > 1 or actor["num_cpus"]):
-        actor["resources"] = ON_HEAD_NODE  # Or its address could change with each update.
-    count = {"num_replicas": settings.ingress_replicas}
-    return ({"autoscaling_config": autoscaling.for_serve(scaling)} if scaling else count) | {
-        "ray_actor_options": actor,
-        "max_ongoing_requests": 100_000,  # Those from Serve's proxy. Models' queues shed load.
-        "max_surge_percent": 100,  # On an update, the new replicas listen before the old ones stop.
-    }

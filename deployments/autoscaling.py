@@ -5,7 +5,7 @@ from typing import Any
 
 from ray.serve.config import AutoscalingContext
 
-from serve_app.repository.serve_options import Autoscaling
+from serve_app.config.serve_options import Autoscaling
 
 LOAD = "manta_load"
 """In replicas: 1 is what one replica should carry. Any activity at all makes it more than 0."""
@@ -25,7 +25,7 @@ def for_serve(config: Autoscaling) -> dict[str, Any]:
     }
 
 
-class Meter:
+class LoadMeter:
     """The load since it was last read, from a total of busy seconds."""
 
     def __init__(self, busy_s: float, target: float) -> None:

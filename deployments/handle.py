@@ -11,10 +11,10 @@ from ray.serve.exceptions import RayServeException
 
 from serve_app.api.client import Client
 from serve_app.api.values import to_array
-from serve_app.errors import Code, RequestError, describe
-from serve_app.messages import Request, Respond, cancellation, failure
-from serve_app.tasks import spawn
-from serve_app.tensors import LARGE_TENSOR_BYTES, Stored, Tensor
+from serve_app.core.errors import Code, RequestError, describe
+from serve_app.core.messages import Request, Respond, cancellation, failure
+from serve_app.core.tasks import spawn
+from serve_app.core.tensors import LARGE_TENSOR_BYTES, Stored, Tensor
 
 _EXIT_TIMEOUT_S = 30
 
@@ -29,11 +29,11 @@ class Handle(Client):
 
     def __init__(self, application: str) -> None:
         try:
-            way = _ThroughServe(serve.get_app_handle(application))
+            service = _ThroughServe(serve.get_app_handle(application))
         except RayServeException as error:
             raise RequestError(f"cannot reach {application!r}: {error}", Code.UNAVAILABLE) from None
         super().__init__(_EXIT_TIMEOUT_S)
-        self._application, self._way = application, way
+        self._application, self._service = application, service
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Handle, (self._application,)
@@ -73,7 +73,7 @@ async def _resolve(inputs: dict[str, Any]) -> None:
 
 class _ThroughServe:
     def __init__(self, ingress: Any) -> None:
-        self._ask = ingress.ask
+        self._call_method = ingress.call_method
         self._infer = ingress.options(stream=True).infer
         self._calls: dict[Request, asyncio.Task[None]] = {}
 
@@ -115,9 +115,9 @@ class _ThroughServe:
     def acknowledge(self, request: Request) -> None:
         """Serve's streams have no way to slow their sender."""
 
-    async def ask(self, question: str, *args: Any) -> Any:
+    async def call_method(self, method: str, *args: Any) -> Any:
         try:
-            answer = await self._ask.remote(question, *args)
+            answer = await self._call_method.remote(method, *args)
         except Exception as error:
             message = f"the ingress did not answer: {describe(error)}"
             raise RequestError(message, Code.UNAVAILABLE) from None

@@ -35,7 +35,7 @@ from serve_app.backends.python.request import (
 from serve_app.backends.python.response import InferenceResponse, get_output_tensor_by_name
 from serve_app.backends.python.sender import RESPONSE_COMPLETE_FINAL, InferenceResponseSender
 from serve_app.backends.python.tensor import Tensor
-from serve_app.messages import SEQUENCE_END, SEQUENCE_START
+from serve_app.core.messages import SEQUENCE_END, SEQUENCE_START
 
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = SEQUENCE_START
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = SEQUENCE_END

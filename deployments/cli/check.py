@@ -3,15 +3,15 @@
 import copy
 import dataclasses
 
-from deployments.placement import Pool, place
-from deployments.resources import Cluster, demand, describe_demand
-from serve_app.errors import LoadError
-from serve_app.log import printable
+from deployments.discovery.assignment import DeploymentSpec
+from deployments.manager.placement import ClusterResources, demand, describe_demand, place
+from serve_app.config.model_config import ConfigError, Group
+from serve_app.config.settings import Settings
+from serve_app.core.errors import LoadError
+from serve_app.core.log import printable
 from serve_app.repository.checking import Outcome, check
-from serve_app.repository.config import ConfigError, Group
 from serve_app.repository.source import ModelSource
 from serve_app.repository.support import ignored_settings
-from serve_app.settings import Settings
 
 SETTINGS = (
     "ovms_config",
@@ -53,10 +53,10 @@ def _report(source: Outcome, settings: Settings) -> list[tuple[str, str]]:
         steps = dict.fromkeys(step.model_name for step in source.config.ensemble_scheduling.step)
         return [*lines, ("asks", f"nothing of its own; it runs {', '.join(steps)}")]
     try:
-        asks = _asks(source, Cluster([{}], [], expects_gpus=True), settings)
+        asks = _asks(source, ClusterResources([{}], [], expects_gpus=True), settings)
         if all(group.kind != Group.KIND_GPU for group in source.config.instance_group):  # noqa: SIM102
             if not source.options.ray_actor_options.num_gpus:
-                without = _asks(source, Cluster([{}], []), settings)
+                without = _asks(source, ClusterResources([{}], []), settings)
                 asks += f"; with no GPU, {without}" * (without != asks)
     except ConfigError as error:
         return [*lines, ("error", str(source.file.locate(error)))]
@@ -65,16 +65,16 @@ def _report(source: Outcome, settings: Settings) -> list[tuple[str, str]]:
     return [*lines, ("asks", f"{source.config.backend}{which}: {asks}")]
 
 
-def _asks(source: ModelSource, cluster: Cluster, settings: Settings) -> str:
+def _asks(source: ModelSource, cluster: ClusterResources, settings: Settings) -> str:
     unsettled = dataclasses.replace(source, config=copy.deepcopy(source.config), warnings=[])
-    return " plus ".join(_describe(pool, source) for pool in place(unsettled, cluster, settings))
+    return " plus ".join(_describe(spec, source) for spec in place(unsettled, cluster, settings))
 
 
-def _describe(pool: Pool, source: ModelSource) -> str:
-    most, threads = len(pool.slots), len(pool.slots[0].device.instances)
-    text = f"{pool.least} to " * (pool.least < most) + _some(most, "replica")
+def _describe(spec: DeploymentSpec, source: ModelSource) -> str:
+    most, threads = len(spec.replica_specs), len(spec.replica_specs[0].device.instances)
+    text = f"{spec.min_replicas} to " * (spec.min_replicas < most) + _some(most, "replica")
     text += f" of {threads} threads" * (threads > 1)
-    wanted = describe_demand(demand(source.options, pool.num_gpus))
+    wanted = describe_demand(demand(source.options, spec.num_gpus))
     text += f", reserving {wanted or 'nothing'}" + " each" * bool(wanted and most > 1)
     labels = source.options.ray_actor_options.label_selector
     return text + (f", on nodes labelled {labels}" if labels else "")

@@ -13,13 +13,14 @@ import ray
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
-from deployments.app import application
+from deployments.application import application
 from deployments.cli.output import Output
-from deployments.report import Progress, addresses
-from serve_app import log
-from serve_app.errors import LoadError
-from serve_app.log import logger
-from serve_app.settings import Settings
+from deployments.discovery.control_protocol import StartUpProgress
+from serve_app.config.live_settings import LiveSettings
+from serve_app.config.settings import Settings
+from serve_app.core.errors import LoadError
+from serve_app.core.log import logger
+from serve_app.frontends.ports import addresses
 
 _CONNECT_TIMEOUT_S = 10
 _WATCH_PERIOD_S = 5
@@ -33,7 +34,7 @@ def main() -> None:
     name = "manta" if port == 8000 else f"manta-{port}"
     verbose = settings.log_verbose > 0
     sys.stdout, sys.stderr = (Output(stream, name, verbose) for stream in (sys.stdout, sys.stderr))
-    log.configure(settings)
+    LiveSettings(settings).configure_logging()
     stop = _Stop()
     try:
         _connect(ray_address, verbose)
@@ -101,7 +102,7 @@ def _report_start_up(name: str, manager: DeploymentHandle[Any], stop: threading.
     seen, answer = 0, manager.progress.remote(0)
     while not stop.is_set():
         try:
-            progress: Progress = answer.result(timeout_s=1)
+            progress: StartUpProgress = answer.result(timeout_s=1)
         except TimeoutError:
             _is_running(name)
             continue

@@ -8,11 +8,11 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from serve_app.errors import LoadError
-from serve_app.repository.serve_options import IngressOptions, ServeOptions
-from serve_app.settings import Settings
-from serve_app.strict import parse_yaml, problems
-from serve_app.telemetry.configs import READERS
+from serve_app.config.serve_options import IngressOptions, ServeOptions
+from serve_app.config.setting_lists import READERS
+from serve_app.config.settings import Settings
+from serve_app.config.strict import parse_yaml, problems
+from serve_app.core.errors import LoadError
 
 _IGNORED = """
     allow-sagemaker allow-vertex-ai buffer-manager-thread-count cache-directory

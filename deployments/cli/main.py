@@ -7,16 +7,17 @@ from typing import NoReturn
 
 from deployments.cli import check, flags
 from deployments.cli.supervisor import supervise
-from deployments.report import failure_summary, table
-from serve_app import __version__, log
-from serve_app.access.guard import Guard
-from serve_app.control.orders import Row
-from serve_app.errors import LoadError, quote
+from serve_app.config.live_settings import LiveSettings
+from serve_app.config.settings import Settings
+from serve_app.config.strict import suggest
+from serve_app.control.start_up_report import failure_summary, table
+from serve_app.core.errors import LoadError, quote
+from serve_app.core.log import logger
+from serve_app.core.version import __version__
 from serve_app.frontends import ports
-from serve_app.log import logger
+from serve_app.frontends.access import AccessControl
 from serve_app.repository.scan import scan
-from serve_app.settings import Settings
-from serve_app.strict import suggest
+from serve_app.routing.management import IndexEntry
 
 
 class _Parser(argparse.ArgumentParser):
@@ -63,7 +64,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
 
 def _check_locally(settings: Settings) -> None:
     ports.check_tls(settings)
-    Guard(settings, "http")  # It reads the secrets of both protocols.
+    AccessControl(settings, "http")  # It reads the secrets of both protocols.
     found = scan(settings)
     for endpoint in ports.endpoints(settings):
         if not endpoint.optional:
@@ -71,7 +72,7 @@ def _check_locally(settings: Settings) -> None:
     failed = {id.name: str(it) for id, it in found.items() if isinstance(it, LoadError)}
     if failed and settings.exit_on_error:
         logger.error(
-            "Models:\n%s", table(Row(n, None, "UNAVAILABLE", c) for n, c in failed.items())
+            "Models:\n%s", table(IndexEntry(n, None, "UNAVAILABLE", c) for n, c in failed.items())
         )
         raise LoadError(failure_summary(failed))
 
@@ -83,7 +84,7 @@ def run() -> None:
             given.model_repository = "."  # The paths take its place.
             sys.exit(check.run(given.paths, flags.read_flags(given)[0]))
         settings, warnings = flags.read_flags(given)
-        log.configure(settings)
+        LiveSettings(settings).configure_logging()
         for warning in warnings:
             logger.warning("%s", warning)
         if given.ray_address is None:  # Otherwise the folders and ports are another machine's.

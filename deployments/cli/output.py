@@ -4,8 +4,8 @@ import io
 import threading
 from typing import TextIO
 
-from deployments.applications import family
-from deployments.ray_internals import split_forwarded
+from deployments.manager.applications import name_prefix
+from deployments.ray_compat import split_forwarded
 
 
 class Output(io.TextIOBase):
@@ -32,7 +32,7 @@ class Output(io.TextIOBase):
         if forwarded is None:
             return line + "\n"
         app, deployment, text = forwarded
-        if app == self._server or app.startswith(family(self._server)):
+        if app == self._server or app.startswith(name_prefix(self._server)):
             return f"[{deployment}] {text}\n"
         return line + "\n" if self._verbose and not app else ""
 

@@ -14,7 +14,7 @@ import sys
 
 import psutil
 
-from serve_app.settings import Settings
+from serve_app.config.settings import Settings
 
 _RAY_DEFAULTS = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -27,7 +27,7 @@ _LOCAL_RAY_DEFAULTS = {
     # Or a second's worth of large tensors lingers in the store, and new ones take cold pages.
     "RAY_free_objects_batch_size": "1",
     # Ray starts some workers early. With this they do their importing while they wait.
-    "RAY_preload_python_modules": "deployments.manager",
+    "RAY_preload_python_modules": "deployments.manager.deployment,deployments.replica.deployment",
 }
 
 

@@ -15,11 +15,11 @@ import ray
 from ray.actor import ActorHandle
 
 from deployments.links.frame_socket import FrameSocket
-from deployments.links.wire import Attachment, Frame, Goodbye, Message, decode_frame
-from deployments.ray_internals import call_in
-from serve_app.log import logger
-from serve_app.tasks import spawn
-from serve_app.tensors import Array, Buffer, Reference
+from deployments.links.wire import Attachment, Close, Frame, Message, decode_frame
+from deployments.ray_compat import call_in
+from serve_app.core.log import logger
+from serve_app.core.tasks import spawn
+from serve_app.core.tensors import Array, Buffer, Reference
 
 _PING_PERIOD_S = 1
 _EARLY_MESSAGES, _EARLY_BYTES = 16, 2**20
@@ -31,11 +31,11 @@ open_channels: dict[str, "Channel"] = {}
 """This process's ends, by id. An actor call has no other way to find one."""
 
 
-class Party(Protocol):
+class MessageHandler(Protocol):
     """What uses one end of a channel."""
 
     @property
-    def watchful(self) -> bool:
+    def needs_pings(self) -> bool:
         """Whether it needs to hear of the other end's death now, and not only when it sends."""
 
     def message_received(self, message: Message, attachments: Sequence[Attachment]) -> None: ...
@@ -50,18 +50,18 @@ class Channel:
         self.loop = loop
         self.closed = False
         self.peer: ActorHandle[Any]
-        self._party: Party
+        self._handler: MessageHandler
         self._socket: FrameSocket | None = None
         self._unsent = Frame()
-        self._flush_pending = self._calling = self._said_goodbye = False
+        self._flush_pending = self._calling = self._closing = False
         self._sent = self._received = 0
         self._turn_began = self._frame_began = 0.0
         self._early: dict[int, tuple[list[Message], Sequence[Attachment]]] = {}
         open_channels[id] = self
 
-    def start(self, party: Party, opening: Awaitable[None] | None = None) -> None:
+    def start(self, handler: MessageHandler, opening: Awaitable[None] | None = None) -> None:
         """Nothing is sent until `opening` is done."""
-        self._party = party
+        self._handler = handler
         if opening is not None:
             self._occupy(opening)
         self.loop.call_later(_PING_PERIOD_S, self._ping)
@@ -141,8 +141,8 @@ class Channel:
     def _ping(self) -> None:
         if self.closed:
             return
-        watchful = self._said_goodbye or self._party.watchful
-        if watchful and self._socket is None and not self._calling:
+        needs_pings = self._closing or self._handler.needs_pings
+        if needs_pings and self._socket is None and not self._calling:
             self._occupy(self._send_by_call(None, []))
         self.loop.call_later(_PING_PERIOD_S, self._ping)
 
@@ -155,10 +155,10 @@ class Channel:
             messages, attachments = self._early.pop(self._received)
             self._received += 1
             for message in messages:
-                if isinstance(message, Goodbye):
+                if isinstance(message, Close):
                     self._close()
                 if not self.closed:
-                    self._party.message_received(message, attachments)
+                    self._handler.message_received(message, attachments)
 
     def socket_writable(self) -> None:
         self._flush()
@@ -170,8 +170,8 @@ class Channel:
 
     def close(self) -> None:
         """Have the other end close, after all that was sent before. This end then follows."""
-        self.send(Goodbye())
-        self._said_goodbye = True
+        self.send(Close())
+        self._closing = True
 
     def _close(self) -> None:
         if not self.closed:
@@ -180,7 +180,7 @@ class Channel:
             self._unsent, self._early = Frame(), {}
             if self._socket is not None:
                 self._socket.close()
-            self._party.channel_closed()
+            self._handler.channel_closed()
 
 
 def _store(attachments: list[Attachment]) -> list[Reference]:

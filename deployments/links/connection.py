@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
-from deployments.links.opening import Address, dial
+from deployments.links.ray_transport import Address, dial
 from deployments.links.wire import (
     Acknowledge,
     Attachment,
@@ -17,10 +17,10 @@ from deployments.links.wire import (
     Reply,
     read_response,
 )
-from serve_app.errors import Code, RequestError
-from serve_app.messages import Request, Respond, Response, failure
-from serve_app.tasks import spawn
-from serve_app.tensors import Stored, read_all
+from serve_app.core.errors import Code, RequestError
+from serve_app.core.messages import Request, Respond, Response, failure
+from serve_app.core.tasks import spawn
+from serve_app.core.tensors import Stored, read_all
 
 
 class _Call(msgspec.Struct):
@@ -79,7 +79,7 @@ class Connection:
             self._channel.close()
 
     @property
-    def watchful(self) -> bool:
+    def needs_pings(self) -> bool:
         return bool(self.calls)
 
     def message_received(self, message: Message, attachments: Sequence[Attachment]) -> None:

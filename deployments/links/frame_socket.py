@@ -8,7 +8,7 @@ from typing import Protocol, cast
 
 import numpy as np
 
-from serve_app.tensors import Buffer
+from serve_app.core.tensors import Buffer
 
 _LENGTH = struct.Struct("<Q")
 _IS_ATTACHMENT = 2**63  # Added to its length.

@@ -16,9 +16,9 @@ from deployments.links.wire import (
     Submit,
     read_request,
 )
-from serve_app.errors import Code
-from serve_app.messages import Request, Response, Servable, failure
-from serve_app.tasks import spawn
+from serve_app.core.errors import Code
+from serve_app.core.messages import Request, Response, Servable, failure
+from serve_app.core.tasks import spawn
 
 
 class Sessions:
@@ -46,7 +46,7 @@ class Sessions:
     def has_callers(self) -> bool:
         return any(not session.channel.closed for session in self.open)
 
-    def accept(self, channel: Channel, greeting: object) -> "_Session":
+    def accept(self, channel: Channel, member: object) -> "_Session":
         session = _Session(self, channel)
         self.open.add(session)
         if self.draining:
@@ -75,7 +75,7 @@ class _Session:
         self._requests: dict[int, Request] = {}
 
     @property
-    def watchful(self) -> bool:
+    def needs_pings(self) -> bool:
         return bool(self._requests) or self._sessions.draining
 
     def message_received(self, message: Message, attachments: Sequence[Attachment]) -> None:

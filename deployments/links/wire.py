@@ -6,9 +6,9 @@ from typing import Any, TypeAlias
 import msgspec
 import numpy as np
 
-from serve_app.errors import Code, RequestError
-from serve_app.messages import Parameters, Request, Response, Timing
-from serve_app.tensors import (
+from serve_app.core.errors import Code, RequestError
+from serve_app.core.messages import Parameters, Request, Response, Timing
+from serve_app.core.tensors import (
     DATATYPES,
     DTYPES,
     HUGE_TENSOR_BYTES,
@@ -48,7 +48,7 @@ class Submit(_Message, tag=0):
     priority: int
     timeout_us: int
     callers: tuple[str, ...]
-    family: int
+    root_request_id: int
     trace: str
 
 
@@ -69,7 +69,7 @@ class Draining(_Message, tag=3):
     """The replica is stopping: send it no more, and close the channel after the last reply."""
 
 
-class Goodbye(_Message, tag=4):
+class Close(_Message, tag=4):
     """The last message on a channel."""
 
 
@@ -83,7 +83,7 @@ class Probe(_Message, tag=6):
     call: int
 
 
-class Note(_Message, tag=7):
+class RpcMessage(_Message, tag=7):
     """A call on a line or, with no method, the answer to one."""
 
     call: int
@@ -91,7 +91,7 @@ class Note(_Message, tag=7):
     data: bytes
 
 
-Message: TypeAlias = Submit | Cancel | Acknowledge | Probe | Reply | Draining | Goodbye | Note
+Message: TypeAlias = Submit | Cancel | Acknowledge | Probe | Reply | Draining | Close | RpcMessage
 
 _encode = msgspec.msgpack.Encoder().encode
 decode_frame = msgspec.msgpack.Decoder(tuple[int, list[Message]]).decode
@@ -126,7 +126,7 @@ class Frame:
                 request.priority,
                 request.timeout_us,
                 request.callers,
-                request.family,
+                request.root_request_id,
                 request.trace,
             )
         )
@@ -175,7 +175,7 @@ def read_request(message: Submit, attachments: Sequence[Attachment]) -> Request:
         message.priority,
         message.timeout_us,
         message.callers,
-        message.family,
+        message.root_request_id,
         message.trace,
     )
 

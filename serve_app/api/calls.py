@@ -10,9 +10,9 @@ from threading import Lock
 from typing import Any, Self
 
 from serve_app.api.values import Result, to_result
-from serve_app.errors import RequestError
-from serve_app.messages import Request, Response
-from serve_app.tensors import Array
+from serve_app.core.errors import RequestError
+from serve_app.core.messages import Request, Response
+from serve_app.core.tensors import Array
 
 OnLoop = Callable[[Callable[[], object]], None]
 

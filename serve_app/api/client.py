@@ -10,30 +10,30 @@ from typing import Any, Protocol, Self, TypeVar
 
 import uvloop
 
-from serve_app import messages
 from serve_app.api.calls import Call, Inbox, Stream
 from serve_app.api.values import Request, Result, buffers_of, to_array, to_message
-from serve_app.errors import Code, RequestError
-from serve_app.messages import Respond, Response, failure
-from serve_app.tensors import Tensor
+from serve_app.core import messages
+from serve_app.core.errors import Code, RequestError
+from serve_app.core.messages import Respond, Response, failure
+from serve_app.core.tensors import Tensor
 
 T = TypeVar("T")
 
 
-class Way(Protocol):
+class ServiceStub(Protocol):
     """To a `Door`. Both are called on the client's loop."""
 
     def submit(
         self, name: str, version: str, request: messages.Request, stream: bool, respond: Respond
     ) -> None: ...
 
-    async def ask(self, question: str, *args: Any) -> Any: ...
+    async def call_method(self, method: str, *args: Any) -> Any: ...
 
 
 class Client:
     """Any thread may use it. Every failure of a call is a RequestError."""
 
-    _way: Way
+    _service: ServiceStub
 
     def __init__(self, exit_timeout_s: float) -> None:
         self._exit_timeout_s = exit_timeout_s
@@ -90,19 +90,19 @@ class Client:
 
     def is_ready(self, model: str = "", version: int | str = "") -> bool:
         """Of a model or, with no name, of the server."""
-        return bool(self._ask("is_ready", model, str(version)))
+        return bool(self._call_method("is_ready", model, str(version)))
 
     def metadata(self, model: str = "", version: int | str = "") -> dict[str, Any]:
-        return dict(self._ask("metadata", model, str(version)))
+        return dict(self._call_method("metadata", model, str(version)))
 
     def config(self, model: str, version: int | str = "") -> dict[str, Any]:
-        return dict(self._ask("config", model, str(version)))
+        return dict(self._call_method("config", model, str(version)))
 
     def statistics(self, model: str = "", version: int | str = "") -> list[dict[str, Any]]:
-        return list(self._ask("statistics", model, str(version)))
+        return list(self._call_method("statistics", model, str(version)))
 
     def index(self) -> list[dict[str, str]]:
-        return list(self._ask("index"))
+        return list(self._call_method("index"))
 
     def load(
         self,
@@ -112,10 +112,12 @@ class Client:
     ) -> None:
         """`files` are by their paths in the model's folder."""
         given: dict[str, object] = {f"file:{path}": data for path, data in (files or {}).items()}
-        self._ask("load", model, given | ({} if config is None else {"config": json.dumps(config)}))
+        self._call_method(
+            "load", model, given | ({} if config is None else {"config": json.dumps(config)})
+        )
 
     def unload(self, model: str, dependents: bool = False) -> None:
-        self._ask("unload", model, dependents)
+        self._call_method("unload", model, dependents)
 
     def close(self) -> None:
         """The calls in progress get `exit_timeout_secs` to finish, and then fail."""
@@ -152,8 +154,8 @@ class Client:
             unless_started.pop_all()
         return outcome.result()
 
-    def _ask(self, question: str, *args: Any) -> Any:
-        return self._run(self._way.ask(question, *args))
+    def _call_method(self, method: str, *args: Any) -> Any:
+        return self._run(self._service.call_method(method, *args))
 
     def _send(self, request: Request, message: messages.Request, stream: bool, to: Respond) -> None:
         def respond(response: Response) -> None:
@@ -166,7 +168,7 @@ class Client:
         with self._closing:
             self._check_open()
             self._unfinished[message] = respond
-            self._loop.call_soon_threadsafe(self._way.submit, *arguments)
+            self._loop.call_soon_threadsafe(self._service.submit, *arguments)
 
     async def _finish(self) -> None:
         deadline = self._loop.time() + self._exit_timeout_s

@@ -8,19 +8,19 @@ from weakref import WeakKeyDictionary
 from pydantic import ValidationError
 
 from serve_app.api.client import Client, as_request
-from serve_app.api.door import CLASSIFICATION, Door
+from serve_app.api.service import CLASSIFICATION, InferenceService
 from serve_app.api.values import Request, Result, buffers_of, to_array, to_message, to_result
 from serve_app.backends import BACKENDS
-from serve_app.control.local import LocalHost
-from serve_app.data_plane import Model
-from serve_app.errors import LoadError
-from serve_app.log import logger
-from serve_app.messages import Response
-from serve_app.repository.config import runs_on
+from serve_app.config.model_config import runs_on
+from serve_app.config.settings import Settings
+from serve_app.config.strict import explain
+from serve_app.control.local_host import LocalHost
+from serve_app.core.errors import LoadError
+from serve_app.core.log import logger
+from serve_app.core.messages import Response
 from serve_app.repository.support import ignored_settings
+from serve_app.routing.data_plane import ServedModel
 from serve_app.scheduling.scheduler import Scheduler
-from serve_app.settings import Settings
-from serve_app.strict import explain
 
 _Path = str | os.PathLike[str]
 _OF_PROCESSES_AND_PORTS = (
@@ -34,7 +34,7 @@ class Server(Client):
     def __init__(self, model_repository: _Path | Sequence[_Path] = (), **settings: Any) -> None:
         """It returns when the models have loaded. Raises LoadError if they cannot."""
         given = _read_settings({"model_repository": model_repository, **settings})
-        self._plain: WeakKeyDictionary[Model, bool] = WeakKeyDictionary()
+        self._plain: WeakKeyDictionary[ServedModel, bool] = WeakKeyDictionary()
         super().__init__(given.exit_timeout_secs)
         try:
             self._run(self._start(given))
@@ -44,7 +44,7 @@ class Server(Client):
 
     async def _start(self, settings: Settings) -> None:
         self._host = LocalHost(settings, shares_process=True)
-        self._way = Door(self._host.data_plane)
+        self._service = InferenceService(self._host.data_plane)
         for warning in ignored_settings(settings):
             logger.warning("%s", warning)
         rows = await self._host.controller.start_up()
@@ -86,7 +86,7 @@ class Server(Client):
             scheduler.return_instance(instance)
         return to_result(answers[0], buffers)
 
-    def _is_plain(self, model: Model) -> bool:
+    def _is_plain(self, model: ServedModel) -> bool:
         """Whether nothing on a request's way needs the loop, or the instance's own thread."""
         if (plain := self._plain.get(model)) is None:
             config, batching = model.config, model.config.dynamic_batching

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from serve_app import messages
 from serve_app.backends.python import dlpack
 from serve_app.backends.python.datatypes import as_strings
 from serve_app.backends.python.errors import TritonModelException
-from serve_app.errors import RequestError, describe
-from serve_app.messages import Parameters, Response
-from serve_app.protocol import parameters as reserved
-from serve_app.tensors import DATATYPES, LARGE_TENSOR_BYTES, Array, Tensor
+from serve_app.core import messages
+from serve_app.core import parameters as reserved
+from serve_app.core.errors import RequestError, describe
+from serve_app.core.messages import Parameters, Response
+from serve_app.core.tensors import DATATYPES, LARGE_TENSOR_BYTES, Array, Tensor
 
 
 @dataclass

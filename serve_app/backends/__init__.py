@@ -5,7 +5,7 @@ import importlib
 from serve_app.backends.base import Backend
 from serve_app.backends.info import BackendInfo
 from serve_app.backends.openvino import OPENVINO
-from serve_app.errors import LoadError
+from serve_app.core.errors import LoadError
 
 OPENVINO_PROVIDER = "onnxruntime_ep_openvino"
 """The module of the plug-in behind ONNX Runtime's openvino accelerator."""

@@ -1,8 +1,8 @@
 """A config's `optimization.execution_accelerators`."""
 
 from serve_app.backends.base import Context
-from serve_app.log import logger
-from serve_app.repository.config import ModelConfig
+from serve_app.config.model_config import ModelConfig
+from serve_app.core.log import logger
 
 
 def requested(config: ModelConfig) -> dict[str, dict[str, str]]:

@@ -4,15 +4,13 @@ import abc
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import Literal
 
-from serve_app.errors import LoadError
-from serve_app.messages import Response
-from serve_app.repository.config import ConfigError, ModelConfig
-from serve_app.scheduling.job import Job, OpenOutlet
-
-if TYPE_CHECKING:
-    from serve_app.calls import Calls
+from serve_app.backends.model_calls import ModelCalls
+from serve_app.config.model_config import ConfigError, ModelConfig
+from serve_app.core.errors import LoadError
+from serve_app.core.messages import Response
+from serve_app.scheduling.job import Job, OpenStream
 
 USE_CPU_INSTEAD = "to run it on the CPU instead, set --force-cpu true (force_cpu in YAML)"
 SWITCHES = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
@@ -35,7 +33,7 @@ class Context:
     device: Device
     settings: dict[str, str]
     """The backend's share of `backend_config`."""
-    calls: "Calls"
+    calls: ModelCalls
     """The way to other models."""
     script: Path | None = None
     """The `model.py` of a user's own backend."""
@@ -73,14 +71,6 @@ class Context:
         return LoadError(f"backend_config {cause}")
 
 
-class Executor(Protocol):
-    """What a scheduler needs of a backend."""
-
-    def execute(self, batch: list[Job], outlet: OpenOutlet) -> Sequence[Response | None]: ...
-
-    def is_ready(self) -> bool: ...
-
-
 class Backend(abc.ABC):
     """Runs one version of one model. No method is called on the event loop.
 
@@ -100,7 +90,7 @@ class Backend(abc.ABC):
         """Check the finished config against the model, and get ready to execute."""
 
     @abc.abstractmethod
-    def execute(self, batch: list[Job], outlet: OpenOutlet) -> Sequence[Response | None]:
+    def execute(self, batch: list[Job], open_stream: OpenStream) -> Sequence[Response | None]:
         """For each job its final response, or None if that goes through the job's outlet.
 
         An exception fails the whole batch. The arrays must not change afterwards.

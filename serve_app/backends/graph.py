@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-from serve_app.repository.config import ConfigError, ModelConfig, data_type_for, datatype_of
-from serve_app.repository.hidden_tensors import batch_inputs, scattered_outputs, with_hidden_tensors
-from serve_app.signature import TensorSpec
-from serve_app.tensors import DTYPES
+from serve_app.config.hidden_tensors import batch_inputs, scattered_outputs, with_hidden_tensors
+from serve_app.config.model_config import ConfigError, ModelConfig, data_type_for, datatype_of
+from serve_app.config.signature import TensorSpec
+from serve_app.core.tensors import DTYPES
 
 DEFAULT_MAX_BATCH_SIZE = 4
 

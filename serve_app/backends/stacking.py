@@ -6,12 +6,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from serve_app.errors import Code, RequestError
-from serve_app.messages import Request, Response
-from serve_app.repository.config import ModelConfig, datatype_of
-from serve_app.repository.hidden_tensors import batch_inputs, scattered_outputs
+from serve_app.config.hidden_tensors import batch_inputs, scattered_outputs
+from serve_app.config.model_config import ModelConfig, datatype_of
+from serve_app.core.errors import Code, RequestError
+from serve_app.core.messages import Request, Response
+from serve_app.core.tensors import DTYPES, Array, read
 from serve_app.telemetry import stages
-from serve_app.tensors import DTYPES, Array, read
 
 Run: TypeAlias = Callable[[dict[str, Array], list[str]], list[Array]]
 """Runs a model on its inputs, and gives the named outputs."""

@@ -3,9 +3,9 @@
 from collections.abc import Collection
 
 from serve_app.backends.stacking import Stacker
-from serve_app.errors import Code
-from serve_app.messages import Request, Response, failure
-from serve_app.tensors import read, strings
+from serve_app.core.errors import Code
+from serve_app.core.messages import Request, Response, failure
+from serve_app.core.tensors import read, strings
 
 
 def execute_as_text(

@@ -3,22 +3,22 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+from serve_app.config.model_config import ModelConfig
 from serve_app.control.digests import Candidate
-from serve_app.control.orders import Row, State
-from serve_app.control.routes import Route, Routes
-from serve_app.errors import LoadError
-from serve_app.repository.config import ModelConfig
+from serve_app.core.errors import LoadError
+from serve_app.core.model_id import ModelId, candidates
 from serve_app.repository.ensemble_plan import Plan
 from serve_app.repository.ensembles import plan_ensembles
-from serve_app.repository.model_id import ModelId, candidates
 from serve_app.repository.source import ModelSource
+from serve_app.routing.management import IndexEntry, ModelState
+from serve_app.routing.routes import Route, Routes
 
 UNLOADED = "unloaded"
 
 
 @dataclass
-class Version:
-    run: str
+class VersionEntry:
+    load_id: str
     """The host's name for what runs it."""
     config: ModelConfig
     """As its backend completed it."""
@@ -29,18 +29,18 @@ class Version:
 
 
 @dataclass
-class Loaded:
+class LoadedModel:
     """What a successful load leaves: versions that run, or an ensemble."""
 
     location: str
     overridden: bool
     digests: dict[int, str]
     labels: dict[str, list[str]]
-    versions: dict[int, Version]
+    versions: dict[int, VersionEntry]
     ensemble: ModelSource | None
 
     @classmethod
-    def of(cls, candidate: Candidate, versions: dict[int, Version]) -> "Loaded":
+    def of(cls, candidate: Candidate, versions: dict[int, VersionEntry]) -> "LoadedModel":
         source = candidate.source
         ensemble = source if source.is_ensemble else None
         return cls(
@@ -53,18 +53,20 @@ class Loaded:
         )
 
     @property
-    def runs(self) -> set[str]:
-        return {run for each in self.versions.values() for run in (each.run, *each.earlier)}
+    def load_ids(self) -> set[str]:
+        return {
+            load_id for each in self.versions.values() for load_id in (each.load_id, *each.earlier)
+        }
 
 
 @dataclass
-class Entry:
-    loaded: Loaded | None = None
+class CatalogEntry:
+    loaded: LoadedModel | None = None
     plan: Plan | None = None
     """An ensemble serves while it has one."""
     failure: str = ""
     """Why the last load failed, or why the ensemble has no plan."""
-    others: dict[int | None, tuple[State, str]] = field(default_factory=dict)
+    others: dict[int | None, tuple[ModelState, str]] = field(default_factory=dict)
     """The state and reason of the versions that do not serve."""
     asked: bool = False
     """Whether it was loaded by name, and not only as an ensemble's step."""
@@ -80,28 +82,28 @@ class Entry:
 
 @dataclass
 class Catalog:
-    entries: dict[ModelId, Entry] = field(default_factory=dict)
+    entries: dict[ModelId, CatalogEntry] = field(default_factory=dict)
     at_start: set[ModelId] = field(default_factory=set)
     """Those that the last start-up was to load."""
 
-    def entry(self, id: ModelId) -> Entry:
-        return self.entries.setdefault(id, Entry())
+    def entry(self, id: ModelId) -> CatalogEntry:
+        return self.entries.setdefault(id, CatalogEntry())
 
-    def loaded(self) -> dict[ModelId, Loaded]:
+    def loaded(self) -> dict[ModelId, LoadedModel]:
         return {id: entry.loaded for id, entry in self.entries.items() if entry.loaded}
 
-    def runs(self) -> set[str]:
-        return {run for each in self.loaded().values() for run in each.runs}
+    def load_ids(self) -> set[str]:
+        return {load_id for each in self.loaded().values() for load_id in each.load_ids}
 
     def forget_all_but(self, alive: set[str]) -> None:
         """The models whose runs were ended from outside, as if they had never been loaded."""
-        lost = {id for id, each in self.loaded().items() if not each.runs <= alive}
+        lost = {id for id, each in self.loaded().items() if not each.load_ids <= alive}
         for id in list(self.entries) if lost and not alive else lost:
             del self.entries[id]
             self.at_start.discard(id)
         self.replan()
 
-    def plans(self, changes: dict[ModelId, Loaded]) -> dict[ModelId, Plan | LoadError]:
+    def plans(self, changes: dict[ModelId, LoadedModel]) -> dict[ModelId, Plan | LoadError]:
         """Of every ensemble, were those changes made."""
         loaded = self.loaded() | changes
         models: dict[ModelId, dict[int, ModelConfig] | str] = {
@@ -142,16 +144,18 @@ class Catalog:
         ]
         return Routes(routes, failed)
 
-    def rows(self, id: ModelId) -> list[Row]:
-        entry = self.entries.get(id, Entry())
+    def rows(self, id: ModelId) -> list[IndexEntry]:
+        entry = self.entries.get(id, CatalogEntry())
         states = dict(entry.others)
         if entry.loaded is not None:
-            state: tuple[State, str] = ("READY", "")
+            state: tuple[ModelState, str] = ("READY", "")
             if not entry.serving:
                 state = ("UNAVAILABLE", entry.failure)
             states |= dict.fromkeys(entry.loaded.digests, state)
         ordered = sorted(states, key=lambda version: version or 0)
-        return [Row(id.name, version, *states[version]) for version in ordered] or [Row(id.name)]
+        return [IndexEntry(id.name, version, *states[version]) for version in ordered] or [
+            IndexEntry(id.name)
+        ]
 
 
 def steps_of(source: ModelSource | None, known: Iterable[ModelId]) -> set[ModelId]:
@@ -162,7 +166,7 @@ def steps_of(source: ModelSource | None, known: Iterable[ModelId]) -> set[ModelI
     return {id for name in names for id in candidates(name, source.id.namespace, known)}
 
 
-def _routes(id: ModelId, entry: Entry) -> Iterator[Route]:
+def _routes(id: ModelId, entry: CatalogEntry) -> Iterator[Route]:
     loaded = entry.loaded
     for number in entry.serving:
         assert loaded is not None
@@ -173,5 +177,5 @@ def _routes(id: ModelId, entry: Entry) -> Iterator[Route]:
             yield Route(id, number, config, loaded.labels, plan=entry.plan)
         else:
             version = loaded.versions[number]
-            runs = (version.run, *version.earlier)
-            yield Route(id, number, version.config, loaded.labels, runs, version.takes_new)
+            load_ids = (version.load_id, *version.earlier)
+            yield Route(id, number, version.config, loaded.labels, load_ids, version.takes_new)

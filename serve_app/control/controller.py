@@ -6,39 +6,39 @@ import re
 from collections.abc import Coroutine, Iterable
 from typing import Any
 
+from serve_app.config.settings import Settings
 from serve_app.control.catalog import Catalog
 from serve_app.control.digests import Candidates, with_digests
 from serve_app.control.host import Host
-from serve_app.control.loader import Loader, Say
-from serve_app.control.orders import Override, Row, check_name
+from serve_app.control.loader import Loader, Log
 from serve_app.control.polling import Poller, period_s
-from serve_app.control.upload import UPLOADS, Upload
-from serve_app.errors import Code, LoadError, RequestError, quote
-from serve_app.log import logger, printable
-from serve_app.redaction import without_paths
-from serve_app.repository.foreign import followed_roots
-from serve_app.repository.model_id import ModelId, candidates
+from serve_app.core.errors import Code, LoadError, RequestError, quote
+from serve_app.core.log import logger, printable, without_paths
+from serve_app.core.model_id import ModelId, candidates
+from serve_app.core.tasks import Tasks
+from serve_app.repository.formats.other_servers import followed_roots
+from serve_app.repository.load_override import LoadOverride, check_name
 from serve_app.repository.scan import Found, Repositories
 from serve_app.repository.source import read_model
-from serve_app.settings import Settings
-from serve_app.tasks import Tasks
+from serve_app.routing.management import IndexEntry
+from serve_app.storage.upload import UPLOADS, Upload
 
 
 class Controller:
     """The `Control` of a whole server. `catalog` is empty, or as a predecessor left it."""
 
     def __init__(
-        self, settings: Settings, host: Host, catalog: Catalog, say: Say = logger.log
+        self, settings: Settings, host: Host, catalog: Catalog, log: Log = logger.log
     ) -> None:
         self._settings = settings
         self._catalog = catalog
-        self._say: Say = lambda level, text: say(level, printable(text))
-        self._loader = Loader(settings, catalog, host, self._say)
+        self._log: Log = lambda level, text: log(level, printable(text))
+        self._loader = Loader(settings, catalog, host, self._log)
         self._tasks = Tasks()
         self._public_names: dict[str, str] = {}
-        self._loader.retirer.resume()
+        self._loader.unloader.resume()
 
-    async def start_up(self) -> list[Row]:
+    async def start_up(self) -> list[IndexEntry]:
         """Load what the settings name, and bring up to date what is loaded. Gives their states.
 
         What clients have loaded, overridden or unloaded stays so. Raises LoadError if a repository
@@ -61,10 +61,10 @@ class Controller:
             catalog.entry(id).asked = catalog.entry(id).required = True
         catalog.at_start = set(named)
 
-        self._say(logging.INFO, f"Loading {len(found)} model{'s' * (len(found) != 1)}")
+        self._log(logging.INFO, f"Loading {len(found)} model{'s' * (len(found) != 1)}")
         for id, cause in (await self._loader.load(found)).items():
             if catalog.entry(id).serving:
-                self._say(logging.ERROR, f"{id} stays as it was: {cause}")
+                self._log(logging.ERROR, f"{id} stays as it was: {cause}")
         strays = [id for id in loaded if not self._belongs(id, loaded[id].location)]
         await self._loader.unload(id for id in strays if id not in repositories.homes)
         return [row for id in sorted({*found, *catalog.loaded()}) for row in catalog.rows(id)]
@@ -85,15 +85,15 @@ class Controller:
 
     def watch(self) -> None:
         if period_s(self._settings):
-            poller = Poller(self._settings, self._catalog, self._loader, self._tasks, self._say)
+            poller = Poller(self._settings, self._catalog, self._loader, self._tasks, self._log)
             self._tasks.spawn(poller.run())
 
     async def close(self) -> None:
         """Abandon the work in progress. What runs is the host's to end, or to leave."""
         await self._tasks.cancel()
-        await self._loader.retirer.tasks.cancel()
+        await self._loader.unloader.tasks.cancel()
 
-    async def index(self, ready_only: bool) -> list[Row]:
+    async def index(self, ready_only: bool) -> list[IndexEntry]:
         try:
             homes = (await asyncio.to_thread(self._repositories)).homes
         except LoadError as error:
@@ -103,19 +103,21 @@ class Controller:
         for id in sorted({*homes, *self._catalog.entries}):
             own = self._catalog.rows(id)
             if len(homes.get(id, ())) > 1 and not any(row.state == "READY" for row in own):
-                own = [Row(id.name, None, "UNAVAILABLE", "it is in more than one repository")]
+                own = [
+                    IndexEntry(id.name, None, "UNAVAILABLE", "it is in more than one repository")
+                ]
             rows += [row for row in own if id in homes or row.state not in ("", "UNAVAILABLE")]
         return self._public(row for row in rows if row.state == "READY" or not ready_only)
 
-    def states(self) -> list[Row]:
+    def states(self) -> list[IndexEntry]:
         """Of the models that were ever to load. It does not look at the repositories."""
         rows = (row for id in sorted(self._catalog.entries) for row in self._catalog.rows(id))
         return self._public(row for row in rows if row.state)
 
-    def _public(self, rows: Iterable[Row]) -> list[Row]:
+    def _public(self, rows: Iterable[IndexEntry]) -> list[IndexEntry]:
         return [row._replace(reason=self._for_client(row.reason)) for row in rows]
 
-    async def load(self, name: str, override: Override | None) -> None:
+    async def load(self, name: str, override: LoadOverride | None) -> None:
         self._check_mode()
         check_name(name)
         await self._to_the_end(self._load(name, override))
@@ -139,7 +141,7 @@ class Controller:
         """Also if whoever asked for it leaves."""
         await asyncio.shield(self._tasks.start(work))
 
-    async def _load(self, name: str, override: Override | None) -> None:
+    async def _load(self, name: str, override: LoadOverride | None) -> None:
         loaded = self._catalog.loaded()
         homes = {id: each.location.rpartition("/")[0] for id, each in loaded.items()}
         try:
@@ -156,10 +158,12 @@ class Controller:
         if failures:
             id = min(failures, key=lambda id: id.name != name)
             what = quote(name) if id.name == name else f"step {id.name!r} of {quote(name)}"
-            self._say(logging.ERROR, f"{what} failed to load: {failures[id]}")
+            self._log(logging.ERROR, f"{what} failed to load: {failures[id]}")
             raise RequestError(f"{what} failed to load: {self._for_client(failures[id])}")
 
-    def _read(self, name: str, override: Override | None, loaded: dict[ModelId, str]) -> Candidates:
+    def _read(
+        self, name: str, override: LoadOverride | None, loaded: dict[ModelId, str]
+    ) -> Candidates:
         """`loaded` has the repository of each model that is."""
         repositories = self._repositories()
         found: Found

@@ -3,13 +3,13 @@
 import hashlib
 from typing import NamedTuple, TypeAlias
 
-from serve_app.errors import LoadError
-from serve_app.repository.config import CONFIG_FILE, ModelConfig
-from serve_app.repository.folder import of_other_version
-from serve_app.repository.model_id import ModelId
+from serve_app.config.model_config import CONFIG_FILE, ModelConfig
+from serve_app.config.settings import Settings
+from serve_app.core.errors import LoadError
+from serve_app.core.model_id import ModelId
 from serve_app.repository.scan import Found
 from serve_app.repository.source import OPTIONS_FILE, ModelSource
-from serve_app.settings import Settings
+from serve_app.storage.folder import of_other_version
 
 # The others take effect without a reload, or reach a model through its options.
 _LOAD_SETTINGS = {"disable_auto_complete_config", "force_cpu", "local_link"}
@@ -43,7 +43,7 @@ def _digest(source: ModelSource, settings: Settings) -> Candidate:
     config = ModelConfig()
     config.CopyFrom(source.config)
     config.ClearField("version_policy")
-    own = source.own_backend
+    own = source.custom_backend
     common = (
         source.folder.location,
         config.SerializeToString(deterministic=True),

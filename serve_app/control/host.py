@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from serve_app.repository.config import ModelConfig
+from serve_app.config.model_config import ModelConfig
 from serve_app.repository.source import ModelSource
 
 
@@ -21,8 +21,8 @@ class Host(Protocol):
     async def publish(self) -> None:
         """Returns when every caller has the catalog's routes."""
 
-    async def sequences_ended(self, run: str) -> None:
+    async def sequences_ended(self, load_id: str) -> None:
         """Waits until a run on which no more sequences start has none left."""
 
-    async def stop(self, run: str) -> None:
+    async def stop(self, load_id: str) -> None:
         """End a run that is in no route, after the requests that it has."""

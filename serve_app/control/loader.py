@@ -8,29 +8,29 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable
 from typing import TypeAlias
 
-from serve_app.control.catalog import UNLOADED, Catalog, Loaded, Version, steps_of
+from serve_app.config.settings import Settings
+from serve_app.control.catalog import UNLOADED, Catalog, LoadedModel, VersionEntry, steps_of
 from serve_app.control.digests import Candidate, Candidates
 from serve_app.control.host import Host
-from serve_app.control.retiring import Retirer
-from serve_app.errors import LoadError, describe
-from serve_app.log import logger
-from serve_app.repository.model_id import ModelId
+from serve_app.control.unloader import Unloader
+from serve_app.core.errors import LoadError, describe
+from serve_app.core.log import logger
+from serve_app.core.model_id import ModelId
 from serve_app.repository.source import ModelSource
-from serve_app.settings import Settings
 
 Failures: TypeAlias = dict[ModelId, str]
-Say: TypeAlias = Callable[[int, str], None]
+Log: TypeAlias = Callable[[int, str], None]
 
 
 class Loader:
-    def __init__(self, settings: Settings, catalog: Catalog, host: Host, say: Say) -> None:
+    def __init__(self, settings: Settings, catalog: Catalog, host: Host, log: Log) -> None:
         self._timeout_s = settings.model_load_timeout_secs
         self._catalog = catalog
         self._host = host
-        self._say = say
-        self.retirer = Retirer(catalog, host)
+        self._log = log
+        self.unloader = Unloader(catalog, host)
         self._locks: defaultdict[ModelId, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._starting: dict[ModelId, asyncio.Task[Loaded]] = {}
+        self._starting: dict[ModelId, asyncio.Task[LoadedModel]] = {}
 
     def is_busy(self, id: ModelId) -> bool:
         return self._locks[id].locked()
@@ -42,7 +42,7 @@ class Loader:
         bound = ensembles | {id for id in changed if self._catalog.entry(id).serving}
         groups: list[set[ModelId]] = []
         for id in ensembles:
-            group = _family(id, candidates) & bound
+            group = _with_steps(id, candidates) & bound
             group = group.union(*(other for other in groups if other & group))
             groups = [other for other in groups if not other & group] + [group]
         for id, each in changed.items():
@@ -51,7 +51,7 @@ class Loader:
                 self._catalog.entry(id).others.pop(None, None)
 
         async def after_steps(group: set[ModelId]) -> Failures:
-            steps = {step for id in group for step in _family(id, candidates)}
+            steps = {step for id in group for step in _with_steps(id, candidates)}
             await asyncio.gather(*(alone[step] for step in steps & alone.keys()))
             return await self._load_together({id: changed[id] for id in group})
 
@@ -78,7 +78,7 @@ class Loader:
                 entry = self._catalog.entry(id)
                 entry.asked = entry.required = False
                 if entry.loaded is not None:
-                    self._say(logging.INFO, f"Unloading {id}")
+                    self._log(logging.INFO, f"Unloading {id}")
             await self._switch(dict.fromkeys(ids))
 
     def _differs(self, id: ModelId, candidate: Candidate | LoadError) -> bool:
@@ -114,19 +114,19 @@ class Loader:
                     failures[id] = str(plan)
             if any(self._catalog.entry(id).plan for id in failures):  # Its steps stay as they are.
                 for id, loaded in started.items():
-                    self._discard(id, loaded.runs)
+                    self._discard(id, loaded.load_ids)
                 started = {}
             for id, cause in failures.items():
                 self._note_failure(id, cause)
             await self._switch(dict(started))
             return failures
 
-    async def _start(self, id: ModelId, candidate: Candidate | LoadError) -> Loaded:
+    async def _start(self, id: ModelId, candidate: Candidate | LoadError) -> LoadedModel:
         """Every version, or none."""
         if isinstance(candidate, LoadError):
             raise candidate
         source, before = candidate.source, self._catalog.entry(id).loaded
-        versions: dict[int, Version] = {}
+        versions: dict[int, VersionEntry] = {}
 
         async def start(number: int) -> None:
             if before and number in before.versions and before.digests[number] == digests[number]:
@@ -136,44 +136,46 @@ class Loader:
 
         digests = candidate.digests
         for warning in source.warnings:
-            self._say(logging.WARNING, f"{id}: {warning}")
+            self._log(logging.WARNING, f"{id}: {warning}")
         try:
             async with asyncio.TaskGroup() as starts:
                 for number in [] if source.is_ensemble else source.versions:
                     starts.create_task(start(number))
         except BaseException:
-            self._discard(id, (version.run for version in versions.values()))
+            self._discard(id, (version.load_id for version in versions.values()))
             raise
         for version in versions.values():
             version.config.version_policy.CopyFrom(source.config.version_policy)
-        return Loaded.of(candidate, versions)
+        return LoadedModel.of(candidate, versions)
 
-    async def _start_version(self, source: ModelSource, number: int) -> Version:
-        others, began, lacking = self._catalog.entry(source.id).others, time.monotonic(), ""
+    async def _start_version(self, source: ModelSource, number: int) -> VersionEntry:
+        others, began, pending_reason = self._catalog.entry(source.id).others, time.monotonic(), ""
 
         def waiting(what: str) -> None:
-            nonlocal lacking
-            if what and not lacking:
-                self._say(logging.WARNING, f"{source.id} {number} is waiting for {what}")
-            lacking = what
+            nonlocal pending_reason
+            if what and not pending_reason:
+                self._log(logging.WARNING, f"{source.id} {number} is waiting for {what}")
+            pending_reason = what
             others[number] = ("LOADING", what and f"waiting for {what}")
 
         waiting("")
         try:
             async with asyncio.timeout(self._timeout_s):
-                version = Version(*await self._host.start(source, number, waiting))
+                version = VersionEntry(*await self._host.start(source, number, waiting))
         except TimeoutError:
             cause = f"not loaded within {self._timeout_s} s (model_load_timeout_secs)"
-            raise LoadError(cause + (lacking and f"; it was waiting for {lacking}")) from None
+            raise LoadError(
+                cause + (pending_reason and f"; it was waiting for {pending_reason}")
+            ) from None
         took = time.monotonic() - began
-        self._say(logging.INFO, f"Loaded {source.id} {number} in {took:.1f} s")
+        self._log(logging.INFO, f"Loaded {source.id} {number} in {took:.1f} s")
         return version
 
-    def _discard(self, id: ModelId, runs: Iterable[str]) -> None:
+    def _discard(self, id: ModelId, load_ids: Iterable[str]) -> None:
         """What a load started, and will not use."""
         entry = self._catalog.entry(id)
-        for run in set(runs) - (entry.loaded.runs if entry.loaded else set()):
-            self.retirer.stop(run)
+        for load_id in set(load_ids) - (entry.loaded.load_ids if entry.loaded else set()):
+            self.unloader.stop(load_id)
         if entry.serving:
             entry.others = {v: it for v, it in entry.others.items() if it[0] != "LOADING"}
 
@@ -184,7 +186,7 @@ class Loader:
             tried = [version for version, it in entry.others.items() if it[0] == "LOADING"]
             entry.others = dict.fromkeys(tried or [None], ("UNAVAILABLE", cause))
 
-    async def _switch(self, changes: dict[ModelId, Loaded | None]) -> None:
+    async def _switch(self, changes: dict[ModelId, LoadedModel | None]) -> None:
         """Route to the new, and then retire the old."""
         replaced = {}
         for id, loaded in changes.items():
@@ -199,15 +201,15 @@ class Loader:
             }
         for id in self._catalog.replan():
             self._catalog.entry(id).required = False
-            self._say(logging.WARNING, f"{id} no longer serves: {self._catalog.entry(id).failure}")
-        await self.retirer.switch({id: old for id, old in replaced.items() if old is not None})
+            self._log(logging.WARNING, f"{id} no longer serves: {self._catalog.entry(id).failure}")
+        await self.unloader.switch({id: old for id, old in replaced.items() if old is not None})
 
 
 def _is_ensemble(candidate: Candidate | LoadError) -> bool:
     return isinstance(candidate, Candidate) and candidate.source.is_ensemble
 
 
-def _family(ensemble: ModelId, candidates: Candidates) -> set[ModelId]:
+def _with_steps(ensemble: ModelId, candidates: Candidates) -> set[ModelId]:
     """It and its steps, at any depth."""
     found = [ensemble]
     for id in found:
@@ -216,7 +218,7 @@ def _family(ensemble: ModelId, candidates: Candidates) -> set[ModelId]:
     return set(found)
 
 
-def _failure(task: asyncio.Task[Loaded]) -> str:
+def _failure(task: asyncio.Task[LoadedModel]) -> str:
     if task.cancelled():
         return "it was unloaded while it loaded"
     error = task.exception()

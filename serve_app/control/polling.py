@@ -5,15 +5,15 @@ import logging
 import time
 from dataclasses import dataclass
 
+from serve_app.config.settings import Settings
 from serve_app.control.catalog import Catalog
 from serve_app.control.digests import Candidates, digest, with_digests
-from serve_app.control.loader import Loader, Say
-from serve_app.errors import LoadError
-from serve_app.repository.foreign import followed_roots
-from serve_app.repository.model_id import ModelId
+from serve_app.control.loader import Loader, Log
+from serve_app.core.errors import LoadError
+from serve_app.core.model_id import ModelId
+from serve_app.core.tasks import Tasks
+from serve_app.repository.formats.other_servers import followed_roots
 from serve_app.repository.scan import Repositories
-from serve_app.settings import Settings
-from serve_app.tasks import Tasks
 
 _MAX_RETRY_DELAY_S = 600
 _FOLLOWING_PERIOD_S = 1
@@ -43,13 +43,13 @@ class Poller:
     """It acts only on what two looks in a row agree on, so never on a copy in progress."""
 
     def __init__(
-        self, settings: Settings, catalog: Catalog, loader: Loader, tasks: Tasks, say: Say
+        self, settings: Settings, catalog: Catalog, loader: Loader, tasks: Tasks, log: Log
     ) -> None:
         self._settings = settings
         self._catalog = catalog
         self._loader = loader
         self._tasks = tasks
-        self._say = say
+        self._log = log
         self._attempts: dict[ModelId, _Attempt] = {}
         self._period_s = period_s(settings)
 
@@ -60,7 +60,7 @@ class Poller:
                 now = await asyncio.to_thread(self._look)
             except LoadError as error:
                 if trouble != str(error):
-                    self._say(logging.ERROR, f"{error}; the models stay as they are")
+                    self._log(logging.ERROR, f"{error}; the models stay as they are")
                 before, trouble = None, str(error)
             else:
                 if before is not None:
@@ -133,4 +133,4 @@ class Poller:
             attempt.retry_at = time.monotonic() + delay_s
             if cause != attempt.cause:
                 attempt.cause = cause
-                self._say(logging.ERROR, f"{id} failed to load: {cause}")
+                self._log(logging.ERROR, f"{id} failed to load: {cause}")

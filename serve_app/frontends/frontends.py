@@ -3,21 +3,21 @@
 import asyncio
 from typing import IO
 
-from serve_app.data_plane import DataPlane
-from serve_app.errors import LoadError
+from serve_app.core.errors import LoadError
+from serve_app.core.log import logger
+from serve_app.core.runtime_folder import runtime_folder
 from serve_app.frontends import ports
-from serve_app.frontends.grpc_server import GrpcServer
-from serve_app.frontends.http_api import HttpApi
-from serve_app.frontends.http_server import HttpServer
-from serve_app.frontends.metrics_api import MetricsApi
-from serve_app.log import logger
-from serve_app.runtime_folder import runtime_folder
-from serve_app.shared_memory.registry import Registry
+from serve_app.frontends.grpc.server import GrpcServer
+from serve_app.frontends.http.api import HttpApi
+from serve_app.frontends.http.metrics_api import MetricsApi
+from serve_app.frontends.http.server import HttpServer
+from serve_app.routing.data_plane import DataPlane
+from serve_app.storage.shared_memory.registry import RegionRegistry
 
 
 class Frontends:
     def __init__(self, plane: DataPlane) -> None:
-        self._registry = Registry()
+        self._registry = RegionRegistry()
         self.http_api = HttpApi(plane, self._registry)
         self._plane = plane
         self._serving: dict[HttpServer | GrpcServer, IO[bytes]] = {}

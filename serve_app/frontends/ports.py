@@ -12,8 +12,8 @@ import socket
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from serve_app.errors import LoadError
-from serve_app.settings import Settings
+from serve_app.config.settings import Settings
+from serve_app.core.errors import LoadError
 
 
 class Endpoint(NamedTuple):
@@ -98,3 +98,11 @@ def release(members: IO[bytes]) -> bool:
         finally:
             fcntl.flock(members, fcntl.LOCK_UN)
     return False
+
+
+def addresses(settings: Settings) -> str:
+    """The line that tells the operator where the server listens."""
+    places = [f"{each.protocol} on {each}" for each in endpoints(settings)]
+    if settings.serve_proxy and settings.allow_http:
+        places.insert(0, "HTTP through Serve's proxy")
+    return "Serving " + ", ".join(places)

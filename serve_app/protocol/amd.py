@@ -6,13 +6,13 @@ from typing import Any, NoReturn
 
 import msgspec
 
-from serve_app.data_plane import DataPlane
-from serve_app.errors import Code, RequestError, quote
-from serve_app.log import logger
+from serve_app.config.signature import Signature, fits
+from serve_app.core.errors import Code, RequestError, quote
+from serve_app.core.log import logger
+from serve_app.core.protobuf import declare
+from serve_app.core.tensors import Array, Buffer
 from serve_app.protocol import json_text
-from serve_app.signature import Signature, fits
-from serve_app.tensors import Array, Buffer
-from serve_app.wire_types import declare
+from serve_app.routing.data_plane import DataPlane
 
 HTTP_AGENT = b"DrogonClient"
 GRPC_AGENT = b"grpc-c++/"

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from serve_app.data_plane import Model
-from serve_app.errors import RequestError
-from serve_app.tensors import DATATYPES, Array, strings
+from serve_app.core.errors import RequestError
+from serve_app.core.tensors import DATATYPES, Array, strings
+from serve_app.routing.data_plane import ServedModel
 
 
-def classify(model: Model, name: str, array: Array, count: int) -> Array:
+def classify(model: ServedModel, name: str, array: Array, count: int) -> Array:
     if array.dtype.kind in "bO":
         raise RequestError(f"output {name!r} is {DATATYPES[array.dtype]} and cannot be classified")
     batch = array.shape[:1] if model.signature.max_batch_size else ()

@@ -3,8 +3,8 @@
 import zlib
 from collections.abc import Iterable
 
-from serve_app.errors import RequestError
-from serve_app.tensors import Buffer
+from serve_app.core.errors import RequestError
+from serve_app.core.tensors import Buffer
 
 CODINGS = {b"gzip": 16 + zlib.MAX_WBITS, b"deflate": zlib.MAX_WBITS}
 _FASTEST = 1  # Tensors gain little from higher levels, which take several times as long.

@@ -3,13 +3,14 @@
 import math
 from typing import Any, cast
 
-from serve_app.data_plane import Model
-from serve_app.errors import RequestError
-from serve_app.messages import Request, Response
-from serve_app.protocol import json_text, parameters, values
+from serve_app.config.signature import Signature, TensorSpec
+from serve_app.core import parameters, values
+from serve_app.core.errors import RequestError
+from serve_app.core.messages import Request, Response
+from serve_app.core.tensors import Array, Buffer
+from serve_app.protocol import json_text
 from serve_app.protocol.http_infer import json_values
-from serve_app.signature import Signature, TensorSpec
-from serve_app.tensors import Array, Buffer
+from serve_app.routing.data_plane import ServedModel
 
 _decode_body = json_text.Decoder(dict[str, Any]).decode
 
@@ -50,7 +51,7 @@ def _shape(spec: TensorSpec, count: int) -> list[int]:
     return shape
 
 
-def encode(model: Model, request_id: str, response: Response) -> bytes:
+def encode(model: ServedModel, request_id: str, response: Response) -> bytes:
     reply: dict[str, Any] = {"id": request_id} if request_id else {}
     reply |= {"model_name": model.name, "model_version": model.version}
     for name, array in cast("dict[str, Array]", response.outputs).items():

@@ -8,15 +8,16 @@ from typing import Any, TypeAlias, cast
 from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
-from serve_app.data_plane import Model
-from serve_app.errors import RequestError
-from serve_app.messages import Parameters, Request, Response
-from serve_app.protocol import amd, grpc_wire, parameters, shared_tensors, values
+from serve_app.config.signature import Signature
+from serve_app.core import parameters, values
+from serve_app.core.errors import RequestError
+from serve_app.core.messages import Parameters, Request, Response
+from serve_app.core.tensors import DATATYPES, Array, Buffer, DType, from_buffer, to_buffer
+from serve_app.protocol import amd, grpc_wire, shared_tensors
 from serve_app.protocol.classification import classify
-from serve_app.shared_memory.region import Place
-from serve_app.shared_memory.registry import Registry
-from serve_app.signature import Signature
-from serve_app.tensors import DATATYPES, Array, Buffer, DType, from_buffer, to_buffer
+from serve_app.routing.data_plane import ServedModel
+from serve_app.storage.shared_memory.region import RegionSlice
+from serve_app.storage.shared_memory.registry import RegionRegistry
 
 InferRequest: TypeAlias = service_pb2.ModelInferRequest
 
@@ -35,16 +36,16 @@ _CONTENTS = {
 
 
 @dataclass(slots=True, eq=False)
-class ReplyForm:
+class ResponseFormat:
     """The outputs that a client wants classified, or in shared memory."""
 
     classes: dict[str, int]
-    places: dict[str, Place]
+    shared_memory: dict[str, RegionSlice]
     counts_bytes: bool = False
     """A string's shape is its length, as it was in the request."""
 
 
-PLAIN = ReplyForm({}, {})
+PLAIN = ResponseFormat({}, {})
 
 
 def parse(message_type: Any, data: bytes) -> Any:
@@ -64,8 +65,8 @@ def parse_request(data: bytes) -> tuple[InferRequest, Sequence[Buffer]]:
 
 
 def decode(
-    signature: Signature, message: InferRequest, raw: Sequence[Buffer], registry: Registry
-) -> tuple[Request, ReplyForm]:
+    signature: Signature, message: InferRequest, raw: Sequence[Buffer], registry: RegionRegistry
+) -> tuple[Request, ResponseFormat]:
     request = Request({}, (), message.id)
     inputs = message.inputs[:]
     if raw and len(raw) != len(inputs):
@@ -100,27 +101,27 @@ def decode(
         given = _read_parameters(message.parameters)
         given.pop(_BARE_END, None)
         parameters.apply_to_request(request, given)
-    form = PLAIN
+    format = PLAIN
     if outputs := message.outputs[:]:
         request.outputs = tuple({output.name: None for output in outputs})
         for output in outputs:
             if output.parameters:
                 given = _read_parameters(output.parameters)
-                form = ReplyForm({}, {}) if form is PLAIN else form
+                format = ResponseFormat({}, {}) if format is PLAIN else format
                 if shared_tensors.REGION in given:
-                    place = shared_tensors.output_place(registry, output.name, given)
-                    form.places[output.name] = place
-                form.classes[output.name] = parameters.classes_wanted(given)
-    return request, form
+                    place = shared_tensors.output_slice(registry, output.name, given)
+                    format.shared_memory[output.name] = place
+                format.classes[output.name] = parameters.classes_wanted(given)
+    return request, format
 
 
 def decode_mended(
-    signature: Signature, message: InferRequest, registry: Registry
-) -> tuple[Request, ReplyForm]:
+    signature: Signature, message: InferRequest, registry: RegionRegistry
+) -> tuple[Request, ResponseFormat]:
     """A second try, for a request from AMD's client that `decode` refused."""
     counted = amd.mend_message(signature, message)
-    request, form = decode(signature, message, (), registry)
-    return request, replace(form, counts_bytes=counted)
+    request, format = decode(signature, message, (), registry)
+    return request, replace(format, counts_bytes=counted)
 
 
 def _check_raw_count(message: InferRequest, count: int) -> None:
@@ -152,7 +153,9 @@ def wants_bare_end(message: InferRequest) -> bool:
     return _BARE_END in message.parameters and bool(message.parameters[_BARE_END].bool_param)
 
 
-def encode(model: Model, request_id: str, form: ReplyForm, response: Response) -> list[Buffer]:
+def encode(
+    model: ServedModel, request_id: str, format: ResponseFormat, response: Response
+) -> list[Buffer]:
     """The parts of a serialized `ModelInferResponse`."""
     parts: list[Buffer] = [_names(model.name, model.version)]
     if request_id or response.parameters:
@@ -160,11 +163,11 @@ def encode(model: Model, request_id: str, form: ReplyForm, response: Response) -
         _write_parameters(reply.parameters, response.parameters or {})
         parts.append(reply.SerializeToString())
     for name, array in cast("dict[str, Array]", response.outputs).items():
-        if form.classes and (count := form.classes.get(name)):
+        if format.classes and (count := format.classes.get(name)):
             array = classify(model, name, array, count)
         data = to_buffer(array)
-        if form.places and name in form.places:
-            form.places[name].write(name, data)
+        if format.shared_memory and name in format.shared_memory:
+            format.shared_memory[name].write(name, data)
             data = b""  # Unlike inputs, every output has an entry.
         parts += _output(name, array.dtype, array.shape, len(data)), data
     return parts
@@ -185,19 +188,19 @@ def _output(name: str, dtype: DType, shape: tuple[int, ...], size: int) -> bytes
 
 
 def encode_typed(
-    model: Model, request_id: str, form: ReplyForm, response: Response
+    model: ServedModel, request_id: str, format: ResponseFormat, response: Response
 ) -> list[Buffer]:
     """As `encode`, with the values in each output's `contents`."""
     reply = service_pb2.ModelInferResponse()
     reply.model_name, reply.model_version, reply.id = model.name, model.version, request_id
     for name, array in cast("dict[str, Array]", response.outputs).items():
-        if count := form.classes.get(name):
+        if count := format.classes.get(name):
             array = classify(model, name, array, count)
         datatype = DATATYPES[array.dtype]
-        shape = amd.counted_shape(array) if form.counts_bytes else array.shape
+        shape = amd.counted_shape(array) if format.counts_bytes else array.shape
         output = reply.outputs.add(name=name, datatype=datatype, shape=shape)
-        if name in form.places:
-            form.places[name].write(name, to_buffer(array))
+        if name in format.shared_memory:
+            format.shared_memory[name].write(name, to_buffer(array))
         else:
             getattr(output.contents, _CONTENTS[datatype]).extend(array.ravel().tolist())
     _write_parameters(reply.parameters, response.parameters or {})

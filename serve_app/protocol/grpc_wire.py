@@ -6,7 +6,7 @@ these fields out before parsing, and puts them in after serializing.
 
 from collections.abc import Sequence
 
-from serve_app.tensors import Buffer
+from serve_app.core.tensors import Buffer
 
 _WITH_LENGTH = 2
 _RAW_INPUT, RAW_OUTPUT, INFER_RESPONSE = (number << 3 | _WITH_LENGTH for number in (7, 6, 2))

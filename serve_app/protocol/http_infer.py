@@ -7,15 +7,11 @@ from typing import Any, cast
 import msgspec
 from msgspec.structs import replace
 
-from serve_app.data_plane import Model
-from serve_app.errors import RequestError, quote
-from serve_app.messages import Parameters, Request, Response
-from serve_app.protocol import amd, json_text, parameters, shared_tensors, values
-from serve_app.protocol.classification import classify
-from serve_app.shared_memory.region import Place
-from serve_app.shared_memory.registry import Registry
-from serve_app.signature import Signature
-from serve_app.tensors import (
+from serve_app.config.signature import Signature
+from serve_app.core import parameters, values
+from serve_app.core.errors import RequestError, quote
+from serve_app.core.messages import Parameters, Request, Response
+from serve_app.core.tensors import (
     BYTES,
     DATATYPES,
     Array,
@@ -26,6 +22,11 @@ from serve_app.tensors import (
     strings,
     to_buffer,
 )
+from serve_app.protocol import amd, json_text, shared_tensors
+from serve_app.protocol.classification import classify
+from serve_app.routing.data_plane import ServedModel
+from serve_app.storage.shared_memory.region import RegionSlice
+from serve_app.storage.shared_memory.registry import RegionRegistry
 
 
 class _Input(msgspec.Struct, gc=False):
@@ -69,23 +70,23 @@ class _Reply(msgspec.Struct, gc=False, omit_defaults=True):
     outputs: list[_Given] | None = None
 
 
-class ReplyForm(msgspec.Struct):
+class ResponseFormat(msgspec.Struct):
     """How a client wants its outputs. The model never sees this."""
 
     binary_by_default: bool = False
     binary: dict[str, bool] = msgspec.field(default_factory=dict)
     classes: dict[str, int] = msgspec.field(default_factory=dict)
-    places: dict[str, Place] | None = None
+    shared_memory: dict[str, RegionSlice] | None = None
     counts_bytes: bool = False
     """A string's shape is its length, as it was in the request."""
 
 
-_PLAIN = ReplyForm()
+_PLAIN = ResponseFormat()
 
 
 def decode(
-    signature: Signature, body: Buffer, header_length: bytes | None, registry: Registry
-) -> tuple[Request, ReplyForm]:
+    signature: Signature, body: Buffer, header_length: bytes | None, registry: RegionRegistry
+) -> tuple[Request, ResponseFormat]:
     """`header_length` is the Inference-Header-Content-Length header."""
     binary: Buffer = b""
     if header_length is not None:
@@ -96,7 +97,7 @@ def decode(
                 f"{len(body)}, not {quote(header_length.decode('latin-1'))}"
             )
         if split == 0:
-            return _decode_raw(signature, body), ReplyForm(binary_by_default=True)
+            return _decode_raw(signature, body), ResponseFormat(binary_by_default=True)
         body, binary = memoryview(body)[:split], memoryview(body)[split:]
 
     parsed = _decode_body(body)
@@ -119,12 +120,12 @@ def decode(
 
 
 def decode_mended(
-    signature: Signature, body: Buffer, registry: Registry
-) -> tuple[Request, ReplyForm]:
+    signature: Signature, body: Buffer, registry: RegionRegistry
+) -> tuple[Request, ResponseFormat]:
     """A second try, for a request from AMD's client that `decode` refused."""
     mended, counted = amd.mend_json(signature, body)
-    request, form = decode(signature, mended, None, registry)
-    return request, replace(form, counts_bytes=counted)
+    request, format = decode(signature, mended, None, registry)
+    return request, replace(format, counts_bytes=counted)
 
 
 def _decode_input(
@@ -133,7 +134,7 @@ def _decode_input(
     dtype: DType,
     binary: Buffer,
     request: Request,
-    registry: Registry,
+    registry: RegionRegistry,
 ) -> Buffer:
     """Add an input that has more to it than data. Gives the binary data left for the next."""
     name, shape = given.name, given.shape
@@ -170,25 +171,25 @@ def _decode_input(
     return binary[size:]
 
 
-def _decode_options(parsed: _Body, request: Request, registry: Registry) -> ReplyForm:
-    form = ReplyForm()
+def _decode_options(parsed: _Body, request: Request, registry: RegionRegistry) -> ResponseFormat:
+    format = ResponseFormat()
     if parsed.parameters:
         binary = parsed.parameters.pop("binary_data_output", False)
-        form.binary_by_default = parameters.switch("binary_data_output", binary)
+        format.binary_by_default = parameters.switch("binary_data_output", binary)
         parameters.apply_to_request(request, parsed.parameters)
     if parsed.outputs:
         for output in parsed.outputs:
-            name, given, binary = output.name, output.parameters, form.binary_by_default
+            name, given, binary = output.name, output.parameters, format.binary_by_default
             if given:
                 if shared_tensors.REGION in given:
-                    form.places = form.places or {}
-                    form.places[name] = shared_tensors.output_place(registry, name, given)
+                    format.shared_memory = format.shared_memory or {}
+                    format.shared_memory[name] = shared_tensors.output_slice(registry, name, given)
                 binary = parameters.switch("binary_data", given.pop("binary_data", binary))
-            form.binary[name] = binary
+            format.binary[name] = binary
             if given:
-                form.classes[name] = parameters.classes_wanted(given)
-        request.outputs = tuple(form.binary)
-    return form
+                format.classes[name] = parameters.classes_wanted(given)
+        request.outputs = tuple(format.binary)
+    return format
 
 
 def _decode_raw(signature: Signature, body: Buffer) -> Request:
@@ -214,22 +215,24 @@ def _decode_raw(signature: Signature, body: Buffer) -> Request:
     return Request({spec.name: from_buffer(spec.name, spec.dtype, shape, body)})
 
 
-def encode(model: Model, request_id: str, form: ReplyForm, response: Response) -> list[Buffer]:
+def encode(
+    model: ServedModel, request_id: str, format: ResponseFormat, response: Response
+) -> list[Buffer]:
     """The reply's JSON, then the data of each binary output."""
     parts: list[Buffer] = [b""]
     outputs = []
     for name, array in cast("dict[str, Array]", response.outputs).items():
-        if form.classes and (count := form.classes.get(name)):
+        if format.classes and (count := format.classes.get(name)):
             array = classify(model, name, array, count)
         output = _Given(name, DATATYPES[array.dtype], array.shape)
-        if form.places and name in form.places:
-            form.places[name].write(name, to_buffer(array))
-        elif form.binary.get(name, form.binary_by_default):
+        if format.shared_memory and name in format.shared_memory:
+            format.shared_memory[name].write(name, to_buffer(array))
+        elif format.binary.get(name, format.binary_by_default):
             parts.append(to_buffer(array))
             output.parameters = {"binary_data_size": len(parts[-1])}
         else:
             output.data = json_values(name, array)
-            if form.counts_bytes:
+            if format.counts_bytes:
                 output.shape = amd.counted_shape(array)
         outputs.append(output)
     reply = _Reply(request_id, model.name, model.version, response.parameters or None, outputs)

@@ -9,8 +9,8 @@ from typing import Any, Generic, TypeVar
 import msgspec
 import rapidjson
 
-from serve_app.errors import RequestError
-from serve_app.tensors import Buffer
+from serve_app.core.errors import RequestError
+from serve_app.core.tensors import Buffer
 
 T = TypeVar("T")
 

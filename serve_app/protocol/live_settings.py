@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from serve_app.data_plane import DataPlane
+from serve_app.config.live_settings import log_change, trace_change
+from serve_app.core.tensors import Buffer
 from serve_app.protocol import json_text
-from serve_app.telemetry.live import log_change, trace_change
-from serve_app.tensors import Buffer
+from serve_app.routing.data_plane import DataPlane
 
 _decode = json_text.Decoder(dict[str, Any]).decode
 _LOG_PARAMETER = {bool: "bool_param", int: "uint32_param", str: "string_param"}
@@ -13,7 +13,7 @@ _LOG_PARAMETER = {bool: "bool_param", int: "uint32_param", str: "string_param"}
 
 async def log_settings(plane: DataPlane, given: dict[str, Any]) -> dict[str, Any]:
     if given:
-        await plane.operations.change(log_change(given))
+        await plane.monitoring.change(log_change(given))
     return plane.tracer.live.log_settings()
 
 
@@ -22,7 +22,7 @@ async def trace_settings(plane: DataPlane, model: str, given: dict[str, Any]) ->
     if model:
         plane.versions(model)
     if given:
-        await plane.operations.change(trace_change(given, model))
+        await plane.monitoring.change(trace_change(given, model))
     fixed = {"log_frequency": 0, "trace_file": "", "trace_mode": "opentelemetry"}
     settings = fixed | plane.tracer.settings(model)
     return {name: it if isinstance(it, list) else str(it) for name, it in settings.items()}

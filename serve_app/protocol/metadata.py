@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from serve_app import __version__
-from serve_app.data_plane import DataPlane
-from serve_app.signature import TensorSpec
+from serve_app.config.signature import TensorSpec
+from serve_app.core.version import __version__
+from serve_app.routing.data_plane import DataPlane
 
 _EXTENSIONS = (
     "classification",

@@ -5,10 +5,12 @@ from typing import Any
 
 import msgspec
 
-from serve_app.control.orders import Override, Row, read_override
-from serve_app.errors import Code, RequestError, quote
-from serve_app.protocol import json_text, parameters
-from serve_app.tensors import Buffer
+from serve_app.core import parameters
+from serve_app.core.errors import Code, RequestError, quote
+from serve_app.core.tensors import Buffer
+from serve_app.protocol import json_text
+from serve_app.repository.load_override import LoadOverride, read_override
+from serve_app.routing.management import IndexEntry
 
 
 class _Body(msgspec.Struct):
@@ -32,7 +34,7 @@ def http_parameters(text: Buffer) -> dict[str, Any]:
     return _body(text).parameters or {}
 
 
-def http_override(text: Buffer) -> Override | None:
+def http_override(text: Buffer) -> LoadOverride | None:
     given = http_parameters(text)
     for key, value in given.items():
         if key.startswith("file:") and isinstance(value, str):
@@ -65,5 +67,5 @@ def with_dependents(given: dict[str, Any]) -> bool:
     return parameters.switch("unload_dependents", given.get("unload_dependents", False))
 
 
-def index_entry(row: Row) -> dict[str, str]:
+def index_entry(row: IndexEntry) -> dict[str, str]:
     return {key: str(value) for key, value in row._asdict().items() if value not in ("", None)}

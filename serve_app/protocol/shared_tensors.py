@@ -4,18 +4,18 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from serve_app.errors import RequestError, quote
-from serve_app.protocol import parameters
-from serve_app.shared_memory.region import Place
-from serve_app.shared_memory.registry import Registry
-from serve_app.tensors import DATATYPES, Array, DType, from_buffer
+from serve_app.core import parameters
+from serve_app.core.errors import RequestError, quote
+from serve_app.core.tensors import DATATYPES, Array, DType, from_buffer
+from serve_app.storage.shared_memory.region import RegionSlice
+from serve_app.storage.shared_memory.registry import RegionRegistry
 
 REGION = "shared_memory_region"
 _MAX_INPUT_BYTES = 2**31  # As over gRPC. A sparse file of any size costs its client nothing.
 
 
 def read_input(
-    registry: Registry, name: str, dtype: DType, shape: Sequence[int], given: dict[str, Any]
+    registry: RegionRegistry, name: str, dtype: DType, shape: Sequence[int], given: dict[str, Any]
 ) -> Array:
     """A copy, which the client cannot change under the model. Its parameters leave `given`."""
     place = _take_place(registry, given)
@@ -30,7 +30,7 @@ def read_input(
     return from_buffer(name, dtype, shape, place.read())
 
 
-def output_place(registry: Registry, name: str, given: dict[str, Any]) -> Place:
+def output_slice(registry: RegionRegistry, name: str, given: dict[str, Any]) -> RegionSlice:
     """Checked now as well as at the write, so that a wrong request does not run the model."""
     place = _take_place(registry, given)
     for other in ("classification", "binary_data"):
@@ -40,7 +40,7 @@ def output_place(registry: Registry, name: str, given: dict[str, Any]) -> Place:
     return place
 
 
-def _take_place(registry: Registry, given: dict[str, Any]) -> Place:
+def _take_place(registry: RegionRegistry, given: dict[str, Any]) -> RegionSlice:
     region = given.pop(REGION)
     if not isinstance(region, str):
         raise RequestError(f"parameter {REGION!r} must be a string, not {quote(region)}")

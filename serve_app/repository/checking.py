@@ -8,9 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from serve_app.backends import BACKENDS
-from serve_app.errors import LoadError
-from serve_app.repository import lfs
-from serve_app.repository.config import (
+from serve_app.config.model_config import (
     ConfigError,
     ConfigFile,
     ModelConfig,
@@ -18,17 +16,19 @@ from serve_app.repository.config import (
     data_type_for,
     runs_on,
 )
+from serve_app.config.serve_options import ServeOptions
+from serve_app.config.settings import Settings
+from serve_app.config.validation import validate_complete
+from serve_app.core.errors import LoadError
+from serve_app.core.model_id import ModelId, candidates
+from serve_app.repository import lfs
 from serve_app.repository.ensembles import plan_ensembles
-from serve_app.repository.folder import LocalFolder
 from serve_app.repository.given_paths import sort_paths
-from serve_app.repository.model_id import ModelId, candidates
 from serve_app.repository.scan import Found, Repositories
-from serve_app.repository.serve_options import ServeOptions
 from serve_app.repository.source import OPTIONS_FILE, ModelSource, read_model, settle_config
 from serve_app.repository.support import missing_runtimes
-from serve_app.repository.validation import validate_complete
 from serve_app.scheduling.padding import Padding
-from serve_app.settings import Settings
+from serve_app.storage.folder import LocalFolder
 
 Outcome = ModelSource | LoadError
 _LARGEST_BATCH = 2**31 - 1
@@ -117,8 +117,8 @@ def _check_file(source: ModelSource, version: int) -> None:
     config = copy.deepcopy(source.config)
     source.folder.adapt(config, version)
     folder, relative = source.folder, f"{version}/{config.default_model_filename}"
-    if source.own_backend:
-        folder, relative = source.own_backend.place(folder, version)
+    if source.custom_backend:
+        folder, relative = source.custom_backend.place(folder, version)
     within, _, name = relative.rpartition("/")
     if name != "." and not {name, name + "/"} & folder.children(within):
         raise LoadError(f"the model's file {folder.path(relative)} does not exist")

@@ -3,9 +3,9 @@
 import hashlib
 from pathlib import Path
 
-from serve_app.errors import LoadError
-from serve_app.repository.config import ConfigError, ModelConfig
-from serve_app.repository.folder import of_other_version, stays_inside
+from serve_app.config.model_config import ConfigError, ModelConfig
+from serve_app.core.errors import LoadError
+from serve_app.storage.folder import of_other_version, stays_inside
 
 _FIELD = "model_repository_agents"
 

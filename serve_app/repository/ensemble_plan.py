@@ -5,15 +5,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from serve_app.repository.config import ConfigError, ModelConfig
-from serve_app.repository.model_id import ModelId
-from serve_app.signature import Signature, TensorSpec
+from serve_app.config.model_config import ConfigError, ModelConfig
+from serve_app.config.signature import Signature, TensorSpec
+from serve_app.core.model_id import ModelId
 
 INPUTS = -1
 """Stands where a step's index does, for the ensemble's own inputs and for its outermost scope."""
 
 
-class Source(NamedTuple):
+class TensorSource(NamedTuple):
     """Where a tensor comes from: a step, and its name there."""
 
     step: int
@@ -24,7 +24,7 @@ class Source(NamedTuple):
 class Step:
     model: ModelId
     version: str
-    inputs: dict[str, Source]
+    inputs: dict[str, TensorSource]
     outputs: tuple[str, ...]
     decoupled: bool
     stateful: bool
@@ -37,7 +37,7 @@ class Step:
 class Plan:
     steps: dict[int, Step]
     """By their index in the config, each after those that feed it."""
-    outputs: dict[str, Source]
+    outputs: dict[str, TensorSource]
 
     @property
     def decoupled(self) -> bool:
@@ -47,7 +47,7 @@ class Plan:
     def stateful(self) -> bool:
         return any(step.stateful for step in self.steps.values())
 
-    def scope_of(self, sources: Sequence[Source]) -> int:
+    def scope_of(self, sources: Sequence[TensorSource]) -> int:
         """The scope in which all of these tensors exist. Raises ValueError if there is none."""
         lineages = [self._lineage(source.step) for source in sources]
         deepest = max(lineages, key=len, default=[])
@@ -64,7 +64,7 @@ class Plan:
         return self._lineage(step.scope) + [index] * step.decoupled
 
 
-class Loaded(NamedTuple):
+class StepModel(NamedTuple):
     id: ModelId
     config: ModelConfig
     plan: Plan | None = None
@@ -80,15 +80,15 @@ def _fault(config: ModelConfig, index: int, cause: str, *path: str) -> ConfigErr
     return ConfigError(f"{_title(config, index)} {cause}", *where)
 
 
-def _producers(config: ModelConfig) -> dict[str, Source]:
-    found = {entry.name: Source(INPUTS, entry.name) for entry in config.input}
+def _producers(config: ModelConfig) -> dict[str, TensorSource]:
+    found = {entry.name: TensorSource(INPUTS, entry.name) for entry in config.input}
     for index, step in enumerate(config.ensemble_scheduling.step):
         for name, tensor in sorted(step.output_map.items()):
             if (other := found.get(tensor)) is not None:
                 origin = "the client" if other.step == INPUTS else _title(config, other.step)
                 cause = f"gives tensor {tensor!r}, which already comes from {origin}"
                 raise _fault(config, index, cause, f'"{tensor}"')
-            found[tensor] = Source(index, name)
+            found[tensor] = TensorSource(index, name)
     return found
 
 
@@ -108,7 +108,7 @@ def order_steps(config: ModelConfig) -> list[int]:
                 raise _fault(config, index, cause, f'"{tensor}"')
             feeders.setdefault(index, {})[producers[tensor].step] = tensor
     for entry in config.output:
-        if producers.get(entry.name, Source(INPUTS, "")).step == INPUTS:
+        if producers.get(entry.name, TensorSource(INPUTS, "")).step == INPUTS:
             raise ConfigError(f"no step gives output {entry.name!r}", "output", f'"{entry.name}"')
     try:
         return [i for i in graphlib.TopologicalSorter(feeders).static_order() if i != INPUTS]
@@ -119,7 +119,7 @@ def order_steps(config: ModelConfig) -> list[int]:
         raise _fault(config, first, f"is in a cycle: {_title(config, first)} {way}") from None
 
 
-def plan_ensemble(config: ModelConfig, find: Callable[[str, str], Loaded]) -> Plan:
+def plan_ensemble(config: ModelConfig, find: Callable[[str, str], StepModel]) -> Plan:
     """`find` gives a model by name and version, or raises LookupError with the reason."""
     producers, own = _producers(config), Signature(config)
     plan = Plan({}, {name: producers[name] for name in own.outputs})

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping
 from functools import partial
 
-from serve_app.errors import LoadError
-from serve_app.repository.config import ConfigError, ModelConfig
-from serve_app.repository.ensemble_plan import Loaded, Plan, plan_ensemble
-from serve_app.repository.model_id import ModelId, candidates
+from serve_app.config.model_config import ConfigError, ModelConfig
+from serve_app.core.errors import LoadError
+from serve_app.core.model_id import ModelId, candidates
+from serve_app.repository.ensemble_plan import Plan, StepModel, plan_ensemble
 from serve_app.repository.source import ModelSource
 
 
@@ -18,7 +18,7 @@ def plan_ensembles(
     outcomes: dict[ModelId, Plan | LoadError] = {}
     within: list[ModelId] = []
 
-    def versions_of(id: ModelId) -> dict[int, Loaded]:
+    def versions_of(id: ModelId) -> dict[int, StepModel]:
         if id in within:
             cycle = " -> ".join(each.name for each in [*within[within.index(id) :], id])
             raise LookupError(f"the ensembles contain one another: {cycle}")
@@ -26,12 +26,12 @@ def plan_ensembles(
             plan = outcome(id)
             if isinstance(plan, LoadError):
                 raise LookupError(f"it failed to load: {plan}")
-            return dict.fromkeys(ensembles[id].versions, Loaded(id, ensembles[id].config, plan))
+            return dict.fromkeys(ensembles[id].versions, StepModel(id, ensembles[id].config, plan))
         if isinstance(loaded := models[id], str):
             raise LookupError(loaded)
-        return {number: Loaded(id, config) for number, config in loaded.items()}
+        return {number: StepModel(id, config) for number, config in loaded.items()}
 
-    def find(namespace: str, name: str, version: str) -> Loaded:
+    def find(namespace: str, name: str, version: str) -> StepModel:
         meant = candidates(name, namespace, {*ensembles, *models})
         if not meant:
             raise LookupError("no such model is in the repository")

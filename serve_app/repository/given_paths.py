@@ -4,12 +4,12 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from serve_app.errors import LoadError
-from serve_app.repository import foreign
-from serve_app.repository.config import CONFIG_FILE
-from serve_app.repository.folder import LocalFolder
-from serve_app.repository.roots import Root, is_one_model, model_names, open_root
-from serve_app.settings import Settings
+from serve_app.config.model_config import CONFIG_FILE
+from serve_app.config.settings import Settings
+from serve_app.core.errors import LoadError
+from serve_app.repository.formats import other_servers
+from serve_app.storage.folder import LocalFolder
+from serve_app.storage.roots import Root, is_one_model, model_names, open_root
 
 
 @dataclass
@@ -23,16 +23,16 @@ class Given:
 
 def sort_paths(paths: list[str], settings: Settings) -> Given:
     given = Given()
-    listings = {root.location: root for root in foreign.followed_roots(settings)}
+    listings = {root.location: root for root in other_servers.followed_roots(settings)}
     for path in [*paths, *listings]:
         folder = LocalFolder(os.path.abspath(path))
         try:
-            if listing := listings.get(path) or foreign.listing_at(path):
+            if listing := listings.get(path) or other_servers.listing_at(path):
                 if not listing.names():
                     raise LoadError("this file lists no model")
                 given.roots[listing.location] = listing
             elif os.path.isfile(path):
-                if model := foreign.model_of_config(folder.location):
+                if model := other_servers.model_of_config(folder.location):
                     given.models.append(model)
                 else:
                     given.configs.append(path)
@@ -48,7 +48,7 @@ def sort_paths(paths: list[str], settings: Settings) -> Given:
 
 def _is_model(folder: LocalFolder) -> bool:
     path = Path(folder.location)
-    return (path / CONFIG_FILE).is_file() or is_one_model(path) or foreign.is_model(folder)
+    return (path / CONFIG_FILE).is_file() or is_one_model(path) or other_servers.is_model(folder)
 
 
 def _repository(path: str) -> Root:

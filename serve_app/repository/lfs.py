@@ -2,8 +2,8 @@
 
 import contextlib
 
-from serve_app.errors import LoadError
-from serve_app.repository.folder import Folder, of_other_version
+from serve_app.core.errors import LoadError
+from serve_app.storage.folder import Folder, of_other_version
 
 _START = b"version https://git-lfs.github.com/spec/"
 _MAX_BYTES = 300

@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 from typing import TypeAlias
 
-from serve_app.errors import LoadError
-from serve_app.repository import foreign
-from serve_app.repository.config import ModelConfig
-from serve_app.repository.folder import Folder
-from serve_app.repository.model_id import ModelId, candidates
-from serve_app.repository.roots import Root, open_root
+from serve_app.config.model_config import ModelConfig
+from serve_app.config.settings import Settings
+from serve_app.core.errors import LoadError
+from serve_app.core.model_id import ModelId, candidates
+from serve_app.repository.formats import other_servers
 from serve_app.repository.source import ModelSource, read_model
-from serve_app.settings import Settings
+from serve_app.storage.folder import Folder
+from serve_app.storage.roots import Root, open_root
 
 Found: TypeAlias = dict[ModelId, ModelSource | LoadError]
 """What each model's folder says, or why that cannot be used."""
@@ -26,8 +26,11 @@ class Repositories:
         self.public_names: dict[str, str] = {}
         """For the paths that lie outside every `model_repository`."""
         if roots is None:
-            roots = [*map(open_root, settings.model_repository), *foreign.followed_roots(settings)]
-        for root, names, public_names in map(foreign.contents, roots):
+            roots = [
+                *map(open_root, settings.model_repository),
+                *other_servers.followed_roots(settings),
+            ]
+        for root, names, public_names in map(other_servers.contents, roots):
             namespace = root.location if settings.model_namespacing else ""
             self.public_names |= public_names
             for name in names:

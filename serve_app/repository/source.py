@@ -6,11 +6,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from serve_app.environments.reading import read_environment
-from serve_app.environments.recipe import Recipe
-from serve_app.errors import LoadError
-from serve_app.repository import checksums, foreign, own_backends, support
-from serve_app.repository.config import (
+from serve_app.config.model_config import (
     CONFIG_FILE,
     PYTHON_RUNTIME,
     ConfigError,
@@ -19,12 +15,17 @@ from serve_app.repository.config import (
     apply_defaults,
     choose_backend,
 )
+from serve_app.config.serve_options import ServeOptions, parse_options
+from serve_app.config.settings import Settings
+from serve_app.config.validation import validate_complete, validate_model
+from serve_app.core.errors import LoadError
+from serve_app.core.model_id import ModelId
+from serve_app.repository import checksums, custom_backends, support
 from serve_app.repository.ensemble_plan import order_steps
-from serve_app.repository.folder import VERSION, Folder
-from serve_app.repository.model_id import ModelId
-from serve_app.repository.serve_options import ServeOptions, parse_options
-from serve_app.repository.validation import validate_complete, validate_model
-from serve_app.settings import Settings
+from serve_app.repository.environments.reading import read_environment
+from serve_app.repository.environments.spec import EnvironmentSpec
+from serve_app.repository.formats import other_servers
+from serve_app.storage.folder import VERSION, Folder
 
 OPTIONS_FILE = "serve.yaml"
 _MISNAMED = re.compile(r"(config\.pbtxt|serve\.ya?ml)(\.txt)?", re.IGNORECASE)
@@ -43,8 +44,8 @@ class ModelSource:
     versions: list[int] = field(default_factory=list)
     labels: dict[str, list[str]] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
-    environment: Recipe | None = None
-    own_backend: own_backends.OwnBackend | None = None
+    environment: EnvironmentSpec | None = None
+    custom_backend: custom_backends.CustomBackend | None = None
 
     @property
     def is_ensemble(self) -> bool:
@@ -58,7 +59,7 @@ def read_model(
     try:
         warnings: list[str] = []
         own = functools.cache(functools.partial(_config_file, folder, settings))
-        translated = None if override is not None else foreign.translate(folder, own)
+        translated = None if override is not None else other_servers.translate(folder, own)
         if translated:
             folder, file, config, warnings = translated
         elif override is None:
@@ -138,10 +139,10 @@ def _interpret(source: ModelSource, children: set[str], settings: Settings) -> N
     if source.is_ensemble and OPTIONS_FILE in children:
         source.warnings.append(f"{OPTIONS_FILE} has no effect: an ensemble has no replicas")
     _choose_versions(source, present)
-    if source.own_backend:
-        source.own_backend.require(source.versions)
+    if source.custom_backend:
+        source.custom_backend.require(source.versions)
     _read_labels(source)
-    shared = source.own_backend.environment() if source.own_backend else ""
+    shared = source.custom_backend.environment() if source.custom_backend else ""
     source.environment = read_environment(folder, config, source.options, source.warnings, shared)
 
 
@@ -171,12 +172,12 @@ def settle_config(source: ModelSource, settings: Settings, versions: Iterable[in
 def _settle_runtime(source: ModelSource, settings: Settings, versions: Iterable[int]) -> None:
     """From here on, `runtime` is set for a user's own backend, and for no other."""
     config = source.config
-    found = own_backends.find(config, source.folder, versions, settings.backend_directory)
+    found = custom_backends.find(config, source.folder, versions, settings.backend_directory)
     if config.runtime and not found:
         seeks = config.runtime == PYTHON_RUNTIME and config.backend not in ("", "python")
         why = f" (--backend-directory has no {config.backend}/{PYTHON_RUNTIME})" * seeks
         source.warnings.append(f"{source.file.path}: runtime{why} has no effect in Manta")
-    source.own_backend, config.runtime = found, PYTHON_RUNTIME if found else ""
+    source.custom_backend, config.runtime = found, PYTHON_RUNTIME if found else ""
 
 
 def _choose_versions(source: ModelSource, present: list[int]) -> None:

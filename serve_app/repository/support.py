@@ -6,10 +6,9 @@ import os
 from collections.abc import Iterator
 
 from serve_app.backends import BACKENDS, OPENVINO_PROVIDER, accelerators
-from serve_app.repository.config import ModelConfig, runs_on
-from serve_app.scheduling.cache import is_cached
-from serve_app.settings import Settings
-from serve_app.telemetry.configs import READERS
+from serve_app.config.model_config import ModelConfig, is_cached, runs_on
+from serve_app.config.setting_lists import READERS
+from serve_app.config.settings import Settings
 from serve_app.telemetry.recorder import FIRST_RESPONSE
 
 _IGNORED = ("cc_model_filenames",)

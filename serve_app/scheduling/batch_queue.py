@@ -5,13 +5,13 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from serve_app.errors import Code, RequestError
-from serve_app.messages import Request
-from serve_app.repository.config import ModelConfig
-from serve_app.repository.serve_options import ServeOptions
+from serve_app.config.model_config import ModelConfig
+from serve_app.config.serve_options import ServeOptions
+from serve_app.core.errors import Code, RequestError
+from serve_app.core.messages import Request
+from serve_app.core.tensors import byte_size
 from serve_app.scheduling.job import Job
 from serve_app.scheduling.padding import Padding
-from serve_app.tensors import byte_size
 
 
 class Policy(NamedTuple):

@@ -4,18 +4,18 @@ import asyncio
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Hashable
-from typing import TypeAlias
+from collections.abc import Callable, Hashable, Sequence
+from typing import Protocol, TypeAlias
 
 import msgspec
 
-from serve_app.errors import Code
-from serve_app.messages import Request, Respond, Response, failure
-from serve_app.tensors import byte_size
+from serve_app.core.errors import Code
+from serve_app.core.messages import Request, Respond, Response, failure
+from serve_app.core.tensors import byte_size
 
 WINDOW_BYTES = 4 * 2**20
 """How far a model may run ahead of the reader of one request's responses."""
-FAMILY_WINDOW_BYTES = 64 * 2**20
+SIBLINGS_WINDOW_BYTES = 64 * 2**20
 """The same while the replica has kin of that request, which the reader may want first."""
 STALL_S = 120
 _RESPONSE_OVERHEAD_BYTES = 1024
@@ -41,7 +41,7 @@ class Job(msgspec.Struct, eq=False):
     timer: asyncio.TimerHandle | None = None
     released: "Callable[[Job, Response | None], None] | None" = None
     """Called when the job leaves the scheduler, which a stream's responses may outlast."""
-    outlet: "Outlet | None" = None
+    stream: "ResponseStream | None" = None
     excused_s: float = 0
     """How long its outlet had waited for the reader, when that was last asked."""
     overran: bool = False
@@ -51,18 +51,21 @@ class Job(msgspec.Struct, eq=False):
 
 
 Send: TypeAlias = Callable[[Response], None]
-OpenOutlet: TypeAlias = Callable[[Job], Send]
+OpenStream: TypeAlias = Callable[[Job], Send]
 """Gives the `send` of a job's outlet. Any thread may call both."""
 
 
-class Outlet:
+class ResponseStream:
     """Any thread may send here. A sender waits while the reader is a whole window behind."""
 
     def __init__(
-        self, request: Request, deliver: Callable[[Response], object], has_kin: Callable[[], bool]
+        self,
+        request: Request,
+        deliver: Callable[[Response], object],
+        has_siblings: Callable[[], bool],
     ) -> None:
         """`deliver` gets the responses in order. Both functions are thread-safe."""
-        self._has_kin = has_kin
+        self._has_siblings = has_siblings
         self._request = request
         self._deliver = deliver
         self._changed = threading.Condition()
@@ -104,7 +107,7 @@ class Outlet:
 
     def _has_room(self) -> bool:
         # Two may always be on their way, so that large responses overlap too.
-        window = FAMILY_WINDOW_BYTES if self._has_kin() else WINDOW_BYTES
+        window = SIBLINGS_WINDOW_BYTES if self._has_siblings() else WINDOW_BYTES
         behind = len(self._unread) >= 2 and self._unread_bytes >= window
         return not behind or self._request.cancelled or self._over
 
@@ -118,3 +121,11 @@ class Outlet:
         """Call this when the request is cancelled, or gets kin."""
         with self._changed:
             self._changed.notify_all()
+
+
+class Executor(Protocol):
+    """What a scheduler needs of a backend."""
+
+    def execute(self, batch: list[Job], open_stream: OpenStream) -> Sequence[Response | None]: ...
+
+    def is_ready(self) -> bool: ...

@@ -9,16 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from serve_app.backends.base import Executor
-from serve_app.errors import LoadError, RequestError
-from serve_app.log import logger
-from serve_app.messages import Request, Response
-from serve_app.protocol import values
-from serve_app.repository.config import ModelConfig
-from serve_app.repository.serve_options import ServeOptions
-from serve_app.scheduling.job import Job, OpenOutlet, Send
-from serve_app.signature import Signature, TensorSpec
-from serve_app.tensors import Tensor, read
+from serve_app.config.model_config import ModelConfig
+from serve_app.config.serve_options import ServeOptions
+from serve_app.config.signature import Signature, TensorSpec
+from serve_app.core import values
+from serve_app.core.errors import LoadError, RequestError
+from serve_app.core.log import logger
+from serve_app.core.messages import Request, Response
+from serve_app.core.tensors import Tensor, read
+from serve_app.scheduling.job import Executor, Job, OpenStream, Send
 
 _EXECUTION_COST = 64
 """What one more execution is taken to cost on a CPU, in positions of padding."""
@@ -129,7 +128,7 @@ class PaddedExecutor:
         self._inner = inner
         self.is_ready = inner.is_ready
 
-    def execute(self, batch: list[Job], outlet: OpenOutlet) -> Sequence[Response | None]:
+    def execute(self, batch: list[Job], open_stream: OpenStream) -> Sequence[Response | None]:
         lengths = [self._padding.length(job.request) or 0 for job in batch]
         longest = max(lengths)
         short = {job: n for job, n in zip(batch, lengths, strict=True) if n < longest}
@@ -141,9 +140,9 @@ class PaddedExecutor:
                 self._padding.trim(response.outputs, longest, short[job])
             return response
 
-        def trimming_outlet(job: Job) -> Send:
-            send = outlet(job)
+        def open_trimming_stream(job: Job) -> Send:
+            send = open_stream(job)
             return lambda response: send(trimmed(job, response))
 
-        responses = zip(batch, self._inner.execute(batch, trimming_outlet), strict=True)
+        responses = zip(batch, self._inner.execute(batch, open_trimming_stream), strict=True)
         return [response and trimmed(job, response) for job, response in responses]

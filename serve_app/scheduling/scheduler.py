@@ -6,15 +6,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple, Protocol
 
-from serve_app.backends.base import Executor
-from serve_app.errors import Code, RequestError, describe
-from serve_app.log import logger
-from serve_app.messages import Request, Respond, Response, cancellation, failure
-from serve_app.redaction import without_paths
+from serve_app.core.errors import Code, RequestError, describe
+from serve_app.core.log import logger, without_paths
+from serve_app.core.messages import Request, Respond, Response, cancellation, failure
 from serve_app.scheduling.instance import Instance
-from serve_app.scheduling.job import Job, Outlet, Send
+from serve_app.scheduling.job import Executor, Job, ResponseStream, Send
 from serve_app.telemetry import stages
-from serve_app.telemetry.recorder import Tally
+from serve_app.telemetry.recorder import ModelCounters
 
 _PROBE_TIMEOUT_S = 5
 _CHECK_S = 0.05
@@ -38,7 +36,7 @@ class Queue(Protocol):
 class Executions(NamedTuple):
     """Where a scheduler counts them."""
 
-    tally: Tally
+    counters: ModelCounters
     gpu: str
     batched: bool
 
@@ -72,7 +70,7 @@ class Scheduler:
         self._stuck: set[Instance] = set()
         self._queued: dict[Request, Job] = {}
         self._running: dict[Request, Job] = {}  # From the first execution to the final response.
-        self._families: dict[int, set[Job]] = {}
+        self._siblings: dict[int, set[Job]] = {}
         self._dispatch_pending = False
         self._delay_timer: asyncio.TimerHandle | None = None
         self._probing: asyncio.Future[bool] | None = None
@@ -112,22 +110,22 @@ class Scheduler:
             self._release(job, Response(error=error.with_traceback(None)))
             return
         self._queued[job.request] = job
-        if job.request.family:
-            self._join_family(job)
+        if job.request.root_request_id:
+            self._join_siblings(job)
         if timeout_s:
             job.timer = self._loop.call_later(timeout_s, self._time_out, job)
         self._dispatch_soon()
 
-    def _join_family(self, job: Job) -> None:
-        kin = self._families.setdefault(job.request.family, set())
-        alone = list(kin) if len(kin) == 1 else []
-        kin.add(job)
+    def _join_siblings(self, job: Job) -> None:
+        siblings = self._siblings.setdefault(job.request.root_request_id, set())
+        alone = list(siblings) if len(siblings) == 1 else []
+        siblings.add(job)
         for other in alone:  # It may hold the instance until its reader has this job's response.
-            if (outlet := other.outlet) is not None:
-                outlet.wake()
+            if (stream := other.stream) is not None:
+                stream.wake()
 
-    def _has_kin(self, request: Request) -> bool:
-        return len(self._families.get(request.family, ())) > 1
+    def _has_siblings(self, request: Request) -> bool:
+        return len(self._siblings.get(request.root_request_id, ())) > 1
 
     def is_queued(self, request: Request) -> bool:
         return request in self._queued
@@ -136,12 +134,12 @@ class Scheduler:
         if (job := self._queued.get(request)) is not None:
             self._queue.remove(job)
             self._drop(job, cancellation())
-        elif (job := self._running.get(request)) is not None and job.outlet is not None:
-            job.outlet.wake()
+        elif (job := self._running.get(request)) is not None and job.stream is not None:
+            job.stream.wake()
 
     def acknowledge(self, request: Request) -> None:
-        if (job := self._running.get(request)) is not None and job.outlet is not None:
-            job.outlet.acknowledge()
+        if (job := self._running.get(request)) is not None and job.stream is not None:
+            job.stream.acknowledge()
 
     def _time_out(self, job: Job) -> None:
         job.timer = None
@@ -195,8 +193,8 @@ class Scheduler:
     def _check_time(self, instance: Instance, batch: list[Job], limit: TimeLimit) -> None:
         """Time spent waiting for a stream's reader is not the model's."""
         for job in batch:
-            if (outlet := job.outlet) is not None:
-                job.excused_s = outlet.waited_s
+            if (stream := job.stream) is not None:
+                job.excused_s = stream.waited_s
         excused = sum(job.excused_s for job in batch)
         left = batch[0].started + limit.seconds + excused - time.monotonic()
         if left > 0:
@@ -235,7 +233,7 @@ class Scheduler:
             del self._running[request]
             raise
         job.stages = stages.since(now)
-        self._log.tally.executed(self._rows([job]), job.stages)
+        self._log.counters.executed(self._rows([job]), job.stages)
         assert response is not None
         self._answer(job, response)
 
@@ -248,7 +246,7 @@ class Scheduler:
         self, batch: list[Job], caught: type[BaseException]
     ) -> Sequence[Response | None]:
         try:
-            return self._backend.execute(batch, self._outlet)
+            return self._backend.execute(batch, self._open_stream)
         except RequestError as error:
             return [failure(str(error), error.code) for _ in batch]
         except caught as error:
@@ -261,12 +259,14 @@ class Scheduler:
             self._executed, instance, batch, responses, stages.since(batch[0].started)
         )
 
-    def _outlet(self, job: Job) -> Send:
-        outlet = job.outlet
-        if outlet is None:
+    def _open_stream(self, job: Job) -> Send:
+        stream = job.stream
+        if stream is None:
             deliver = partial(self._loop.call_soon_threadsafe, partial(self._answer, job))
-            outlet = job.outlet = Outlet(job.request, deliver, partial(self._has_kin, job.request))
-        return outlet.send
+            stream = job.stream = ResponseStream(
+                job.request, deliver, partial(self._has_siblings, job.request)
+            )
+        return stream.send
 
     def _executed(
         self,
@@ -278,7 +278,7 @@ class Scheduler:
         if self._deadlines and (deadline := self._deadlines.pop(instance, None)):
             deadline.cancel()
         self._stuck.discard(instance)
-        self._log.tally.executed(self._rows(batch), took)
+        self._log.counters.executed(self._rows(batch), took)
         answered = list(zip(batch, responses, strict=True))
         for job, response in answered:
             if job.released is not None:
@@ -305,10 +305,10 @@ class Scheduler:
             if job.started:
                 input, infer, output = job.stages or (0, time.monotonic() - job.started, 0)
                 response.timing = (job.started - job.arrived, input, infer, output, self._log.gpu)
-            if job.outlet is not None:  # It refers back to the job.
-                job.excused_s, job.outlet = job.outlet.waited_s, None
-            if kin := self._families.get(job.request.family):
-                kin.discard(job)
-                if not kin:
-                    del self._families[job.request.family]
+            if job.stream is not None:  # It refers back to the job.
+                job.excused_s, job.stream = job.stream.waited_s, None
+            if siblings := self._siblings.get(job.request.root_request_id):
+                siblings.discard(job)
+                if not siblings:
+                    del self._siblings[job.request.root_request_id]
         job.respond(response)

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from serve_app.errors import RequestError
-from serve_app.messages import SEQUENCE_END, SEQUENCE_START, Request
-from serve_app.repository.config import ConfigError, ModelConfig, datatype_of
-from serve_app.repository.hidden_tensors import Control, controls
-from serve_app.tensors import BYTES, DTYPES, Array, Tensor, from_buffer, zeros
+from serve_app.config.hidden_tensors import ControlInput, controls
+from serve_app.config.model_config import ConfigError, ModelConfig, datatype_of
+from serve_app.core.errors import RequestError
+from serve_app.core.messages import SEQUENCE_END, SEQUENCE_START, Request
+from serve_app.core.tensors import BYTES, DTYPES, Array, Tensor, from_buffer, zeros
 
 
 class SequenceInputs:
@@ -58,7 +58,7 @@ class SequenceInputs:
             request.inputs[control.name] = self._value(control, request)
         request.outputs += tuple(name for name in self._input_of if name not in request.outputs)
 
-    def _value(self, control: Control, request: Request) -> Array:
+    def _value(self, control: ControlInput, request: Request) -> Array:
         value: Any = request.correlation_id
         if control.kind != "CORRID":
             flag = {"START": SEQUENCE_START, "END": SEQUENCE_END}.get(control.kind)

@@ -12,8 +12,10 @@ from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 from functools import partial
 
-from serve_app.errors import Code, RequestError, quote
-from serve_app.messages import (
+from serve_app.config.model_config import ModelConfig
+from serve_app.config.serve_options import ServeOptions
+from serve_app.core.errors import Code, RequestError, quote
+from serve_app.core.messages import (
     ONLY_IF_OPEN,
     SEQUENCE_END,
     SEQUENCE_START,
@@ -23,12 +25,10 @@ from serve_app.messages import (
     cancellation,
     failure,
 )
-from serve_app.repository.config import ModelConfig
-from serve_app.repository.serve_options import ServeOptions
+from serve_app.core.tensors import Tensor, byte_size
 from serve_app.scheduling.job import Job
 from serve_app.scheduling.scheduler import Scheduler
 from serve_app.scheduling.sequence_inputs import SequenceInputs
-from serve_app.tensors import Tensor, byte_size
 
 _REMEMBERED_ENDS = 10_000
 _OWN_IDS_FROM = 2**30  # Clear of the ids that people type, yet within INT32.

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from serve_app.messages import Request
-from serve_app.repository.config import ModelConfig
+from serve_app.config.model_config import ModelConfig
+from serve_app.core.messages import Request
 from serve_app.scheduling.job import Job
 
 

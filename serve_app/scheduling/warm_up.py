@@ -9,14 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from serve_app.backends.base import Executor
-from serve_app.errors import RequestError, describe
-from serve_app.messages import Request, Response
-from serve_app.repository.config import ConfigError, ModelConfig, datatype_of
-from serve_app.repository.hidden_tensors import with_hidden_tensors
-from serve_app.scheduling.job import Job, Send
-from serve_app.signature import Signature
-from serve_app.tensors import BYTES, Array, DType, from_buffer, zeros
+from serve_app.config.hidden_tensors import with_hidden_tensors
+from serve_app.config.model_config import ConfigError, ModelConfig, datatype_of
+from serve_app.config.signature import Signature
+from serve_app.core.errors import RequestError, describe
+from serve_app.core.messages import Request, Response
+from serve_app.core.tensors import BYTES, Array, DType, from_buffer, zeros
+from serve_app.scheduling.job import Executor, Job, Send
 
 _MAX_ELEMENTS = 2**31
 
@@ -76,11 +75,11 @@ def _data(name: str, given: Any, dtype: DType, shape: list[int], directory: Path
 def _run(executor: Executor, requests: list[Request]) -> None:
     arrived: queue.SimpleQueue[Response] = queue.SimpleQueue()
 
-    def outlet(job: Job) -> Send:
+    def open_stream(job: Job) -> Send:
         return arrived.put
 
     jobs = [Job(request, arrived.put, time.monotonic()) for request in requests]
-    for response in filter(None, executor.execute(jobs, outlet)):
+    for response in filter(None, executor.execute(jobs, open_stream)):
         arrived.put(response)
     unfinished = sum(not job.again for job in jobs)
     while unfinished:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Literal, NamedTuple, TypeAlias
 
-from serve_app.repository.model_id import ModelId
+from serve_app.core.model_id import ModelId
 
 LATENCY_BOUNDS_S = tuple(
     float(f"{digits}e{power}") for power in range(-4, 2) for digits in (1, 1.5, 2.5, 4, 6)
@@ -13,14 +13,14 @@ FAILURE_REASONS = ("BACKEND", "CANCELED", "OTHER", "REJECTED")
 STAGES = ("compute_input", "compute_infer", "compute_output")
 
 
-class Key(NamedTuple):
+class ModelKey(NamedTuple):
     id: ModelId
     version: int
     gpu: str = ""
     """The UUID of the GPU that did the work."""
 
 
-class Custom(NamedTuple):
+class CustomMetric(NamedTuple):
     """One series of a model's own metric."""
 
     name: str
@@ -31,21 +31,21 @@ class Custom(NamedTuple):
 
 Field: TypeAlias = str | tuple[str, float | str]
 """A name, or a name and a bucket, batch size or reason. Times are in seconds."""
-Figures: TypeAlias = dict[Field, float]
-Counts: TypeAlias = dict[Key | Custom, Figures]
+Values: TypeAlias = dict[Field, float]
+Counts: TypeAlias = dict[ModelKey | CustomMetric, Values]
 
 LAST = "last"
 """The one field that is not summed: the time of the latest request, or of a gauge's last `set`."""
 
 
-class Report(NamedTuple):
+class MetricsReport(NamedTuple):
     """What has changed in one process. The figures are its totals, so one can be sent twice."""
 
     counters: Counts
     gauges: Counts
 
 
-def add(total: Figures, more: Figures, less: Figures | None = None) -> None:
+def add(total: Values, more: Values, less: Values | None = None) -> None:
     for field, value in more.items():
         if field == LAST:
             total[field] = max(total.get(field, 0), value)
@@ -53,15 +53,15 @@ def add(total: Figures, more: Figures, less: Figures | None = None) -> None:
             total[field] = total.get(field, 0) + value - (less.get(field, 0) if less else 0)
 
 
-def by_model(many: Iterable[Counts]) -> dict[tuple[ModelId, int], Figures]:
+def by_model(many: Iterable[Counts]) -> dict[tuple[ModelId, int], Values]:
     """Summed over nodes and GPUs."""
-    totals: dict[tuple[ModelId, int], Figures] = {}
+    totals: dict[tuple[ModelId, int], Values] = {}
     for counts in many:
-        for key, figures in counts.items():
-            if isinstance(key, Key):
-                add(totals.setdefault((key.id, key.version), {}), figures)
+        for key, values in counts.items():
+            if isinstance(key, ModelKey):
+                add(totals.setdefault((key.id, key.version), {}), values)
     return totals
 
 
-def by_label(figures: Figures, name: str) -> dict[float | str, float]:
-    return {f[1]: value for f, value in figures.items() if isinstance(f, tuple) and f[0] == name}
+def by_label(values: Values, name: str) -> dict[float | str, float]:
+    return {f[1]: value for f, value in values.items() if isinstance(f, tuple) and f[0] == name}

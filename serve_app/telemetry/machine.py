@@ -10,11 +10,11 @@ from typing import Any
 
 import psutil
 
-from serve_app.settings import Settings
+from serve_app.config.settings import Settings
 
 
 @dataclass(frozen=True)
-class Machine:
+class NodeMetrics:
     """Each figure is under the name of its metric."""
 
     node: str
@@ -23,17 +23,17 @@ class Machine:
     """By UUID."""
 
 
-class Sampler:
+class NodeSampler:
     def __init__(self, node: str) -> None:
-        self._last = Machine(node)
+        self._last = NodeMetrics(node)
         self._sampled = float("-inf")
         self._cpu_times = _cpu_times()
 
-    def sample(self, settings: Settings) -> Machine:
+    def sample(self, settings: Settings) -> NodeMetrics:
         if time.monotonic() - self._sampled >= settings.metrics_interval_ms / 1000:
             self._sampled = time.monotonic()
             cpu = self._cpu() if settings.allow_cpu_metrics else {}
-            self._last = Machine(
+            self._last = NodeMetrics(
                 self._last.node, cpu, _gpus() if settings.allow_gpu_metrics else {}
             )
         return self._last

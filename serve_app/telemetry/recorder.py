@@ -11,20 +11,20 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
-from serve_app.errors import Code
-from serve_app.messages import FROM_CACHE, Respond, Response
-from serve_app.repository.config import ModelConfig
-from serve_app.repository.model_id import ModelId
+from serve_app.config.model_config import ModelConfig
+from serve_app.core.errors import Code
+from serve_app.core.messages import FROM_CACHE, Respond, Response
+from serve_app.core.model_id import ModelId
 from serve_app.telemetry.counts import (
     LAST,
     LATENCY_BOUNDS_S,
     STAGES,
     Counts,
-    Custom,
+    CustomMetric,
     Field,
-    Figures,
-    Key,
-    Report,
+    MetricsReport,
+    ModelKey,
+    Values,
 )
 
 FIRST_RESPONSE = "nv_inference_first_response_histogram_ms"
@@ -32,7 +32,7 @@ _FIRST_RESPONSE_BOUNDS_MS = (100.0, 500.0, 2000.0, 5000.0)
 _BOUNDS = (*LATENCY_BOUNDS_S, math.inf)
 
 
-class Tally:
+class ModelCounters:
     """Of one version on one GPU. What every request changes is in slots, which is quickest."""
 
     __slots__ = (
@@ -60,61 +60,63 @@ class Tally:
         for stage, seconds in zip(STAGES, stages, strict=True):
             other[stage, rows] += seconds
 
-    def figures(self, epoch: float) -> Figures:
+    def values(self, epoch: float) -> Values:
         """`epoch` is the time of day at which the monotonic clock was 0."""
-        figures: Figures = {
+        values: Values = {
             "success": sum(self.latencies),
             "success_s": self.total,
             "rows": self.rows,
             "queue": self.queue,
             LAST: self.last and self.last + epoch,
         }
-        figures.update(zip(STAGES, (self.input, self.infer, self.output), strict=True))
+        values.update(zip(STAGES, (self.input, self.infer, self.output), strict=True))
         for name, counts in (("latency", self.latencies), ("wait", self.waits)):
-            figures |= {(name, bound): n for bound, n in zip(_BOUNDS, counts, strict=True) if n}
-        return {field: value for field, value in (figures | self.other).items() if value}
+            values |= {(name, bound): n for bound, n in zip(_BOUNDS, counts, strict=True) if n}
+        return {field: value for field, value in (values | self.other).items() if value}
 
 
 class Recorder:
-    def __init__(self, pending: Callable[[], Iterable[tuple[Key, int]]] = tuple) -> None:
+    def __init__(self, pending: Callable[[], Iterable[tuple[ModelKey, int]]] = tuple) -> None:
         """`pending` gives the requests that wait in this process."""
-        self.tallies: defaultdict[Key, Tally] = defaultdict(Tally)
-        self.custom: dict[Custom, Figures] = {}
+        self.model_counters: defaultdict[ModelKey, ModelCounters] = defaultdict(ModelCounters)
+        self.custom: dict[CustomMetric, Values] = {}
         self.custom_lock = threading.Lock()
         self._pending = pending
         self._epoch = time.time() - time.monotonic()
-        self._reported = Report({}, {})
+        self._reported = MetricsReport({}, {})
 
-    def report(self, whole: bool = False) -> Report | None:
+    def report(self, whole: bool = False) -> MetricsReport | None:
         """What has changed since the last, if anything has. The gauges are always all there."""
-        counters: Counts = {key: each.figures(self._epoch) for key, each in self.tallies.items()}
+        counters: Counts = {
+            key: each.values(self._epoch) for key, each in self.model_counters.items()
+        }
         gauges: Counts = {}
         for key, count in self._pending():
             if count:
                 gauges[key] = {"pending": gauges.get(key, {}).get("pending", 0) + count}
         with self.custom_lock:
-            for series, figures in self.custom.items():
-                (gauges if series.kind == "gauge" else counters)[series] = dict(figures)
-        before, self._reported = self._reported, Report(counters, gauges)
+            for series, values in self.custom.items():
+                (gauges if series.kind == "gauge" else counters)[series] = dict(values)
+        before, self._reported = self._reported, MetricsReport(counters, gauges)
         if whole:
             return self._reported
         changed = {key: it for key, it in counters.items() if before.counters.get(key) != it}
-        return Report(changed, gauges) if changed or gauges != before.gauges else None
+        return MetricsReport(changed, gauges) if changed or gauges != before.gauges else None
 
 
-class Meter:
+class RequestCounter:
     """Counts the requests to one version."""
 
     def __init__(self, recorder: Recorder, id: ModelId, version: int, config: ModelConfig) -> None:
         self._recorder = recorder
-        self._key = Key(id, version)
-        self._by_gpu: dict[str, Tally] = {}
+        self._key = ModelKey(id, version)
+        self._by_gpu: dict[str, ModelCounters] = {}
         self._is_ensemble: bool = config.platform == "ensemble"
         self._first_bounds = (*first_response_bounds(config), math.inf)
 
-    def tally(self, gpu: str = "") -> Tally:
+    def counters(self, gpu: str = "") -> ModelCounters:
         if gpu not in self._by_gpu:
-            self._by_gpu[gpu] = self._recorder.tallies[self._key._replace(gpu=gpu)]
+            self._by_gpu[gpu] = self._recorder.model_counters[self._key._replace(gpu=gpu)]
         return self._by_gpu[gpu]
 
     def finished(self, respond: Respond, rows: int, began: float, response: Response) -> None:
@@ -132,7 +134,7 @@ class Meter:
             nonlocal first, failure
             if first:
                 first, took_ms = False, 1000 * (time.monotonic() - began)
-                other = self.tally().other
+                other = self.counters().other
                 other["first", self._first_bounds[bisect_left(self._first_bounds, took_ms)]] += 1
                 other["first_ms"] += took_ms
             if failure is None and response.error is not None:
@@ -147,19 +149,19 @@ class Meter:
 
     def _succeeded(self, rows: int, began: float, response: Response) -> None:
         queue, input, infer, output, gpu = timing = response.timing or FROM_CACHE
-        tally = self._by_gpu.get(gpu) or self.tally(gpu)
-        tally.last = now = time.monotonic()
-        tally.total += now - began
-        tally.latencies[bisect_left(_BOUNDS, now - began)] += 1
-        tally.queue += queue
-        tally.waits[bisect_left(_BOUNDS, queue)] += 1
+        counters = self._by_gpu.get(gpu) or self.counters(gpu)
+        counters.last = now = time.monotonic()
+        counters.total += now - began
+        counters.latencies[bisect_left(_BOUNDS, now - began)] += 1
+        counters.queue += queue
+        counters.waits[bisect_left(_BOUNDS, queue)] += 1
         if timing is not FROM_CACHE:
-            tally.rows += rows
-            tally.input += input
-            tally.infer += infer
-            tally.output += output
+            counters.rows += rows
+            counters.input += input
+            counters.infer += infer
+            counters.output += output
             if self._is_ensemble:
-                tally.executed(rows, (input, infer, output))
+                counters.executed(rows, (input, infer, output))
 
     def _failed(self, began: float, code: Code, response: Response) -> None:
         reason = "REJECTED" if code == Code.UNAVAILABLE else "OTHER"
@@ -167,10 +169,10 @@ class Meter:
             reason = "CANCELED"
         elif response.timing is not None and not self._is_ensemble:
             reason = "BACKEND"
-        tally = self.tally(response.timing[-1] if response.timing else "")
-        tally.last = now = time.monotonic()
-        tally.other["failed", reason] += 1
-        tally.other["failed_s"] += now - began
+        counters = self.counters(response.timing[-1] if response.timing else "")
+        counters.last = now = time.monotonic()
+        counters.other["failed", reason] += 1
+        counters.other["failed_s"] += now - began
 
 
 def first_response_bounds(config: ModelConfig) -> tuple[float, ...]:

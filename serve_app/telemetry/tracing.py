@@ -11,11 +11,11 @@ import time
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
-from serve_app import __version__
-from serve_app.messages import FROM_CACHE, Request, Respond, Response
-from serve_app.telemetry.configs import Traces
+from serve_app.config.live_settings import LiveSettings
+from serve_app.config.setting_lists import TraceConfig
+from serve_app.core.messages import FROM_CACHE, Request, Respond, Response
+from serve_app.core.version import __version__
 from serve_app.telemetry.counts import STAGES
-from serve_app.telemetry.live import Live
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import TracerProvider
@@ -27,14 +27,14 @@ _FLUSH_S = 2
 
 
 class Tracer:
-    def __init__(self, live: Live) -> None:
+    def __init__(self, live: LiveSettings) -> None:
         self._provider: TracerProvider | None = None
-        self._made_for: Traces | None = None
+        self._made_for: TraceConfig | None = None
         self._seen: Counter[str] = Counter()
         self._taken: Counter[tuple[str, int]] = Counter()
-        self.adopt(live)
+        self.apply_settings(live)
 
-    def adopt(self, live: Live) -> None:
+    def apply_settings(self, live: LiveSettings) -> None:
         self.live = live
         levels = (live.trace_settings(model)["trace_level"] for model in ("", *live.trace))
         self.on = any(level != ["OFF"] for level in levels)
@@ -123,7 +123,7 @@ class Tracer:
             await asyncio.to_thread(sending.join, _FLUSH_S)
 
 
-def _provider(config: Traces) -> "TracerProvider":
+def _provider(config: TraceConfig) -> "TracerProvider":
     """Not the global one, which is the model's to use."""
     from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
     from opentelemetry.sdk.resources import Resource

@@ -8,8 +8,8 @@ import pytest
 from deployments.app import build_app
 from deployments.cli.flags import read_flags
 from deployments.cli.main import _check_locally, parse
-from serve_app.errors import LoadError
-from serve_app.settings import Settings
+from serve_app.config.settings import Settings
+from serve_app.core.errors import LoadError
 from tests.support.repository import ROOT
 
 

@@ -1,19 +1,18 @@
 import pytest
 
-from deployments.placement import place
-from deployments.resources import Cluster
-from serve_app.errors import LoadError
-from serve_app.repository.folder import LocalFolder
+from deployments.manager.placement import ClusterResources, place
+from serve_app.config.settings import Settings
+from serve_app.core.errors import LoadError
 from serve_app.repository.source import read_model
-from serve_app.settings import Settings
+from serve_app.storage.folder import LocalFolder
 
 
 def one_node(*gpus, **more):
-    return Cluster([{"CPU": 2, "GPU": len(gpus)}], list(gpus), **more)
+    return ClusterResources([{"CPU": 2, "GPU": len(gpus)}], list(gpus), **more)
 
 
 def two_nodes():
-    return Cluster([{"CPU": 2}, {"GPU": 4}], [])
+    return ClusterResources([{"CPU": 2}, {"GPU": 4}], [])
 
 
 @pytest.fixture
@@ -29,7 +28,10 @@ def placed(repo):
         return [
             (
                 pool.num_gpus,
-                [(s.device.kind, len(s.device.instances), s.visible_gpus) for s in pool.slots],
+                [
+                    (s.device.kind, len(s.device.instances), s.visible_gpus)
+                    for s in pool.replica_specs
+                ],
             )
             for pool in place(source, cluster, settings)
         ]

@@ -7,15 +7,15 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
-from serve_app.environments import requirements_file
-from serve_app.errors import LoadError
+from serve_app.config.serve_options import ServeOptions, parse_options
+from serve_app.config.settings import Settings
+from serve_app.core.errors import LoadError
 from serve_app.repository import source
-from serve_app.repository.folder import LocalFolder
-from serve_app.repository.ovms.entry import Entry
-from serve_app.repository.ovms.reading import convert
-from serve_app.repository.ovms.root import OvmsRoot
-from serve_app.repository.serve_options import ServeOptions, parse_options
-from serve_app.settings import Settings
+from serve_app.repository.environments import requirements_file
+from serve_app.repository.formats.ovms.entry import Entry
+from serve_app.repository.formats.ovms.reading import convert
+from serve_app.repository.formats.ovms.root import OvmsRoot
+from serve_app.storage.folder import LocalFolder
 from tests.fuzz.target import Target
 from tests.support.amd import TOML
 from tests.support.repository import io

@@ -12,14 +12,14 @@ from google.protobuf.message import DecodeError
 from PIL import Image
 
 from deployments.links.wire import Frame, decode_frame, read_request
-from serve_app.errors import RequestError
-from serve_app.images import decoding
-from serve_app.images.form import Form
+from serve_app.backends.images import decoding
+from serve_app.config.image_inputs import InputBounds
+from serve_app.config.signature import Signature
+from serve_app.core.errors import RequestError
+from serve_app.core.tensors import DTYPES, from_buffer, to_buffer
 from serve_app.protocol import compression, generate, grpc_infer, grpc_wire, http_infer
 from serve_app.protocol.grpc_infer import InferRequest
-from serve_app.shared_memory.registry import Registry
-from serve_app.signature import Signature
-from serve_app.tensors import DTYPES, from_buffer, to_buffer
+from serve_app.storage.shared_memory.registry import RegionRegistry
 from tests.fuzz.target import Target
 from tests.support.in_memory import Port, config_of, cut
 from tests.support.properties import exactly
@@ -41,15 +41,15 @@ def _pass_on(request):
 
 def http_json(data):
     with contextlib.suppress(RequestError):
-        _pass_on(http_infer.decode_mended(_LONE[len(data) % 2], data, Registry())[0])
-    _pass_on(http_infer.decode(_SIGNATURE, data, None, Registry())[0])
+        _pass_on(http_infer.decode_mended(_LONE[len(data) % 2], data, RegionRegistry())[0])
+    _pass_on(http_infer.decode(_SIGNATURE, data, None, RegionRegistry())[0])
 
 
 def http_binary(data):
     """A line break stands where the JSON ends. With no JSON, it is a raw request."""
     text, _, binary = data.partition(b"\n")
     signature = _SIGNATURE if text else _LONE[0]
-    _pass_on(http_infer.decode(signature, text + binary, b"%d" % len(text), Registry())[0])
+    _pass_on(http_infer.decode(signature, text + binary, b"%d" % len(text), RegionRegistry())[0])
 
 
 def http_generate(data):
@@ -71,8 +71,8 @@ def grpc(data):
     message, raw = grpc_infer.parse_request(data)
     with contextlib.suppress(RequestError):
         again = grpc_infer.parse_request(data)[0]
-        _pass_on(grpc_infer.decode_mended(_LONE[len(data) % 2], again, Registry())[0])
-    _pass_on(grpc_infer.decode(_SIGNATURE, message, raw, Registry())[0])
+        _pass_on(grpc_infer.decode_mended(_LONE[len(data) % 2], again, RegionRegistry())[0])
+    _pass_on(grpc_infer.decode(_SIGNATURE, message, raw, RegionRegistry())[0])
 
 
 def grpc_fields(data):
@@ -103,7 +103,7 @@ def tensor_bytes(data):
 
 
 def image(data):
-    channels = Form(((1, 1), (4, 4), (4, 4), (1, 4)))
+    channels = InputBounds(((1, 1), (4, 4), (4, 4), (1, 4)))
     dtype = DTYPES["INT8" if len(data) % 2 else "FP32"]
     assert decoding.decode("X", [data], channels, dtype).shape[:3] == (1, 4, 4)
 

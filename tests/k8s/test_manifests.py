@@ -10,7 +10,7 @@ from ray.autoscaler._private.kuberay.autoscaling_config import (
 )
 from ray.serve.schema import ServeDeploySchema
 
-from serve_app.settings import Settings
+from serve_app.config.settings import Settings
 from tests.support.manifests import (
     K8S,
     OVERLAYS,

@@ -85,4 +85,4 @@ def test_the_dashboards_queries_give_data_and_the_total_is_exact(repo, serve, tm
 
 @pytest.mark.parametrize("name", sorted(set(re.findall(r"nv_gpu_\w+", json.dumps(DASHBOARD)))))
 def test_the_gpu_panels_name_metrics_that_exist(name):
-    assert f'"{name}"' in (K8S.parent / "serve_app/telemetry/metrics.py").read_text()
+    assert f'"{name}"' in (K8S.parent / "serve_app/protocol/metrics.py").read_text()

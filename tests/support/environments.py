@@ -4,7 +4,7 @@ import io
 import tarfile
 import zipfile
 
-from serve_app.environments.recipe import SITE_PACKAGES
+from serve_app.repository.environments.spec import SITE_PACKAGES
 
 NAMED = {"serve.yaml": "requirements: requirements.txt"}
 

@@ -6,12 +6,12 @@ from types import SimpleNamespace
 
 from google.protobuf import text_format
 
-from serve_app.data_plane import DataPlane, Model
-from serve_app.frontends.http_server import HttpServer
+from serve_app.config.model_config import ModelConfig, apply_defaults
+from serve_app.config.settings import Settings
+from serve_app.core.model_id import ModelId
+from serve_app.frontends.http.server import HttpServer
 from serve_app.frontends.ports import Endpoint
-from serve_app.repository.config import ModelConfig, apply_defaults
-from serve_app.repository.model_id import ModelId
-from serve_app.settings import Settings
+from serve_app.routing.data_plane import DataPlane, ServedModel
 from serve_app.telemetry.recorder import Recorder
 
 _SETTINGS = Settings(model_repository=["models"], http_max_input_size=100_000)
@@ -25,7 +25,7 @@ def config_of(text, name="m"):
 
 
 def model_of(config, servable=None):
-    return Model(
+    return ServedModel(
         _PLANE, ModelId(config.name), 1, config, {}, servable or SimpleNamespace(submit=None)
     )
 

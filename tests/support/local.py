@@ -8,12 +8,12 @@ import uvloop
 
 from serve_app.backends import BACKENDS
 from serve_app.backends.base import Device
-from serve_app.control.local import LocalHost
-from serve_app.data_plane import DataPlane
-from serve_app.errors import LoadError
+from serve_app.config.model_config import runs_on
+from serve_app.config.settings import Settings
+from serve_app.control.local_host import LocalHost
+from serve_app.core.errors import LoadError
 from serve_app.frontends.frontends import Frontends
-from serve_app.repository.config import runs_on
-from serve_app.settings import Settings
+from serve_app.routing.data_plane import DataPlane
 from tests.support.client import Client, free_ports
 
 # One for all servers, because grpc.aio ties its poller to every loop that it has seen.
@@ -62,8 +62,10 @@ class LocalServer:
 
     @property
     def loaded(self):
-        routes = (route for route in self.host.routes.routes if route.runs)
-        return {(each.id.name, each.version): self.host.runs[each.runs[0]] for each in routes}
+        routes = (route for route in self.host.routes.routes if route.load_ids)
+        return {
+            (each.id.name, each.version): self.host.runners[each.load_ids[0]] for each in routes
+        }
 
     def queued(self, name):
         """How many requests wait for version 1 of a model."""

@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
-from serve_app.tensors import BYTES, DTYPES, strings, to_buffer
+from serve_app.core.tensors import BYTES, DTYPES, strings, to_buffer
 
 
 def seeded(examples):

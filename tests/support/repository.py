@@ -6,7 +6,7 @@ from pathlib import Path
 import onnx
 from onnx import helper
 
-from serve_app.tensors import DTYPES
+from serve_app.core.tensors import DTYPES
 
 ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared"

@@ -7,7 +7,7 @@ from unittest import mock
 
 import numpy as np
 
-from serve_app.messages import Request
+from serve_app.core.messages import Request
 
 
 class Simulation:

@@ -12,11 +12,11 @@ from serve_app.backends.onnx.graph import read_tensors
 from serve_app.backends.onnx.session import open_session, run_options
 from serve_app.backends.stacking import Stacker
 from serve_app.backends.text import execute_as_text
-from serve_app.errors import Code, RequestError
-from serve_app.messages import Response
-from serve_app.repository.hidden_tensors import with_hidden_tensors
-from serve_app.scheduling.job import Job, OpenOutlet
-from serve_app.tensors import BF16, Array, strings
+from serve_app.config.hidden_tensors import with_hidden_tensors
+from serve_app.core.errors import Code, RequestError
+from serve_app.core.messages import Response
+from serve_app.core.tensors import BF16, Array, strings
+from serve_app.scheduling.job import Job, OpenStream
 
 _ONNX_BFLOAT16 = 16
 
@@ -43,7 +43,7 @@ class OnnxBackend(Backend):
         self._text_inputs = [n for n, tensor in graph.inputs.items() if tensor.datatype == "BYTES"]
         self._gives_bf16 = any(graph.outputs[out.name].datatype == "BF16" for out in config.output)
 
-    def execute(self, batch: list[Job], outlet: OpenOutlet) -> list[Response]:
+    def execute(self, batch: list[Job], open_stream: OpenStream) -> list[Response]:
         return execute_as_text(self._stacker, [job.request for job in batch], self._text_inputs)
 
     def _run(self, inputs: dict[str, Array], names: list[str]) -> list[Array]:

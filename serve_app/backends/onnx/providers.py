@@ -9,9 +9,9 @@ import onnxruntime as ort
 
 from serve_app.backends import OPENVINO_PROVIDER, accelerators
 from serve_app.backends.base import SWITCHES, USE_CPU_INSTEAD, Context
-from serve_app.errors import LoadError
-from serve_app.log import logger
-from serve_app.repository.config import ConfigError
+from serve_app.config.model_config import ConfigError
+from serve_app.core.errors import LoadError
+from serve_app.core.log import logger
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 TENSORRT, OPENVINO = "TensorrtExecutionProvider", "OpenVINOExecutionProvider"

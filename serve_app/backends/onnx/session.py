@@ -6,7 +6,7 @@ import onnxruntime as ort
 
 from serve_app.backends.base import Context
 from serve_app.backends.onnx.providers import prepare, require_started, wanted_providers
-from serve_app.errors import LoadError
+from serve_app.core.errors import LoadError
 
 _GRAPH_LEVELS = {
     -1: ort.GraphOptimizationLevel.ORT_ENABLE_BASIC,

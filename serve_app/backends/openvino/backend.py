@@ -12,13 +12,13 @@ from serve_app.backends.openvino.compiled import Compiled
 from serve_app.backends.openvino.graph import Graph
 from serve_app.backends.openvino.runtime import cause_of, ov, trying_to
 from serve_app.backends.stacking import Stacker
-from serve_app.errors import LoadError, RequestError
-from serve_app.images.form import ANY_SIZE, Form
-from serve_app.log import logger
-from serve_app.messages import Response
-from serve_app.repository.hidden_tensors import with_hidden_tensors
-from serve_app.scheduling.job import Job, OpenOutlet
-from serve_app.tensors import Array, zeros
+from serve_app.config.hidden_tensors import with_hidden_tensors
+from serve_app.config.image_inputs import ANY_SIZE, InputBounds
+from serve_app.core.errors import LoadError, RequestError
+from serve_app.core.log import logger
+from serve_app.core.messages import Response
+from serve_app.core.tensors import Array, zeros
+from serve_app.scheduling.job import Job, OpenStream
 
 _DEFAULT_MAX_BATCH_SIZE = 4
 _SHAPES_KEPT = 8
@@ -72,7 +72,7 @@ class OpenVinoBackend(Backend):
         self._outputs = {entry.name: graph.index("output", entry.name) for entry in config.output}
         ports = graph.ports("input")
         self._shapes = {name: ports[i].get_partial_shape() for name, i in self._inputs.items()}
-        self.input_forms = {
+        self.input_bounds = {
             name: _form(ports[index], index in self._loose) for name, index in self._inputs.items()
         }
         self._stacker = Stacker(config, self._run)
@@ -99,7 +99,7 @@ class OpenVinoBackend(Backend):
             given = {self._graph.names["input"][index]: list(shape) for index, shape in shapes}
             raise RequestError(f"the model cannot take {given}: {cause_of(error)}") from None
 
-    def execute(self, batch: list[Job], outlet: OpenOutlet) -> list[Response]:
+    def execute(self, batch: list[Job], open_stream: OpenStream) -> list[Response]:
         return self._stacker.execute([job.request for job in batch])
 
     def _run(self, inputs: dict[str, Array], names: list[str]) -> list[Array]:
@@ -115,7 +115,7 @@ class OpenVinoBackend(Backend):
 
     def _fitted(self, name: str, array: Array) -> Array:
         """The requests of a batch have one shape, so what is refused here is wrong in each."""
-        form = self.input_forms[name]
+        form = self.input_bounds[name]
         if not form.bounds:
             return array.reshape(())
         if self._padded_rows > len(array):
@@ -129,7 +129,7 @@ class OpenVinoBackend(Backend):
         return array
 
 
-def _form(port: Any, loose: bool) -> Form:
+def _form(port: Any, loose: bool) -> InputBounds:
     bounds = [
         (size.min_length, ANY_SIZE[1] if size.max_length < 0 else size.max_length)
         for size in port.get_partial_shape()
@@ -142,4 +142,6 @@ def _form(port: Any, loose: bool) -> Form:
         for letter in "NHWC"
         if bounds and layout.has_name(letter)
     }
-    return Form(tuple(bounds), all("NHWC"[axis % 4] == letter for letter, axis in axes.items()))
+    return InputBounds(
+        tuple(bounds), all("NHWC"[axis % 4] == letter for letter, axis in axes.items())
+    )

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from serve_app.backends.openvino.runtime import cause_of, ov
-from serve_app.errors import Code, RequestError
-from serve_app.tensors import BF16, Array, strings
+from serve_app.core.errors import Code, RequestError
+from serve_app.core.tensors import BF16, Array, strings
 
 
 class Compiled:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from serve_app.backends.openvino.runtime import ov
-from serve_app.repository.config import ConfigError, ModelConfig, data_type_for
+from serve_app.config.model_config import ConfigError, ModelConfig, data_type_for
 
 TYPES = {
     "BOOL": ov.Type.boolean,

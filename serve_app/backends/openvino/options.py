@@ -5,8 +5,8 @@ from typing import TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from serve_app.backends.base import Context
-from serve_app.repository.config import ConfigError, says_yes
-from serve_app.strict import explain
+from serve_app.config.model_config import ConfigError, says_yes
+from serve_app.config.strict import explain
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from serve_app.errors import LoadError
+from serve_app.core.errors import LoadError
 
 _TELEMETRY = "openvino_telemetry"
 _SOURCE_LINE = re.compile(r"(Exception from|Check '.*' failed at) \S+:\d+:?")

@@ -6,8 +6,8 @@ from serve_app.backends.base import Context
 from serve_app.backends.openvino.graph import TYPES, Graph, batch_axis, sizes
 from serve_app.backends.openvino.options import table
 from serve_app.backends.openvino.runtime import ov, trying_to
-from serve_app.repository.config import ConfigError, ModelConfig, datatype_of
-from serve_app.signature import TensorSpec
+from serve_app.config.model_config import ConfigError, ModelConfig, datatype_of
+from serve_app.config.signature import TensorSpec
 
 
 def apply_parameters(graph: Graph, context: Context) -> set[int]:

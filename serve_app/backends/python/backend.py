@@ -10,6 +10,7 @@ from typing import Any
 from google.protobuf import json_format
 
 from serve_app.backends.base import Backend, Context
+from serve_app.backends.model_calls import executing
 from serve_app.backends.python.hosting import host
 from serve_app.backends.python.importing import import_model
 from serve_app.backends.python.model_config import ModelConfig
@@ -18,12 +19,11 @@ from serve_app.backends.python.private_imports import PrivatePackage
 from serve_app.backends.python.request import REQUEST_RELEASE_RESCHEDULE, InferenceRequest
 from serve_app.backends.python.response import InferenceResponse
 from serve_app.backends.python.sender import InferenceResponseSender
-from serve_app.calls import executing
-from serve_app.errors import Code, LoadError, RequestError, describe
-from serve_app.log import logger
-from serve_app.messages import Response, failure
-from serve_app.repository.config_json import config_to_dict
-from serve_app.scheduling.job import Job, OpenOutlet
+from serve_app.config.model_config_json import config_to_dict
+from serve_app.core.errors import Code, LoadError, RequestError, describe
+from serve_app.core.log import logger
+from serve_app.core.messages import Response, failure
+from serve_app.scheduling.job import Job, OpenStream
 from serve_app.telemetry import stages
 
 
@@ -70,8 +70,8 @@ class PythonBackend(Backend):
             if hasattr(self._model, "initialize"):
                 self._loop.result(self._model.initialize(args))
 
-    def execute(self, batch: list[Job], outlet: OpenOutlet) -> list[Response | None]:
-        requests = [InferenceRequest._wrap(job, outlet, self._decoupled) for job in batch]
+    def execute(self, batch: list[Job], open_stream: OpenStream) -> list[Response | None]:
+        requests = [InferenceRequest._wrap(job, open_stream, self._decoupled) for job in batch]
         token = executing.set([job.request for job in batch])
         stages.model_begins()
         try:
@@ -98,7 +98,7 @@ class PythonBackend(Backend):
             except BaseException as error:
                 for sender, response in zip(senders, self._fail(requests, error), strict=True):
                     if response is not None:
-                        sender._outlet()(response)
+                        sender._open_stream()(response)
 
         self._loop.start(guarded())
 

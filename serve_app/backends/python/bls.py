@@ -6,9 +6,9 @@ import queue
 from collections.abc import Callable
 from typing import Self
 
+from serve_app.backends.model_calls import ModelCalls
 from serve_app.backends.python.response import InferenceResponse
-from serve_app.calls import Calls
-from serve_app.messages import Request, Respond, Response
+from serve_app.core.messages import Request, Respond, Response
 
 Start = Callable[[Respond], None]
 """Submits the request."""
@@ -20,7 +20,9 @@ def wait(start: Start) -> InferenceResponse:
     return InferenceResponse._wrap(arrived.get())
 
 
-def wait_async(start: Start, calls: Calls, request: Request) -> asyncio.Future[InferenceResponse]:
+def wait_async(
+    start: Start, calls: ModelCalls, request: Request
+) -> asyncio.Future[InferenceResponse]:
     """A future, as in Triton, so that the call is under way before it is awaited."""
     loop = asyncio.get_running_loop()
     answer: asyncio.Future[InferenceResponse] = loop.create_future()
@@ -63,7 +65,7 @@ class _Inbox:
 class ResponseIterator:
     """The responses of a decoupled call. The last may be empty."""
 
-    def __init__(self, start: Start, calls: Calls, request: Request) -> None:
+    def __init__(self, start: Start, calls: ModelCalls, request: Request) -> None:
         self._on_loop = calls.loop.call_soon_threadsafe
         self._inbox = _Inbox(request)
         self._over = False

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from serve_app import tensors
-from serve_app.tensors import DTYPES, Array
+from serve_app.core import tensors
+from serve_app.core.tensors import DTYPES, Array
 
 # The protocol's datatypes are listed in the order of Triton's numbers for them.
 _NUMPY_TYPES = {number: dtype.type for number, dtype in enumerate(DTYPES.values(), start=1)}

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from serve_app.backends.python.errors import TritonModelException
-from serve_app.errors import describe
-from serve_app.tensors import BF16, Array
+from serve_app.core.errors import describe
+from serve_app.core.tensors import BF16, Array
 
 CPU_DEVICE = (1, 0)
 

@@ -1,6 +1,6 @@
 """Errors, as Python models see them."""
 
-from serve_app.errors import Code
+from serve_app.core.errors import Code
 
 
 class TritonModelException(Exception):

@@ -8,8 +8,7 @@ from types import FrameType
 from serve_app.backends.base import Context
 from serve_app.backends.python.errors import TritonModelException
 from serve_app.backends.python.private_imports import CONTEXT
-from serve_app.control.orders import read_override
-from serve_app.errors import RequestError
+from serve_app.core.errors import RequestError
 
 _on_this_thread: contextvars.ContextVar[Context] = contextvars.ContextVar("model")
 _latest: Context | None = None
@@ -48,7 +47,7 @@ def load_model(model_name: str, config: str = "", files: Mapping[str, bytes] | N
     """`config` is JSON. The keys of `files` are like "file:1/model.onnx"."""
     given: dict[str, object] = {**(files or {}), **({"config": config} if config else {})}
     try:
-        hosted("load_model").calls.load(model_name, read_override(given))
+        hosted("load_model").calls.load(model_name, given)
     except RequestError as error:
         raise TritonModelException(str(error)) from None
 

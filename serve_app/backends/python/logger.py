@@ -3,7 +3,7 @@
 import enum
 import logging
 
-from serve_app.log import logger
+from serve_app.core.log import logger
 
 
 class Logger:

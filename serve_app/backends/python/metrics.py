@@ -9,7 +9,7 @@ from typing import Any
 
 from serve_app.backends.python.errors import TritonModelException
 from serve_app.backends.python.hosting import hosted
-from serve_app.telemetry.counts import LAST, Custom
+from serve_app.telemetry.counts import LAST, CustomMetric
 from serve_app.telemetry.recorder import Recorder
 
 _NAME = re.compile(r"[a-zA-Z_:][a-zA-Z0-9_:]*")
@@ -24,7 +24,7 @@ class MetricKind(enum.Enum):
 
 
 class Metric:
-    def __init__(self, recorder: Recorder, series: Custom, bounds: Sequence[float]) -> None:
+    def __init__(self, recorder: Recorder, series: CustomMetric, bounds: Sequence[float]) -> None:
         self._kind = series.kind
         self._bounds = (*bounds, math.inf)
         self._lock = recorder.custom_lock
@@ -75,7 +75,7 @@ class MetricFamily:
         if not _NAME.fullmatch(name):
             raise TritonModelException(f"{name!r} cannot be the name of a Prometheus metric")
         own_kind: Any = MetricKind(kind).name.lower()
-        self._series = Custom(name, own_kind, str(description), ())
+        self._series = CustomMetric(name, own_kind, str(description), ())
         try:
             self._recorder = hosted("MetricFamily").calls.recorder
         except TritonModelException:  # In a model's unit test.

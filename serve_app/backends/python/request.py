@@ -10,17 +10,17 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from serve_app.backends.model_calls import ModelCalls
 from serve_app.backends.python import bls
 from serve_app.backends.python.errors import TritonModelException
 from serve_app.backends.python.hosting import hosted
 from serve_app.backends.python.response import checked_parameters, checked_tensors
 from serve_app.backends.python.sender import InferenceResponseSender, RecordingSender
 from serve_app.backends.python.tensor import Tensor
-from serve_app.calls import Calls
-from serve_app.errors import RequestError
-from serve_app.messages import Parameters, Request
-from serve_app.protocol import parameters as reserved
-from serve_app.scheduling.job import Job, OpenOutlet
+from serve_app.core import parameters as reserved
+from serve_app.core.errors import RequestError
+from serve_app.core.messages import Parameters, Request
+from serve_app.scheduling.job import Job, OpenStream
 
 REQUEST_RELEASE_ALL = 1
 REQUEST_RELEASE_RESCHEDULE = 2
@@ -52,7 +52,7 @@ class InferenceRequest:
     _model_name = _model_version = ""
     _release_flags = REQUEST_RELEASE_ALL
     _sender: InferenceResponseSender | RecordingSender | None = None
-    _served: tuple[Job, OpenOutlet, bool] | None = None
+    _served: tuple[Job, OpenStream, bool] | None = None
 
     def __init__(
         self,
@@ -87,13 +87,13 @@ class InferenceRequest:
             raise TritonModelException(str(error)) from None
 
     @classmethod
-    def _wrap(cls, job: Job, outlet: OpenOutlet, decoupled: bool) -> "InferenceRequest":
+    def _wrap(cls, job: Job, open_stream: OpenStream, decoupled: bool) -> "InferenceRequest":
         """A request that comes from the server."""
         self = cls.__new__(cls)
         request = self._request = job.request
         given = request.input_parameters or {}
         self._inputs = [Tensor._wrap(n, data, given.get(n)) for n, data in request.inputs.items()]
-        self._served = (job, outlet, decoupled)
+        self._served = (job, open_stream, decoupled)
         return self
 
     def inputs(self) -> list[Tensor]:
@@ -133,8 +133,10 @@ class InferenceRequest:
         if self._sender is None and self._served is None:
             self._sender = RecordingSender(self._request)
         elif self._sender is None and self._served is not None:
-            job, outlet, decoupled = self._served
-            self._sender = InferenceResponseSender(job.request, decoupled, partial(outlet, job))
+            job, open_stream, decoupled = self._served
+            self._sender = InferenceResponseSender(
+                job.request, decoupled, partial(open_stream, job)
+            )
         assert self._sender is not None
         return self._sender
 
@@ -149,7 +151,7 @@ class InferenceRequest:
         responses.set_result(self.exec(decoupled=True))
         return responses
 
-    def _prepare(self, decoupled: bool) -> tuple[bls.Start, Calls, Request]:
+    def _prepare(self, decoupled: bool) -> tuple[bls.Start, ModelCalls, Request]:
         calls = hosted("exec").calls
         if calls.running is None:
             raise TritonModelException("a model cannot call others before it has loaded")

@@ -6,9 +6,9 @@ from typing import Any
 
 from serve_app.backends.python.errors import TritonError, TritonModelException
 from serve_app.backends.python.tensor import Tensor
-from serve_app.errors import RequestError
-from serve_app.messages import Parameters, Response, failure
-from serve_app.protocol.parameters import scalar
+from serve_app.core.errors import RequestError
+from serve_app.core.messages import Parameters, Response, failure
+from serve_app.core.parameters import scalar
 
 
 class InferenceResponse:

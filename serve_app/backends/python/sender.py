@@ -5,19 +5,19 @@ from collections.abc import Callable
 
 from serve_app.backends.python.errors import TritonModelException
 from serve_app.backends.python.response import InferenceResponse
-from serve_app.errors import Code
-from serve_app.log import logger
-from serve_app.messages import Request, Response, failure
+from serve_app.core.errors import Code
+from serve_app.core.log import logger
+from serve_app.core.messages import Request, Response, failure
 from serve_app.scheduling.job import Send
 
 RESPONSE_COMPLETE_FINAL = 1
 
 
 class InferenceResponseSender:
-    def __init__(self, request: Request, decoupled: bool, outlet: Callable[[], Send]) -> None:
+    def __init__(self, request: Request, decoupled: bool, open_stream: Callable[[], Send]) -> None:
         self._request = request
         self._decoupled = decoupled
-        self._outlet = outlet
+        self._open_stream = open_stream
         self._lock = threading.Lock()
         self._closed = self._answered = False
 
@@ -33,7 +33,7 @@ class InferenceResponseSender:
             self._closed, self._answered = final, True
             if repeats_the_end:
                 return
-            send = self._outlet()
+            send = self._open_stream()
         exported.final = final or not self._decoupled
         send(exported)
 
@@ -64,7 +64,7 @@ class InferenceResponseSender:
             if not self._request.cancelled:
                 logger.warning("the model dropped a request without sending its final response")
             lost = failure("the model gave the request no response", Code.INTERNAL)
-            self._outlet()(Response() if self._decoupled else lost)
+            self._open_stream()(Response() if self._decoupled else lost)
 
 
 class RecordingSender:

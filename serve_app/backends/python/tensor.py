@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from serve_app import tensors
 from serve_app.backends.python import dlpack
 from serve_app.backends.python.datatypes import as_strings, numpy_to_triton_type
 from serve_app.backends.python.errors import TritonModelException
-from serve_app.messages import Parameters
-from serve_app.tensors import DATATYPES, Array
+from serve_app.core import tensors
+from serve_app.core.messages import Parameters
+from serve_app.core.tensors import DATATYPES, Array
 
 
 class Tensor:

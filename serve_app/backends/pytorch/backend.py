@@ -14,13 +14,13 @@ from serve_app.backends.pytorch.tensors import to_numpy
 from serve_app.backends.pytorch.torchscript import TorchScript
 from serve_app.backends.stacking import Stacker
 from serve_app.backends.text import execute_as_text
-from serve_app.errors import LoadError
-from serve_app.messages import Response
-from serve_app.repository.config import ConfigError, datatype_of
-from serve_app.repository.hidden_tensors import with_hidden_tensors
-from serve_app.scheduling.job import Job, OpenOutlet
-from serve_app.signature import TensorSpec
-from serve_app.tensors import DATATYPES, Array, strings
+from serve_app.config.hidden_tensors import with_hidden_tensors
+from serve_app.config.model_config import ConfigError, datatype_of
+from serve_app.config.signature import TensorSpec
+from serve_app.core.errors import LoadError
+from serve_app.core.messages import Response
+from serve_app.core.tensors import DATATYPES, Array, strings
+from serve_app.scheduling.job import Job, OpenStream
 
 
 class PyTorchBackend(Backend):
@@ -56,7 +56,7 @@ class PyTorchBackend(Backend):
         self._text_inputs = [entry.name for entry in config.input if datatype_of(entry) == "BYTES"]
         self._stacker = Stacker(config, self._run)
 
-    def execute(self, batch: list[Job], outlet: OpenOutlet) -> list[Response]:
+    def execute(self, batch: list[Job], open_stream: OpenStream) -> list[Response]:
         return execute_as_text(self._stacker, [job.request for job in batch], self._text_inputs)
 
     def _run(self, inputs: dict[str, Array], names: list[str]) -> list[Array]:

@@ -7,7 +7,7 @@ from typing import Any
 from torch.utils import _pytree as pytree
 
 from serve_app.backends.pytorch.program import positions
-from serve_app.repository.config import ConfigError
+from serve_app.config.model_config import ConfigError
 
 _PATH = re.compile(r"(ARGS|KWARGS|RESULT)(\[.*)?")
 

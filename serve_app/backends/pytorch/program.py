@@ -4,10 +4,10 @@ import abc
 import re
 from typing import Any
 
-from serve_app.errors import Code, RequestError
-from serve_app.repository.config import ModelConfig
-from serve_app.repository.hidden_tensors import batch_inputs
-from serve_app.tensors import Array
+from serve_app.config.hidden_tensors import batch_inputs
+from serve_app.config.model_config import ModelConfig
+from serve_app.core.errors import Code, RequestError
+from serve_app.core.tensors import Array
 
 _INDEXED = re.compile(r".*?__([0-9]+)")
 

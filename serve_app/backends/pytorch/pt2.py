@@ -12,11 +12,11 @@ from serve_app.backends.pytorch.call_spec import find, leaf_names
 from serve_app.backends.pytorch.compiled_inputs import read_inputs
 from serve_app.backends.pytorch.program import Program, input_names
 from serve_app.backends.pytorch.tensors import datatype, to_torch
-from serve_app.errors import Code, LoadError, RequestError
-from serve_app.log import logger
-from serve_app.repository.config import ConfigError, ModelConfig, datatype_of
-from serve_app.repository.hidden_tensors import batch_inputs
-from serve_app.tensors import Array
+from serve_app.config.hidden_tensors import batch_inputs
+from serve_app.config.model_config import ConfigError, ModelConfig, datatype_of
+from serve_app.core.errors import Code, LoadError, RequestError
+from serve_app.core.log import logger
+from serve_app.core.tensors import Array
 
 
 class _Exported(Program):

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from serve_app.tensors import BF16, DATATYPES, Array
+from serve_app.core.tensors import BF16, DATATYPES, Array
 
 
 def to_torch(array: Array, device: torch.device) -> torch.Tensor:

@@ -8,8 +8,8 @@ import torch
 from serve_app.backends.base import Context
 from serve_app.backends.pytorch.program import Program, input_names, positions, wrong_output
 from serve_app.backends.pytorch.tensors import to_torch
-from serve_app.repository.config import ConfigError, ModelConfig, datatype_of
-from serve_app.tensors import Array
+from serve_app.config.model_config import ConfigError, ModelConfig, datatype_of
+from serve_app.core.tensors import Array
 
 _TEXT, _DICT = "List[str]", "Dict[str, Tensor]"
 

@@ -12,11 +12,11 @@ from serve_app.backends.graph import DEFAULT_MAX_BATCH_SIZE
 from serve_app.backends.stacking import Stacker
 from serve_app.backends.tensorflow.formats import load_graph_def, load_saved_model
 from serve_app.backends.tensorflow.session import open_session, run_init_ops
-from serve_app.errors import Code, LoadError, RequestError
-from serve_app.messages import Response
-from serve_app.repository.hidden_tensors import with_hidden_tensors
-from serve_app.scheduling.job import Job, OpenOutlet
-from serve_app.tensors import Array, strings
+from serve_app.config.hidden_tensors import with_hidden_tensors
+from serve_app.core.errors import Code, LoadError, RequestError
+from serve_app.core.messages import Response
+from serve_app.core.tensors import Array, strings
+from serve_app.scheduling.job import Job, OpenStream
 
 
 class TensorFlowBackend(Backend):
@@ -45,7 +45,7 @@ class TensorFlowBackend(Backend):
         self._stacker = Stacker(config, self._run)
         run_init_ops(self.context, self._session)
 
-    def execute(self, batch: list[Job], outlet: OpenOutlet) -> list[Response]:
+    def execute(self, batch: list[Job], open_stream: OpenStream) -> list[Response]:
         return self._stacker.execute([job.request for job in batch])
 
     def close(self) -> None:

@@ -7,9 +7,9 @@ import tensorflow as tf
 
 from serve_app.backends.base import Context
 from serve_app.backends.graph import Graph, GraphTensor
-from serve_app.repository.config import ConfigError, ModelConfig
-from serve_app.repository.hidden_tensors import batch_inputs, with_hidden_tensors
-from serve_app.tensors import DATATYPES
+from serve_app.config.hidden_tensors import batch_inputs, with_hidden_tensors
+from serve_app.config.model_config import ConfigError, ModelConfig
+from serve_app.core.tensors import DATATYPES
 
 _DATATYPES = {dtype.name: name for dtype, name in DATATYPES.items()} | {"string": "BYTES"}
 _DEFAULT_SIGNATURE = "serving_default"

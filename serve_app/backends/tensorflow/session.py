@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from serve_app.backends import accelerators
 from serve_app.backends.base import USE_CPU_INSTEAD, Context
-from serve_app.errors import LoadError
-from serve_app.repository.config import ConfigError
+from serve_app.config.model_config import ConfigError
+from serve_app.core.errors import LoadError
 
 _INIT_OPS = "TF_INIT_OPS_FILE"
 

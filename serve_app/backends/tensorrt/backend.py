@@ -11,12 +11,12 @@ from serve_app.backends.tensorrt.engine import Engine
 from serve_app.backends.tensorrt.memory import start_cuda
 from serve_app.backends.tensorrt.profiles import OutOfRange, choose, largest_batch, wanted_profiles
 from serve_app.backends.tensorrt.runner import Runner
-from serve_app.errors import Code, LoadError, RequestError
-from serve_app.messages import Request, Response, failure
-from serve_app.repository.config import ConfigError
-from serve_app.repository.hidden_tensors import with_hidden_tensors
-from serve_app.scheduling.job import Job, OpenOutlet
-from serve_app.tensors import DTYPES, Array
+from serve_app.config.hidden_tensors import with_hidden_tensors
+from serve_app.config.model_config import ConfigError
+from serve_app.core.errors import Code, LoadError, RequestError
+from serve_app.core.messages import Request, Response, failure
+from serve_app.core.tensors import DTYPES, Array
+from serve_app.scheduling.job import Job, OpenStream
 
 _STRATEGY = "execution_context_allocation_strategy"
 
@@ -65,7 +65,7 @@ class TensorRtBackend(Backend):
         for _ in self.context.device.instances:
             self._idle.put(Runner(engine, self._profiles, self._strategy))
 
-    def execute(self, batch: list[Job], outlet: OpenOutlet) -> list[Response]:
+    def execute(self, batch: list[Job], open_stream: OpenStream) -> list[Response]:
         return self._execute([job.request for job in batch])
 
     def _execute(self, requests: list[Request]) -> list[Response]:

@@ -9,8 +9,8 @@ import tensorrt as trt
 from serve_app.backends.base import Context
 from serve_app.backends.graph import Graph, GraphTensor
 from serve_app.backends.tensorrt.profiles import Profile, Range
-from serve_app.errors import LoadError
-from serve_app.log import logger
+from serve_app.core.errors import LoadError
+from serve_app.core.log import logger
 
 _DATATYPES = {"FLOAT": "FP32", "HALF": "FP16"}  # It names the rest as the protocol does.
 

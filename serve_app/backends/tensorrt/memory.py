@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from cuda.bindings import runtime as cuda
 
-from serve_app.errors import Code, RequestError
-from serve_app.tensors import Array, DType
+from serve_app.core.errors import Code, RequestError
+from serve_app.core.tensors import Array, DType
 
 
 def _checked(outcome: tuple[Any, ...]) -> Any:

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from serve_app.errors import RequestError
-from serve_app.repository.config import ConfigError, ModelConfig
-from serve_app.tensors import Array
+from serve_app.config.model_config import ConfigError, ModelConfig
+from serve_app.core.errors import RequestError
+from serve_app.core.tensors import Array
 
 
 class Range(NamedTuple):

@@ -9,8 +9,8 @@ import tensorrt as trt
 
 from serve_app.backends.tensorrt.engine import LOG, Engine
 from serve_app.backends.tensorrt.memory import Buffer, Stream
-from serve_app.errors import Code, LoadError, RequestError
-from serve_app.tensors import DTYPES, Array
+from serve_app.core.errors import Code, LoadError, RequestError
+from serve_app.core.tensors import DTYPES, Array
 
 
 class _LateOutput(trt.IOutputAllocator):  # type: ignore[misc]

@@ -9,7 +9,7 @@ import pytest
 from ray import serve
 from tritonclient.utils import InferenceServerException
 
-from serve_app.tensors import DTYPES
+from serve_app.core.tensors import DTYPES
 from tests.support import cluster
 from tests.support.client import PROTOCOLS, Gate, background, until
 from tests.support.pipelines import flood, unread_stream

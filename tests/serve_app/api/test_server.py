@@ -83,7 +83,7 @@ def test_threads_share_an_onnx_model_with_its_queue(repo):
     config = "instance_group { kind: KIND_CPU count: 2 } max_batch_size: 8 dynamic_batching {}"
     repo.onnx("m", [helper.make_node("Neg", ["X"], ["Y"])], {"X": spec}, {"Y": spec}, config)
     with Server(repo.path) as server:
-        (backend,) = (run.backend for run in server._host.runs.values())
+        (backend,) = (run.backend for run in server._host.runners.values())
         execute, threads = backend.execute, set()
         backend.execute = lambda *args: threads.add(threading.get_ident()) or execute(*args)
         server.infer("m", {"X": np.int32([[1]])})

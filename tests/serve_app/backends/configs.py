@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from serve_app.backends.base import Context, Device
-from serve_app.repository.config import ConfigFile
+from serve_app.config.model_config import ConfigFile
 
 HAS_GPU = shutil.which("nvidia-smi") is not None
 WAIT = "dynamic_batching { max_queue_delay_microseconds: 60000000 }\n"

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from serve_app.backends import BACKENDS
-from serve_app.errors import LoadError
+from serve_app.config.settings import Settings
+from serve_app.core.errors import LoadError
 from serve_app.repository.checking import check
-from serve_app.settings import Settings
 from tests.serve_app.backends.configs import WAIT
 from tests.serve_app.backends.formats import FORMATS, add
 from tests.support.client import PROTOCOLS, background

@@ -9,7 +9,7 @@ from onnx.helper import make_node
 
 from serve_app.backends import OPENVINO_PROVIDER
 from serve_app.backends.onnx import providers
-from serve_app.errors import LoadError
+from serve_app.core.errors import LoadError
 from tests.serve_app.backends.configs import HAS_GPU, WAIT, accelerator, context, parameters
 from tests.support.client import background
 from tests.support.repository import io, tensor

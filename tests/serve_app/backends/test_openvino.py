@@ -5,7 +5,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from serve_app.errors import LoadError
+from serve_app.core.errors import LoadError
 from tests.support.client import background, given
 from tests.support.openvino import encoded, files, needs_openvino, save, save_onnx
 from tests.support.repository import ROOT, io, tensor

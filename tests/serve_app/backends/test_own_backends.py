@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from serve_app import Server
+from serve_app.config.settings import Settings
 from serve_app.repository.checking import check
-from serve_app.settings import Settings
 from tests.support.environments import packed
 from tests.support.own_backends import SCALE, add_backend, add_model, saying
 from tests.support.repository import io
@@ -72,7 +72,7 @@ def test_runtime_puts_a_script_in_place_of_a_built_in_backend(repo, serve, backe
     assert serve(backend_directory=backends).infer("m", X)["Y"].tolist() == [8]
     for other in ("", 'runtime: "libtriton_pytorch.so"'):
         source = checked(repo.add("m", 'backend: "pytorch"' + io() + other), backends)
-        assert source.own_backend is None and len(source.warnings) == bool(other)
+        assert source.custom_backend is None and len(source.warnings) == bool(other)
 
 
 @pytest.mark.parametrize("name", ["..", ".", "../outside", "scale/../../outside", "{outside}"])

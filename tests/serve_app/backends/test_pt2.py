@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from serve_app.errors import LoadError
+from serve_app.core.errors import LoadError
 from tests.serve_app.backends.formats import add
 from tests.support.repository import io, tensor
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import triton_python_backend_utils as pb
 
-from serve_app.errors import LoadError
-from serve_app.log import logger
+from serve_app.core.errors import LoadError
+from serve_app.core.log import logger
 from tests.support.repository import PREAMBLE, io, tensor
 
 TELLS = io(out="BYTES")

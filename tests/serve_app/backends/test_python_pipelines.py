@@ -11,7 +11,7 @@ import pytest
 import torch
 import triton_python_backend_utils as pb
 
-from serve_app.waits import WaitGraph
+from serve_app.routing.wait_graph import WaitGraph
 from tests.support import pipelines
 from tests.support.client import PROTOCOLS, background, until
 from tests.support.pipelines import DECOUPLED, ensemble, relay, step, stream

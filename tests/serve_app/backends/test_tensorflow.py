@@ -2,7 +2,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from serve_app.errors import LoadError
+from serve_app.core.errors import LoadError
 from tests.serve_app.backends.configs import HAS_GPU, accelerator, context, parameters
 from tests.serve_app.backends.formats import write_graph_def
 from tests.support.repository import io, tensor

@@ -7,7 +7,7 @@ from onnx.helper import make_node
 
 from serve_app.backends.tensorrt import profiles
 from serve_app.backends.tensorrt.profiles import Range
-from serve_app.errors import LoadError
+from serve_app.core.errors import LoadError
 from tests.serve_app.backends.configs import WAIT, context
 from tests.serve_app.backends.formats import build_plan
 from tests.support.client import background

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from serve_app.errors import LoadError
+from serve_app.core.errors import LoadError
 from tests.support.client import background
 from tests.support.repository import io, tensor
 

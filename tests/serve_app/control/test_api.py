@@ -48,7 +48,7 @@ def test_load_index_and_unload(repo, serve, protocol):
     with refused("not loaded"):
         y(client, "a")
     until(lambda: client.index("a") == ["1 UNAVAILABLE unloaded"])
-    assert client.is_ready() and len(client.server.host.runs) == 2
+    assert client.is_ready() and len(client.server.host.runners) == 2
     assert {row["name"] for row in client.call("/v2/repository/index", {"ready": True})[1]} == {"b"}
     with client.triton("grpc") as triton:
         rows = triton.get_model_repository_index(as_json=True)["models"]
@@ -104,7 +104,7 @@ def test_a_failed_reload_leaves_the_old_version_serving(repo, serve, files, says
     with refused(says):
         client.load("m")
     assert y(client, "m") == 1 and client.index("m") == ["1 READY"] and client.is_ready()
-    until(lambda: len(client.server.host.runs) == 1)
+    until(lambda: len(client.server.host.runners) == 1)
 
 
 def test_a_failed_load_is_in_the_index_and_can_be_mended(repo, serve):
@@ -232,7 +232,7 @@ def test_unloading_finishes_the_requests_in_flight(repo, serve, tmp_path):
     assert client.index("gated") == ["1 UNLOADING"]
     gate.open()
     assert held.result()["Y"].shape == (1, 3)
-    until(lambda: not client.server.host.runs)
+    until(lambda: not client.server.host.runners)
 
 
 def test_a_slow_load_holds_up_no_other_and_can_be_called_off(repo, serve, tmp_path):
@@ -299,7 +299,7 @@ def test_a_python_model_loads_and_unloads_others(repo, serve):
     client = serve(**EXPLICIT, load_model="boss")
     assert (y(client, "helper"), y(client, "boss")) == (4, 9)
     client.unload("boss")
-    until(lambda: not client.server.host.runs)
+    until(lambda: not client.server.host.runners)
 
 
 def test_model_config_name(repo, serve):

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException
 
+from serve_app.config.settings import Settings
 from serve_app.control.controller import Controller
-from serve_app.settings import Settings
 from tests.support import pipelines
 from tests.support.client import background, until
 from tests.support.local import run
@@ -35,7 +35,7 @@ def test_a_reload_under_traffic_fails_no_request(repo, serve):
             client.load("m")
             traffic.go_on()
     assert traffic.seen == set(range(5))
-    until(lambda: len(client.server.host.runs) == 1)
+    until(lambda: len(client.server.host.runners) == 1)
 
 
 def pipeline(repo, name, value):
@@ -58,7 +58,7 @@ def test_an_ensemble_changes_at_once_with_its_steps(repo, serve):
             client.load("e")
         traffic.go_on()
     assert traffic.seen == {1, 2}
-    until(lambda: len(client.server.host.runs) == 2)
+    until(lambda: len(client.server.host.runners) == 2)
 
 
 @pytest.mark.parametrize("versions", [[1, 1], [2, 3]], ids=["same version", "new versions"])
@@ -70,7 +70,7 @@ def test_open_sequences_finish_on_what_they_began_on(repo, serve, versions):
         pipelines.total(repo, versions=[version])
         client.load("total")
     add(client, 3, 30, start=True)
-    assert len(client.server.host.runs) == 3
+    assert len(client.server.host.runners) == 3
     assert [add(client, id, 1)[0] for id in (1, 2, 3)] == [11, 21, 31]
     with pytest.raises(InferenceServerException, match="never started"):
         add(client, 4, 1)
@@ -79,9 +79,9 @@ def test_open_sequences_finish_on_what_they_began_on(repo, serve, versions):
     flags = [{"sequence_end": n == 20, "sequence_start": n == 21} for n in range(40)]
     requests = [({"X": np.int32([[1]])}, {"sequence_id": 1, **each}) for each in flags]
     assert stream(client, "total", requests) == [*range(12, 33), *range(1, 20)]
-    until(lambda: len(client.server.host.runs) == 2)
+    until(lambda: len(client.server.host.runners) == 2)
     assert add(client, 2, 1, end=True)[0] == 22
-    until(lambda: len(client.server.host.runs) == 1)
+    until(lambda: len(client.server.host.runners) == 1)
     assert add(client, 3, 1)[0] == 32
 
 

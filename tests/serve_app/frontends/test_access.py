@@ -12,10 +12,9 @@ import tritonclient.http as triton_http
 from tritonclient.grpc import service_pb2 as pb
 from tritonclient.utils import InferenceServerException
 
-from deployments.proxied import ProxiedResponse
-from serve_app.access.rules import Category
-from serve_app.errors import LoadError
-from serve_app.frontends.http_exchange import Exchange
+from deployments.ingress.serve_proxy import ProxiedResponse
+from serve_app.config.access_rules import Category
+from serve_app.core.errors import LoadError
 from tests.support.client import PROTOCOLS, inputs
 from tests.support.local import LocalServer, run
 from tests.support.repository import Repository, io
@@ -120,12 +119,6 @@ def test_it_holds_behind_serves_proxy(locked):
         return sent[0]["status"]
 
     assert (run(status()), run(status((b"x-key", b"for:metadata=")))) == (403, 200)
-
-
-def test_the_guard_can_be_asked(locked):
-    guard = locked.server.frontends.http_api.guard
-    exchange = Exchange(None, headers={b"x-key": b"for:trace="})
-    assert [each for each in Category if guard.passes(each, exchange)] == ["trace"]
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)

@@ -5,7 +5,7 @@ import tritonclient.grpc as triton_grpc
 import tritonclient.http as triton_http
 from tritonclient.utils import InferenceServerException
 
-from serve_app.tensors import DTYPES
+from serve_app.core.tensors import DTYPES
 from tests.support.client import PROTOCOLS, inputs
 
 pytestmark = pytest.mark.parametrize("protocol", PROTOCOLS)

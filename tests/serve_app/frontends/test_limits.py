@@ -14,7 +14,7 @@ import pytest
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
-from serve_app.redaction import without_paths
+from serve_app.core.log import without_paths
 from tests.support import pipelines
 from tests.support.client import PROTOCOLS, Gate, background, until
 from tests.support.repository import io

@@ -2,7 +2,7 @@ import socket
 
 import pytest
 
-from serve_app.errors import LoadError
+from serve_app.core.errors import LoadError
 from serve_app.frontends.ports import Endpoint, check_free, claim
 from tests.support.client import free_ports
 

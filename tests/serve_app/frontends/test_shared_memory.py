@@ -11,7 +11,7 @@ import tritonclient.grpc as triton_grpc
 import tritonclient.http as triton_http
 from tritonclient.utils import InferenceServerException, serialize_byte_tensor
 
-from serve_app.shared_memory.registry import Registry
+from serve_app.storage.shared_memory.registry import RegionRegistry
 from tests.support.client import PROTOCOLS, Gate, background, inputs, until
 from tests.support.local import LocalServer, run
 from tests.support.repository import Repository
@@ -173,7 +173,7 @@ def test_registrations_survive_a_hand_over(on):
 
 
 def test_siblings_see_each_change_and_a_fresh_server_none(file, tmp_path):
-    first, second, stranger, fresh = (Registry() for _ in range(4))
+    first, second, stranger, fresh = (RegionRegistry() for _ in range(4))
     for registry, group in ((first, "a"), (second, "a"), (stranger, "b")):
         registry.open(group, tmp_path)
     for size in range(1, 5):

@@ -15,7 +15,7 @@ import trustme
 from cryptography.hazmat.primitives import serialization
 from tritonclient.utils import InferenceServerException
 
-from serve_app.errors import LoadError
+from serve_app.core.errors import LoadError
 from tests.support.client import PROTOCOLS, background, free_ports, inputs, until
 from tests.support.local import LocalServer, run
 from tests.support.repository import io

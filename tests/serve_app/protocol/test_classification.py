@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from serve_app.errors import RequestError
+from serve_app.core.errors import RequestError
 from serve_app.protocol.classification import classify
 
 

@@ -9,11 +9,11 @@ from msgspec.structs import replace
 from tritonclient.grpc import service_pb2
 
 from deployments.links import wire
-from serve_app.errors import Code, RequestError
-from serve_app.messages import Request, Response
+from serve_app.core.errors import Code, RequestError
+from serve_app.core.messages import Request, Response
+from serve_app.core.tensors import DATATYPES, to_buffer
 from serve_app.protocol import compression, generate, grpc_infer, grpc_wire, http_infer
-from serve_app.shared_memory.registry import Registry
-from serve_app.tensors import DATATYPES, to_buffer
+from serve_app.storage.shared_memory.registry import RegionRegistry
 from tests.fuzz.requests import EVERY_TYPE
 from tests.support.in_memory import config_of, model_of
 from tests.support.properties import arrays, by_value, exactly, seeded
@@ -35,12 +35,14 @@ def tensors(text=False):
 @seeded(60)
 @given(tensors(text=True), TEXT, PARAMETERS, st.booleans())
 def test_an_http_reply_read_as_a_request(sent, id, parameters, binary):
-    form = http_infer.ReplyForm(binary_by_default=binary)
+    form = http_infer.ResponseFormat(binary_by_default=binary)
     text, *data = http_infer.encode(MODEL, id, form, Response(sent, parameters=parameters))
     reply = json.loads(text)
     text = json.dumps(reply | {"inputs": reply["outputs"], "outputs": None}).encode()
     length = b"%d" % len(text) if binary else None
-    request, _ = http_infer.decode(MODEL.signature, b"".join([text, *data]), length, Registry())
+    request, _ = http_infer.decode(
+        MODEL.signature, b"".join([text, *data]), length, RegionRegistry()
+    )
     same = exactly if binary else by_value
     assert same(request.inputs) == same(sent)
     assert (request.id, request.parameters) == (id, parameters)
@@ -51,7 +53,7 @@ def test_an_http_reply_read_as_a_request(sent, id, parameters, binary):
 def test_a_raw_body(array):
     given = tensor("input", "X", DATATYPES[array.dtype], [-1, array.shape[1]])
     signature = model_of(config_of(given)).signature
-    request, _ = http_infer.decode(signature, to_buffer(array), b"0", Registry())
+    request, _ = http_infer.decode(signature, to_buffer(array), b"0", RegionRegistry())
     assert exactly(request.inputs) == exactly({"X": array})
 
 
@@ -77,7 +79,7 @@ def test_a_grpc_reply_read_as_a_request(sent, id, parameters, typed, ballast):
     for output in reply.outputs:
         message.inputs.add().ParseFromString(output.SerializeToString())
     parsed = grpc_infer.parse_request(message.SerializeToString())
-    request, _ = grpc_infer.decode(MODEL.signature, *parsed, Registry())
+    request, _ = grpc_infer.decode(MODEL.signature, *parsed, RegionRegistry())
     same = by_value if typed else exactly
     assert same(request.inputs) == same(sent)
     assert (request.id, request.parameters) == (id, parameters)
@@ -106,7 +108,7 @@ def test_compression_up_to_the_limit_and_no_further(coding, parts):
 @given(tensors(), TEXT, PARAMETERS, st.integers(0, 2**64 - 1), st.sampled_from(Code))
 def test_a_frame_of_a_link(sent, text, parameters, number, code):
     request = Request({}, ("Y",), text, parameters, {"X": parameters}, text or number, 3, number)
-    request = replace(request, timeout_us=5, callers=(text,), family=7, trace="t")
+    request = replace(request, timeout_us=5, callers=(text,), root_request_id=7, trace="t")
     frame = wire.Frame()
     frame.add_request(1, replace(request, inputs=sent))
     frame.add_response(2, Response(sent, RequestError(text, code), parameters, final=False))

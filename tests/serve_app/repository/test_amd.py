@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from serve_app.errors import LoadError
+from serve_app.config.settings import Settings
+from serve_app.core.errors import LoadError
 from serve_app.repository.checking import check
-from serve_app.repository.folder import LocalFolder
 from serve_app.repository.source import read_model
-from serve_app.settings import Settings
+from serve_app.storage.folder import LocalFolder
 from tests.support.amd import TOML, add_double
 from tests.support.repository import io
 

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException
 
+from serve_app.config.settings import Settings
 from serve_app.control.polling import period_s
-from serve_app.errors import LoadError
+from serve_app.core.errors import LoadError
 from serve_app.repository.checking import check
 from serve_app.repository.scan import scan
 from serve_app.repository.support import ignored_settings
-from serve_app.settings import Settings
 from tests.support.client import PROTOCOLS, background, given, until
 from tests.support.openvino import Ovms, encoded, files, needs_openvino, save, save_onnx
 

@@ -1,9 +1,9 @@
 import pytest
 
-from serve_app.errors import LoadError
+from serve_app.config.settings import Settings
+from serve_app.core.errors import LoadError
 from serve_app.repository import scan as scanning
 from serve_app.repository.support import ignored_settings
-from serve_app.settings import Settings
 from tests.support.repository import SHARED, Repository, io, tensor
 
 CODE = {"1/model.py": ""}

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from google.protobuf import text_format
 
-from serve_app.errors import Code, RequestError
-from serve_app.messages import Request
-from serve_app.repository.config import ModelConfig, apply_defaults
-from serve_app.repository.serve_options import ServeOptions
+from serve_app.config.model_config import ModelConfig, apply_defaults
+from serve_app.config.serve_options import ServeOptions
+from serve_app.core.errors import Code, RequestError
+from serve_app.core.messages import Request
 from serve_app.scheduling.batch_queue import BatchQueue
 from serve_app.scheduling.job import Job
 from tests.support.repository import tensor

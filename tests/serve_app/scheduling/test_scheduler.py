@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException
 
-from serve_app.errors import Code
-from serve_app.messages import Request, Response, failure
-from serve_app.scheduling.ordering import InOrder
+from serve_app.core.errors import Code
+from serve_app.core.messages import Request, Response, failure
+from serve_app.routing.ordering import InOrder
 from tests.support.client import Gate, background, given, until
 from tests.support.repository import io
 

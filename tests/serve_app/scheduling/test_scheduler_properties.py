@@ -6,16 +6,16 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from serve_app.errors import Code, RequestError
-from serve_app.messages import SEQUENCE_END, SEQUENCE_START, Response
-from serve_app.repository.serve_options import ServeOptions
+from serve_app.config.serve_options import ServeOptions
+from serve_app.core.errors import Code, RequestError
+from serve_app.core.messages import SEQUENCE_END, SEQUENCE_START, Response
 from serve_app.scheduling.batch_queue import BatchQueue
 from serve_app.scheduling.padding import PaddedExecutor, Padding
 from serve_app.scheduling.scheduler import Executions, Scheduler
 from serve_app.scheduling.sequence_inputs import SequenceInputs
 from serve_app.scheduling.sequences import SequenceBatcher
 from serve_app.scheduling.slot_queue import SlotQueue
-from serve_app.telemetry.recorder import Tally
+from serve_app.telemetry.recorder import ModelCounters
 from tests.support.in_memory import config_of
 from tests.support.properties import seeded
 from tests.support.repository import io
@@ -42,7 +42,7 @@ class Echo:
     def __init__(self):
         self.batches, self.failed, self.failing = [], set(), False
 
-    def execute(self, batch, outlet):
+    def execute(self, batch, open_stream):
         self.batches.append([(job.request, job.request.inputs["X"].shape) for job in batch])
         if self.failing:
             self.failing = False
@@ -52,7 +52,7 @@ class Echo:
         if len(self.batches) % 3:
             return responses
         for job, response in zip(batch, responses, strict=True):
-            outlet(job)(response)
+            open_stream(job)(response)
         return [None] * len(batch)
 
     def outputs(self, inputs):
@@ -71,7 +71,7 @@ class Chain(Echo):
 
 
 def scheduler_of(queue, executor, instances, count=1):
-    return Scheduler(queue, executor, [instances] * count, Executions(Tally(), "", True))
+    return Scheduler(queue, executor, [instances] * count, Executions(ModelCounters(), "", True))
 
 
 def events(*arrivals):
@@ -110,7 +110,7 @@ async def play(world, script, servable, model, instances):
     events(
         *[{"shape": (rows, width)} for rows in (1, 2, 4) for width in (1, 2, 90)],
         {"shape": (1, 200), "priority": 1},
-        {"shape": (1, 1), "timeout_us": 1_000_000, "family": 7},
+        {"shape": (1, 1), "timeout_us": 1_000_000, "root_request_id": 7},
     ),
 )
 def test_each_request_gets_its_own_answer_from_a_valid_batch(batching, pads, count, script):

@@ -7,7 +7,7 @@ import torch
 from onnx import TensorProto as T
 from onnx.helper import make_node
 
-from serve_app.errors import LoadError
+from serve_app.core.errors import LoadError
 from tests.support import pipelines
 from tests.support.client import Gate, background, until
 from tests.support.pipelines import CONTROLS, DECOUPLED, add, stream

@@ -5,8 +5,8 @@ import pytest
 from onnx import TensorProto as T
 from onnx.helper import make_node
 
-from serve_app.errors import LoadError
-from serve_app.log import logger
+from serve_app.core.errors import LoadError
+from serve_app.core.log import logger
 from tests.support.client import background, until
 from tests.support.repository import io, tensor
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
-from serve_app.errors import LoadError
+from serve_app.core.errors import LoadError
 from tests.support import pipelines
 from tests.support.pipelines import ensemble, step
 from tests.support.repository import io

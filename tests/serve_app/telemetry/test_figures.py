@@ -8,7 +8,7 @@ import psutil
 import pytest
 from tritonclient.utils import InferenceServerException
 
-from serve_app.errors import LoadError
+from serve_app.core.errors import LoadError
 from serve_app.telemetry.machine import own_gpu
 from tests.support import pipelines
 from tests.support.client import Client, Gate, background, free_ports, until
@@ -209,7 +209,7 @@ def test_a_gpu_has_its_metrics_and_labels_its_models(repo, serve):
     repo.constant("m", 1)
     client = serve(kind="GPU")
     client.infer("m", X)
-    (uuid,) = {key.gpu for key in client.server.host.recorder.tallies}
+    (uuid,) = {key.gpu for key in client.server.host.recorder.model_counters}
     metric = scrape(client)
     assert uuid.startswith("GPU-") and metric("nv_inference_count", gpu_uuid=uuid) == 1
     assert metric("nv_gpu_memory_total_bytes", gpu_uuid=uuid) > 2**30

@@ -7,8 +7,8 @@ import pytest
 from pydantic import ValidationError
 from tritonclient.utils import InferenceServerException
 
+from serve_app.config.settings import Settings
 from serve_app.repository.support import ignored_settings
-from serve_app.settings import Settings
 from tests.support import pipelines
 from tests.support.client import PROTOCOLS, background, until
 from tests.support.pipelines import ensemble, step, stream

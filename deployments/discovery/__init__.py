@@ -1,0 +1,1 @@
+"""How ingresses and replicas join the manager, and learn the routes from it."""

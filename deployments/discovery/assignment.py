@@ -1,0 +1,41 @@
+"""What the manager tells a model's replicas to run, when it deploys them."""
+
+from dataclasses import dataclass
+
+from serve_app.backends.base import Device
+from serve_app.config.settings import Settings
+from serve_app.repository.source import ModelSource
+
+ENVIRONMENT_VARIABLE = "MANTA_ENVIRONMENT"
+"""Gives a replica the folder of its model's own Python environment."""
+
+
+@dataclass(frozen=True)
+class ReplicaSpec:
+    """What one replica runs."""
+
+    device: Device
+    visible_gpus: str | None = None
+    """Its CUDA_VISIBLE_DEVICES, where Ray's choice will not do."""
+
+
+@dataclass(frozen=True)
+class DeploymentSpec:
+    """One Serve deployment. The replica of rank n runs slot n."""
+
+    replica_specs: tuple[ReplicaSpec, ...]
+    num_gpus: float
+    min_replicas: int
+    """The replicas that it always has."""
+    node: str
+    """Where the slots' `visible_gpus` hold."""
+
+
+@dataclass(frozen=True)
+class Assignment:
+    source: ModelSource
+    version: int
+    spec: DeploymentSpec
+    settings: Settings
+    server: str
+    """The Serve application of the manager."""

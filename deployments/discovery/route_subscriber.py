@@ -1,0 +1,96 @@
+"""A caller's data plane, in step with the manager's news. No request waits on the manager."""
+
+import asyncio
+from functools import partial
+
+from deployments.discovery.control_protocol import ManagerApi, RoutingSnapshot
+from deployments.discovery.manager_client import ManagerClient
+from deployments.discovery.state_store import StateStore
+from deployments.links.replica_set import ReplicaSet
+from serve_app.config.live_settings import LiveSettings
+from serve_app.config.settings import Settings
+from serve_app.core.tasks import spawn
+from serve_app.routing.data_plane import DataPlane
+from serve_app.routing.routes import RouteTable
+from serve_app.telemetry.counts import ModelKey
+from serve_app.telemetry.machine import NodeMetrics, NodeSampler
+from serve_app.telemetry.recorder import Recorder
+
+
+class RouteSubscriber:
+    """What the ingress and a model's replica have in common: each calls models."""
+
+    shares_process = False
+
+    def __init__(self, settings: Settings, server: str, eager: bool) -> None:
+        """An `eager` one connects to every replica, and not only to those that it comes to call."""
+        self.store = StateStore(server)
+        self.recorder = Recorder(self.pending)
+        self.manager = ManagerClient(self.store, self, self.recorder)
+        self.data_plane = DataPlane(settings, self.manager, self.manager, self.recorder)
+        self._sampler = NodeSampler(self.manager.member.host)
+        self._keys: dict[str, ModelKey] = {}
+        self._eager = eager
+        self._table = RouteTable(self.data_plane)
+        self._replica_sets: dict[str, ReplicaSet] = {}
+        self._has_routes = asyncio.Event()
+
+    async def plane(self) -> DataPlane:
+        """Begin to follow. Most models call no other, and never do."""
+        if not self.manager.member.subscribed:
+            self.manager.update(subscribed=True)
+        await self._has_routes.wait()
+        return self.data_plane
+
+    async def find_cycle(self, caller: str, callee: str, waited_s: float) -> list[str]:
+        try:
+            async with asyncio.timeout(1):
+                return await self.manager.call(ManagerApi.find_cycle, caller, callee, waited_s)
+        except TimeoutError:
+            return []
+
+    async def apply_snapshot(self, snapshot: RoutingSnapshot) -> None:
+        before, self._replica_sets = self._replica_sets, {}
+        for load_id, target in snapshot.replica_sets.items():
+            wake = partial(self.manager.call, ManagerApi.wake, load_id)
+            replica_set = (
+                before.pop(load_id) if load_id in before else ReplicaSet(target, self._eager, wake)
+            )
+            self._replica_sets[load_id] = replica_set
+            replica_set.set_replicas(target.replicas_by_rank)
+        routes = snapshot.routes.routes
+        self._keys = {
+            load_id: ModelKey(each.id, each.version) for each in routes for load_id in each.load_ids
+        }
+        self._table.apply(snapshot.routes, self._replica_sets)
+        if before:
+            spawn(self._hang_up(list(before.values())))
+        self._has_routes.set()
+
+    def pending(self) -> list[tuple[ModelKey, int]]:
+        return [
+            (self._keys[load_id], replica_set.waiting)
+            for load_id, replica_set in self._replica_sets.items()
+        ]
+
+    async def apply_settings(self, live: LiveSettings) -> None:
+        self.data_plane.apply_settings(live)
+
+    async def flush(self) -> None:
+        self.manager.report()
+
+    async def machine(self) -> NodeMetrics:
+        return await asyncio.to_thread(self._sampler.sample, self.data_plane.tracer.live.settings)
+
+    async def settled(self) -> None:
+        await self._table.settled()
+
+    async def _hang_up(self, replica_sets: list[ReplicaSet]) -> None:
+        await self.settled()
+        for replica_set in replica_sets:
+            replica_set.close()
+
+    async def disconnect(self) -> None:
+        for replica_set in self._replica_sets.values():
+            replica_set.close()
+        await asyncio.gather(self.manager.leave(), self.data_plane.tracer.close())

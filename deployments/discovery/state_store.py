@@ -1,0 +1,78 @@
+"""What a server keeps in the cluster's key-value store, which outlives any of its processes.
+
+Every method blocks.
+"""
+
+import pickle
+from dataclasses import dataclass
+from typing import Any
+
+from deployments import ray_compat
+from deployments.links.ray_transport import Address
+from serve_app.core.version import __version__
+from serve_app.storage.folder import ListedFolder
+from serve_app.storage.upload import Upload
+
+_CHUNK_BYTES = 16 * 2**20
+
+
+@dataclass(frozen=True)
+class StateStore:
+    server: str
+
+    def _key(self, *parts: object) -> str:
+        # Pickles are for the release that made them.
+        return "\n".join(map(str, (self.server, __version__, *parts)))
+
+    def _get(self, name: str) -> Any:
+        data = ray_compat.kv_get(self._key(name))
+        return pickle.loads(data) if data else None
+
+    def manager_address(self) -> Address | None:
+        address: Address | None = self._get("manager")
+        return address
+
+    def set_manager_address(self, address: Address) -> None:
+        ray_compat.kv_put(self._key("manager"), pickle.dumps(address))
+
+    def state(self) -> Any:
+        return self._get("state")
+
+    def set_state(self, pickled: bytes) -> None:
+        ray_compat.kv_put(self._key("state"), pickled)
+
+    def metrics(self) -> Any:
+        return self._get("metrics")
+
+    def set_metrics(self, pickled: bytes) -> None:
+        ray_compat.kv_put(self._key("metrics"), pickled)
+
+    def keep_upload(self, load_id: str, upload: Upload) -> "StoredUpload":
+        """So that any replica of the run can fetch it, on any node and at any time."""
+        for path, data in upload.files.items():
+            for start in range(0, len(data), _CHUNK_BYTES):
+                chunk = data[start : start + _CHUNK_BYTES]
+                ray_compat.kv_put(self._key("upload", load_id, path, start), chunk)
+        return StoredUpload(upload.location, upload.listing, self, load_id)
+
+    def upload_chunk(self, load_id: str, path: str, start: int) -> bytes:
+        chunk = ray_compat.kv_get(self._key("upload", load_id, path, start))
+        if chunk is None:
+            raise FileNotFoundError(f"the uploaded file {path!r} is no longer in the cluster")
+        return chunk
+
+    def drop_upload(self, load_id: str) -> None:
+        ray_compat.kv_delete_prefix(self._key("upload", load_id, ""))
+
+    def clear(self) -> None:
+        ray_compat.kv_delete_prefix(f"{self.server}\n")
+
+
+@dataclass(frozen=True)
+class StoredUpload(ListedFolder):
+    store: StateStore
+    load_id: str
+
+    def read(self, relative: str) -> bytes:
+        starts = range(0, self.listing[relative].size, _CHUNK_BYTES)
+        return b"".join(self.store.upload_chunk(self.load_id, relative, start) for start in starts)

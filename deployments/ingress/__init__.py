@@ -1,0 +1,1 @@
+"""The deployment that opens the ports."""

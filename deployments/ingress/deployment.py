@@ -1,0 +1,112 @@
+"""The ingress deployment: it opens the v2 ports itself, in place of Serve's proxy."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+import ray
+from ray import serve
+from starlette.requests import Request
+from starlette.responses import Response
+
+from deployments.autoscaling import LoadMeter
+from deployments.discovery.control_protocol import RoutingSnapshot
+from deployments.discovery.route_subscriber import RouteSubscriber
+from deployments.ingress.serve_proxy import ProxiedResponse
+from serve_app.api.service import InferenceService
+from serve_app.config.live_settings import LiveSettings
+from serve_app.config.settings import Settings
+from serve_app.core import log, messages
+from serve_app.core.errors import LoadError, RequestError
+from serve_app.core.garbage import collect_garbage
+from serve_app.core.log import logger
+from serve_app.core.tasks import spawn
+from serve_app.frontends.frontends import Frontends
+from serve_app.frontends.ports import addresses
+
+SUCCESSORS_S = 30
+
+
+class Ingress(RouteSubscriber):
+    async def __init__(self, settings: Settings, quiet: bool, manager: object) -> None:  # type: ignore[misc]
+        """`manager` is here only to be part of the application."""
+        LiveSettings(settings).configure_logging()
+        server = serve.get_replica_context().app_name
+        self._outcome: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._ingresses = 0
+        super().__init__(settings, server, eager=True)
+        self._frontends = Frontends(self.data_plane)
+        await self.plane()
+        # As in Triton, the ports open when the models have loaded. Only then is the app RUNNING.
+        if fatal := await self._outcome:
+            raise LoadError(fatal)
+        try:
+            await self._frontends.start(f"{ray.get_runtime_context().gcs_address} {server}")
+        except LoadError as error:
+            if not quiet:
+                logger.error("%s", error)
+            raise
+        self.manager.update(accepts=True)
+        spawn(collect_garbage(generation=2))
+        scaling = settings.ingress_options.autoscaling_config
+        self._meter = LoadMeter(time.process_time(), scaling.target_cpu if scaling else 1)
+        if not quiet:
+            logger.info("%s", addresses(settings))
+
+    async def apply_snapshot(self, snapshot: RoutingSnapshot) -> None:
+        await super().apply_snapshot(snapshot)
+        # During an update, the first news may come from the manager that is being replaced.
+        if snapshot.started_with == self.data_plane.settings and not self._outcome.done():
+            self._outcome.set_result(snapshot.fatal)
+        if snapshot.ingresses > self._ingresses > 0:
+            self._frontends.rebalance()
+        self._ingresses = snapshot.ingresses
+
+    # Calls from Serve.
+
+    async def __call__(self, request: Request) -> Response:
+        return ProxiedResponse(self._frontends.http_api, self.data_plane.settings)
+
+    async def infer(
+        self, name: str, version: str, request: messages.Request, stream: bool
+    ) -> AsyncIterator[messages.Response]:
+        """For `deployments.handle`, as is `call_method`."""
+        arrived: asyncio.Queue[messages.Response] = asyncio.Queue()
+        InferenceService(self.data_plane).submit(name, version, request, stream, arrived.put_nowait)
+        try:
+            while not (response := await arrived.get()).final:
+                yield response
+                request.acknowledge()
+        except BaseException:
+            request.cancel()
+            raise
+        yield response
+
+    async def call_method(self, method: str, *args: Any) -> Any:
+        try:
+            return await InferenceService(self.data_plane).call_method(method, *args)
+        except RequestError as error:
+            return log.for_client(error)
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        """It waits for nothing but models, so what bounds an ingress is its one core."""
+        return self._meter.read(time.process_time())
+
+    async def __del__(self) -> None:
+        with contextlib.suppress(Exception):  # Serve itself may be shutting down.
+            await asyncio.wait_for(_successors_started(self.store.server), SUCCESSORS_S)
+        self.manager.update(accepts=False)
+        await self._frontends.stop()
+        await self.disconnect()
+
+
+async def _successors_started(server: str) -> None:
+    """Serve stops an old replica for each new one that runs, but not the one on the same node."""
+    while True:
+        status = (await asyncio.to_thread(serve.status)).applications[server]
+        states = status.deployments["ingress"].replica_states.items()
+        if status.status == "DELETING" or not any(n for state, n in states if state == "STARTING"):
+            return
+        await asyncio.sleep(0.2)

@@ -1,0 +1,1 @@
+"""The deployment that runs model control, and tells callers where the replicas are."""

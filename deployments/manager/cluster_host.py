@@ -1,0 +1,219 @@
+"""Runs each load of a model version as Serve applications: model control's `Host` on Ray."""
+
+import asyncio
+import copy
+import dataclasses
+import logging
+import time
+import uuid
+from collections.abc import Awaitable, Callable
+
+from deployments.discovery.assignment import Assignment
+from deployments.discovery.control_protocol import Member, MemberApi, ReplicaApi
+from deployments.discovery.state_store import StateStore
+from deployments.manager import applications
+from deployments.manager.cluster_resources import cluster_resources, pending_reason
+from deployments.manager.loaded_version import LoadedVersion
+from deployments.manager.members import MemberRegistry, call_each
+from deployments.manager.placement import ClusterResources, place, wants_whole_gpus
+from serve_app.config.model_config import ConfigError, ModelConfig
+from serve_app.config.settings import Settings
+from serve_app.control.loader import Log
+from serve_app.core.errors import Code, LoadError, RequestError, describe
+from serve_app.core.log import printable
+from serve_app.core.tasks import spawn
+from serve_app.repository.source import ModelSource
+from serve_app.storage.upload import Upload
+
+_DIAGNOSE_PERIOD_S = 1
+_WHOLE_GPUS_WAIT_S = 30
+_SLOW_TO_PLACE_S = 10
+_STRAGGLERS_S = 0.5
+_UNPLACED_DELETION_S = 3
+
+
+class ClusterHost:
+    def __init__(
+        self,
+        settings: Settings,
+        store: StateStore,
+        registry: MemberRegistry,
+        loaded_versions: dict[str, LoadedVersion],
+        publish: Callable[[], Awaitable[None]],
+        log: Log,
+        replica_class: type,
+    ) -> None:
+        self._settings = settings
+        self._store = store
+        self._registry = registry
+        self._loaded_versions = loaded_versions
+        self._publish = publish
+        self._log = log
+        self.serve = applications.ServeClient(replica_class)
+        self._placing_whole_gpus: set[str] = set()
+
+    def members(self, loaded: LoadedVersion) -> list[Member]:
+        return [each.member for each in self._registry.of(loaded.apps)]
+
+    async def publish(self) -> None:
+        await self._publish()
+
+    # Starting.
+
+    async def start(
+        self, source: ModelSource, version: int, waiting: Callable[[str], None]
+    ) -> tuple[str, ModelConfig]:
+        id = uuid.uuid4().hex[:8]
+        source = dataclasses.replace(source, config=copy.deepcopy(source.config), warnings=[])
+        if wants_whole_gpus(source):
+            self._placing_whole_gpus.add(id)
+        try:
+            loaded = self._loaded_versions[id] = self._place(
+                id, source, version, await self._cluster_resources(id)
+            )
+            if isinstance(source.folder, Upload):
+                source.folder = await asyncio.to_thread(self._store.keep_upload, id, source.folder)
+            for app, spec in loaded.apps.items():
+                assignment = Assignment(source, version, spec, self._settings, self._store.server)
+                try:
+                    await self.serve.start(app, assignment)
+                except Exception as error:
+                    raise LoadError(f"Ray Serve refused the model: {describe(error)}") from None
+            return id, await self._await_replicas(id, loaded, waiting)
+        except BaseException:
+            if id in self._loaded_versions:
+                self._loaded_versions[id].stopping = True
+                spawn(self.stop(id))
+            raise
+        finally:
+            self._placing_whole_gpus.discard(id)
+
+    async def _cluster_resources(self, id: str) -> ClusterResources:
+        cluster = await asyncio.to_thread(cluster_resources, self._settings)
+        # Which GPUs are left to share is known once Ray has handed out the whole ones.
+        deadline = time.monotonic() + _WHOLE_GPUS_WAIT_S
+        while cluster.gpu_names and self._placing_whole_gpus and time.monotonic() < deadline:
+            if id in self._placing_whole_gpus:
+                break
+            await asyncio.sleep(0.1)
+        for loaded in self._loaded_versions.values():
+            for app, spec in loaded.apps.items() if not loaded.stopping else ():
+                cluster.gpus_promised += spec.num_gpus * spec.min_replicas
+                if spec.num_gpus >= 1:
+                    cluster.taken |= {
+                        gpu for x in self._registry.of([app]) for gpu in x.member.gpus
+                    }
+        return cluster
+
+    def _place(
+        self, id: str, source: ModelSource, version: int, cluster: ClusterResources
+    ) -> LoadedVersion:
+        try:
+            specs = place(source, cluster, self._settings)
+        except ConfigError as error:
+            raise source.file.locate(error) from None
+        finally:
+            for warning in source.warnings:
+                self._log(logging.WARNING, printable(f"{source.id}: {warning}"))
+        name = source.id.name
+        apps = {
+            applications.name(self._store.server, name, version, f"{id}{index or ''}"): spec
+            for index, spec in enumerate(specs)
+        }
+        return LoadedVersion(
+            name, apps, source.options, source.config.HasField("sequence_batching")
+        )
+
+    async def _await_replicas(
+        self, id: str, loaded: LoadedVersion, waiting: Callable[[str], None]
+    ) -> ModelConfig:
+        began = diagnosed = time.monotonic()
+        while not loaded.is_complete(members := self.members(loaded)):
+            placed = len(members) >= sum(max(1, spec.min_replicas) for spec in loaded.apps.values())
+            if placed:
+                self._placing_whole_gpus.discard(id)
+                waiting("")
+            if not loaded.failures and time.monotonic() - diagnosed > _DIAGNOSE_PERIOD_S:
+                diagnosed = time.monotonic()
+                if cause := await self.serve.failure_of(loaded.apps):
+                    raise LoadError(loaded.cause or cause)
+                if not placed:
+                    waiting(
+                        await self._pending_reason(
+                            loaded, slow=diagnosed - began > _SLOW_TO_PLACE_S
+                        )
+                    )
+            if loaded.failures:
+                raise LoadError(loaded.cause)
+            await self._registry.change(_DIAGNOSE_PERIOD_S / 2)
+        loaded.has_served = True
+        return next(member.config for member in members if member.config is not None)
+
+    async def _pending_reason(self, loaded: LoadedVersion, slow: bool) -> str:
+        most_gpus = max(spec.num_gpus for spec in loaded.apps.values())
+        return await asyncio.to_thread(pending_reason, loaded.options, most_gpus, slow)
+
+    async def wake(self, id: str) -> None:
+        loaded = self._loaded_versions.get(id)
+        if loaded is None or loaded.stopping:
+            raise RequestError("the model was unloaded", Code.UNAVAILABLE)
+        failures, deadline = (
+            loaded.failures,
+            time.monotonic() + self._settings.model_load_timeout_secs,
+        )
+        while not any(member.replica for member in self.members(loaded)):
+            if loaded.stopping:
+                cause = "it was unloaded"
+            elif loaded.failures > failures:
+                cause = "its replica failed to load; see the server's log"
+            elif time.monotonic() > deadline:
+                reason = await self._pending_reason(loaded, slow=True)
+                cause = f"it waited too long for {reason or 'a replica'}"
+            else:
+                self.serve.wake(loaded.apps)
+                await self._registry.change(_DIAGNOSE_PERIOD_S)
+                continue
+            raise RequestError(f"model {loaded.model!r} did not wake: {cause}", Code.UNAVAILABLE)
+
+    # Stopping.
+
+    async def sequences_ended(self, id: str) -> None:
+        await call_each(self._registry.subscribers, MemberApi.settled)
+        for _ in range(2):  # A request that starts one may have been on its way.
+            await asyncio.sleep(_STRAGGLERS_S)
+            await call_each(
+                self._registry.of(self._loaded_versions[id].apps), ReplicaApi.sequences_ended
+            )
+
+    async def stop(self, id: str) -> None:
+        """Serve would give the requests only so long, so they finish before it is told."""
+        stopped = self._loaded_versions[id]
+        if not stopped.stopping:
+            await call_each(self._registry.subscribers, MemberApi.settled)
+            stopped.stopping = True
+        await call_each(self._registry.of(stopped.apps), ReplicaApi.callers_gone)
+        await self.delete(list(stopped.apps))
+        await asyncio.to_thread(self._store.drop_upload, id)
+        self._loaded_versions.pop(id, None)
+
+    async def delete(self, apps: list[str]) -> None:
+        for app in apps:
+            await self.serve.delete(app)
+        # Serve keeps a replica that was never placed until its time to drain is over.
+        deadline = time.monotonic() + _UNPLACED_DELETION_S
+        while True:
+            if connections := self._registry.of(apps):
+                deadline = time.monotonic() + _UNPLACED_DELETION_S
+                await call_each(connections, ReplicaApi.abandon_load, timeout_s=0)
+            elif time.monotonic() > deadline or not (await self.serve.statuses()).keys() & apps:
+                return
+            await self._registry.change(0.2)
+
+    async def own_applications(self) -> dict[str, int]:
+        """With the number of replicas that Serve has running."""
+        return {
+            app: applications.running_replicas(status)
+            for app, status in (await self.serve.statuses()).items()
+            if app.startswith(applications.name_prefix(self._store.server))
+            and status.status != "DELETING"
+        }

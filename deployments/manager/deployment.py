@@ -1,0 +1,230 @@
+"""The manager deployment: it runs model control for the cluster, and sends the news to callers.
+
+Requests never pass through it, and it saves what a successor needs in order to take over.
+"""
+
+import asyncio
+import logging
+import pickle
+import time
+from dataclasses import dataclass, field
+
+import ray
+from ray import serve
+from ray.serve.schema import ApplicationStatusOverview
+
+from deployments.discovery.control_protocol import (
+    Member,
+    MemberApi,
+    RoutingSnapshot,
+    StartUpProgress,
+)
+from deployments.discovery.state_store import StateStore
+from deployments.links.channel import Channel, MessageHandler
+from deployments.links.ray_transport import Listener
+from deployments.manager.cluster_host import ClusterHost
+from deployments.manager.loaded_version import LoadedVersion
+from deployments.manager.members import MemberRegistry, call_each
+from deployments.manager.monitor import Monitor
+from deployments.manager.service import ManagerService
+from serve_app.config.live_settings import LiveSettings
+from serve_app.config.settings import Settings
+from serve_app.control.catalog import Catalog
+from serve_app.control.controller import Controller
+from serve_app.control.start_up_report import failure_summary, table
+from serve_app.core.errors import LoadError, describe
+from serve_app.core.log import logger
+from serve_app.core.tasks import spawn
+from serve_app.repository.support import ignored_settings
+from serve_app.routing.routes import Routes
+from serve_app.routing.wait_graph import WaitGraph
+
+_REJOIN_S = 10
+_BROADCAST_TIMEOUT_S = 5
+"""How long the news waits for a caller that does not answer."""
+
+
+@dataclass
+class _State:
+    catalog: Catalog = field(default_factory=Catalog)
+    loaded_versions: dict[str, LoadedVersion] = field(default_factory=dict)
+    started: str = ""
+    """The deployment whose start-up is over."""
+    fatal: str = ""
+
+
+class Manager:
+    async def __init__(  # type: ignore[misc]
+        self, settings: Settings, deployment: str, quiet: bool, replica_class: type
+    ) -> None:
+        """`deployment` is new for each deploy. With `quiet`, a launcher prints the start-up."""
+        LiveSettings(settings).configure_logging()
+        self.settings = settings
+        self._deployment = deployment
+        self._quiet = quiet
+        self._lines: list[tuple[int, str]] = []
+        self._store = StateStore(serve.get_replica_context().app_name)
+        self._state: _State = await asyncio.to_thread(self._store.state) or _State()
+        self._saving = asyncio.Lock()
+        self._routes: Routes | None = None
+        self._has_started = self._stopping = self._replaced = False
+        self.registry = MemberRegistry()
+        saved = await asyncio.to_thread(self._store.metrics)
+        self.monitor = Monitor(settings, self._store, self.registry, saved)
+        self.loaded_versions = self._state.loaded_versions
+        self.waits = WaitGraph(lambda label: (self._routes or Routes()).steps_of(label))
+        self.host = ClusterHost(
+            settings,
+            self._store,
+            self.registry,
+            self.loaded_versions,
+            self._publish,
+            self._log,
+            replica_class,
+        )
+        self.controller: asyncio.Future[Controller] = asyncio.get_running_loop().create_future()
+        self._listener = Listener(self._accept)
+        address = await self._listener.listen(settings.local_link)
+        await asyncio.to_thread(self._store.set_manager_address, address)
+        self._starting = spawn(self._start())
+
+    async def progress(self, seen: int) -> StartUpProgress:
+        """For the launcher."""
+        if len(self._lines) == seen and not self._has_started:
+            await self.registry.change(0.2)
+        return StartUpProgress(self._lines[seen:], self._has_started, self._state.fatal)
+
+    def _log(self, level: int, text: str) -> None:
+        if self._quiet and not self._has_started:
+            self._lines.append((level, text))
+            self.registry.note_change()
+        else:
+            logger.log(level, "%s", text)
+
+    # The news.
+
+    def _accept(self, channel: Channel, member: Member) -> MessageHandler:
+        if self._replaced:
+            channel.close()
+        return ManagerService(self, channel, member).connection.rpc
+
+    async def _publish(self) -> None:
+        """A successor knows of every run that a caller does."""
+        async with self._saving:
+            routes = self._state.catalog.routes()
+            if not self._stopping:
+                await asyncio.to_thread(self._store.set_state, pickle.dumps(self._state))
+            self._routes = routes
+        await self.send_snapshot()
+
+    async def send_snapshot(self) -> None:
+        if self._routes is None or self._replaced:
+            return
+        loaded_versions = {
+            id: self.loaded_versions[id]
+            for id in self._routes.load_ids
+            if id in self.loaded_versions
+        }
+        snapshot = RoutingSnapshot(
+            self._routes,
+            {
+                id: loaded.target(self.host.members(loaded))
+                for id, loaded in loaded_versions.items()
+            },
+            sum(each.member.accepts for each in self.registry.connections),
+            self.settings if self._has_started else None,
+            self._state.fatal,
+        )
+        await call_each(
+            self.registry.subscribers,
+            MemberApi.apply_snapshot,
+            snapshot,
+            timeout_s=_BROADCAST_TIMEOUT_S,
+        )
+
+    # The start-up.
+
+    async def _start(self) -> None:
+        state = self._state
+        try:
+            await self._take_over()
+            controller = Controller(self.settings, self.host, state.catalog, self._log)
+            self.controller.set_result(controller)
+            await self._publish()
+            if state.started == self._deployment:
+                self._quiet = False  # The launcher has stopped asking.
+                logger.warning("The manager died; this one takes over its models")
+            else:
+                state.fatal = await self._start_up(controller)
+            controller.watch()
+        except Exception as error:
+            logger.debug("the start-up failed", exc_info=True)
+            state.fatal = str(error) if isinstance(error, LoadError) else describe(error)
+        if state.fatal and not self._quiet:
+            logger.error("%s", state.fatal)
+        state.started, self._has_started = self._deployment, True
+        self.registry.note_change()
+        await self._publish()
+
+    async def _start_up(self, controller: Controller) -> str:
+        """Gives why the server must not start."""
+        for warning in ignored_settings(self.settings):
+            self._log(logging.WARNING, warning)
+        try:
+            rows = await controller.start_up()
+        except LoadError as error:
+            return f"{error} (as the head node, {ray.util.get_node_ip_address()}, sees it)"
+        self._log(logging.INFO, "Models:\n" + table(rows))
+        failed = self._state.catalog.routes().failed
+        return failure_summary(failed) if self.settings.exit_on_error else ""
+
+    async def _take_over(self) -> None:
+        """Keep what a predecessor had in service, and delete whatever else it left."""
+        catalog, running = self._state.catalog, await self.host.own_applications()
+        alive = {
+            id
+            for id, loaded in self.loaded_versions.items()
+            if loaded.apps.keys() <= running.keys()
+        }
+        catalog.forget_all_but(alive)
+        for id in self.loaded_versions.keys() - catalog.load_ids():
+            self.loaded_versions[id].stopping = True
+            spawn(self.host.stop(id))
+        known = {app for loaded in self.loaded_versions.values() for app in loaded.apps}
+        spawn(self.host.delete(list(running.keys() - known)))
+        # Until its replicas have called, a model would seem to have none.
+        expected = {
+            app: running[app] for id in catalog.load_ids() for app in self.loaded_versions[id].apps
+        }
+        deadline = time.monotonic() + _REJOIN_S
+        while any(len(self.registry.of([app])) < count for app, count in expected.items()):
+            if time.monotonic() > deadline:
+                break
+            await self.registry.change(0.5)
+
+    # The end.
+
+    async def __del__(self) -> None:
+        """Remove the models with the application, but leave them to a successor on an update."""
+        if not hasattr(self, "_starting") or self._stopping:
+            return
+        self._stopping = True
+        self._starting.cancel()
+        if self.controller.done():
+            await self.controller.result().close()
+        while (own := await self._own_status()) is not None and own.status == "DELETING":
+            ingress = own.deployments.get("ingress")
+            if ingress is None or not any(ingress.replica_states.values()):
+                for loaded in self.loaded_versions.values():
+                    loaded.stopping = True
+                await self.host.delete(list(await self.host.own_applications()))
+                await self.monitor.close()
+                await asyncio.to_thread(self._store.clear)
+                break
+            await asyncio.sleep(0.1)
+        self._replaced = True
+        await self.monitor.close()
+        self._listener.close()
+
+    async def _own_status(self) -> ApplicationStatusOverview | None:
+        return (await self.host.serve.statuses()).get(self._store.server)

@@ -1,0 +1,92 @@
+"""The manager's part in telemetry: it sums every process's counts, and holds the live settings."""
+
+import asyncio
+import pickle
+
+from deployments.discovery.control_protocol import MemberApi
+from deployments.discovery.state_store import StateStore
+from deployments.manager.members import MemberRegistry, call_each
+from serve_app.config.live_settings import LiveSettings, SettingsChange
+from serve_app.config.settings import Settings
+from serve_app.routing.management import IndexEntry, RunningReplica, TelemetrySnapshot
+from serve_app.telemetry.aggregator import MetricsAggregator
+from serve_app.telemetry.machine import NodeMetrics
+
+_ANSWER_S = 0.5
+"""A process that takes longer is shown as it last reported."""
+_BROADCAST_TIMEOUT_S = 5
+
+
+class Monitor:
+    def __init__(
+        self,
+        settings: Settings,
+        store: StateStore,
+        registry: MemberRegistry,
+        saved: tuple[MetricsAggregator, LiveSettings] | None,
+    ) -> None:
+        """`saved` is from a predecessor. What clients set lasts until the settings change."""
+        self.aggregator, live = saved or (MetricsAggregator(), LiveSettings(settings))
+        self.live = live if live.settings == settings else LiveSettings(settings)
+        self.live.configure_logging()
+        self._store = store
+        self._registry = registry
+        self._saving = asyncio.Lock()
+        self._closed = False
+
+    async def snapshot(
+        self, here: str, rows: list[IndexEntry], machines: bool
+    ) -> TelemetrySnapshot:
+        flushed = call_each(self._registry.connections, MemberApi.flush, timeout_s=_ANSWER_S)
+        sampled, _ = await asyncio.gather(self._machines(machines), flushed)
+        members = [each.member for each in self._registry.connections]
+        ingresses = [member.host for member in members if member.accepts]
+        targets = sorted(set(ingresses))
+        self.aggregator.note_absent({member.id for member in members})
+        async with self._saving:
+            if self.aggregator.enter(targets):
+                await (
+                    self._write()
+                )  # Before anyone sees them, so that a successor never shows less.
+        replicas = [
+            RunningReplica(each.key, each.host) for each in members if each.key and each.replica
+        ]
+        gauges = self.aggregator.gauges(targets)
+        return TelemetrySnapshot(
+            here, targets, self.aggregator.counters, gauges, replicas, ingresses, rows, sampled
+        )
+
+    async def _machines(self, wanted: bool) -> list[NodeMetrics]:
+        """Each from the process that has been on it longest."""
+        lines = {
+            each.member.host: each.rpc for each in reversed(self._registry.connections) if wanted
+        }
+        answers = [rpc.call(MemberApi.machine) for rpc in lines.values()]
+        if answers:
+            await asyncio.wait(answers, timeout=2 * _ANSWER_S)
+        return [each.result() for each in answers if each.done() and not each.exception()]
+
+    async def change(self, change: SettingsChange) -> None:
+        self.live = self.live.changed(change)
+        self.live.configure_logging()
+        await self.save()
+        await call_each(
+            self._registry.connections,
+            MemberApi.apply_settings,
+            self.live,
+            timeout_s=_BROADCAST_TIMEOUT_S,
+        )
+
+    async def save(self) -> None:
+        async with self._saving:
+            await self._write()
+
+    async def close(self) -> None:
+        await self.save()
+        self._closed = True
+
+    async def _write(self) -> None:
+        if not self._closed:
+            await asyncio.to_thread(
+                self._store.set_metrics, pickle.dumps((self.aggregator, self.live))
+            )

@@ -1,0 +1,191 @@
+"""From `instance_group` and `serve.yaml` to replicas and GPUs. It does no I/O."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from deployments.discovery.assignment import DeploymentSpec, ReplicaSpec
+from serve_app.backends import BACKENDS
+from serve_app.backends.base import USE_CPU_INSTEAD, Device
+from serve_app.config.model_config import ConfigError, Group, runs_on
+from serve_app.config.serve_options import ServeOptions
+from serve_app.config.settings import Settings
+from serve_app.repository.source import ModelSource
+
+DEFAULT_GPU_FRACTION = 0.01
+"""Small enough that Ray's accounting refuses no repository that Triton would fit on a GPU."""
+_OR_WAIT = "set --wait-for-gpus true if GPUs will come"
+
+
+@dataclass
+class ClusterResources:
+    nodes: list[dict[str, float]]
+    """Each node's resources."""
+    gpu_names: list[str]
+    """On a cluster of one node, its GPUs as CUDA_VISIBLE_DEVICES names them. Otherwise empty."""
+    taken: set[str] = field(default_factory=set)
+    """Those of `gpu_names` that a model has to itself."""
+    gpus_promised: float = 0
+    expects_gpus: bool = False
+    only_node: str = ""
+
+    @property
+    def gpus(self) -> float:
+        return sum(node.get("GPU", 0) for node in self.nodes)
+
+    @property
+    def has_gpus(self) -> bool:
+        return self.gpus > 0 or self.expects_gpus
+
+    @property
+    def shared_gpus(self) -> list[int]:
+        return [index for index, name in enumerate(self.gpu_names) if name not in self.taken]
+
+
+class _Instance(NamedTuple):
+    name: str
+    kind: Any
+    gpu: int
+    visible_gpus: str | None
+
+
+def _is_pinned(source: ModelSource, cluster: ClusterResources) -> bool:
+    """Whether Manta chooses the model's GPUs, as Triton would, instead of Ray."""
+    return bool(cluster.gpu_names) and not wants_whole_gpus(source)
+
+
+def wants_whole_gpus(source: ModelSource) -> bool:
+    return (source.options.ray_actor_options.num_gpus or 0) >= 1
+
+
+def place(
+    source: ModelSource, cluster: ClusterResources, settings: Settings
+) -> list[DeploymentSpec]:
+    """The pools of each version. This settles the config's groups, and may add warnings."""
+    asked = source.options.ray_actor_options.num_gpus
+    instances: dict[bool, list[_Instance]] = {}
+    for group in source.config.instance_group:
+        _settle(group, source, cluster, settings)
+        if not group.passive:
+            uses_gpu = group.kind != Group.KIND_CPU and cluster.has_gpus and asked != 0
+            instances.setdefault(uses_gpu, []).extend(_instances(group, source, cluster))
+    if not instances:
+        raise ConfigError("every instance group is passive", "passive")
+    by_default = settings.model_defaults.ray_actor_options.num_gpus
+    if asked and asked != by_default and True not in instances:
+        source.warnings.append("num_gpus has no effect, since the model runs on the CPU")
+    specs, scaling = [], source.options.autoscaling_config
+    for uses_gpu, found in instances.items():
+        replica_specs, num_gpus = (
+            _replica_specs(found, source),
+            (asked or DEFAULT_GPU_FRACTION) * uses_gpu,
+        )
+        min_replicas = scaling.min_replicas if scaling else len(replica_specs)
+        specs.append(DeploymentSpec(replica_specs, num_gpus, min_replicas, cluster.only_node))
+        if not cluster.expects_gpus:
+            _reserve(specs[-1], cluster)
+    return specs
+
+
+def _settle(
+    group: Group, source: ModelSource, cluster: ClusterResources, settings: Settings
+) -> None:
+    def fault(cause: str, *path: str) -> ConfigError:
+        message = f"instance group {group.name!r} {cause}; {USE_CPU_INSTEAD}"
+        return ConfigError(message, "instance_group", *path)
+
+    asked = source.options.ray_actor_options.num_gpus
+    pinned = _is_pinned(source, cluster)
+    absent = [gpu for gpu in group.gpus if pinned and gpu not in cluster.shared_gpus]
+    free = bool(cluster.shared_gpus) if pinned else cluster.has_gpus
+    if settings.force_cpu:
+        group.kind = Group.KIND_CPU
+    elif group.kind == Group.KIND_AUTO:
+        on_gpu = bool(asked) or (cluster.has_gpus and asked is None and not absent)
+        group.kind = Group.KIND_GPU if on_gpu else Group.KIND_CPU
+
+    if group.kind != Group.KIND_GPU:
+        del group.gpus[:]
+    elif asked == 0:
+        raise fault("is KIND_GPU, but num_gpus is 0", "KIND_GPU")
+    elif not free:
+        cause = f"the cluster has no GPU; {_OR_WAIT}"
+        if pinned:
+            cause = "other models have every GPU to themselves"
+        raise fault(f"needs a GPU, but {cause}", "KIND_GPU")
+    elif absent:
+        raise fault(
+            f"asks for GPU {absent[0]}, but those on offer are {cluster.shared_gpus}", "gpus"
+        )
+    elif pinned and not group.gpus:
+        group.gpus.extend(cluster.shared_gpus)
+    elif not pinned and group.gpus:
+        source.warnings.append(
+            f"Ray chooses the GPUs of instance group {group.name!r}: only their number counts"
+        )
+    if group.count < 1:
+        on_cpu = group.kind == Group.KIND_CPU
+        group.count = BACKENDS[runs_on(source.config)].default_cpu_count if on_cpu else 1
+
+
+def _instances(group: Group, source: ModelSource, cluster: ClusterResources) -> Iterator[_Instance]:
+    # Ray packs fractions onto its first GPU, and cannot be asked for a certain one.
+    pinned = _is_pinned(source, cluster)
+    kind = Group.Kind.Name(group.kind).removeprefix("KIND_")
+    everything = ",".join(cluster.gpu_names[gpu] for gpu in cluster.shared_gpus)
+    for index in range(group.count):
+        for gpu in group.gpus or [0]:
+            visible = None
+            if pinned and kind != "CPU":
+                visible = cluster.gpu_names[gpu] if kind == "GPU" else everything
+            yield _Instance(f"{group.name}_{index}", kind, gpu, visible)
+
+
+def _replica_specs(instances: list[_Instance], source: ModelSource) -> tuple[ReplicaSpec, ...]:
+    """A replica for each instance or, where instances can be threads, for each device."""
+    # A sequence's slot is in one instance, which may keep state of its own.
+    stateful = source.config.HasField("sequence_batching")
+    threaded = BACKENDS[runs_on(source.config)].threaded and not stateful
+    replicas: dict[object, list[_Instance]] = {}
+    for number, instance in enumerate(instances):
+        replicas.setdefault((instance.kind, instance.gpu) if threaded else number, []).append(
+            instance
+        )
+    planned = list(replicas.values())
+    replica_specs = []
+    scaling = source.options.autoscaling_config
+    for rank in range(
+        scaling.max_replicas if scaling else source.options.num_replicas or len(planned)
+    ):
+        lap, index = divmod(rank, len(planned))
+        names = tuple(f"{each.name}_{lap}" if lap else each.name for each in planned[index])
+        first = planned[index][0]
+        replica_specs.append(ReplicaSpec(Device(first.kind, names), first.visible_gpus))
+    return tuple(replica_specs)
+
+
+def _reserve(spec: DeploymentSpec, cluster: ClusterResources) -> None:
+    """Ray would wait forever for GPUs that it lacks."""
+    need = spec.num_gpus * spec.min_replicas
+    left = round(cluster.gpus - cluster.gpus_promised, 4)
+    most = max(node.get("GPU", 0) for node in cluster.nodes)
+    if (need and round(need, 4) > left) or spec.num_gpus > most:
+        raise ConfigError(
+            f"its replicas need {need or spec.num_gpus:g} GPUs, {spec.num_gpus:g} each, but the "
+            f"cluster has {max(left, 0):g} left, at most {most:g} on a node; lower num_gpus in "
+            f"serve.yaml, unload a model, {_OR_WAIT}, or, {USE_CPU_INSTEAD}"
+        )
+    cluster.gpus_promised += need
+
+
+def demand(options: ServeOptions, num_gpus: float) -> dict[str, float]:
+    """Of one replica, under Ray's names."""
+    actor = options.ray_actor_options
+    wanted = {"CPU": actor.num_cpus, "GPU": num_gpus, "memory": actor.memory or 0}
+    if actor.accelerator_type:
+        wanted[f"accelerator_type:{actor.accelerator_type}"] = 0.001
+    return {name: n for name, n in (wanted | (actor.resources or {})).items() if n}
+
+
+def describe_demand(wanted: dict[str, float]) -> str:
+    return " and ".join(f"{amount:g} of {name!r}" for name, amount in wanted.items())

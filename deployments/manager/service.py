@@ -1,0 +1,122 @@
+"""What the manager does for the process at the other end of one line."""
+
+import math
+import time
+from typing import TYPE_CHECKING
+
+from deployments.discovery.control_protocol import Member, MemberApi
+from deployments.links.channel import Channel
+from deployments.links.rpc import RpcChannel
+from deployments.manager.loaded_version import LoadedVersion
+from deployments.manager.members import MemberConnection
+from serve_app.config.live_settings import SettingsChange
+from serve_app.core.log import logger, printable
+from serve_app.core.tasks import spawn
+from serve_app.repository.load_override import LoadOverride
+from serve_app.routing.management import IndexEntry, TelemetrySnapshot
+from serve_app.telemetry.counts import MetricsReport
+
+if TYPE_CHECKING:
+    from deployments.manager.deployment import Manager
+
+
+class ManagerService:
+    """A `ManagerSide`."""
+
+    def __init__(self, manager: "Manager", channel: Channel, member: Member) -> None:
+        self._manager = manager
+        self._reported = False
+        self._came = time.time()
+        self._serving_since = 0.0 if member.replica else math.inf
+        rpc = RpcChannel(self, self._left)
+        rpc.channel = channel
+        self.connection = MemberConnection(member, rpc)
+        manager.registry.connections.append(self.connection)
+        rpc.call(MemberApi.apply_settings, manager.monitor.live)
+        spawn(self._changed())
+
+    @property
+    def _loaded_version(self) -> LoadedVersion | None:
+        app = self.connection.member.app
+        return next(
+            (loaded for loaded in self._manager.loaded_versions.values() if app in loaded.apps),
+            None,
+        )
+
+    async def _changed(self) -> None:
+        self._manager.registry.note_change()
+        await self._manager.send_snapshot()
+
+    def _left(self) -> None:
+        self._manager.registry.connections.remove(self.connection)
+        member, loaded = self.connection.member, self._loaded_version
+        if loaded is not None and not loaded.stopping:
+            if member.replica is not None:
+                logger.warning("A replica of %s died on %s", printable(loaded.model), member.host)
+                loaded.note_death(self._came, time.monotonic() - self._serving_since)
+            elif member.config is None and not self._reported:
+                loaded.note_death(self._came, 0)
+                loaded.fail(
+                    "its process died while loading: it crashed, exited or ran out of memory"
+                )
+        spawn(self._changed())
+        spawn(self._manager.monitor.save())
+
+    async def report(self, report: MetricsReport) -> None:
+        self._manager.monitor.aggregator.receive(
+            self.connection.member.id, self.connection.member.host, report
+        )
+
+    async def snapshot(self, machines: bool) -> TelemetrySnapshot:
+        rows = (await self._manager.controller).states()
+        return await self._manager.monitor.snapshot(self.connection.member.host, rows, machines)
+
+    async def change(self, change: SettingsChange) -> None:
+        await self._manager.controller
+        await self._manager.monitor.change(change)
+
+    async def update(self, member: Member) -> None:
+        self.connection.member = member
+        if member.replica:
+            self._serving_since = min(self._serving_since, time.monotonic())
+        await self._changed()
+
+    async def load_failed(self, reason: str) -> None:
+        self._reported = True
+        if (loaded := self._loaded_version) is not None:
+            if loaded.has_served and reason != loaded.cause:
+                what = printable(f"a new replica of {loaded.model} failed to load: {reason}")
+                logger.error("%s", what)
+            loaded.fail(reason)
+            loaded.note_death(self._came, 0)
+            self._manager.registry.note_change()
+
+    async def restarting(self) -> None:
+        self._reported = True
+
+    async def pause_before_loading(self) -> float:
+        if (loaded := self._loaded_version) is None or not loaded.pause_s:
+            return 0
+        logger.warning(
+            "%s keeps dying; it loads again in %g s", printable(loaded.model), loaded.pause_s
+        )
+        return loaded.pause_s
+
+    async def has_served(self) -> bool:
+        return self._loaded_version is not None and self._loaded_version.has_served
+
+    async def wake(self, load_id: str) -> None:
+        await self._manager.host.wake(load_id)
+
+    async def find_cycle(self, caller: str, callee: str, waited_s: float) -> list[str]:
+        now = time.monotonic()
+        return self._manager.waits.add(caller, callee, now - waited_s, now)
+
+    async def index(self, ready_only: bool) -> list[IndexEntry]:
+        return await (await self._manager.controller).index(ready_only)
+
+    async def load(self, name: str, override: LoadOverride | None) -> None:
+        await (await self._manager.controller).load(name, override)
+
+    async def unload(self, name: str, dependents: bool) -> None:
+        await (await self._manager.controller).unload(name, dependents)

@@ -1,0 +1,1 @@
+"""The deployment that runs one version of one model."""

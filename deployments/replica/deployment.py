@@ -1,0 +1,144 @@
+"""The model deployment: a replica loads one version of one model, and serves it over links."""
+
+import asyncio
+import contextlib
+import os
+import sys
+
+import psutil
+import ray
+import threadpoolctl
+from ray import serve
+
+from deployments.autoscaling import LoadMeter
+from deployments.discovery.assignment import Assignment
+from deployments.discovery.control_protocol import ManagerApi
+from deployments.discovery.route_subscriber import RouteSubscriber
+from deployments.links.channel import put_in_store
+from deployments.links.ray_transport import Listener
+from deployments.links.replica_set import Replica
+from deployments.links.sessions import Sessions
+from deployments.replica import watchdog
+from deployments.replica.environment import enter_environment
+from serve_app.config.live_settings import LiveSettings
+from serve_app.control.model_runner import ModelRunner, load
+from serve_app.core import tensors
+from serve_app.core.errors import LoadError, describe
+from serve_app.core.garbage import collect_garbage
+from serve_app.core.tasks import spawn
+from serve_app.scheduling.sequences import SequenceBatcher
+from serve_app.telemetry.counts import ModelKey
+
+_CHECK_PERIOD_S = 0.05
+_LEAVE_TIMEOUT_S = 6
+
+
+class ModelReplica(RouteSubscriber):
+    """It follows the routes for the sake of its model's calls to others. It is a `ReplicaSide`."""
+
+    async def __init__(self, assignment: Assignment) -> None:  # type: ignore[misc]
+        settings, source, spec = assignment.settings, assignment.source, assignment.spec
+        LiveSettings(settings).configure_logging()
+        self._model: ModelRunner | None = None
+        self._stopped = False
+        tensors.put_in_store = put_in_store
+        super().__init__(settings, assignment.server, eager=False)
+        context = serve.get_replica_context()
+        replica_spec = spec.replica_specs[context.rank.rank % len(spec.replica_specs)]
+        if (
+            replica_spec.visible_gpus is not None
+            and spec.node == ray.get_runtime_context().get_node_id()
+        ):
+            os.environ["CUDA_VISIBLE_DEVICES"] = replica_spec.visible_gpus
+        if not source.options.ray_actor_options.num_cpus:
+            _share_cores(spec.min_replicas if spec.node else 1)
+        try:
+            await asyncio.sleep(await self.manager.call(ManagerApi.pause_before_loading))
+            await enter_environment(source, assignment.version, settings, self.manager)
+            model = await load(source, assignment.version, replica_spec.device, settings, self)
+        except Exception as error:
+            cause = str(error) if isinstance(error, LoadError) else describe(error)
+            cause = cause.replace("on this node", f"on node {self.manager.member.host}")
+            await self.manager.call(ManagerApi.load_failed, cause)
+            raise LoadError(cause) from None
+
+        if isinstance(model.servable, SequenceBatcher):
+            model.servable.is_replacement = await self.manager.call(ManagerApi.has_served)
+        self._sessions = Sessions(model.servable)
+        scaling = source.options.autoscaling_config
+        self._meter = LoadMeter(0, scaling.target_ongoing_requests if scaling else 1)
+        self._listener = Listener(self._sessions.accept)
+        address = await self._listener.listen(settings.local_link)
+        self._model = model
+        spawn(collect_garbage(generation=1))  # A model may keep more than is quick to walk.
+        if limit_s := source.options.execution_timeout_s:
+            spawn(watchdog.exit_if_frozen(limit_s))
+        replica = Replica(context.replica_tag, address, model.backend.has_readiness)
+        self.manager.update(config=model.config, replica=replica, key=model.key)
+
+    def pending(self) -> list[tuple[ModelKey, int]]:
+        own = [(self._model.key, self._model.servable.pending)] if self._model else []
+        return own + super().pending()
+
+    def model_is_stuck(self) -> None:
+        watchdog.exit_soon()
+
+    # Calls from Serve.
+
+    async def wake(self) -> None:
+        """The call has done its work by the time that it gets here."""
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        return self._meter.read(self._sessions.busy_s)
+
+    async def __del__(self) -> None:
+        if self._model is None or self._stopped:
+            return
+        self._stopped = True
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self.manager.update(replica=None), _LEAVE_TIMEOUT_S)
+        await self._sessions.drain(self.data_plane.settings.exit_timeout_secs)
+        self._listener.close()
+        await self._model.unload(max(1, self.data_plane.settings.exit_timeout_secs))
+        await self.disconnect()
+
+    # Calls from the manager.
+
+    async def apply_settings(self, live: LiveSettings) -> None:
+        """It outlives an update of the settings."""
+        await super().apply_settings(live)
+        self.data_plane.settings = live.settings
+
+    async def sequences_ended(self) -> None:
+        while self._model is not None and self._model.open_sequences:
+            await asyncio.sleep(_CHECK_PERIOD_S)
+
+    async def callers_gone(self) -> None:
+        while self._model is not None and self._sessions.has_callers:
+            await asyncio.sleep(_CHECK_PERIOD_S)
+
+    async def abandon_load(self) -> None:
+        """Serve would wait for the load, which nothing can interrupt."""
+        if self._model is None:
+            os._exit(0)
+
+
+def _share_cores(replicas: int) -> None:
+    """Ray holds a replica that reserves no CPU to one thread. In Triton it may use them all.
+
+    Here a model's replicas divide the node between them.
+    """
+    node = psutil.Process().parent()
+    runtime_env = ray.get_runtime_context().runtime_env
+    wanted = (node.environ() if node else {}) | runtime_env.get("env_vars", {})
+    if "OMP_NUM_THREADS" not in wanted:
+        os.environ.pop("OMP_NUM_THREADS", None)
+        threads = max(1, _usable_cpus() // max(1, replicas))
+        if replicas > 1:
+            os.environ["OMP_NUM_THREADS"] = str(threads)
+        if "OPENBLAS_NUM_THREADS" not in wanted:  # NumPy's has started already.
+            threadpoolctl.threadpool_limits(threads, user_api="blas")
+
+
+def _usable_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1

@@ -1,0 +1,1 @@
+"""What users write: the server's settings, `config.pbtxt` and `serve.yaml`."""

@@ -1,0 +1,52 @@
+"""Which inputs take images, and in what sizes."""
+
+import sys
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol, runtime_checkable
+
+from serve_app.config.model_config import ModelConfig, datatype_of, runs_on, says_yes
+
+PARAMETER = "DECODE_IMAGES"
+ANY_SIZE = (0, sys.maxsize)
+_BACKENDS = ("openvino", "onnxruntime")
+
+
+class InputBounds(NamedTuple):
+    """What a config's dims cannot say of an input."""
+
+    bounds: tuple[tuple[int, int], ...]
+    """The least and the greatest size of each dimension."""
+    may_be_nhwc: bool = True
+
+    @classmethod
+    def of(cls, dims: Sequence[int]) -> "InputBounds":
+        return cls(tuple(ANY_SIZE if size == -1 else (size, size) for size in dims))
+
+    def takes(self, shape: Sequence[int]) -> bool:
+        return len(shape) == len(self.bounds) and all(
+            least <= size <= most for size, (least, most) in zip(shape, self.bounds, strict=True)
+        )
+
+
+@runtime_checkable
+class HasInputBounds(Protocol):
+    """A backend that does, once it has started."""
+
+    input_bounds: dict[str, InputBounds]
+
+
+def decodes_images(config: ModelConfig) -> bool:
+    given = config.parameters[PARAMETER].string_value if PARAMETER in config.parameters else ""
+    return says_yes(given) and runs_on(config) in _BACKENDS
+
+
+def image_inputs(config: ModelConfig) -> set[str]:
+    if not decodes_images(config):
+        return set()
+    return {
+        entry.name
+        for entry in config.input
+        if len(entry.dims) == 4
+        and datatype_of(entry) not in ("BYTES", "BOOL")
+        and not entry.HasField("reshape")
+    }

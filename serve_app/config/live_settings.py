@@ -1,0 +1,99 @@
+"""The log and trace settings, which clients can change while the server runs."""
+
+import logging
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+from serve_app.config.setting_lists import trace_value
+from serve_app.config.settings import Settings
+from serve_app.core.errors import Code, RequestError, quote
+from serve_app.core.log import logger
+
+_SWITCHES = ("log_info", "log_warning", "log_error")
+_FILES = ("log_file", "trace_file")
+
+
+class SettingsChange(NamedTuple):
+    log: Mapping[str, Any] = {}
+    trace: Mapping[str, Any] = {}
+    """None for a value puts back the start-up's or, for a model, the server's."""
+    model: str = ""
+
+
+@dataclass(frozen=True)
+class LiveSettings:
+    settings: Settings
+    """The start-up's."""
+    log: dict[str, Any] = field(default_factory=dict)
+    trace: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """By model, and under "" for all."""
+    counts_set: dict[str, int] = field(default_factory=dict)
+    """How often each trace_count was set. Each time, it starts anew."""
+
+    def changed(self, change: SettingsChange) -> Self:
+        own = self.trace.get(change.model, {}) | dict(change.trace)
+        trace = self.trace | {change.model: {k: v for k, v in own.items() if v is not None}}
+        counts_set = dict(self.counts_set)
+        if "trace_count" in change.trace:
+            counts_set[change.model] = counts_set.get(change.model, 0) + 1
+        return type(self)(self.settings, self.log | dict(change.log), trace, counts_set)
+
+    def log_settings(self) -> dict[str, Any]:
+        given = {name: getattr(self.settings, name) for name in (*_SWITCHES, "log_format")}
+        return {"log_file": "", "log_verbose_level": self.settings.log_verbose} | given | self.log
+
+    def configure_logging(self) -> None:
+        """Send this process's log to standard error, at the levels that are set now."""
+        current = self.log_settings()
+        enabled = {
+            logging.DEBUG: current["log_verbose_level"] > 0,
+            logging.INFO: current["log_info"],
+            logging.WARNING: current["log_warning"],
+            logging.ERROR: current["log_error"],
+        }
+        formatter = logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S")
+        if current["log_format"] == "ISO8601":
+            formatter.datefmt, formatter.converter = "%Y-%m-%dT%H:%M:%SZ", time.gmtime
+        handler = logging.StreamHandler()
+        handler.setFormatter(formatter)
+        handler.addFilter(lambda record: enabled.get(record.levelno, True))
+        logger.handlers = [handler]
+        logger.propagate = False
+        logger.setLevel(logging.DEBUG if enabled[logging.DEBUG] else logging.INFO)
+
+    def trace_settings(self, model: str = "") -> dict[str, Any]:
+        return self.settings.traces.sampling | self.trace.get("", {}) | self.trace.get(model, {})
+
+
+def log_change(given: Mapping[str, Any]) -> SettingsChange:
+    for name, value in given.items():
+        _refuse_file(name)
+        if name in _SWITCHES:
+            fits, wanted = type(value) is bool, "true or false"
+        elif name == "log_verbose_level":
+            fits, wanted = type(value) is int and 0 <= value < 2**32, "a whole number from 0"
+        elif name == "log_format":
+            fits, wanted = value in ("default", "ISO8601"), "default or ISO8601"
+        else:
+            raise RequestError(f"there is no log setting {quote(name)}")
+        if not fits:
+            raise RequestError(f"{name} must be {wanted}, not {quote(value)}")
+    return SettingsChange(log=given)
+
+
+def trace_change(given: Mapping[str, Any], model: str) -> SettingsChange:
+    values = {}
+    for name, value in given.items():
+        _refuse_file(name)
+        try:
+            values[name] = trace_value(name, value)
+        except ValueError as error:
+            raise RequestError(str(error)) from None
+    return SettingsChange(trace=values, model=model)
+
+
+def _refuse_file(name: str) -> None:
+    if name in _FILES:
+        raise RequestError(f"{name} cannot be set over the network", Code.UNSUPPORTED)

@@ -1,0 +1,182 @@
+"""`config.pbtxt`: reading it, and filling in Triton's defaults.
+
+Triton's own `ModelConfig` message is Manta's internal config. It comes from `tritonclient`, which
+models import too: a second copy of the `inference.*` messages would clash with that one.
+"""
+
+import copyreg
+import io
+import re
+from pathlib import PurePath
+from typing import Any, NamedTuple, TypeAlias
+
+from google.protobuf import text_format
+from tritonclient.grpc import model_config_pb2
+
+from serve_app.core.errors import LoadError
+
+ModelConfig: TypeAlias = model_config_pb2.ModelConfig
+Group: TypeAlias = model_config_pb2.ModelInstanceGroup
+
+CONFIG_FILE = "config.pbtxt"
+PYTHON_RUNTIME = "model.py"
+"""The `runtime` of a backend that is written in Python, and the name of its file."""
+
+
+def _unpickle(data: bytes) -> ModelConfig:
+    return ModelConfig.FromString(data)
+
+
+# The generated class names a module that cannot be imported, which defeats plain pickling.
+copyreg.pickle(
+    ModelConfig, lambda config: (_unpickle, (config.SerializeToString(deterministic=True),))
+)
+
+
+class ConfigError(LoadError):
+    """A fault in a config. `path` leads to it: patterns for field names, and names in quotes."""
+
+    def __init__(self, message: str, *path: str) -> None:
+        super().__init__(message)
+        self.path = path
+
+
+class ConfigFile(NamedTuple):
+    path: str
+    text: str | None
+    """None if the model has no config. The path is then its folder's."""
+
+    @classmethod
+    def of(cls, path: str, data: bytes) -> "ConfigFile":
+        # Comments come in any encoding.
+        text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", errors="replace").read()
+        return cls(path, text)
+
+    def parse(self) -> ModelConfig:
+        if "\0" in (self.text or ""):
+            raise LoadError(f"{self.path}: this is not UTF-8 text")
+        return self.parse_into(ModelConfig())
+
+    def parse_into(self, message: Any) -> Any:
+        try:
+            return text_format.Parse(self.text or "", message)
+        except text_format.ParseError as error:
+            place = f":{error.GetLine()}:{error.GetColumn()}" if error.GetLine() else ""
+            cause = re.sub(r"^\d+(:\d+)? : ", "", str(error))
+            raise LoadError(f"{self.path}{place}: {cause[-500:]}") from None
+        except (ValueError, RecursionError) as error:  # Protobuf lets these through, with no place.
+            raise LoadError(f"{self.path}: {str(error)[:500]}") from None
+
+    def locate(self, error: ConfigError) -> LoadError:
+        """The same fault, under the file's name and line."""
+        if self.text is None:
+            return LoadError(f"{self.path} has no {CONFIG_FILE}, and {error}")
+        text = re.sub(r"#.*", "", self.text)
+        position, line = -1, ""
+        for step in error.path:
+            word = rf"[\"']{re.escape(step[1:-1])}[\"']" if step[0] == '"' else rf"\b{step}\b"
+            if found := re.compile(word).search(text, position + 1):
+                position = found.start()
+                line = ":" + str(text.count("\n", 0, position) + 1)
+        return LoadError(f"{self.path}{line}: {error}")
+
+
+class Format(NamedTuple):
+    backend: str
+    platform: str
+    filename: str
+
+
+# In the order in which Triton looks for them.
+_FORMATS = (
+    Format("tensorflow", "tensorflow_savedmodel", "model.savedmodel"),
+    Format("tensorflow", "tensorflow_graphdef", "model.graphdef"),
+    Format("tensorrt", "tensorrt_plan", "model.plan"),
+    Format("onnxruntime", "onnxruntime_onnx", "model.onnx"),
+    Format("openvino", "", "model.xml"),
+    Format("pytorch", "pytorch_libtorch", "model.pt"),
+    Format("pytorch", "libtorch", "model.pt"),
+    Format("pytorch", "torch_aoti", "model.pt2"),
+    Format("python", "", "model.py"),
+)
+
+
+def datatype_of(entry: Any) -> str:
+    """The protocol's name for the `data_type` of an input or output."""
+    name: str = model_config_pb2.DataType.Name(entry.data_type)
+    return "BYTES" if name == "TYPE_STRING" else name.removeprefix("TYPE_")
+
+
+def data_type_for(datatype: str) -> int:
+    """The reverse of `datatype_of`."""
+    name = "TYPE_STRING" if datatype == "BYTES" else f"TYPE_{datatype}"
+    return int(model_config_pb2.DataType.Value(name))
+
+
+def says_yes(parameter: str) -> bool:
+    """For the parameters that are written as OpenVINO's switches are."""
+    return parameter.strip().upper() in ("YES", "TRUE")
+
+
+def runs_on(config: ModelConfig) -> str:
+    """Which of Manta's backends runs a model that has been read. A user's own runs on Python."""
+    return "python" if config.backend and config.runtime == PYTHON_RUNTIME else str(config.backend)
+
+
+def choose_backend(config: ModelConfig, files: set[str]) -> None:
+    """Fill in backend, platform and file name, from one another or from a version's `files`."""
+    if config.HasField("ensemble_scheduling") and not config.backend:
+        config.platform = config.platform or "ensemble"
+    if config.platform == "ensemble":
+        return
+    names = {config.default_model_filename} if config.default_model_filename else files
+    if config.backend:
+        matches = [known for known in _FORMATS if known.backend == config.backend]
+    elif config.platform:
+        matches = [known for known in _FORMATS if known.platform == config.platform]
+    else:
+        matches = [known for known in _FORMATS if known.filename in names]
+    if not matches:
+        return
+    # Of a backend's formats: the one that the platform names, or else the one whose file is there.
+    suffix = PurePath(config.default_model_filename).suffix
+    named = [match for match in matches if config.platform and match.platform == config.platform]
+    there = [m for m in matches if m.filename in names or PurePath(m.filename).suffix == suffix]
+    known = (named or there or matches)[0]
+    if known.platform and config.platform not in ("", known.platform):
+        raise ConfigError(
+            f"platform {config.platform!r} does not go with backend {config.backend!r}", "platform"
+        )
+    config.backend = known.backend
+    config.platform = config.platform or known.platform
+    config.default_model_filename = config.default_model_filename or known.filename
+
+
+def apply_defaults(config: ModelConfig) -> None:
+    """Fill in what Triton does, except for what depends on the cluster's GPUs."""
+    if config.version_policy.WhichOneof("policy_choice") is None:
+        config.version_policy.latest.num_versions = 1
+    sequences = config.sequence_batching
+    if config.HasField("sequence_batching") and not sequences.max_sequence_idle_microseconds:
+        sequences.max_sequence_idle_microseconds = 1_000_000
+    for owner, field in ((config, "dynamic_batching"), (sequences, "oldest")):
+        sizes = getattr(owner, field).preferred_batch_size
+        if owner.HasField(field) and config.max_batch_size > 0 and not sizes:
+            sizes.append(config.max_batch_size)
+    if config.HasField("ensemble_scheduling"):
+        return
+    for name in ("input_pinned_memory", "output_pinned_memory"):
+        if not config.optimization.HasField(name):
+            getattr(config.optimization, name).enable = True
+    if not config.instance_group:
+        config.instance_group.add(name=config.name)
+    for index, group in enumerate(config.instance_group):
+        group.name = group.name or f"{config.name}_{index}"
+
+
+def is_cached(config: ModelConfig) -> bool:
+    """Whether a model asks for the response cache, and is of a kind that can use it."""
+    stateless = not (
+        config.HasField("sequence_batching") or config.model_transaction_policy.decoupled
+    )
+    return bool(config.response_cache.enable and stateless)

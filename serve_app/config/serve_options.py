@@ -1,0 +1,139 @@
+"""`serve.yaml`: what a model asks of the cluster, which Triton's config cannot say."""
+
+from typing import Any, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from serve_app.config.strict import StrictModel, parse_yaml
+
+
+class ActorOptions(StrictModel):
+    """Serve's `ray_actor_options`."""
+
+    num_cpus: NonNegativeFloat = Field(default=0, allow_inf_nan=False)
+    num_gpus: NonNegativeFloat | None = Field(default=None, allow_inf_nan=False)
+    memory: PositiveFloat | None = None
+    resources: dict[str, NonNegativeFloat] | None = None
+    accelerator_type: str | None = None
+    label_selector: dict[str, str] | None = None
+    runtime_env: dict[str, Any] | None = None
+
+    @field_validator("num_gpus")
+    @classmethod
+    def _fraction_or_whole(cls, value: float) -> float:
+        if value > 1 and not value.is_integer():
+            raise ValueError(f"{value} is neither a fraction of one GPU nor a whole number")
+        return value
+
+
+class Autoscaling(StrictModel):
+    """Serve's `autoscaling_config`, with its defaults."""
+
+    min_replicas: NonNegativeInt = 1
+    initial_replicas: PositiveInt | None = None
+    max_replicas: int = Field(default=1, ge=1, le=10_000)
+    look_back_period_s: PositiveFloat = 30
+    upscale_delay_s: NonNegativeFloat = 30
+    downscale_delay_s: NonNegativeFloat = 600
+    upscaling_factor: PositiveFloat | None = None
+    downscaling_factor: PositiveFloat | None = None
+    aggregation_function: Literal["mean", "max", "min"] = "mean"
+    metrics_interval_s: PositiveFloat | None = None
+
+    @property
+    def first_replicas(self) -> int:
+        """At least one, to find out whether the model loads, and to complete its config."""
+        return self.initial_replicas or max(1, self.min_replicas)
+
+    @model_validator(mode="after")
+    def _in_order(self) -> Self:
+        if not self.min_replicas <= self.first_replicas <= self.max_replicas:
+            raise ValueError(
+                "min_replicas <= initial_replicas <= max_replicas must hold, but they are "
+                f"{self.min_replicas}, {self.first_replicas} and {self.max_replicas}"
+            )
+        return self
+
+
+class ModelAutoscaling(Autoscaling):
+    target_ongoing_requests: PositiveFloat = 2
+    downscale_to_zero_delay_s: NonNegativeFloat | None = None
+
+    @field_validator("initial_replicas", mode="before")
+    @classmethod
+    def _loads_once(cls, value: Any) -> Any:
+        if value == 0:
+            raise ValueError("a model starts with a replica, to be checked; drop this key")
+        return value
+
+
+class IngressAutoscaling(Autoscaling):
+    min_replicas: PositiveInt = 1
+    target_cpu: float = Field(default=0.6, gt=0, le=1)
+
+
+class IngressOptions(StrictModel):
+    ray_actor_options: ActorOptions = Field(default_factory=ActorOptions)
+    autoscaling_config: IngressAutoscaling | None = None
+
+
+class ServeOptions(StrictModel):
+    num_replicas: PositiveInt | None = None
+    autoscaling_config: ModelAutoscaling | None = None
+    ray_actor_options: ActorOptions = Field(default_factory=ActorOptions)
+    max_replicas_per_node: int | None = Field(default=None, ge=1, le=100)
+    health_check_period_s: PositiveFloat = 1
+    health_check_timeout_s: PositiveFloat = 30
+    graceful_shutdown_timeout_s: PositiveFloat | None = None
+    execution_timeout_s: float | None = Field(default=None, gt=0, le=10**6)
+    max_queued_requests: PositiveInt = 10_000
+    max_queued_bytes: PositiveInt = 2**30
+    padding: dict[str, Any] = Field(default_factory=dict)
+    trim: dict[str, list[int]] = Field(default_factory=dict)
+    requirements: str | None = Field(default=None, min_length=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _requirements_as_in_serve(cls, values: Any) -> Any:
+        match values:
+            case {"ray_actor_options": {"runtime_env": {"pip": str(file), **rest}, **actor}}:
+                if values.get("requirements") not in (None, file):
+                    raise ValueError("requirements and runtime_env.pip name different files")
+                actor |= {"runtime_env": rest} if rest else {}
+                return values | {"requirements": file, "ray_actor_options": actor}
+        return values
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fixed_or_scaled(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        count, scaling = values.get("num_replicas"), values.get("autoscaling_config")
+        if str(count).lower() == "auto" and isinstance(scaling, dict | None):  # As in Serve.
+            scaling = {"max_replicas": 100} | (scaling or {})
+            return values | {"num_replicas": None, "autoscaling_config": scaling}
+        if count is not None and scaling is not None:
+            raise ValueError("num_replicas and autoscaling_config exclude each other")
+        return values
+
+    def over(self, defaults: Self) -> Self:
+        """These options, with `defaults` for those not given."""
+        mine, base = self.model_dump(exclude_unset=True), defaults.model_dump(exclude_unset=True)
+        actor = base.get("ray_actor_options", {}) | mine.get("ray_actor_options", {})
+        if self.num_replicas or self.autoscaling_config:  # The two are one choice.
+            base = {
+                k: v for k, v in base.items() if k not in ("num_replicas", "autoscaling_config")
+            }
+        return self.model_validate(base | mine | {"ray_actor_options": actor})
+
+
+def parse_options(text: str | bytes, source: str) -> ServeOptions:
+    return parse_yaml(ServeOptions, text, source)

@@ -1,0 +1,331 @@
+"""The server's settings. One model backs both the application's `args` and the command's flags."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from serve_app.config import setting_lists
+from serve_app.config.access_rules import checked_pattern, checked_rules
+from serve_app.config.serve_options import IngressOptions, ServeOptions
+from serve_app.config.store_url import is_url, parse_url
+from serve_app.config.strict import StrictModel
+from serve_app.config.tls import Tls, tls_of
+from serve_app.core.errors import LoadError, quote
+from serve_app.core.runtime_folder import runtime_folder
+
+Port = Annotated[int, Field(ge=1, le=65535)]
+GrpcNumber = Annotated[int, Field(ge=0, le=2**31 - 1)]
+GrpcLimit = Annotated[int, Field(ge=1, le=2**31 - 1)]
+GrpcSeconds = Annotated[float, Field(ge=1, le=2_000_000)]
+PemFile = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+Rules = Annotated[list[str], BeforeValidator(checked_rules)]
+Pattern = Annotated[str, AfterValidator(checked_pattern)]
+
+
+class Settings(StrictModel):
+    model_config = ConfigDict(hide_input_in_errors=True)  # Some settings hold secrets.
+
+    # Settings that tritonserver has too, under the same names.
+
+    model_repository: list[str] = Field(default_factory=list)
+    """A folder of models, or its s3://, gs:// or as:// URL. There can be several."""
+    model_control_mode: Literal["none", "explicit", "poll"] = "none"
+    """Load models once; on clients' calls; or whenever their files change."""
+    repository_poll_secs: int = 15
+    """How often poll mode looks at the repositories."""
+    load_model: list[str] = Field(default_factory=list)
+    """A model to load in explicit mode, or * for all."""
+    model_config_name: str = Field(default="", pattern=r"^[^\s/]*$")
+    """Read configs/NAME.pbtxt in place of config.pbtxt, where a model has it."""
+    model_namespacing: bool = False
+    """Let models in different repositories have the same name."""
+    disable_auto_complete_config: bool = False
+    """Require a complete config.pbtxt for every model."""
+    backend_config: dict[str, dict[str, str]] = Field(default_factory=dict)
+    """A backend's setting, as BACKEND,NAME=VALUE; or NAME=VALUE for every backend."""
+    backend_directory: Path | None = None
+    """A folder of backends that are written in Python, each as NAME/model.py."""
+    exit_on_error: bool = True
+    """Stop if a model fails to load."""
+    strict_readiness: bool = True
+    """Report the server ready only while every model is."""
+    exit_timeout_secs: NonNegativeInt = 30
+    """How long requests in flight get to finish when the server stops."""
+    id: str = "manta"
+    """The name in the server's metadata."""
+    allow_client_shm: bool = False
+    """Let clients on an ingress's node pass tensors in system shared memory."""
+
+    allow_http: bool = True
+    """Serve HTTP."""
+    http_address: str = "127.0.0.1"
+    """The address for HTTP; 0.0.0.0 for every interface."""
+    http_port: Port = 8000
+    """The port for HTTP."""
+    reuse_http_port: bool = False
+    """Share the HTTP port with other servers that allow it."""
+    http_max_input_size: PositiveInt = 64 * 2**20
+    """The largest request body in bytes, before and after decompression."""
+    http_use_ssl: bool = False
+    """Serve HTTP over TLS."""
+    http_use_ssl_mutual: bool = False
+    """Serve HTTP over TLS, and only to clients with a certificate."""
+    http_server_cert: PemFile | None = None
+    """The server's certificate for HTTP, followed by its chain."""
+    http_server_key: PemFile | None = None
+    """That certificate's private key."""
+    http_root_cert: PemFile | None = None
+    """The authorities that sign the certificates of HTTP clients."""
+    http_restricted_api: Rules = Field(default_factory=list, repr=False)
+    """Ask HTTP clients for a header, as CATEGORY[,CATEGORY]:HEADER=SECRET."""
+    http_header_forward_pattern: Pattern = ""
+    """HTTP headers whose names match this regular expression become request parameters."""
+
+    allow_grpc: bool = True
+    """Serve gRPC."""
+    grpc_address: str = "127.0.0.1"
+    """The address for gRPC; 0.0.0.0 for every interface."""
+    grpc_port: Port = 8001
+    """The port for gRPC."""
+    reuse_grpc_port: bool = False
+    """Share the gRPC port with other servers that allow it."""
+    grpc_infer_response_compression_level: Literal["none", "low", "medium", "high"] = "none"
+    """Any level but none compresses gRPC responses with gzip."""
+    grpc_keepalive_time: GrpcNumber | None = None
+    """Milliseconds between keepalive pings."""
+    grpc_keepalive_timeout: GrpcNumber | None = None
+    """Milliseconds to wait for the answer to a ping."""
+    grpc_keepalive_permit_without_calls: bool | None = None
+    """Allow pings while no call is in flight."""
+    grpc_http2_max_pings_without_data: GrpcNumber | None = None
+    """How many pings may be sent with no data between them."""
+    grpc_http2_min_recv_ping_interval_without_data: GrpcNumber | None = None
+    """The least milliseconds between a client's pings."""
+    grpc_http2_max_ping_strikes: GrpcNumber | None = None
+    """How many early pings close a connection."""
+    grpc_max_connection_age: GrpcNumber | None = None
+    """Milliseconds after which a client is asked to reconnect."""
+    grpc_max_connection_age_grace: GrpcNumber | None = None
+    """Milliseconds that calls then get to finish."""
+    grpc_use_ssl: bool = False
+    """Serve gRPC over TLS."""
+    grpc_use_ssl_mutual: bool = False
+    """Serve gRPC over TLS, and only to clients with a certificate."""
+    grpc_server_cert: PemFile | None = None
+    """The server's certificate for gRPC, followed by its chain."""
+    grpc_server_key: PemFile | None = None
+    """That certificate's private key."""
+    grpc_root_cert: PemFile | None = None
+    """The authorities that sign the certificates of gRPC clients."""
+    grpc_restricted_protocol: Rules = Field(default_factory=list, repr=False)
+    """Ask gRPC clients for a header, as CATEGORY[,CATEGORY]:HEADER=SECRET."""
+    grpc_header_forward_pattern: Pattern = ""
+    """gRPC headers whose names match this regular expression become request parameters."""
+
+    log_verbose: NonNegativeInt = 0
+    """Above 0, show verbose lines and Ray's own logs."""
+    log_info: bool = True
+    """Show info lines."""
+    log_warning: bool = True
+    """Show warnings."""
+    log_error: bool = True
+    """Show errors."""
+    log_format: Literal["default", "ISO8601"] = "default"
+    """How a line gives its time."""
+
+    allow_metrics: bool = True
+    """Serve Prometheus metrics and the status page."""
+    metrics_address: str | None = None
+    """Their address; by default that of HTTP."""
+    metrics_port: Port = 8002
+    """Their port."""
+    allow_cpu_metrics: bool = True
+    """Include each node's CPU and memory."""
+    allow_gpu_metrics: bool = True
+    """Include each node's GPUs."""
+    metrics_interval_ms: PositiveFloat = 2000
+    """How long a reading of those is used."""
+    metrics_config: list[str] = Field(default_factory=list)
+    """counter_latencies=BOOL or histogram_latencies=BOOL."""
+    trace_config: list[str] = Field(default_factory=list)
+    """A setting of traces, such as level=TIMESTAMPS, rate=N or opentelemetry,url=URL."""
+    cache_config: list[str] = Field(default_factory=list)
+    """local,size=BYTES turns the response cache on."""
+
+    # Manta's own.
+
+    ovms_config: Path | None = None
+    """An OpenVINO Model Server config.json, whose models are served too."""
+    grpc_typed_replies: bool = False
+    """Answer gRPC in typed contents, for clients that cannot read raw ones."""
+    max_connections: GrpcLimit = 20_000
+    """The most connections to each port of an ingress, and the most gRPC streams."""
+    idle_timeout_secs: GrpcSeconds = 620
+    """After how long a connection with no request is closed."""
+    client_timeout_secs: PositiveFloat = 60
+    """How long an HTTP client may stall in the middle of a request or an answer."""
+    http_max_bytes_in_flight: PositiveInt = 2 * 2**30
+    """The most bytes of partly received bodies and partly sent answers in an ingress."""
+    grpc_max_input_size: GrpcLimit = 2**29
+    """The largest gRPC message in bytes, before and after decompression."""
+    force_cpu: bool = False
+    """Run every model on the CPU, whatever its instance_group says."""
+    wait_for_gpus: bool = False
+    """GPUs will come: models ask for one and wait, even if the cluster has none now."""
+    local_link: bool = True
+    """Reach replicas on the same node through Unix sockets."""
+    ingress_replicas: PositiveInt = 1
+    """How many processes accept requests."""
+    ingress_options: IngressOptions = Field(default_factory=IngressOptions)
+    """Where they run, and how they scale: ray_actor_options and autoscaling_config."""
+    ingress_drain_secs: NonNegativeInt = 0
+    """How long a node's last ingress serves on after /-/healthz has begun to fail."""
+    serve_proxy: bool = False
+    """Take HTTP from Serve's proxy, under the application's route_prefix, and not on http_port."""
+    model_cache_directory: Path | None = None
+    """Where each node keeps its copies of remote and uploaded models."""
+    model_load_timeout_secs: PositiveInt = 1800
+    """How long a model may take to be placed and loaded."""
+    model_defaults: ServeOptions = Field(default_factory=ServeOptions)
+    """Defaults for every model's serve.yaml, in the same form."""
+
+    @field_validator("model_repository", "load_model", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        values = [value] if isinstance(value, str | Path) else value
+        if not isinstance(values, list | tuple):
+            return values
+        return [str(each) if isinstance(each, Path) else each for each in values]
+
+    @field_validator("model_repository")
+    @classmethod
+    def _in_full(cls, locations: list[str]) -> list[str]:
+        if "" in locations:
+            raise ValueError("'' is not the path of a folder")
+        full = (x if "://" in x else str(Path(x).expanduser().absolute()) for x in locations)
+        try:
+            return list(dict.fromkeys(parse_url(x).location if is_url(x) else x for x in full))
+        except LoadError as error:
+            raise ValueError(str(error)) from None
+
+    @field_validator("model_defaults")
+    @classmethod
+    def _no_requirements(cls, options: ServeOptions) -> ServeOptions:
+        if options.requirements:
+            raise ValueError("only a model's own serve.yaml can name a requirements file")
+        return options
+
+    @field_validator("backend_directory", "model_cache_directory", "ovms_config")
+    @classmethod
+    def _absolute(cls, path: Path | None) -> Path | None:
+        return path and path.expanduser().absolute()
+
+    @field_validator(
+        "model_control_mode", "grpc_infer_response_compression_level", mode="before"
+    )  # fmt: skip
+    @classmethod
+    def _any_case(cls, value: Any) -> Any:
+        return value.lower() if isinstance(value, str) else value
+
+    @field_validator("log_verbose", mode="before")
+    @classmethod
+    def _level_or_switch(cls, value: Any) -> Any:
+        return {"true": 1, "on": 1, "false": 0, "off": 0}.get(str(value).lower(), value)
+
+    @field_validator("backend_config", mode="before")
+    @classmethod
+    def _as_flags_spell_it(cls, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {
+                backend: {k: str(v) for k, v in given.items()} if isinstance(given, dict) else given
+                for backend, given in value.items()
+            }
+        by_backend: dict[str, dict[str, str]] = {}
+        for text in value if isinstance(value, list) else [value]:
+            key, _, setting = str(text).partition("=")
+            backend, _, name = key.rpartition(",")
+            if not name or not setting:
+                raise ValueError(f"expected BACKEND,NAME=VALUE, not {quote(text)}")
+            by_backend.setdefault(backend.strip(), {})[name.strip()] = setting
+        return by_backend
+
+    @field_validator("metrics_config", "trace_config", "cache_config", mode="before")
+    @classmethod
+    def _as_texts(cls, value: Any) -> Any:
+        return setting_lists.as_texts(value)
+
+    @field_validator("metrics_config", "trace_config", "cache_config")
+    @classmethod
+    def _readable(cls, texts: list[str], info: ValidationInfo) -> list[str]:
+        setting_lists.READERS[str(info.field_name)](texts)
+        return texts
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not (self.model_repository or self.ovms_config):
+            raise ValueError("--model-repository is required")
+        if not (self.allow_http or self.allow_grpc):
+            raise ValueError("allow_http and allow_grpc are both false, so nothing would be served")
+        if self.opens_http_port and self.allow_grpc and self.http_port == self.grpc_port:
+            raise ValueError(f"http_port and grpc_port are both {self.http_port}")
+        others = {self.opens_http_port and self.http_port, self.allow_grpc and self.grpc_port}
+        if self.allow_metrics and self.metrics_port in others:
+            raise ValueError(f"metrics_port is {self.metrics_port}, as another port is")
+        if self.load_model and self.model_control_mode != "explicit":
+            raise ValueError("load_model needs model_control_mode explicit")
+        if "*" in self.load_model and len(self.load_model) > 1:
+            raise ValueError("load_model * cannot be given together with other names")
+        if self.ingress_options.autoscaling_config and self.ingress_replicas != 1:
+            raise ValueError("ingress_replicas and autoscaling_config exclude each other")
+        return self
+
+    @model_validator(mode="after")
+    def _tls_is_possible(self) -> Self:
+        self.tls("grpc")
+        if self.tls("http") and self.serve_proxy:
+            raise ValueError("with serve_proxy, TLS for HTTP is set in Serve's http_options")
+        return self
+
+    def tls(self, protocol: Literal["http", "grpc"]) -> Tls | None:
+        return tls_of(self, protocol) if getattr(self, f"allow_{protocol}") else None
+
+    @property
+    def opens_http_port(self) -> bool:
+        return self.allow_http and not self.serve_proxy
+
+    @property
+    def model_cache(self) -> Path:
+        """The folder for this node's copies of models, and for their environments."""
+        return self.model_cache_directory or runtime_folder() / "models"
+
+    @property
+    def polls(self) -> bool:
+        return self.model_control_mode == "poll" and self.repository_poll_secs > 0
+
+    @cached_property
+    def traces(self) -> setting_lists.TraceConfig:
+        return setting_lists.TraceConfig.read(self.trace_config)
+
+    @cached_property
+    def metrics(self) -> setting_lists.MetricsConfig:
+        return setting_lists.MetricsConfig.read(self.metrics_config)
+
+    @cached_property
+    def cache(self) -> setting_lists.CacheConfig:
+        return setting_lists.CacheConfig.read(self.cache_config)
+
+    def for_backend(self, backend: str) -> dict[str, str]:
+        return self.backend_config.get("", {}) | self.backend_config.get(backend, {})

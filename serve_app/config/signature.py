@@ -1,0 +1,173 @@
+"""A model's inputs and outputs, in the form that requests are checked against."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from serve_app.config.image_inputs import image_inputs
+from serve_app.config.model_config import ModelConfig, datatype_of
+from serve_app.core.errors import Code, RequestError, quote
+from serve_app.core.messages import Request
+from serve_app.core.tensors import BYTES, DATATYPES, DTYPES, DType, Tensor
+
+# NumPy cannot describe a larger array, even one that a zero dimension leaves empty.
+_MAX_ELEMENTS = 2**59
+# Each becomes a Python object, on a loop that other requests wait for.
+_MAX_STRINGS = 2_000_000
+
+
+class TensorSpec:
+    """One input or output. Its shapes, unlike its dims, include the batch. -1 is any size."""
+
+    def __init__(self, entry: Any, batched: bool) -> None:
+        batch = (-1,) if batched else ()
+        self.name: str = entry.name
+        self.datatype = datatype_of(entry)
+        self.dtype = DTYPES[self.datatype]
+        self.dims: tuple[int, ...] = tuple(entry.dims)
+        self.shape = (*batch, *self.dims)
+        """As clients see it."""
+        self.reshaped: bool = entry.HasField("reshape")
+        self.model_shape = (*batch, *entry.reshape.shape) if self.reshaped else self.shape
+        """As the model sees it."""
+        self.last_accepted: Sequence[int] | None = None
+        """Most requests repeat the shape of the one before, which needs no second check."""
+
+
+def fits(shape: Sequence[int], pattern: Sequence[int]) -> bool:
+    if len(shape) != len(pattern):
+        return False
+    for size, wanted in zip(shape, pattern, strict=True):
+        if size != wanted and wanted != -1:
+            return False
+    return True
+
+
+def _convert(shape: Sequence[int], source: Sequence[int], target: Sequence[int]) -> list[int]:
+    """Carry the variable sizes of `shape`, which fits `source`, over into `target`."""
+    variable = (size for size, wanted in zip(shape, source, strict=True) if wanted == -1)
+    return [next(variable) if size == -1 else size for size in target]
+
+
+def _check_strings(name: str, shape: Sequence[int]) -> None:
+    if math.prod(shape) > _MAX_STRINGS:
+        raise RequestError(
+            f"input {name!r} has shape {quote(list(shape))}, which is more than {_MAX_STRINGS} "
+            "strings; split it over several requests"
+        )
+
+
+def _check_images(name: str, shape: Sequence[int]) -> DType:
+    """The rest is for the replica, which decodes them."""
+    if len(shape) != 1 or shape[0] < 1:
+        raise RequestError(
+            f"input {name!r} is sent as BYTES, so its shape must be [N], for N images, "
+            f"not {quote(list(shape))}"
+        )
+    _check_strings(name, shape)
+    return BYTES
+
+
+class Signature:
+    def __init__(self, config: ModelConfig) -> None:
+        self.model: str = config.name
+        self.max_batch_size: int = config.max_batch_size
+        batched = self.max_batch_size > 0
+        self.inputs = {entry.name: TensorSpec(entry, batched) for entry in config.input}
+        self.outputs = {entry.name: TensorSpec(entry, batched) for entry in config.output}
+        self.reshaped_outputs = [spec for spec in self.outputs.values() if spec.reshaped]
+        self._reshaped_inputs = [spec for spec in self.inputs.values() if spec.reshaped]
+        self._required = {entry.name for entry in config.input if not entry.optional}
+        self._all_outputs = tuple(self.outputs)
+        self.image_inputs = image_inputs(config)
+
+    def check_input(self, name: str, datatype: str, shape: Sequence[int]) -> DType:
+        """Check what an input claims to be. Codecs do so before they read its data."""
+        spec = self.inputs.get(name)
+        if spec is None:
+            raise RequestError(
+                f"model {self.model!r} has no input {quote(name)}; it takes {list(self.inputs)}"
+            )
+        if datatype != spec.datatype:
+            if datatype == "BYTES" and name in self.image_inputs:
+                return _check_images(name, shape)
+            raise RequestError(
+                f"input {name!r} has datatype {quote(datatype)}, "
+                f"but model {self.model!r} expects {spec.datatype!r}"
+            )
+        if shape != spec.last_accepted:
+            self._check_shape(spec, shape)
+            spec.last_accepted = shape
+        return spec.dtype
+
+    def check_tensor(self, name: str, tensor: Tensor) -> None:
+        """The same, for an input that comes from another model."""
+        self.check_input(name, DATATYPES[tensor.dtype], tensor.shape)
+
+    def _check_shape(self, spec: TensorSpec, shape: Sequence[int]) -> None:
+        name = spec.name
+        if not fits(shape, spec.shape):
+            batch = ", where the first is the batch size" if self.max_batch_size else ""
+            raise RequestError(
+                f"input {name!r} has shape {quote(list(shape))}, "
+                f"but model {self.model!r} expects {list(spec.shape)}{batch}"
+            )
+        if min(shape) < 0:
+            raise RequestError(f"input {name!r} has a negative size in shape {quote(list(shape))}")
+        if math.prod(filter(None, shape)) > _MAX_ELEMENTS:
+            raise RequestError(f"input {name!r} has too large a shape: {quote(list(shape))}")
+        if spec.dtype.hasobject:
+            _check_strings(name, shape)
+        if self.max_batch_size and not 1 <= shape[0] <= self.max_batch_size:
+            raise RequestError(
+                f"input {name!r} has batch size {shape[0]}, "
+                f"but model {self.model!r} takes 1 to {self.max_batch_size}"
+            )
+
+    def check(self, request: Request) -> int:
+        """Check a request whose inputs each passed `check_input`. Gives its batch size, or 1."""
+        inputs = request.inputs
+        if not self._required <= inputs.keys():
+            missing = sorted(self._required - inputs.keys())
+            raise RequestError(f"the request lacks inputs that {self.model!r} needs: {missing}")
+        rows = 0
+        for tensor in inputs.values() if self.max_batch_size else ():
+            if not rows:
+                rows = tensor.shape[0]
+            elif tensor.shape[0] != rows:
+                sizes = {name: tensor.shape[0] for name, tensor in inputs.items()}
+                raise RequestError(f"the inputs differ in batch size: {sizes}")
+        for name in request.outputs:
+            if name not in self.outputs:
+                raise RequestError(
+                    f"model {self.model!r} has no output {quote(name)}; "
+                    f"it gives {list(self.outputs)}"
+                )
+        return rows or 1
+
+    def prepare(self, request: Request) -> int:
+        """The same, and reshape it for the model."""
+        rows = self.check(request)
+        inputs = request.inputs
+        request.outputs = request.outputs or self._all_outputs
+        for spec in self._reshaped_inputs:
+            if (tensor := inputs.get(spec.name)) is not None:
+                shape = _convert(tensor.shape, spec.shape, spec.model_shape)
+                inputs[spec.name] = tensor.reshape(shape)
+        return rows
+
+    def restore(self, outputs: dict[str, Tensor]) -> None:
+        """Give reshaped outputs the shape that clients expect."""
+        for spec in self.reshaped_outputs:
+            tensor = outputs.get(spec.name)
+            if tensor is None:
+                continue
+            if fits(tensor.shape, spec.model_shape):
+                shape = _convert(tensor.shape, spec.model_shape, spec.shape)
+                outputs[spec.name] = tensor.reshape(shape)
+            elif not fits(tensor.shape, spec.shape):
+                raise RequestError(
+                    f"model {self.model!r} gave output {spec.name!r} the shape "
+                    f"{list(tensor.shape)}, but its reshape says {list(spec.model_shape)}",
+                    Code.INTERNAL,
+                )

@@ -1,0 +1,89 @@
+"""The base of everything that users write in YAML or as flags: typos are errors, with a hint."""
+
+import difflib
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import yaml
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from serve_app.core.errors import LoadError, quote
+
+T = TypeVar("T", bound=BaseModel)
+
+
+class StrictModel(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_names(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        check_names(values, cls.model_fields)
+        # A YAML key whose value or entries are commented out reads as null.
+        return {name: value for name, value in values.items() if value is not None}
+
+
+def check_names(names: Iterable[object], known: Iterable[str]) -> None:
+    known = list(known)
+    for name in names:
+        if name not in known:
+            raise ValueError(f"unknown setting {quote(name)}{suggest(str(name), known)}")
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word[:200].lower(), list(known), n=1)
+    return f"; did you mean {close[0]!r}?" if close else ""
+
+
+def problems(error: ValidationError) -> list[tuple[str, str]]:
+    """Each wrong setting's dotted name, and what is wrong with it."""
+    found = []
+    for problem in error.errors():
+        cause = problem["msg"].removeprefix("Value error, ")
+        if problem["type"] not in ("value_error", "missing"):
+            cause += f", not {quote(problem['input'])}"
+        found.append((".".join(map(str, problem["loc"])), cause))
+    return found
+
+
+def explain(error: ValidationError) -> str:
+    return "; ".join(f"{name}: {cause}" if name else cause for name, cause in problems(error))
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, of which PyYAML would silently keep the last."""
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except yaml.YAMLError:
+            raise
+        except Exception:  # PyYAML converts a value unchecked, so a bad date may raise anything.
+            problem = f"this is not a valid {node.tag.rpartition(':')[2]}"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    problem = f"{key.value!r} is given twice"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def parse_yaml(form: type[T], text: str | bytes, source: str) -> T:
+    try:
+        return form.model_validate(yaml.load(text, _Loader) or {})
+    except yaml.MarkedYAMLError as error:
+        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise LoadError(f"{source}{line}: {error.problem}") from None
+    except ValidationError as error:
+        raise LoadError(f"{source}: {explain(error)}") from None
+    except (yaml.YAMLError, ValueError, OverflowError, RecursionError) as error:
+        raise LoadError(f"{source}: {error}") from None

@@ -1,0 +1,132 @@
+"""A host that runs every model in this process."""
+
+import asyncio
+import copy
+import dataclasses
+import time
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+from serve_app.backends import BACKENDS
+from serve_app.backends.base import USE_CPU_INSTEAD, Device
+from serve_app.config.live_settings import SettingsChange
+from serve_app.config.model_config import ConfigError, Group, ModelConfig, runs_on
+from serve_app.config.settings import Settings
+from serve_app.control.catalog import Catalog
+from serve_app.control.controller import Controller
+from serve_app.control.model_runner import ModelRunner, load
+from serve_app.core.log import logger
+from serve_app.repository.source import ModelSource
+from serve_app.routing.data_plane import DataPlane
+from serve_app.routing.management import RunningReplica, TelemetrySnapshot
+from serve_app.routing.routes import Routes, RouteTable
+from serve_app.routing.wait_graph import WaitGraph
+from serve_app.telemetry.counts import MetricsReport
+from serve_app.telemetry.machine import NodeSampler, own_gpu
+from serve_app.telemetry.recorder import Recorder
+
+_CHECK_PERIOD_S = 0.02
+_LEAST_UNLOAD_S = 1
+_OF_REPLICAS = {"num_replicas", "autoscaling_config", "max_replicas_per_node", "ray_actor_options"}
+_NODE = "localhost"
+
+
+class LocalHost:
+    """It is also the `Server` of those models, and the data plane's `Operations`."""
+
+    def __init__(self, settings: Settings, shares_process: bool) -> None:
+        self.shares_process = shares_process
+        self.runners: dict[str, ModelRunner] = {}
+        self.routes = Routes()
+        self._catalog = Catalog()
+        self.controller = Controller(settings, self, self._catalog)
+        self.recorder = Recorder(
+            lambda: ((m.key, m.servable.pending) for m in self.runners.values())
+        )
+        self.data_plane = DataPlane(settings, self.controller, self, self.recorder)
+        self._sampler = NodeSampler(_NODE)
+        self._table = RouteTable(self.data_plane)
+        self._waits = WaitGraph(lambda label: self.routes.steps_of(label))
+
+    async def start(
+        self, source: ModelSource, version: int, waiting: Callable[[str], None]
+    ) -> tuple[str, ModelConfig]:
+        source = dataclasses.replace(source, config=copy.deepcopy(source.config))
+        device = await self.device_for(source)
+        load_id = uuid.uuid4().hex
+        self.runners[load_id] = await load(source, version, device, self.data_plane.settings, self)
+        return load_id, self.runners[load_id].config
+
+    async def device_for(self, source: ModelSource) -> Device:
+        """The first instance group's kind. Only instances that can be threads come in numbers."""
+        config, backend = source.config, BACKENDS[runs_on(source.config)]
+        group = config.instance_group[0]
+        may_use_gpu = group.kind != Group.KIND_CPU and not self.data_plane.settings.force_cpu
+        has_gpu = may_use_gpu and bool(await asyncio.to_thread(own_gpu))
+        if group.kind == Group.KIND_GPU and may_use_gpu and not has_gpu:
+            cause = f"instance group {group.name!r} needs a GPU, but there is none"
+            raise source.file.locate(ConfigError(f"{cause}; {USE_CPU_INSTEAD}", "KIND_GPU"))
+        if not (may_use_gpu and group.kind == Group.KIND_MODEL):
+            group.kind = Group.KIND_GPU if has_gpu else Group.KIND_CPU
+        threads = backend.threaded and not config.HasField("sequence_batching")
+        count = (group.count or 1) if threads else 1
+        unused = sorted(source.options.model_dump(exclude_defaults=True).keys() & _OF_REPLICAS)
+        if len(config.instance_group) > 1 or group.count > count or set(group.gpus) - {0}:
+            unused.append("the rest of instance_group")
+        if unused:
+            logger.warning("%s: in one process, %s has no effect", source.id, " and ".join(unused))
+        kind: Any = Group.Kind.Name(group.kind).removeprefix("KIND_")
+        group.count = count
+        return Device(kind, tuple(f"{config.name}_0_{index}" for index in range(count)))
+
+    async def publish(self) -> None:
+        routes = self.routes = self._catalog.routes()
+        self._table.apply(
+            routes, {load_id: self.runners[load_id].servable for load_id in routes.load_ids}
+        )
+
+    async def sequences_ended(self, load_id: str) -> None:
+        await self._table.settled()
+        while self.runners[load_id].open_sequences:
+            await asyncio.sleep(_CHECK_PERIOD_S)
+
+    async def stop(self, load_id: str) -> None:
+        await self._table.settled()
+        while self.runners[load_id].servable.unfinished:
+            await asyncio.sleep(_CHECK_PERIOD_S)
+        await self.runners.pop(load_id).unload(max(1, self.data_plane.settings.exit_timeout_secs))
+
+    async def close(self) -> None:
+        await self.controller.close()
+        timeout_s = max(self.data_plane.settings.exit_timeout_secs, _LEAST_UNLOAD_S)
+        runners, self.runners = self.runners, {}
+        await asyncio.gather(*(load_id.unload(timeout_s) for load_id in runners.values()))
+        await self.data_plane.tracer.close()
+
+    async def snapshot(self, machines: bool) -> TelemetrySnapshot:
+        counters, gauges = self.recorder.report(whole=True) or MetricsReport({}, {})
+        settings = self.data_plane.settings
+        return TelemetrySnapshot(
+            _NODE,
+            [_NODE],
+            {_NODE: counters},
+            {_NODE: gauges},
+            [RunningReplica(self.runners[load_id].key, _NODE) for load_id in self.routes.load_ids],
+            [_NODE],
+            self.controller.states(),
+            [await asyncio.to_thread(self._sampler.sample, settings)] if machines else [],
+        )
+
+    async def change(self, change: SettingsChange) -> None:
+        self.data_plane.apply_settings(self.data_plane.tracer.live.changed(change))
+
+    async def plane(self) -> DataPlane:
+        return self.data_plane
+
+    def model_is_stuck(self) -> None:
+        logger.warning("in one process, that instance is lost until the execution returns")
+
+    async def find_cycle(self, caller: str, callee: str, waited_s: float) -> list[str]:
+        now = time.monotonic()
+        return self._waits.add(caller, callee, now - waited_s, now)

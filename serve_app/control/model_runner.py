@@ -1,0 +1,184 @@
+"""Loading one version of a model into this process."""
+
+import asyncio
+import copy
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from serve_app.backends import backend_class
+from serve_app.backends.base import Backend, Context, Device
+from serve_app.config.hidden_tensors import with_hidden_tensors
+from serve_app.config.image_inputs import decodes_images
+from serve_app.config.model_config import ConfigError, ModelConfig, apply_defaults, runs_on
+from serve_app.config.serve_options import ServeOptions
+from serve_app.config.settings import Settings
+from serve_app.config.validation import validate_complete
+from serve_app.core.errors import LoadError, describe
+from serve_app.core.log import logger
+from serve_app.repository import checksums, lfs
+from serve_app.repository.environments.entering import require_entered
+from serve_app.repository.source import OPTIONS_FILE, ModelSource
+from serve_app.routing.model_calls import ModelCaller, ServerContext
+from serve_app.scheduling.batch_queue import BatchQueue
+from serve_app.scheduling.instance import Instance
+from serve_app.scheduling.job import Executor
+from serve_app.scheduling.padding import PaddedExecutor, Padding
+from serve_app.scheduling.scheduler import Executions, Queue, Scheduler, TimeLimit
+from serve_app.scheduling.sequence_inputs import SequenceInputs
+from serve_app.scheduling.sequences import SequenceBatcher
+from serve_app.scheduling.slot_queue import SlotQueue
+from serve_app.scheduling.warm_up import warm_up
+from serve_app.telemetry.counts import ModelKey
+from serve_app.telemetry.machine import own_gpu
+
+T = TypeVar("T")
+
+
+@dataclass
+class ModelRunner:
+    key: ModelKey
+    config: ModelConfig
+    """As the backend completed it."""
+    servable: Scheduler | SequenceBatcher
+    backend: Backend
+    _instances: list[Instance]
+
+    @property
+    def open_sequences(self) -> int:
+        return self.servable.open if isinstance(self.servable, SequenceBatcher) else 0
+
+    async def unload(self, timeout_s: float | None = None) -> None:
+        """Call this when no request is left. A model still busy after `timeout_s` is abandoned."""
+        try:
+            await asyncio.wait_for(_run_on(self._instances[0], self.backend.close), timeout_s)
+        except TimeoutError:
+            logger.error("%s is abandoned: it did not stop in %g s", self.config.name, timeout_s)
+        except LoadError as error:
+            logger.error("the model did not unload cleanly: %s", error)
+        finally:
+            for instance in self._instances:
+                instance.stop()
+
+
+async def load(
+    source: ModelSource, version: int, device: Device, settings: Settings, server: ServerContext
+) -> ModelRunner:
+    """Raises LoadError for every way in which that can fail."""
+    require_entered(source.environment)
+    config = copy.deepcopy(source.config)
+    calls = ModelCaller(source.id, version, server)
+    directory = await asyncio.to_thread(_localize, source, config, version, settings)
+    backend_settings = settings.for_backend(config.backend)
+    script = directory / source.custom_backend.script(version) if source.custom_backend else None
+    context = Context(config, directory, version, device, backend_settings, calls, script)
+    completes = source.folder.lists_no_tensors or not settings.disable_auto_complete_config
+    instances = [Instance() for _ in device.instances]
+    try:
+        # On the thread that will execute, since models keep thread-local state.
+        backend = await _run_on(instances[0], lambda: _start(context, completes))
+        gpu = await asyncio.to_thread(own_gpu) if device.kind == "GPU" else ""
+        key = ModelKey(source.id, version, gpu)
+        log = Executions(server.recorder.model_counters[key], gpu, config.max_batch_size > 0)
+        seconds = source.options.execution_timeout_s
+        limit = TimeLimit(seconds, server.model_is_stuck) if seconds else None
+        servable = _schedule(context, source.options, backend, instances, log, limit)
+        calls.warming_up = True
+        for instance in instances if config.model_warmup else ():
+            await _run_on(instance, lambda: warm_up(config, directory, backend))
+        calls.warming_up = False
+    except (LoadError, asyncio.CancelledError) as error:
+        for instance in instances:
+            instance.stop()
+        if not isinstance(error, LoadError):
+            raise
+        located = source.file.locate(error) if isinstance(error, ConfigError) else error
+        raise await asyncio.to_thread(lfs.explain, located, source.folder, version) from None
+    return ModelRunner(key, config, servable, backend, instances)
+
+
+def _localize(source: ModelSource, config: ModelConfig, version: int, settings: Settings) -> Path:
+    try:
+        source.folder.adapt(config, version)
+        directory = source.folder.localize(settings.model_cache, version)
+        checksums.verify(source.config, directory, version)
+    except OSError as error:
+        raise LoadError(str(error)) from None
+    return directory
+
+
+def _start(context: Context, completes: bool) -> Backend:
+    if not context.file.exists():
+        raise LoadError(f"the model's file {context.file} does not exist")
+    backend = backend_class(runs_on(context.config))(context)
+    if completes:
+        backend.complete_config()
+        apply_defaults(context.config)
+    validate_complete(context.config)
+    backend.start()
+    return backend
+
+
+def _schedule(
+    context: Context,
+    options: ServeOptions,
+    backend: Backend,
+    instances: list[Instance],
+    log: Executions,
+    limit: TimeLimit | None,
+) -> Scheduler | SequenceBatcher:
+    config = context.config
+    executor: Executor = backend
+    if decodes_images(config):
+        from serve_app.backends.images.executor import ImageExecutor  # It imports Pillow.
+
+        executor = ImageExecutor(backend)
+    padding = None
+    if options.padding or options.trim:
+        try:
+            padding = Padding(config, options, on_cpu=context.device.kind == "CPU")
+        except LoadError as error:
+            raise LoadError(f"{context.directory / OPTIONS_FILE}: {error}") from None
+        executor = PaddedExecutor(padding, backend)
+    inputs = SequenceInputs(config, context.directory)
+    queue = _queue(config, options, padding, inputs)
+    scheduler = Scheduler(queue, executor, instances, log, limit)
+    context.calls.running = scheduler.running
+    if config.HasField("sequence_batching"):
+        return SequenceBatcher(config, options, inputs, scheduler)
+    return scheduler
+
+
+def _queue(
+    config: ModelConfig, options: ServeOptions, padding: Padding | None, inputs: SequenceInputs
+) -> Queue:
+    if not config.HasField("sequence_batching"):
+        return BatchQueue(config, options, padding)
+    if not config.sequence_batching.HasField("oldest"):
+        return SlotQueue(config, inputs.filler)
+    # The oldest strategy is dynamic batching of each sequence's next request.
+    oldest, as_dynamic = config.sequence_batching.oldest, with_hidden_tensors(config)
+    as_dynamic.dynamic_batching.preferred_batch_size.extend(oldest.preferred_batch_size)
+    as_dynamic.dynamic_batching.max_queue_delay_microseconds = oldest.max_queue_delay_microseconds
+    # The sequence batcher has applied the limits. A refusal here would skip a request.
+    return BatchQueue(as_dynamic, ServeOptions(max_queued_requests=2**62, max_queued_bytes=2**62))
+
+
+async def _run_on(instance: Instance, work: Callable[[], T]) -> T:
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        if not outcome.set_running_or_notify_cancel():
+            return
+        try:
+            outcome.set_result(work())
+        except LoadError as error:
+            outcome.set_exception(error)
+        except BaseException as error:
+            logger.debug("the cause of a failed load", exc_info=True)
+            outcome.set_exception(LoadError(describe(error)))
+
+    instance.run(run)
+    return await asyncio.wrap_future(outcome)

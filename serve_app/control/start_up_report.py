@@ -1,0 +1,25 @@
+"""What a start-up tells the operator."""
+
+from collections.abc import Iterable
+
+from serve_app.core.log import printable
+from serve_app.routing.management import IndexEntry
+
+
+def table(rows: Iterable[IndexEntry]) -> str:
+    cells = [("MODEL", "VERSION", "STATE", "REASON")]
+    for model, version, state, failure in rows:
+        reason = printable(" ".join(failure.split()))
+        cells.append((printable(model), "-" if version is None else str(version), state, reason))
+    widths = [max(len(row[column]) for row in cells) for column in range(3)]
+    return "\n".join(
+        "  " + "  ".join([*map(str.ljust, row, widths), row[3]]).rstrip() for row in cells
+    )
+
+
+def failure_summary(names: Iterable[str]) -> str:
+    """Empty if nothing failed."""
+    failed = sorted(set(map(printable, names)))
+    if not failed:
+        return ""
+    return f"{', '.join(failed)} failed to load; to serve the rest, set --exit-on-error false"

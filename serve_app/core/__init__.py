@@ -1,0 +1,1 @@
+"""What every layer shares: tensors, requests and responses, errors, and `Servable`."""

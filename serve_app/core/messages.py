@@ -1,0 +1,124 @@
+"""Requests, responses, and the one interface that they pass through."""
+
+import itertools
+import os
+from collections.abc import Callable
+from typing import Protocol, TypeAlias
+
+import msgspec
+
+from serve_app.core.errors import Code, RequestError
+from serve_app.core.tensors import Tensor
+
+Parameters: TypeAlias = dict[str, bool | int | float | str]
+
+Timing: TypeAlias = tuple[float, float, float, float, str]
+"""Seconds in the queue, for the inputs, in the model and for the outputs; and the GPU's UUID."""
+FROM_CACHE: Timing = (0, 0, 0, 0, "")
+
+SEQUENCE_START = 1
+SEQUENCE_END = 2
+ONLY_IF_OPEN = 2**40
+"""A flag that no model sees: take this request only if its sequence is open here."""
+
+
+# What is made for each request is a Struct, whose constructor is in C.
+class Request(msgspec.Struct, eq=False):
+    inputs: dict[str, Tensor]
+    outputs: tuple[str, ...] = ()
+    """The outputs to return. Empty means all, until the model's signature fills it in."""
+    id: str = ""
+    parameters: Parameters = msgspec.field(default_factory=dict)
+    input_parameters: dict[str, Parameters] | None = None
+    correlation_id: int | str = 0
+    flags: int = 0
+    priority: int = 0
+    timeout_us: int = 0
+    callers: tuple[str, ...] = ()
+    """The models that wait on this request, outermost first."""
+    root_request_id: int = 0
+    """Shared by the requests that an ensemble or a model makes for one of its own. Otherwise 0."""
+    trace: str = ""
+    """If it is traced, the span that it is part of."""
+
+    by_reference: bool = False
+    """Whether the caller takes large outputs as they lie in the store, unread."""
+    cancelled: bool = False
+    holder: "Holder | None" = None
+    """Whatever has the request now."""
+
+    @property
+    def rows(self) -> int:
+        """Its batch size, if its model has one."""
+        for tensor in self.inputs.values():
+            return tensor.shape[0]
+        return 1
+
+    def cancel(self) -> None:
+        """Say that nobody waits for the answer. The request still gets its final response."""
+        if not self.cancelled:
+            self.cancelled = True
+            if self.holder is not None:
+                self.holder.cancel(self)
+
+    def acknowledge(self) -> None:
+        """Say that one response which was not final has been dealt with, so more may come."""
+        if self.holder is not None:
+            self.holder.acknowledge(self)
+
+
+class Response(msgspec.Struct):
+    outputs: dict[str, Tensor] = msgspec.field(default_factory=dict)
+    error: RequestError | None = None
+    parameters: Parameters | None = None
+    final: bool = True
+    """Only a decoupled model sends responses that are not."""
+    timing: Timing | None = None
+    """On the final response of a request that a model ran."""
+
+    @property
+    def is_bare_end(self) -> bool:
+        """Whether it says nothing but that the responses are over."""
+        return self.final and not (self.outputs or self.error or self.parameters)
+
+
+# Each process starts far from the others. Not by `random`, which models seed.
+new_root_request_id = itertools.count(int.from_bytes(os.urandom(7)) + 1).__next__
+
+
+def failure(message: str, code: Code) -> Response:
+    return Response(error=RequestError(message, code))
+
+
+def cancellation() -> Response:
+    return failure("the request was cancelled", Code.CANCELLED)
+
+
+Respond: TypeAlias = Callable[[Response], None]
+
+
+class Servable(Protocol):
+    """Takes requests for one model version: a scheduler, a link, an ensemble, or a wrapper.
+
+    `submit` is called on the event loop and neither blocks nor raises. It calls `respond` on that
+    loop, possibly before it returns, for each response up to exactly one that is final. Callbacks
+    stand where coroutines might because a task per request would be a large part of what a small
+    request costs.
+    """
+
+    @property
+    def ready(self) -> bool:
+        """Whether there is something to take a request."""
+
+    async def probe(self) -> bool:
+        """Whether the model itself says that it is ready, if it has an opinion."""
+
+    def submit(self, request: Request, respond: Respond) -> None: ...
+
+
+class Holder(Protocol):
+    """Both methods may be called for a request that has had its final response."""
+
+    def cancel(self, request: Request) -> None: ...
+
+    def acknowledge(self, request: Request) -> None: ...

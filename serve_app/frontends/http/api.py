@@ -1,0 +1,251 @@
+"""KServe v2's HTTP routes."""
+
+import asyncio
+import functools
+import re
+from collections.abc import Callable
+from typing import Any, TypeAlias
+from urllib.parse import unquote
+
+from serve_app.config.access_rules import Category
+from serve_app.config.model_config_json import config_to_dict
+from serve_app.core.errors import Code, RequestError, quote
+from serve_app.core.messages import Response
+from serve_app.core.tensors import Buffer
+from serve_app.frontends.access import AccessControl, Restriction
+from serve_app.frontends.http.errors import fail, in_background
+from serve_app.frontends.http.exchange import JSON, Exchange
+from serve_app.frontends.http.generate import answer_once, answer_with_events
+from serve_app.frontends.http.repository import RepositoryRoutes
+from serve_app.frontends.http.shared_memory import SharedMemoryRoutes
+from serve_app.frontends.http.telemetry import TelemetryRoutes
+from serve_app.protocol import amd, compression, generate, http_infer, json_text, metadata
+from serve_app.routing.data_plane import DataPlane, ServedModel
+from serve_app.storage.shared_memory.registry import RegionRegistry
+
+_BINARY = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
+_MODEL_PATH = re.compile(
+    r"(/v2/(?:models|repository/models|workers)/)([^/]+)(?:/versions/([^/]+))?(/.+)?"
+)
+_REGION_PATH = re.compile(r"(/v2/(?:system|cuda)sharedmemory/region/)([^/]+)(/.+)")
+_GET, _POST = (b"GET",), (b"POST",)
+_INLINE_COMPRESSION_BYTES = 16 * 1024  # Above this, zlib gets a thread and frees the loop.
+
+Handler: TypeAlias = Callable[[Exchange, str, str], None]
+"""It gets the name and the version that are in the path."""
+_Methods: TypeAlias = tuple[bytes, ...]
+_Route: TypeAlias = tuple[Restriction | None, _Methods, Handler]
+
+
+class HttpApi:
+    def __init__(self, plane: DataPlane, registry: RegionRegistry) -> None:
+        self.access = AccessControl(plane.settings, "http")
+        self._plane = plane
+        self._registry = registry
+        self._routes: dict[str, _Route] = {
+            path: (self.access.restriction(category), methods, handler)
+            for category, routes in self._table().items()
+            for path, (methods, handler) in routes.items()
+        }
+        self._routes["/-/healthz"] = (None, _GET, self._healthz)  # Probes carry no secret.
+        self._route = functools.lru_cache(maxsize=512)(self._find_route)
+
+    def _table(self) -> dict[Category, dict[str, tuple[_Methods, Handler]]]:
+        """{model} stands for a name, with or without a version."""
+        control, memory = RepositoryRoutes(self._plane), SharedMemoryRoutes(self._registry)
+        telemetry = TelemetryRoutes(self._plane)
+        return {
+            Category.HEALTH: {
+                "/v2/health/live": (_GET, self._live),
+                "/v2/health/ready": (_GET, self._ready),
+                "/v2/models/{model}/ready": (_GET, self._model_ready),
+            },
+            Category.METADATA: {
+                "/v2": (_GET, self._server_metadata),
+                "/v2/models/{model}": (_GET, self._model_metadata),
+            },
+            Category.MODEL_CONFIG: {"/v2/models/{model}/config": (_GET, self._model_config)},
+            Category.INFERENCE: {
+                "/v2/models/{model}/infer": (_POST, self._infer),
+                "/v2/models/{model}/generate": (_POST, self._generate),
+                "/v2/models/{model}/generate_stream": (_POST, self._generate_stream),
+            },
+            Category.MODEL_REPOSITORY: {
+                "/v2/repository/index": (_POST, control.index),
+                "/v2/repository/models/{model}/load": (_POST, control.load),
+                "/v2/repository/models/{model}/unload": (_POST, control.unload),
+                "/v2/models": (_GET, control.loaded),
+                "/v2/workers/{model}/load": (_POST, control.worker),
+                "/v2/workers/{model}/unload": (_POST, control.worker),
+            },
+            Category.STATISTICS: {
+                "/v2/models/stats": (_GET, telemetry.statistics),
+                "/v2/models/{model}/stats": (_GET, telemetry.statistics),
+            },
+            Category.TRACE: {
+                "/v2/trace/setting": (_GET + _POST, telemetry.trace),
+                "/v2/models/{model}/trace/setting": (_GET + _POST, telemetry.trace),
+            },
+            Category.LOGGING: {"/v2/logging": (_GET + _POST, telemetry.logging)},
+            Category.SHARED_MEMORY: {
+                "/v2/systemsharedmemory/status": (_GET, memory.status),
+                "/v2/systemsharedmemory/unregister": (_POST, memory.unregister),
+                "/v2/systemsharedmemory/region/{region}/status": (_GET, memory.status),
+                "/v2/systemsharedmemory/region/{region}/register": (_POST, memory.register),
+                "/v2/systemsharedmemory/region/{region}/unregister": (_POST, memory.unregister),
+                "/v2/cudasharedmemory/status": (_GET, memory.cuda_status),
+                "/v2/cudasharedmemory/unregister": (_POST, memory.cuda_unregister),
+                "/v2/cudasharedmemory/region/{region}/status": (_GET, memory.cuda_status),
+                "/v2/cudasharedmemory/region/{region}/register": (_POST, memory.cuda_register),
+                "/v2/cudasharedmemory/region/{region}/unregister": (_POST, memory.cuda_unregister),
+            },
+        }
+
+    def _find_route(self, target: bytes) -> tuple[_Route | None, str, str]:
+        """With the name and version in the target. A fixed path wins over a model's name."""
+        path = target.decode(errors="replace").partition("?")[0]
+        name = version = ""
+        if "{" in path or path not in self._routes:
+            if found := _MODEL_PATH.fullmatch(path):
+                start, name, version, action = found.groups("")
+                path = start + "{model}" + action
+            elif found := _REGION_PATH.fullmatch(path):
+                start, name, action = found.groups()
+                path = start + "{region}" + action
+        return self._routes.get(path), unquote(name), unquote(version)
+
+    def handle(self, exchange: Exchange) -> None:
+        route, name, version = self._route(exchange.target)
+        if route is None:
+            exchange.fail(404, f"there is no route {quote(exchange.target.decode('latin-1'))}")
+            return
+        restriction, methods, handler = route
+        coding = exchange.headers.get(b"content-encoding")
+        if restriction is not None and not restriction.allows(exchange):
+            exchange.fail(403, restriction.refusal)
+        elif exchange.method not in methods:
+            allowed = b", ".join(methods)
+            exchange.fail(405, f"this route takes {allowed.decode()}", b"Allow: %b\r\n" % allowed)
+        elif coding is not None and exchange.body and coding.lower() != b"identity":
+            if coding.lower() in compression.CODINGS:
+                in_background(exchange, self._decompress_and_handle(exchange, coding.lower()))
+            else:
+                exchange.fail(415, "Content-Encoding must be gzip, deflate or identity")
+        else:
+            try:
+                handler(exchange, name, version)
+            except Exception as error:
+                fail(exchange, error)
+
+    async def _decompress_and_handle(self, exchange: Exchange, coding: bytes) -> None:
+        limit = self._plane.settings.http_max_input_size
+        exchange.body = await asyncio.to_thread(
+            compression.decompress, coding, exchange.body, limit
+        )
+        exchange.headers = exchange.headers | {b"content-encoding": b"identity"}
+        self.handle(exchange)
+
+    def _live(self, exchange: Exchange, name: str, version: str) -> None:
+        exchange.respond(200)
+
+    def _healthz(self, exchange: Exchange, name: str, version: str) -> None:
+        """Serve's proxy has this route, and KubeRay probes it."""
+        if self._plane.leaving:
+            raise RequestError("this ingress is draining", Code.UNAVAILABLE)
+        exchange.respond(200, [b"success"], b"Content-Type: text/plain\r\n")
+
+    def _ready(self, exchange: Exchange, name: str, version: str) -> None:
+        if not self._plane.ready:
+            unready = sorted(self._plane.unready())
+            raise RequestError(f"not ready: {unready}" if unready else "the server is stopping")
+        exchange.respond(200)
+
+    def _model_ready(self, exchange: Exchange, name: str, version: str) -> None:
+        async def ask() -> None:
+            if not await self._plane.is_ready(name, version):
+                raise RequestError(f"model {quote(name)} is not ready")
+            exchange.respond(200)
+
+        in_background(exchange, ask())
+
+    def _server_metadata(self, exchange: Exchange, name: str, version: str) -> None:
+        _send_json(exchange, metadata.server_metadata(self._plane))
+
+    def _model_metadata(self, exchange: Exchange, name: str, version: str) -> None:
+        _send_json(exchange, metadata.model_metadata(self._plane, name, version))
+
+    def _model_config(self, exchange: Exchange, name: str, version: str) -> None:
+        _send_json(exchange, config_to_dict(self._plane.find(name, version).config))
+
+    def _infer(self, exchange: Exchange, name: str, version: str) -> None:
+        model = self._plane.find(name, version)
+        if model.decoupled:
+            message = f"model {name!r} is decoupled: use generate_stream, or a gRPC stream"
+            raise RequestError(message, Code.UNSUPPORTED)
+        header_length = exchange.headers.get(b"inference-header-content-length")
+        try:
+            request, format = http_infer.decode(
+                model.signature, exchange.body, header_length, self._registry
+            )
+        except RequestError:
+            if header_length or exchange.headers.get(b"user-agent") != amd.HTTP_AGENT:
+                raise
+            request, format = http_infer.decode_mended(
+                model.signature, exchange.body, self._registry
+            )
+        self.access.apply_headers(request, model, exchange)
+        exchange.body = b""
+        exchange.on_abort = request.cancel
+        model.submit(request, functools.partial(_send_outputs, exchange, model, request.id, format))
+
+    def _generate(self, exchange: Exchange, name: str, version: str) -> None:
+        model = self._plane.find(name, version)
+        request = generate.decode(model.signature, exchange.body)
+        self.access.apply_headers(request, model, exchange)
+        in_background(exchange, answer_once(exchange, model, request))
+
+    def _generate_stream(self, exchange: Exchange, name: str, version: str) -> None:
+        model = self._plane.find(name, version)
+        request = generate.decode(model.signature, exchange.body)
+        self.access.apply_headers(request, model, exchange)
+        in_background(exchange, answer_with_events(exchange, model, request))
+
+
+def _send_json(exchange: Exchange, value: Any) -> None:
+    exchange.respond(200, [json_text.encode(value)])
+
+
+def _send_outputs(
+    exchange: Exchange,
+    model: ServedModel,
+    request_id: str,
+    format: http_infer.ResponseFormat,
+    response: Response,
+) -> None:
+    if response.error is not None:
+        fail(exchange, response.error)
+        return
+    if format.shared_memory and exchange.on_abort is None:
+        return  # The client has left, and may be using that memory for another request.
+    try:
+        parts = http_infer.encode(model, request_id, format, response)
+    except Exception as error:
+        fail(exchange, error)
+        return
+    headers = _BINARY % len(parts[0]) if len(parts) > 1 else JSON
+    accepted = exchange.headers.get(b"accept-encoding")
+    coding = accepted and compression.choose(accepted)
+    if not coding:
+        exchange.respond(200, parts, headers)
+        return
+    headers += b"Content-Encoding: %b\r\n" % coding
+    if sum(map(len, parts)) < _INLINE_COMPRESSION_BYTES:
+        exchange.respond(200, compression.compress(coding, parts), headers)
+    else:
+        in_background(exchange, _compress_and_send(exchange, coding, parts, headers))
+
+
+async def _compress_and_send(
+    exchange: Exchange, coding: bytes, parts: list[Buffer], headers: bytes
+) -> None:
+    exchange.respond(200, await asyncio.to_thread(compression.compress, coding, parts), headers)

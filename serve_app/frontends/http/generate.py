@@ -1,0 +1,52 @@
+"""The routes `generate` and `generate_stream`."""
+
+import contextlib
+
+from serve_app.core.awaiting import responses_to
+from serve_app.core.errors import RequestError
+from serve_app.core.messages import Request
+from serve_app.frontends.http.errors import fail, status_of
+from serve_app.frontends.http.exchange import Exchange, error_body
+from serve_app.protocol import generate
+from serve_app.routing.data_plane import ServedModel
+
+_EVENTS = b"Content-Type: text/event-stream; charset=utf-8\r\nCache-Control: no-cache\r\n"
+
+
+async def answer_once(exchange: Exchange, model: ServedModel, request: Request) -> None:
+    """A decoupled model may serve this route too, by sending one response."""
+    replies = []
+    async with contextlib.aclosing(responses_to(request, model)) as responses:
+        async for response in responses:
+            if response.error is not None:
+                fail(exchange, response.error)
+                return
+            if not (model.decoupled and response.is_bare_end):
+                replies.append(generate.encode(model, request.id, response))
+            if len(replies) > 1:
+                break
+    if len(replies) != 1:
+        raise RequestError(
+            f"generate needs one response, but model {model.name!r} gave "
+            f"{'more' if replies else 'none'}; use generate_stream"
+        )
+    exchange.respond(200, replies)
+
+
+async def answer_with_events(exchange: Exchange, model: ServedModel, request: Request) -> None:
+    """The first response sets the status. A later error is an event like any other."""
+    connection = exchange.connection
+    async with contextlib.aclosing(responses_to(request, model)) as responses:
+        async for response in responses:
+            error = response.error
+            try:
+                event = b"" if error else generate.encode(model, request.id, response)
+            except RequestError as unsendable:
+                error = unsendable
+            connection.start_stream(exchange, status_of(error) if error else 200, _EVENTS)
+            if not (model.decoupled and response.is_bare_end):
+                event = error_body(str(error)) if error else event
+                await connection.stream(exchange, b"data: %b\n\n" % event)
+            if not response.final:
+                request.acknowledge()
+    connection.end_stream(exchange)

@@ -1,0 +1,33 @@
+"""What the connections of one HTTP port share."""
+
+from msgspec.structs import replace
+
+from serve_app.config.settings import Settings
+from serve_app.frontends.http.exchange import Exchange
+
+_READ_BYTES = 64 * 1024
+_KNOWN_HEADS, _KNOWN_HEAD_BYTES = 512, 4096
+
+
+class Port:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.keeps_spellings = bool(settings.http_header_forward_pattern)
+        self.scratch = memoryview(bytearray(_READ_BYTES))
+        """Each read is parsed before the next begins."""
+        self.known_heads: dict[bytes, tuple[int, Exchange]] = {}
+        """Heads that were parsed before, each with the length of its body."""
+        self.in_flight = 0
+        """The bytes of bodies that are partly received, and of answers that are partly sent."""
+
+    def remember(self, head: bytes, exchange: Exchange) -> None:
+        if exchange.keep_alive and len(head) < _KNOWN_HEAD_BYTES:
+            if len(self.known_heads) >= _KNOWN_HEADS:
+                self.known_heads.clear()
+            blank = replace(exchange, connection=None, body=b"")
+            self.known_heads[head] = len(exchange.body), blank
+
+    def has_room(self, more: int, own: int) -> bool:
+        """A body that has the port to itself always fits."""
+        limit = self.settings.http_max_bytes_in_flight
+        return self.in_flight + more <= limit or self.in_flight == own

@@ -1,0 +1,38 @@
+"""Where HTTP over TLS needs more of asyncio than a context."""
+
+import asyncio
+import contextlib
+import socket
+from typing import Any
+
+from serve_app.config.tls import Tls
+from serve_app.core.tensors import Buffer
+
+_CLOSING_S = 600
+"""It also bounds how long a slow client can take to read its last answer."""
+_PIECE_BYTES = 2**20
+
+
+def transport_options(tls: Tls | None) -> dict[str, Any]:
+    return {"ssl": tls.context(), "ssl_shutdown_timeout": _CLOSING_S} if tls else {}
+
+
+def skip_farewell(transport: asyncio.Transport) -> None:
+    """A closed transport waits for the client's close_notify, and an idle client sends none.
+
+    The end of its input ends that wait, and unlike an abort loses nothing that is still unsent.
+    """
+    sock = transport.get_extra_info("socket")
+    if sock is not None and sock.fileno() >= 0 and not transport.get_write_buffer_size():
+        with (
+            contextlib.suppress(OSError),
+            socket.fromfd(sock.fileno(), sock.family, sock.type) as s,
+        ):
+            s.shutdown(socket.SHUT_RD)
+
+
+def write_in_pieces(transport: asyncio.Transport, parts: list[Buffer]) -> None:
+    """TLS passes one write on whole, and then neither pauses the writer nor counts those bytes."""
+    for part in parts:
+        for start in range(0, len(part), _PIECE_BYTES):
+            transport.write(memoryview(part)[start : start + _PIECE_BYTES])

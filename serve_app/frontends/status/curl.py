@@ -1,0 +1,119 @@
+"""A shell command that sends a model a request of the right form."""
+
+import json
+import math
+import re
+import shlex
+from collections.abc import Iterator
+from typing import NamedTuple
+from urllib.parse import quote
+
+from serve_app.config.hidden_tensors import controls
+from serve_app.config.settings import Settings
+from serve_app.config.signature import TensorSpec
+from serve_app.core.tensors import BYTES
+from serve_app.frontends.access import Restriction
+from serve_app.frontends.ports import join_address
+from serve_app.routing.data_plane import ServedModel
+from serve_app.routing.ensemble import Ensemble
+
+_HOST = re.compile(r"([\w.-]+|\[[0-9a-fA-F:.]+\])(?::\d+)?", re.ASCII)
+_EVERY_INTERFACE = ("", "0.0.0.0", "::", "[::]")
+_MAX_SPELLED_OUT = 16
+_SEQUENCE_ID = 2_000_000_011  # Fits every type of id. A likelier one might end a client's sequence.
+_VALUES = {"BYTES": '"hello"', "BOOL": "false"}  # Numbers are 1: a mask or length of 0 often fails.
+
+
+class CurlTarget(NamedTuple):
+    """How a client reaches the HTTP routes, in words of the shell."""
+
+    url: str
+    options: tuple[str, ...]
+    note: str
+
+
+class _Repeat(NamedTuple):
+    text: str
+    times: int
+
+
+def curl_target(
+    settings: Settings, restriction: Restriction | None, host_header: str
+) -> CurlTarget:
+    """The name by which the page was reached also holds behind a tunnel, or for a certificate."""
+    host, named = settings.http_address, _HOST.fullmatch(host_header)
+    if host in _EVERY_INTERFACE:
+        host = named[1] if named else "localhost"
+    elif named and settings.metrics_address in (None, host):
+        host = named[1]
+    scheme = "https" if settings.tls("http") else "http"
+    url = shlex.quote(f"{scheme}://{join_address(host, settings.http_port)}")
+    options, notes = [], []
+    if settings.serve_proxy:
+        url = '"$MANTA_URL"'
+        notes.append("Set MANTA_URL to the URL of Serve's proxy, with the route prefix.")
+    if settings.http_use_ssl_mutual:
+        options.append('--cert "$MANTA_CERT" --key "$MANTA_KEY"')
+        notes.append("Set MANTA_CERT and MANTA_KEY to the files of a client's certificate.")
+    if restriction is not None:
+        options.append(f'-H {shlex.quote(restriction.header.decode() + ": ")}"$MANTA_SECRET"')
+        notes.append("Set MANTA_SECRET to the secret for inference.")
+    return CurlTarget(url, tuple(options), " ".join(notes))
+
+
+def command(model: ServedModel, target: CurlTarget, with_version: bool) -> str:
+    path = "/v2/models/" + quote(model.name, safe="", errors="surrogateescape")
+    path += f"/versions/{model.version}" * with_version
+    path += "/generate_stream" if model.decoupled else "/infer"
+    flags = "-sSN" if model.decoupled else "-sS"
+    curl = " ".join(["curl", flags, target.url + shlex.quote(path), *target.options])
+    text, lines = "", []
+    for part in _body(model):
+        if isinstance(part, str):
+            text += part
+        else:
+            lines.append(f"printf %s {shlex.quote(text)}")
+            lines.append(f"yes {shlex.quote(part.text)} | head -n {part.times}")
+            text = ""
+    if not lines:
+        return f"{curl} -d {shlex.quote(text)}"
+    # Through a pipe, since an argument's length is limited.
+    lines.append(f"printf %s {shlex.quote(text)}")
+    return "{\n" + "\n".join(lines) + f"\n}} | {curl} -d @-"
+
+
+def _body(model: ServedModel) -> Iterator[str | _Repeat]:
+    inputs = model.signature.inputs
+    needed = [inputs[entry.name] for entry in model.config.input if not entry.optional]
+    yield "{" if model.decoupled else '{"inputs": ['
+    for index, spec in enumerate(needed or list(inputs.values())[:1]):
+        name, shape = json.dumps(spec.name), [abs(size) for size in spec.shape]
+        yield ",\n  " if index else "\n  "
+        if model.decoupled:
+            yield f"{name}: ["
+        else:
+            yield f'{{"name": {name}, "datatype": "{spec.datatype}", "shape": {shape}, "data": ['
+        yield from _values(spec, math.prod(shape))
+        yield "]" if model.decoupled else "]}"
+    yield "" if model.decoupled else "]"
+    if (id := _sequence_id(model)) is not None:
+        whole = json.dumps({"sequence_id": id, "sequence_start": True, "sequence_end": True})
+        yield ",\n  " * bool(inputs or not model.decoupled) + f'"parameters": {whole}'
+    yield "}"
+
+
+def _values(spec: TensorSpec, count: int) -> list[str | _Repeat]:
+    value = _VALUES.get(spec.datatype, "1")
+    if count <= _MAX_SPELLED_OUT:
+        return [", ".join([value] * count)]
+    return [_Repeat(f"{value},", count - 1), value]
+
+
+def _sequence_id(model: ServedModel) -> int | str | None:
+    """An ensemble passes its request's sequence on to its steps."""
+    if isinstance(model.servable, Ensemble):
+        return next(filter(None, map(_sequence_id, model.servable.models.values())), None)
+    if not model.config.HasField("sequence_batching"):
+        return None
+    as_text = any(each.kind == "CORRID" and each.dtype is BYTES for each in controls(model.config))
+    return str(_SEQUENCE_ID) if as_text else _SEQUENCE_ID

@@ -1,0 +1,138 @@
+"""One node's share of the server's Prometheus metrics. All nodes' shares add up to the whole."""
+
+import re
+from collections import Counter
+
+from serve_app.config.settings import Settings
+from serve_app.protocol.exposition import Exposition
+from serve_app.routing.data_plane import DataPlane, ServedModel
+from serve_app.routing.management import TelemetrySnapshot
+from serve_app.telemetry.aggregator import target_of
+from serve_app.telemetry.counts import (
+    FAILURE_REASONS,
+    LATENCY_BOUNDS_S,
+    STAGES,
+    CustomMetric,
+    ModelKey,
+    Values,
+    by_label,
+    by_model,
+)
+from serve_app.telemetry.recorder import FIRST_RESPONSE, first_response_bounds
+
+_DURATIONS = {"request": "success_s", "queue": "queue"} | {stage: stage for stage in STAGES}
+_MACHINE = {
+    "nv_cpu_utilization": "Share of the node's CPU time in use, from 0 to 1",
+    "nv_cpu_memory_total_bytes": "The node's memory",
+    "nv_cpu_memory_used_bytes": "The node's memory in use",
+    "nv_gpu_utilization": "Share of the time in which the GPU worked, from 0 to 1",
+    "nv_gpu_memory_total_bytes": "The GPU's memory",
+    "nv_gpu_memory_used_bytes": "The GPU's memory in use",
+    "nv_gpu_power_usage": "Watts that the GPU draws",
+    "nv_gpu_power_limit": "Watts that the GPU may draw",
+    "nv_energy_consumption": "Joules that the GPU has used since its driver loaded",
+}
+
+
+def render(plane: DataPlane, snapshot: TelemetrySnapshot) -> bytes:
+    out, here = Exposition(), snapshot.here
+    targets = snapshot.targets or [here]
+    counters, gauges = snapshot.counters.get(here, {}), snapshot.gauges.get(here, {})
+    pending = by_model([gauges])
+    # A series that is there from the start, at 0, lets rate() see its first requests.
+    series: dict[tuple[object, int], dict[str, Values]] = {}
+    for key in (*(replica.key for replica in snapshot.replicas), *counters):
+        if isinstance(key, ModelKey):
+            series.setdefault((key.id, key.version), {})[key.gpu] = counters.get(key, {})
+    replicas = Counter(
+        (each.key.id, each.key.version)
+        for each in snapshot.replicas
+        if target_of(each.node, targets) == here
+    )
+    for model in plane.models:
+        which, labels = (model.id, int(model.version)), _labels(model)
+        for gpu, values in series.get(which, {"": {}}).items():
+            _add_requests(out, plane.settings, labels | ({"gpu_uuid": gpu} if gpu else {}), values)
+        _add_optional(out, plane.settings, model, counters.get(ModelKey(*which), {}))
+        waiting = pending.get(which, {}).get("pending", 0)
+        about = "Requests that wait to be executed"
+        out.add("nv_inference_pending_request_count", "gauge", about, labels, waiting)
+        if model.config.platform != "ensemble":
+            about = "Replicas that take requests"
+            out.add("manta_model_replicas", "gauge", about, labels, replicas[which])
+    about = "Processes that accept requests"
+    out.add("manta_ingress_replicas", "gauge", about, {}, snapshot.ingresses.count(here))
+    for machine in snapshot.machines:
+        if target_of(machine.node, targets) == here:
+            node = {} if machine.node == here else {"node": machine.node}
+            gpus = [(node | {"gpu_uuid": gpu}, found) for gpu, found in machine.gpus.items()]
+            for labels, readings in [(node, machine.cpu), *gpus]:
+                for name, value in readings.items():
+                    kind = "counter" if name == "nv_energy_consumption" else "gauge"
+                    out.add(name, kind, _MACHINE[name], labels, value)
+    for key, values in (counters | gauges).items():
+        if isinstance(key, CustomMetric):
+            _add_custom(out, key, values)
+    return out.text()
+
+
+def _labels(model: ServedModel) -> dict[str, str]:
+    tags = model.config.metric_tags.items()
+    labels = {"_" + re.sub(r"[^a-zA-Z0-9_]", "_", key): value for key, value in tags}
+    namespace = {"namespace": model.id.namespace} if model.id.namespace else {}
+    return labels | namespace | {"model": model.name, "version": model.version}
+
+
+def _add_requests(
+    out: Exposition, settings: Settings, labels: dict[str, str], values: Values
+) -> None:
+    def counter(name: str, about: str, value: float, **more: str) -> None:
+        out.add(f"nv_inference_{name}", "counter", about, labels | more, value)
+
+    counter("request_success", "Requests that succeeded", values.get("success", 0))
+    for reason in FAILURE_REASONS:
+        count = values.get(("failed", reason), 0)
+        counter("request_failure", "Requests that failed", count, reason=reason)
+    counter("count", "Rows computed; a request of batch size n has n", values.get("rows", 0))
+    counter("exec_count", "Batches executed", sum(by_label(values, "batches").values()))
+    for name, field in _DURATIONS.items() if settings.metrics.counter_latencies else ():
+        about = f"Microseconds of successful requests, in all: {name}"
+        counter(f"{name}_duration_us", about, round(1e6 * values.get(field, 0)))
+    for name, buckets, total in (("request", "latency", "success_s"), ("queue", "wait", "queue")):
+        out.add_histogram(
+            f"manta_{name}_duration_seconds",
+            f"Seconds of each successful request: {name}",
+            labels,
+            LATENCY_BOUNDS_S,
+            by_label(values, buckets),
+            values.get(total, 0),
+        )
+
+
+def _add_optional(out: Exposition, settings: Settings, model: ServedModel, values: Values) -> None:
+    labels = _labels(model)
+    if model.config.response_cache.enable and settings.cache.size:
+        for kind, plural in (("hit", "hits"), ("miss", "misses")):
+            count, seconds = (values.get(f"cache_{kind}{end}", 0) for end in ("", "_s"))
+            out.add(f"nv_cache_num_{plural}_per_model", "counter", f"Cache {plural}", labels, count)
+            name, about = f"nv_cache_{kind}_duration_per_model", f"Microseconds of cache {plural}"
+            out.add(name, "counter", about, labels, round(1e6 * seconds))
+    if model.decoupled and settings.metrics.histogram_latencies:
+        out.add_histogram(
+            FIRST_RESPONSE,
+            "Milliseconds from a request to its first response",
+            labels,
+            first_response_bounds(model.config),
+            by_label(values, "first"),
+            values.get("first_ms", 0),
+        )
+
+
+def _add_custom(out: Exposition, series: CustomMetric, values: Values) -> None:
+    name, kind, about, labels = series
+    if kind == "histogram":
+        counts = by_label(values, "bucket")
+        bounds = sorted(float(bound) for bound in counts)[:-1]
+        out.add_histogram(name, about, dict(labels), bounds, counts, values.get("value", 0))
+    else:
+        out.add(name, kind, about, dict(labels), values.get("value", 0))

@@ -1,0 +1,1 @@
+"""Other servers' repository formats, translated into Triton's config."""

@@ -1,0 +1,120 @@
+"""A chain, several models in one folder, as an ensemble over models named CHAIN.STAGE."""
+
+import contextlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from serve_app.config.model_config import CONFIG_FILE, ConfigError, ConfigFile, ModelConfig
+from serve_app.core.errors import LoadError
+from serve_app.repository.formats.amd import finding
+from serve_app.repository.formats.amd.parsing import Stage, parse
+from serve_app.storage.folder import Folder, ListedFolder, Stamp
+from serve_app.storage.roots import LocalRoot, Root
+
+
+@dataclass(frozen=True)
+class StageFolder(Folder):
+    """The chain's folder, under the name of one of its stages."""
+
+    chain: Folder
+    stage: str
+
+    def among(self, stages: list[Stage]) -> Stage:
+        for stage in stages:
+            if stage.name == self.stage:
+                return stage
+        raise ConfigError(f"the chain no longer has a model {self.stage!r}")
+
+    def path(self, relative: str) -> str:
+        return self.chain.path(relative)
+
+    def children(self, relative: str = "") -> set[str]:
+        return self.chain.children(relative)
+
+    def stamps(self) -> dict[str, Stamp]:
+        return self.chain.stamps()
+
+    def read(self, relative: str) -> bytes:
+        return self.chain.read(relative)
+
+    def localize(self, cache: Path, version: int) -> Path:
+        return self.chain.localize(cache, version)
+
+
+class _WithStages:
+    def __init__(self, root: Root) -> None:
+        self._root = root
+        self.location = root.location
+        self._stages: dict[str, StageFolder] = {}
+
+    def names(self) -> list[str]:
+        names = self._root.names()
+        for name in names:
+            with contextlib.suppress(LoadError, OSError):  # The chain's own load reports it.
+                stages = _stages(self._root.folder(name))
+                self._stages |= {each.name: each for each in stages if each.name not in names}
+        return [*names, *self._stages]
+
+    def folder(self, name: str) -> Folder:
+        return self._stages.get(name) or self._root.folder(name)
+
+
+def with_stages(root: Root) -> Root:
+    """An object store is left alone: looking into each model would slow every index and load."""
+    return _WithStages(root) if isinstance(root, LocalRoot) else root
+
+
+def _stages(folder: Folder) -> list[StageFolder]:
+    children = folder.children()
+    if not any(name.endswith(".toml") or name == f"{folder.name}/" for name in children):
+        return []
+    own = ConfigFile(folder.location, None)
+    if CONFIG_FILE in children:
+        own = ConfigFile.of(folder.path(CONFIG_FILE), folder.read(CONFIG_FILE))
+    if (found := finding.find(folder, children, own)) is None:
+        return []
+    names = [stage.name for stage in parse(found[1])[0] if "/" not in stage.name]
+    stages = [StageFolder(f"{folder.location}.{name}", found[0], name) for name in names]
+    return stages if len(stages) > 1 else []
+
+
+def ensemble(folder: Folder, stages: list[Stage], configs: list[ModelConfig]) -> ModelConfig:
+    """The client feeds the first stage, and gets what the last one gives."""
+    _check(folder, stages)
+    whole = ModelConfig(
+        name=stages[0].name,
+        input=configs[0].input,
+        output=configs[-1].output,
+        version_policy=configs[0].version_policy,
+    )
+    for entry in (*whole.input, *whole.output):
+        entry.ClearField("reshape")
+    by_id: dict[str, str] = {}
+    offered = [entry.name for entry in whole.input]
+    for stage, config in zip(stages, configs, strict=True):
+        name = f"{folder.name}.{stage.name}"
+        step = whole.ensemble_scheduling.step.add(model_name=name, model_version=-1)
+        for index, (tensor, entry) in enumerate(zip(stage.inputs, config.input, strict=True)):
+            # AMD's server hands tensors on in order, so ids that match nothing are in use.
+            if tensor.id not in by_id and index >= len(offered):
+                cause = f"nothing feeds input {tensor.name!r} of {stage.name!r}"
+                raise ConfigError(cause, f'"{stage.name}"', f'"{tensor.name}"')
+            step.input_map[entry.name] = by_id.get(tensor.id) or offered[index]
+        prefix = "" if stage is stages[-1] else f"{stage.name}/"
+        offered = [prefix + entry.name for entry in config.output]
+        for tensor, entry, joint in zip(stage.outputs, config.output, offered, strict=True):
+            step.output_map[entry.name] = joint
+            if tensor.id:
+                by_id[tensor.id] = joint
+    return whole
+
+
+def _check(folder: Folder, stages: list[Stage]) -> None:
+    if isinstance(folder.outer if isinstance(folder, finding.Doubled) else folder, ListedFolder):
+        raise ConfigError("a chain loads only from a repository on disk", "models")
+    names = [stage.name for stage in stages]
+    for name in names:
+        if names.count(name) > 1:
+            raise ConfigError(f"the chain has two models named {name!r}", *[f'"{name}"'] * 2)
+        if "/" in name:
+            raise ConfigError(f"{name!r} cannot be a model's name", f'"{name}"')

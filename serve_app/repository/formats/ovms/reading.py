@@ -1,0 +1,33 @@
+"""JSON files, as editors save them."""
+
+import json
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from serve_app.config.strict import explain
+from serve_app.core.errors import LoadError
+
+T = TypeVar("T", bound=BaseModel)
+
+
+def parse(form: type[T], data: bytes, path: str) -> T:
+    try:
+        value = json.loads(data)  # Given bytes, it knows a BOM, and UTF-16.
+    except json.JSONDecodeError as error:
+        raise LoadError(f"{path}:{error.lineno}:{error.colno}: invalid JSON: {error.msg}") from None
+    except (ValueError, RecursionError) as error:
+        raise LoadError(f"{path}: this is not JSON in UTF-8: {error}") from None
+    if not isinstance(value, dict):
+        raise LoadError(f"{path}: this is not a JSON object")
+    return convert(form, value, path)
+
+
+def convert(form: type[T], value: Any, place: str) -> T:
+    try:
+        return form.model_validate(value)
+    except ValidationError as error:
+        # What names no tensor is under the empty name.
+        raise LoadError(f"{place}: {explain(error).replace('.: ', ': ')}") from None
+    except RecursionError:
+        raise LoadError(f"{place}: a value is nested too deeply") from None

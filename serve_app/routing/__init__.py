@@ -1,0 +1,1 @@
+"""From a model's name to the servable that takes its requests."""

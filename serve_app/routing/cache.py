@@ -1,0 +1,130 @@
+"""The response cache. It is in the caller, so a hit needs no replica, and wakes none."""
+
+import hashlib
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from serve_app.core.messages import FROM_CACHE, Parameters, Request, Respond, Response, Servable
+from serve_app.core.tensors import Array, Stored, Tensor, byte_size, to_buffer
+from serve_app.telemetry.recorder import RequestCounter
+
+_ENTRY_BYTES = 512
+_OUTPUT_BYTES = 256
+_STRING_BYTES = 40
+"""What Python spends on each, beyond the data."""
+
+
+class _Entry(NamedTuple):
+    asked: frozenset[str]
+    outputs: dict[str, Array]
+    parameters: Parameters | None
+    size: int
+
+
+class ResponseCache:
+    """One process's, for all models. The least recently used entry goes first."""
+
+    def __init__(self, capacity: Callable[[], int]) -> None:
+        self.capacity = capacity
+        self.used = 0
+        self._entries: OrderedDict[tuple[CachedModel, bytes], _Entry] = OrderedDict()
+        self._owners: set[CachedModel] = set()
+
+    def get(self, owner: "CachedModel", key: bytes) -> _Entry | None:
+        entry = self._entries.get((owner, key))
+        if entry is not None:
+            self._entries.move_to_end((owner, key))
+        return entry
+
+    def put(self, owner: "CachedModel", key: bytes, entry: _Entry) -> None:
+        if owner in self._owners:
+            replaced = self._entries.pop((owner, key), None)
+            self._entries[owner, key] = entry
+            self.used += entry.size - (replaced.size if replaced else 0)
+            while self.used > self.capacity():
+                self.used -= self._entries.popitem(last=False)[1].size
+
+    def keep_only(self, owners: "set[CachedModel]") -> None:
+        gone, self._owners = self._owners - owners, owners
+        for key in [key for key in self._entries if key[0] in gone] if gone else ():
+            self.used -= self._entries.pop(key).size
+
+
+class CachedModel:
+    """One load of one version, behind the cache."""
+
+    def __init__(self, cache: ResponseCache, meter: RequestCounter, inner: Servable) -> None:
+        self._cache = cache
+        self._meter = meter
+        self._inner = inner
+
+    @property
+    def ready(self) -> bool:
+        return self._inner.ready
+
+    async def probe(self) -> bool:
+        return await self._inner.probe()
+
+    def submit(self, request: Request, respond: Respond) -> None:
+        began = time.monotonic()
+        # An ensemble's answer repeats the request's sequence, and may depend on it.
+        key = _key(request) if self._cache.capacity() and not request.correlation_id else None
+        if key is None:
+            self._inner.submit(request, respond)
+            return
+        asked, entry = frozenset(request.outputs), self._cache.get(self, key)
+        if entry is None or not asked <= entry.asked:
+            lookup_s = time.monotonic() - began
+            self._inner.submit(request, partial(self._keep, key, asked, lookup_s, respond))
+            return
+        outputs: dict[str, Tensor] = {
+            name: array for name, array in entry.outputs.items() if name in asked
+        }
+        self._count("cache_hit", time.monotonic() - began)
+        parameters = entry.parameters and dict(entry.parameters)
+        respond(Response(outputs, parameters=parameters, timing=FROM_CACHE))
+
+    def _keep(
+        self,
+        key: bytes,
+        asked: frozenset[str],
+        lookup_s: float,
+        respond: Respond,
+        response: Response,
+    ) -> None:
+        began = time.monotonic()
+        arrays = {name: t for name, t in response.outputs.items() if not isinstance(t, Stored)}
+        size = _ENTRY_BYTES + len(repr(response.parameters)) + sum(map(_size, arrays.values()))
+        whole = response.error is None and len(arrays) == len(response.outputs)
+        if whole and size <= self._cache.capacity():
+            copies = {name: array.copy() for name, array in arrays.items()}
+            for array in copies.values():
+                array.flags.writeable = False
+            parameters = response.parameters and dict(response.parameters)
+            self._cache.put(self, key, _Entry(asked, copies, parameters, size))
+        self._count("cache_miss", lookup_s + time.monotonic() - began)
+        respond(response)
+
+    def _count(self, kind: str, seconds: float) -> None:
+        other = self._meter.counters().other
+        other[kind] += 1
+        other[f"{kind}_s"] += seconds
+
+
+def _size(array: Array) -> int:
+    return _OUTPUT_BYTES + byte_size(array) + _STRING_BYTES * array.size * array.dtype.hasobject
+
+
+def _key(request: Request) -> bytes | None:
+    """None if an input lies in the object store, where it stays unread."""
+    digest = hashlib.sha256()
+    for name, tensor in sorted(request.inputs.items()):
+        if isinstance(tensor, Stored):
+            return None
+        data = to_buffer(tensor)
+        digest.update(repr((name, tensor.shape, len(data))).encode())
+        digest.update(data)
+    return digest.digest()

@@ -1,0 +1,168 @@
+"""The models being served. Every frontend finds a model here and submits to it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from time import monotonic
+
+from serve_app.config.live_settings import LiveSettings
+from serve_app.config.model_config import ModelConfig, is_cached
+from serve_app.config.settings import Settings
+from serve_app.config.signature import Signature
+from serve_app.core.errors import Code, RequestError, quote
+from serve_app.core.messages import Request, Respond, Response, Servable
+from serve_app.core.model_id import ModelId
+from serve_app.routing.cache import CachedModel, ResponseCache
+from serve_app.routing.management import ModelControl, Monitoring
+from serve_app.routing.ordering import InOrder
+from serve_app.telemetry.recorder import Recorder, RequestCounter
+from serve_app.telemetry.tracing import Tracer
+
+Submit = Callable[[Request, Respond], None]
+
+
+def cycle_error(labels: Sequence[str]) -> RequestError:
+    return RequestError(
+        f"the models call one another in a cycle: {' -> '.join([*labels, labels[0]])}"
+    )
+
+
+class ServedModel:
+    """One loaded version of a model."""
+
+    def __init__(
+        self,
+        plane: "DataPlane",
+        id: ModelId,
+        version: int,
+        config: ModelConfig,
+        labels: dict[str, list[str]],
+        servable: Servable,
+    ) -> None:
+        self.id = id
+        self.name = id.name
+        self.version = str(version)
+        self.label = id.label(version)
+        self.decoupled: bool = config.model_transaction_policy.decoupled
+        self.config = config
+        self.labels = labels
+        self.signature = Signature(config)
+        self.servable = servable
+        self.tracer = plane.tracer
+        self._meter = RequestCounter(plane.recorder, id, version, config)
+        self.cached = CachedModel(plane.cache, self._meter, servable) if is_cached(config) else None
+        # A sequence model's replica has one instance, whose batches finish in order anyway.
+        ordered, inner = config.dynamic_batching.preserve_ordering, self.cached or servable
+        self._submit = (InOrder(inner) if ordered else inner).submit
+
+    @property
+    def ready(self) -> bool:
+        return self.servable.ready
+
+    async def probe(self) -> bool:
+        return self.ready and await self.servable.probe()
+
+    def submit(self, request: Request, respond: Respond, via: Submit | None = None) -> None:
+        """`via` stands in for the servable."""
+        try:
+            if self.label in request.callers:
+                raise cycle_error(request.callers[request.callers.index(self.label) :])
+            rows = self.signature.prepare(request)
+        except RequestError as error:
+            respond(Response(error=error.with_traceback(None)))
+            return
+        if request.trace:
+            respond = self.tracer.begin(self.name, self.version, request, respond)
+        if self.decoupled:
+            respond = self._meter.for_stream(respond, rows, monotonic())
+        else:
+            respond = partial(self._meter.finished, respond, rows, monotonic())
+        if self.signature.reshaped_outputs:
+            respond = partial(self._restore_shapes, respond)
+        (via or self._submit)(request, respond)
+
+    def _restore_shapes(self, respond: Respond, response: Response) -> None:
+        try:
+            self.signature.restore(response.outputs)
+        except RequestError as error:
+            response.outputs, response.error = {}, error.with_traceback(None)
+        respond(response)
+
+
+class DataPlane:
+    def __init__(
+        self, settings: Settings, control: ModelControl, monitoring: Monitoring, recorder: Recorder
+    ) -> None:
+        self.settings = settings
+        self.control = control
+        self.monitoring = monitoring
+        self.recorder = recorder
+        self.tracer = Tracer(LiveSettings(settings))
+        self.cache = ResponseCache(lambda: self.settings.cache.size)
+        self.leaving = False
+        """Load balancers are to send no more, though requests are still served."""
+        self.stopping = False
+        self.models: list[ServedModel] = []
+        self._models: dict[
+            str, dict[str, dict[str, ServedModel]]
+        ] = {}  # By name, namespace and version.
+        self._highest: dict[str, ServedModel] = {}  # Of the names that only one namespace has.
+        self._failed: frozenset[str] = frozenset()
+
+    def update(self, models: Iterable[ServedModel], failed: Iterable[str] = ()) -> None:
+        """Replace the set of models. `failed` names those that the server is unready without."""
+        table: dict[str, dict[str, dict[str, ServedModel]]] = {}
+        self.models = sorted(models, key=lambda model: (model.id, int(model.version)))
+        for model in self.models:
+            table.setdefault(model.name, {}).setdefault(model.id.namespace, {})[model.version] = (
+                model
+            )
+        self._models, self._failed = table, frozenset(failed)
+        self._highest = {each.name: each for each in self.models if len(table[each.name]) == 1}
+        self.cache.keep_only({model.cached for model in self.models if model.cached})
+
+    def apply_settings(self, live: LiveSettings) -> None:
+        self.tracer.apply_settings(live)
+        live.configure_logging()
+
+    @property
+    def ready(self) -> bool:
+        return not self.stopping and not (self.settings.strict_readiness and self.unready())
+
+    def unready(self) -> frozenset[str]:
+        return self._failed | {model.name for model in self.models if not model.ready}
+
+    async def is_ready(self, name: str, version: str = "", near: str = "") -> bool:
+        try:
+            return not self.stopping and await self.find(name, version, near).probe()
+        except RequestError:
+            return False
+
+    def versions(self, name: str, near: str = "") -> dict[str, ServedModel]:
+        """A model's loaded versions, lowest first. One in the namespace `near` is preferred."""
+        homes = self._models.get(name)
+        if homes is None:
+            failed = name in self._failed
+            why = "failed to load; see the server's log" if failed else "is unknown, or not loaded"
+            raise RequestError(f"model {quote(name)} {why}", Code.NOT_FOUND)
+        if near in homes:
+            return homes[near]
+        if len(homes) > 1:
+            raise RequestError(f"{len(homes)} repositories each have a model {quote(name)}")
+        return next(iter(homes.values()))
+
+    def find(self, name: str, version: str = "", near: str = "") -> ServedModel:
+        """The named version of a model, or its highest."""
+        if (model := self._highest.get(name)) is not None and version in ("", model.version):
+            return model
+        versions = self.versions(name, near)
+        if not version:
+            return next(reversed(versions.values()))
+        model = versions.get(version.lstrip("0") or "0")
+        if model is not None:
+            return model
+        if not (version.isascii() and version.isdigit()):
+            raise RequestError(f"a model's version is a whole number, not {quote(version)}")
+        raise RequestError(
+            f"model {name!r} has no version {quote(version)} loaded; it has {list(versions)}",
+            Code.NOT_FOUND,
+        )

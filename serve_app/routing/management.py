@@ -1,0 +1,61 @@
+"""What a front end may ask of the whole server, apart from inference."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol, TypeAlias
+
+from serve_app.config.live_settings import SettingsChange
+from serve_app.repository.load_override import LoadOverride
+from serve_app.telemetry.counts import Counts, ModelKey
+from serve_app.telemetry.machine import NodeMetrics
+
+ModelState: TypeAlias = Literal["", "LOADING", "READY", "UNLOADING", "UNAVAILABLE"]
+
+
+class IndexEntry(NamedTuple):
+    """One line of the index. A model that was never loaded has only a name."""
+
+    name: str
+    version: int | None = None
+    state: ModelState = ""
+    reason: str = ""
+
+
+class ModelControl(Protocol):
+    """Each raises RequestError. When one returns, the whole server has seen its effect."""
+
+    async def index(self, ready_only: bool) -> list[IndexEntry]: ...
+
+    async def load(self, name: str, override: LoadOverride | None) -> None: ...
+
+    async def unload(self, name: str, dependents: bool) -> None: ...
+
+
+class RunningReplica(NamedTuple):
+    """A replica that takes requests."""
+
+    key: ModelKey
+    node: str
+
+
+@dataclass(frozen=True)
+class TelemetrySnapshot:
+    here: str
+    """The node of whoever asked."""
+    targets: list[str]
+    """The nodes that have an ingress."""
+    counters: dict[str, Counts]
+    """By target, as are the gauges."""
+    gauges: dict[str, Counts]
+    replicas: list[RunningReplica]
+    ingresses: list[str]
+    """The node of each."""
+    rows: list[IndexEntry]
+    machines: list[NodeMetrics]
+
+
+class Monitoring(Protocol):
+    async def snapshot(self, machines: bool) -> TelemetrySnapshot:
+        """It has every request that was answered before the call."""
+
+    async def change(self, change: SettingsChange) -> None:
+        """Returns when every process has it."""

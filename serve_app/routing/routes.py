@@ -1,0 +1,110 @@
+"""What model control publishes, and how a data plane follows it."""
+
+import asyncio
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from serve_app.config.model_config import ModelConfig
+from serve_app.core.messages import Servable
+from serve_app.core.model_id import ModelId
+from serve_app.core.tasks import spawn
+from serve_app.repository.ensemble_plan import Plan, Step
+from serve_app.routing.data_plane import DataPlane, ServedModel
+from serve_app.routing.ensemble import Ensemble
+from serve_app.routing.sequence_handover import SequenceHandover
+
+
+@dataclass(frozen=True)
+class Route:
+    """One loaded version of a model."""
+
+    id: ModelId
+    version: int
+    config: ModelConfig
+    labels: dict[str, list[str]]
+    load_ids: tuple[str, ...] = ()
+    """What runs it and then, newest first, what ran it before and still has sequences."""
+    takes_new: bool = True
+    """Whether new sequences start on the first run, and not on the second."""
+    plan: Plan | None = None
+    """What an ensemble has in place of runs."""
+
+
+@dataclass(frozen=True)
+class Routes:
+    routes: list[Route] = field(default_factory=list)
+    failed: list[str] = field(default_factory=list)
+
+    @property
+    def load_ids(self) -> set[str]:
+        return {load_id for route in self.routes for load_id in route.load_ids}
+
+    def of_step(self, step: Step) -> Route:
+        found = (
+            x for x in self.routes if x.id == step.model and step.version in ("", str(x.version))
+        )
+        return max(found, key=lambda route: route.version)
+
+    def steps_of(self, label: str) -> Iterator[str]:
+        """The labels of the models that an ensemble runs."""
+        for route in self.routes:
+            if route.plan is not None and route.id.label(route.version) == label:
+                for step in map(self.of_step, route.plan.steps.values()):
+                    yield step.id.label(step.version)
+
+
+class RouteTable:
+    """Makes a data plane's models out of routes. One whose route is the same stays as it is."""
+
+    def __init__(self, plane: DataPlane) -> None:
+        self._plane = plane
+        self._built: dict[tuple[ModelId, int], tuple[Route, ServedModel]] = {}
+        self._unfinished: set[asyncio.Task[None]] = set()
+
+    def apply(self, routes: Routes, servables: Mapping[str, Servable]) -> None:
+        """`servables` has one for each run."""
+        before, self._built = self._built, {}
+
+        def model_for(route: Route) -> ServedModel:
+            key = (route.id, route.version)
+            if key not in self._built:
+                steps = route.plan.steps if route.plan else {}
+                models = {index: model_for(routes.of_step(step)) for index, step in steps.items()}
+                known, model = before.get(key, (None, None))
+                if model is None or known != route or _steps(model) != models:
+                    servable = _servable(route, servables, models, model)
+                    model = ServedModel(self._plane, *key, route.config, route.labels, servable)
+                self._built[key] = (route, model)
+            return self._built[key][1]
+
+        models = set(map(model_for, routes.routes))
+        self._plane.update(models, routes.failed)
+        for _, model in before.values():
+            if model not in models and isinstance(model.servable, Ensemble):
+                self._unfinished.add(task := spawn(model.servable.finished()))
+                task.add_done_callback(self._unfinished.discard)
+
+    async def settled(self) -> None:
+        """Waits until no ensemble can still send a request by the routes that were replaced."""
+        if self._unfinished:
+            await asyncio.wait(self._unfinished)
+
+
+def _steps(model: ServedModel) -> dict[int, ServedModel]:
+    return model.servable.models if isinstance(model.servable, Ensemble) else {}
+
+
+def _servable(
+    route: Route,
+    servables: Mapping[str, Servable],
+    steps: dict[int, ServedModel],
+    before: ServedModel | None,
+) -> Servable:
+    if route.plan is not None:
+        ensemble = Ensemble(route.id.label(route.version), route.config, route.plan, steps)
+        if before is not None and isinstance(before.servable, Ensemble):
+            ensemble.take_turns_with(before.servable)
+        return ensemble
+    if len(route.load_ids) > 1:
+        return SequenceHandover([servables[load_id] for load_id in route.load_ids], route.takes_new)
+    return servables[route.load_ids[0]]

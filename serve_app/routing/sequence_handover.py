@@ -1,0 +1,53 @@
+"""A sequence model after a reload, while sequences are still open on what it replaced."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from serve_app.core.errors import Code
+from serve_app.core.messages import (
+    ONLY_IF_OPEN,
+    SEQUENCE_START,
+    Request,
+    Respond,
+    Response,
+    Servable,
+)
+
+
+class SequenceHandover:
+    """A request asks each run in turn, newest first, until one has its sequence.
+
+    So no caller needs to know where a sequence started, and all its requests take the same way,
+    which keeps their order.
+    """
+
+    def __init__(self, loaded_versions: Sequence[Servable], takes_new: bool) -> None:
+        self._loaded_versions = loaded_versions
+        self._starts_at = 0 if takes_new else 1
+
+    @property
+    def ready(self) -> bool:
+        return self._loaded_versions[0].ready
+
+    async def probe(self) -> bool:
+        return await self._loaded_versions[0].probe()
+
+    def submit(self, request: Request, respond: Respond) -> None:
+        self._ask(0, request, respond)
+
+    def _ask(self, index: int, request: Request, respond: Respond) -> None:
+        starts_here = request.flags & SEQUENCE_START and index == self._starts_at
+        if starts_here or not request.correlation_id or index == len(self._loaded_versions) - 1:
+            request.flags &= ~ONLY_IF_OPEN
+            self._loaded_versions[index].submit(request, respond)
+        else:
+            request.flags |= ONLY_IF_OPEN
+            self._loaded_versions[index].submit(
+                request, partial(self._answered, index, request, respond)
+            )
+
+    def _answered(self, index: int, request: Request, respond: Respond, response: Response) -> None:
+        if response.error is not None and response.error.code == Code.NOT_OPEN_HERE:
+            self._ask(index + 1, request, respond)
+        else:
+            respond(response)

@@ -1,0 +1,76 @@
+"""The model repositories: which folders each holds."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from serve_app.config.model_config import CONFIG_FILE
+from serve_app.config.store_url import is_url, parse_url
+from serve_app.core.errors import LoadError
+from serve_app.storage.folder import IGNORED, Folder, LocalFolder
+
+
+class Root(Protocol):
+    """Both methods may block, and raise LoadError if the repository cannot be read."""
+
+    @property
+    def location(self) -> str: ...
+
+    def names(self) -> list[str]:
+        """Of the folders directly within it."""
+
+    def folder(self, name: str) -> Folder:
+        """One of `names`, as it is now."""
+
+
+@dataclass(frozen=True)
+class LocalRoot:
+    location: str
+
+    def names(self) -> list[str]:
+        root = Path(self.location)
+        try:
+            names = [path.name for path in root.iterdir() if path.is_dir()]
+            is_model = is_one_model(root)
+        except (FileNotFoundError, NotADirectoryError):
+            why = "is not a folder" if root.exists() else "does not exist"
+            raise LoadError(f"the model repository {root} {why}") from None
+        except OSError as error:
+            raise LoadError(f"the model repository {root} cannot be read: {error}") from None
+        if is_model:
+            raise LoadError(f"{root} is one model; the repository is the folder that holds it")
+        return names
+
+    def folder(self, name: str) -> Folder:
+        return LocalFolder(os.path.join(self.location, name))
+
+
+def is_one_model(folder: Path) -> bool:
+    """It has a config or a version with files, and no folder that is a model itself."""
+    versions, has_config = _versions(folder), os.path.isfile(folder / CONFIG_FILE)
+    if has_config and versions:
+        return True
+    if not (has_config or any(any(version.glob("*")) for version in versions)):
+        return False
+    return not any(
+        os.path.isfile(each / CONFIG_FILE) or _versions(each) for each in folder.glob("[!.]*/")
+    )
+
+
+def _versions(folder: Path) -> list[Path]:
+    return [each for each in folder.glob("[0-9]*/") if each.name.isdigit()]
+
+
+def open_root(location: str) -> Root:
+    """This reads nothing. It raises LoadError for a URL that names no repository."""
+    if not is_url(location):
+        return LocalRoot(location)
+    url = parse_url(location)
+    from serve_app.storage.remote import RemoteRoot  # Only its users pay for obstore.
+
+    return RemoteRoot(url.location)
+
+
+def model_names(root: Root) -> list[str]:
+    return sorted(name for name in root.names() if not name.startswith(".") and name != IGNORED)

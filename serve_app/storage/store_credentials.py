@@ -1,0 +1,127 @@
+"""The credentials for a URL, from where Triton looks. A problem with them is an OSError.
+
+No message quotes a file or a parser's complaint about one, since either can hold a secret.
+"""
+
+import configparser
+import json
+import os
+import re
+from pathlib import Path
+
+from serve_app.config.store_url import StoreUrl
+from serve_app.core.errors import quote
+
+Credentials = dict[str, str]
+"""Under the names of Triton's credential file. None is empty."""
+
+FILE = "TRITON_CLOUD_CREDENTIAL_PATH"
+
+_VARIABLES = {
+    "s3": {
+        "key_id": "AWS_ACCESS_KEY_ID",
+        "secret_key": "AWS_SECRET_ACCESS_KEY",
+        "session_token": "AWS_SESSION_TOKEN",
+        "region": "AWS_DEFAULT_REGION",
+        "profile": "AWS_PROFILE",
+    },
+    "gs": {"path": "GOOGLE_APPLICATION_CREDENTIALS"},
+    "as": {
+        "account_str": "AZURE_STORAGE_ACCOUNT",
+        "account_key": "AZURE_STORAGE_KEY",
+        "auth_type": "AZURE_STORAGE_AUTH_TYPE",
+        "client_id": "AZURE_STORAGE_CLIENT_ID",
+    },
+}
+_PROFILE_KEYS = {
+    "key_id": "aws_access_key_id",
+    "secret_key": "aws_secret_access_key",
+    "session_token": "aws_session_token",
+    "region": "region",
+}
+_UNSUPPORTED_IN_PROFILE = ("role_arn", "credential_process", "sso_session", "sso_start_url")
+
+
+def credentials_for(url: StoreUrl) -> Credentials:
+    """They are read anew each time, so a file's keys can be rotated."""
+    names = _VARIABLES[url.scheme]
+    ambient = _clean({name: os.environ.get(variable, "") for name, variable in names.items()})
+    found = _from_file(url) if os.environ.get(FILE) else ambient
+    return _complete_s3(found, ambient) if url.scheme == "s3" else found
+
+
+def _from_file(url: StoreUrl) -> Credentials:
+    file = f"{os.environ[FILE]} ({FILE})"
+    try:
+        entries = json.loads(Path(os.environ[FILE]).read_bytes()).get(url.scheme, {})
+        names = [
+            name for name in entries if _squeeze(url.location + "/").startswith(_squeeze(name))
+        ]
+        if names:
+            entry = entries[max(names, key=len)]
+            return _clean({"path": entry} if url.scheme == "gs" else entry)
+    except OSError as error:
+        raise OSError(f"cannot read {file}: {error.strerror}") from None
+    except (ValueError, TypeError, AttributeError):
+        raise OSError(f"{file} is not JSON in the form of Triton's credential file") from None
+    raise OSError(f"no entry in {file} matches it")
+
+
+def _complete_s3(found: Credentials, ambient: Credentials) -> Credentials:
+    """An entry without keys leaves them to its profile, the variables, then the usual profile."""
+    if not _has_keys(found) and "profile" not in found:
+        found = ambient | _only(found, "region")
+    region = _clean({"region": os.environ.get("AWS_REGION", "")}) | _only(ambient, "region")
+    region |= _only(found, "region")
+    if _has_keys(found):
+        return region | found
+    if "key_id" in found or "secret_key" in found:
+        raise OSError("AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY must be given together")
+    return _from_profile(found.get("profile", "default")) | region
+
+
+def _from_profile(name: str) -> Credentials:
+    config = _read_ini("AWS_CONFIG_FILE", "~/.aws/config")
+    keys = _read_ini("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials")
+    sections = [config.get("default") if name == "default" else None]
+    sections += [config.get(f"profile {name}"), keys.get(name)]
+    if name != "default" and all(section is None for section in sections):
+        raise OSError(
+            f"the AWS profile {quote(name)} is in neither ~/.aws/credentials nor ~/.aws/config"
+        )
+    profile = {key: value for section in sections for key, value in (section or {}).items()}
+    for setting in _UNSUPPORTED_IN_PROFILE:
+        if setting in profile:
+            raise OSError(
+                f"the AWS profile {quote(name)} uses {setting}, which Manta does not support; "
+                "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+            )
+    found = _clean({ours: profile.get(theirs, "") for ours, theirs in _PROFILE_KEYS.items()})
+    return found if _has_keys(found) else _only(found, "region")
+
+
+def _read_ini(variable: str, default: str) -> dict[str, dict[str, str]]:
+    path = os.path.expanduser(os.environ.get(variable) or default)
+    parser = configparser.ConfigParser(interpolation=None, strict=False)
+    try:
+        parser.read(path)
+    except (configparser.Error, ValueError):
+        raise OSError(f"{path} is not a valid file of AWS profiles") from None
+    return {name: dict(parser[name]) for name in parser.sections()}
+
+
+def _clean(values: dict[str, str]) -> Credentials:
+    """A secret that was mounted from a file often ends in a line break."""
+    return {name: value.strip() for name, value in values.items() if value and value.strip()}
+
+
+def _has_keys(found: Credentials) -> bool:
+    return "key_id" in found and "secret_key" in found
+
+
+def _only(found: Credentials, name: str) -> Credentials:
+    return {name: found[name]} if name in found else {}
+
+
+def _squeeze(url: str) -> str:
+    return re.sub("/+", "/", url)

@@ -1,0 +1,26 @@
+"""A model's folder that came with a load."""
+
+import hashlib
+from dataclasses import dataclass, field
+
+from serve_app.storage.folder import ListedFolder, Stamp
+
+UPLOADS = "(upload)"
+"""Stands where a repository's location does."""
+
+
+@dataclass(frozen=True)
+class Upload(ListedFolder):
+    files: dict[str, bytes] = field(repr=False)
+
+    @classmethod
+    def of(cls, name: str, files: dict[str, bytes]) -> "Upload":
+        listing = {
+            path: Stamp(len(data), hashlib.sha256(data).hexdigest()) for path, data in files.items()
+        }
+        return cls(f"{UPLOADS}/{name}", listing, files)
+
+    def read(self, relative: str) -> bytes:
+        if relative not in self.files:
+            raise FileNotFoundError(f"the load brought no file {relative!r}")
+        return self.files[relative]

@@ -1,0 +1,386 @@
+import base64
+import http.server
+import json
+import logging
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import threading
+import traceback
+from datetime import timedelta
+
+import pytest
+
+from serve_app.config.store_url import parse_url
+from serve_app.core.errors import LoadError
+from serve_app.core.log import logger
+from serve_app.storage import store_client
+from serve_app.storage.folder import Stamp
+from serve_app.storage.remote import CHUNK_BYTES, RemoteFolder
+from serve_app.storage.roots import LocalRoot, model_names, open_root
+from serve_app.storage.store_credentials import credentials_for
+from tests.support.client import free_port
+from tests.support.repository import ROOT
+from tests.support.s3 import KEY_ID, SECRET, S3Server
+
+KEYS = {"AWS_ACCESS_KEY_ID": KEY_ID, "AWS_SECRET_ACCESS_KEY": SECRET}
+AZURE_KEY = base64.b64encode(SECRET.encode()).decode()
+
+
+class Stub(http.server.ThreadingHTTPServer):
+    """For the answers that no sound server gives, and in place of every cloud's addresses."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", free_port()), StubHandler)
+        self.address = f"127.0.0.1:{self.server_port}"
+        self.requests = []
+        self.answer = lambda request: request.reply(404)
+
+
+class StubHandler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.server.requests.append(self)
+        self.server.answer(self)
+
+    do_PUT = do_POST = do_GET
+
+    def reply(self, status, body="", headers=()):
+        body = body if isinstance(body, bytes) else body.encode()
+        self.send_response(status)
+        for name, value in ({"Content-Length": len(body)} | dict(headers)).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def stub():
+    with Stub() as server:
+        threading.Thread(target=server.serve_forever, args=[0.005], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture(autouse=True)
+def env(monkeypatch, tmp_path, stub):
+    """Sets variables. None of the machine's are left, and every default address is the stub's."""
+
+    def env(**variables):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, str(value))
+
+    for name in list(os.environ):
+        if name.upper().endswith("_PROXY") or name.startswith(
+            ("AWS_", "GOOGLE_", "AZURE_", "TRITON_", "IDENTITY_", "SERVICE_ACCOUNT")
+        ):
+            monkeypatch.delenv(name)
+    url = f"http://{stub.address}"
+    env(HOME=tmp_path, AWS_ENDPOINT_URL=url, AWS_METADATA_ENDPOINT=url, GOOGLE_BASE_URL=url)
+    env(GCE_METADATA_HOST=stub.address, GCE_METADATA_IP=stub.address)
+    env(AZURE_STORAGE_ENDPOINT=url, AZURE_MSI_ENDPOINT=f"{url}/identity")
+    monkeypatch.setitem(store_client.RETRIES, "max_retries", 0)
+    return env
+
+
+@pytest.fixture(scope="module")
+def server():
+    with S3Server() as server:
+        yield server
+
+
+@pytest.fixture
+def s3(server, env):
+    env(**server.environment)
+    return server
+
+
+@pytest.fixture
+def warnings():
+    messages = []
+    handler = logging.Handler(logging.WARNING)
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logger.addHandler(handler)
+    yield messages
+    logger.removeHandler(handler)
+
+
+@pytest.fixture
+def credential_file(env, tmp_path):
+    def write(content):
+        path = tmp_path / "credentials.json"
+        path.write_text(content if isinstance(content, str) else json.dumps(content))
+        env(TRITON_CLOUD_CREDENTIAL_PATH=path)
+
+    return write
+
+
+def failure(url):
+    with pytest.raises(LoadError) as caught:
+        open_root(url).names()
+    assert SECRET not in "".join(traceback.format_exception(caught.value))
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+def listing(keys):
+    when = "<LastModified>2020-01-01T00:00:00Z</LastModified>"
+    items = (f"<Contents><Key>{k}</Key><Size>1</Size><ETag>t</ETag>{when}</Contents>" for k in keys)
+    return f"<ListBucketResult>{''.join(items)}</ListBucketResult>"
+
+
+@pytest.mark.parametrize(
+    ("url", "parts"),
+    [
+        ("s3://bucket", ("", "bucket", "")),
+        ("s3:///bucket//a//b//", ("", "bucket", "a/b")),
+        ("s3://bucket/a:1/%20 ?#@", ("", "bucket", "a:1/%20 ?#@")),
+        ("s3://host:9000/bucket/", ("host:9000", "bucket", "")),
+        ("s3://http://10.0.0.1:80/bucket/a", ("http://10.0.0.1:80", "bucket", "a")),
+        ("s3://https://s3.example:443/bucket/a/", ("https://s3.example:443", "bucket", "a")),
+        ("gs://my_bucket/a/b/", ("", "my_bucket", "a/b")),
+        ("as://account/container", ("account", "container", "")),
+        ("as://a.blob.core.windows.net/c/p?sig=x", ("a.blob.core.windows.net", "c", "p")),
+    ],
+)
+def test_tritons_urls(url, parts):
+    assert parse_url(url)[1:] == parts
+    assert parse_url(open_root(url).location) == parse_url(url)
+
+
+@pytest.mark.parametrize(
+    ("url", "message"),
+    [
+        ("ftp://host/models", "must start with s3://, gs:// or as://"),
+        ("s3://", "write it as s3://BUCKET/PATH"),
+        ("s3://host:9000", "write it as"),
+        ("s3://host:port/bucket", "write it as"),
+        ("s3://host:99999/bucket", "its port"),
+        ("gs://bucket/a/../b", "its path"),
+        (f"as://account?sig={SECRET}", "as://ACCOUNT/CONTAINER/PATH"),
+        (f"s3://id:{SECRET}/x@host:1/bucket", "credentials in the environment"),
+    ],
+)
+def test_a_malformed_url(url, message):
+    with pytest.raises(LoadError, match=message) as caught:
+        open_root(url)
+    assert SECRET not in str(caught.value)
+
+
+def test_a_local_repository_does_not_import_obstore():
+    code = "import sys, serve_app.storage.roots as r; r.open_root('a:b'); print(*sys.modules)"
+    assert b"obstore" not in subprocess.check_output([sys.executable, "-c", code], cwd=ROOT)
+
+
+@pytest.mark.parametrize("prefix", ["", "/a b/models"])
+def test_a_bucket_reads_as_the_folder_does(s3, repo, tmp_path, prefix):
+    files = {"1/model.py": "x", "1/__init__.py": "", "1/é +%2F#?*~.txt": "y", "big": b"z" * 3**14}
+    model = repo.add("m", "config", files | {"1/__pycache__/a.pyc": "", "3/__pycache__/b": ""})
+    (model / "2").mkdir()
+    repo.add("m2", "other")
+    (repo.path / "bare").mkdir()
+    url = s3.upload(repo.path, s3.bucket() + prefix)
+    for marker in ("m/", "m/1/"):
+        s3.put(f"{url}/{marker}")
+
+    root = open_root(url + "/")
+    assert model_names(root) == ["bare", "m", "m2"]
+    assert root.folder("bare").stamps() == {}
+    folder, local = root.folder("m"), LocalRoot(str(repo.path)).folder("m")
+    assert folder.children() == {"config.pbtxt", "big", "1/", "2/", "3/"}
+    assert folder.stamps().keys() == local.stamps().keys()
+    assert folder.read("config.pbtxt") == b"config"
+    with pytest.raises(FileNotFoundError, match=r"m/labels\.txt"):
+        folder.read("labels.txt")
+
+    sent = pickle.dumps(folder)
+    assert SECRET.encode() not in sent and KEY_ID.encode() not in sent
+    copy = pickle.loads(sent).localize(tmp_path / "cache", 1)
+    assert not (copy / "2").exists()
+    assert all((copy / path).read_bytes() == (model / path).read_bytes() for path in files)
+
+
+@pytest.mark.parametrize("deleted", [False, True])
+def test_an_object_that_changed_is_an_error(s3, repo, tmp_path, deleted):
+    url = s3.upload(repo.add("m", "one").parent)
+    folder = open_root(url).folder("m")
+    if deleted:
+        s3.delete(f"{url}/m")
+    else:
+        s3.put(f"{url}/m/config.pbtxt", b"two")
+        assert open_root(url).folder("m").stamps() != folder.stamps()
+    with pytest.raises(OSError, match=r"m/config\.pbtxt cannot be read: it changed after"):
+        folder.localize(tmp_path / "cache", 1)
+
+
+def test_errors_name_the_url_and_the_cause(s3, repo, env):
+    url = s3.upload(repo.add("m", "", {"1/model.py": ""}).parent)
+    assert open_root(s3.bucket()).names() == []
+    assert failure(f"{url}x").endswith(f"{url}x cannot be read: no object has that prefix")
+    assert "is one model" in failure(f"{url}/m")
+    assert "the bucket nothing does not exist" in failure(f"s3://{s3.address}/nothing")
+    assert "does not speak TLS" in failure(url.replace("s3://", "s3://https://"))
+    for name in ("gone", "..", "m/1"):
+        with pytest.raises(LoadError, match="cannot be read"):
+            open_root(url).folder(name)
+    env(AWS_SECRET_ACCESS_KEY=SECRET + "x")
+    assert "access is denied (SignatureDoesNotMatch)" in failure(url)
+
+
+def test_a_server_that_does_not_answer(env, monkeypatch):
+    env(**KEYS)
+    monkeypatch.setitem(store_client.TIMEOUTS, "read_timeout", timedelta(seconds=0.1))
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", port := free_port()))
+        assert "connection was refused" in failure(f"s3://127.0.0.1:{port}/bucket")
+        silent.listen()
+        assert "unreachable: it timed out" in failure(f"s3://127.0.0.1:{port}/bucket")
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "message"),
+    [
+        (301, "", "set AWS_DEFAULT_REGION"),
+        (403, f"<Error><Code>Expired</Code><Token>{SECRET}</Token></Error>", "denied (Expired)"),
+        (500, SECRET, "refused the request (HTTP 500)"),
+        (200, f"<{SECRET}>", "not that of an object store"),
+    ],
+)
+def test_a_servers_words_are_not_repeated(stub, env, status, body, message):
+    env(**KEYS)
+    stub.answer = lambda request: request.reply(status, body)
+    assert message in failure("s3://bucket")
+
+
+def test_keys_that_make_no_folder(stub, env, warnings):
+    env(**KEYS)
+    stub.answer = lambda request: request.reply(200, listing(["m/a", "m/a/b", "other/c"]))
+    assert open_root("s3://bucket").folder("m").stamps().keys() == {"a/", "a/b"}
+    assert warnings == ["the object s3://bucket/m/a is left out: a folder has the same name"]
+    for key in ("m/../../x", "m//x"):
+        stub.answer = lambda request, key=key: request.reply(200, listing([key]))
+        with pytest.raises(LoadError, match=f"the key '{key}' is not a path within a folder"):
+            open_root("s3://bucket").folder("m")
+
+
+def test_a_broken_transfer_goes_on(stub, env):
+    env(**KEYS)
+    content = os.urandom(5 * CHUNK_BYTES)
+
+    def answer(request):
+        start = int(request.headers.get("Range", "bytes=0-")[6:].partition("-")[0])
+        headers = {"Content-Length": len(content) - start, "ETag": "t"}
+        headers["Last-Modified"] = "Wed, 01 Jan 2020 00:00:00 GMT"
+        headers["Content-Range"] = f"bytes {start}-{len(content) - 1}/{len(content)}"
+        request.reply(206 if start else 200, content[start : start + limit], headers)
+
+    stub.answer = answer
+    folder = RemoteFolder("s3://bucket/m", {"f": Stamp(len(content), "t")})
+    limit = 2 * CHUNK_BYTES
+    assert folder.read("f") == content
+    assert {request.headers["If-Match"] for request in stub.requests} == {"t"}
+    limit = 0
+    with pytest.raises(OSError, match="s3://bucket/m/f cannot be read"):
+        folder.read("f")
+
+
+def test_the_longest_prefix_picks_the_credentials(s3, env, credential_file):
+    good, bad = s3.bucket(), s3.bucket()
+    env(AWS_SESSION_TOKEN="of-other-keys")
+    keys = {"key_id": KEY_ID, "secret_key": SECRET + "\n", "session_token": ""}
+    credential_file({"s3": {good + "/": keys, "": keys | {"key_id": "nobody"}}})
+    assert open_root(good).names() == []
+    assert "denied" in failure(bad)
+    credential_file({"s3": {"": keys}})
+    assert open_root(bad).names() == []
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ({"s3": {"s3://other": {}}}, "no entry in"),
+        ({"s3": {"": SECRET}}, "is not JSON in the form"),
+        ([SECRET], "is not JSON in the form"),
+        ("{" + SECRET, "is not JSON in the form"),
+    ],
+)
+def test_a_bad_credential_file(credential_file, content, message):
+    credential_file(content)
+    assert message in failure("s3://bucket")
+    assert "TRITON_CLOUD_CREDENTIAL_PATH" in failure("s3://bucket")
+
+
+def test_aws_variables(stub, env, warnings):
+    assert "set AWS_ACCESS_KEY_ID" in failure("s3://bucket")
+    env(AWS_ACCESS_KEY_ID="id")
+    assert "must be given together" in failure("s3://bucket")
+    env(**KEYS, AWS_SESSION_TOKEN="token", AWS_DEFAULT_REGION="eu-west-3")
+    env(TRITON_AWS_MOUNT_DIRECTORY="/mnt")
+    failure("s3://bucket")
+    assert "/eu-west-3/s3/" in stub.requests[-1].headers["Authorization"]
+    assert stub.requests[-1].headers["X-Amz-Security-Token"] == "token"
+    assert warnings == ["TRITON_AWS_MOUNT_DIRECTORY is ignored: set model_cache_directory"]
+    env(AWS_SESSION_TOKEN="a\nb")
+    assert "cannot be put in a request" in failure("s3://bucket")
+
+
+def test_aws_profiles(env, tmp_path):
+    url = parse_url("s3://bucket")
+    (tmp_path / ".aws").mkdir()
+    section = "[{0}]\naws_access_key_id = {0}\naws_secret_access_key = 1%\n"
+    (tmp_path / ".aws/credentials").write_text(section.format("default") + section.format("p"))
+    (tmp_path / ".aws/config").write_text("[profile p]\nregion=r\n[profile sso]\nsso_session=s")
+    assert credentials_for(url) == {"key_id": "default", "secret_key": "1%"}
+    env(AWS_PROFILE="p")
+    assert credentials_for(url) == {"key_id": "p", "secret_key": "1%", "region": "r"}
+    env(AWS_PROFILE="sso")
+    assert "'sso' uses sso_session, which Manta does not support" in failure("s3://bucket")
+    env(AWS_PROFILE="typo")
+    assert "'typo' is in neither" in failure("s3://bucket")
+    (tmp_path / ".aws/credentials").write_text(SECRET)
+    assert "not a valid file of AWS profiles" in failure("s3://bucket")
+    env(**KEYS)
+    assert credentials_for(url)["key_id"] == KEY_ID
+
+
+def test_google_credentials(stub, env, tmp_path, credential_file):
+    assert "GOOGLE_SKIP_SIGNATURE=true" in failure("gs://bucket")
+    env(GOOGLE_APPLICATION_CREDENTIALS=tmp_path / "key.json")
+    assert "cannot read" in failure("gs://bucket")
+    (tmp_path / "key.json").write_text(json.dumps({"type": SECRET}))
+    assert "is not the key of a service_account" in failure("gs://bucket")
+    credential_file({"gs": {"": "a.json", "gs://bucket": "b.json"}})
+    assert "cannot read b.json" in failure("gs://bucket/models")
+
+
+def test_a_public_google_bucket(stub, env):
+    env(GOOGLE_SKIP_SIGNATURE="true")
+    stub.answer = lambda request: request.reply(200, listing(["models/m/f"]))
+    assert open_root("gs://bucket/models").folder("m").stamps() == {"f": Stamp(1, "t")}
+    assert [request.headers["Authorization"] for request in stub.requests] == [None]
+
+
+def test_azure_credentials(stub, env, credential_file):
+    def signer(url="as://account.blob.core.windows.net/container"):
+        assert "the container container does not exist" in failure(url)
+        return stub.requests[-1].headers.get("Authorization", "").partition(":")[0]
+
+    assert signer() == ""
+    env(AZURE_STORAGE_KEY=AZURE_KEY)
+    assert signer() == "SharedKey account"
+    env(AZURE_STORAGE_ACCOUNT="other")
+    assert signer() == "SharedKey other"
+    env(AZURE_STORAGE_KEY=SECRET)
+    assert "is not valid base64" in failure("as://account/container")
+    env(AZURE_STORAGE_AUTH_TYPE="managed_identity", AZURE_STORAGE_CLIENT_ID="me")
+    assert "no credentials could be obtained" in failure("as://account/container")
+    assert "client_id=me" in stub.requests[-1].path
+    env(AZURE_STORAGE_AUTH_TYPE="magic")
+    assert "AZURE_STORAGE_AUTH_TYPE must be" in failure("as://account/container")
+    credential_file({"as": {"as://account": {"account_str": "filed", "account_key": AZURE_KEY}}})
+    assert signer() == "SharedKey filed"
