@@ -1,1 +1,1 @@
-"""Everything that touches Ray. Only `deployments.app:build_app` is public."""
+"""Everything that touches Ray. Only `app.build_app` and `handle.connect` are public."""

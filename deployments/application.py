@@ -1,4 +1,4 @@
-"""The Serve application: an ingress and a manager. The manager adds the models."""
+"""Wires the three kinds of deployment into a Serve application. The manager adds the models."""
 
 import uuid
 from typing import Any
@@ -9,16 +9,10 @@ from deployments import autoscaling
 from deployments.ingress.deployment import SUCCESSORS_S, Ingress
 from deployments.manager.applications import common_options
 from deployments.manager.deployment import Manager
-from deployments.ray_compat import ON_HEAD_NODE
+from deployments.ray_compat import ON_HEAD_NODE, ONE_EVENT_LOOP
 from deployments.replica.deployment import ModelReplica
 from serve_app.config.settings import Settings
 
-# By default Serve runs three event loops in a replica. grpc.aio wakes every loop that uses it for
-# each of its events, and the three threads then take turns at the GIL.
-_ONE_EVENT_LOOP = {
-    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
-    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
-}
 # Or glibc would hand each large buffer back, and fault the next one in page by page.
 _KEEP_FREED_MEMORY = {
     "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
@@ -27,7 +21,7 @@ _KEEP_FREED_MEMORY = {
 
 
 def application(settings: Settings, quiet: bool) -> serve.Application:
-    """Internal. With `quiet`, whoever deploys it reports the start-up."""
+    """An ingress and a manager. With `quiet`, whoever deploys them reports the start-up."""
     common = common_options(settings)
     drain_s = common["graceful_shutdown_timeout_s"] + settings.ingress_drain_secs + SUCCESSORS_S
     manager = serve.deployment(Manager, name="manager", **common).options(
@@ -39,21 +33,22 @@ def application(settings: Settings, quiet: bool) -> serve.Application:
     ingress = serve.deployment(Ingress, name="ingress", **common).options(
         graceful_shutdown_timeout_s=drain_s, **_ingress_options(settings)
     )
-    return ingress.bind(
-        settings, quiet, manager.bind(settings, uuid.uuid4().hex, quiet, ModelReplica)
-    )
+    bound_manager = manager.bind(settings, uuid.uuid4().hex, quiet, ModelReplica)
+    return ingress.bind(settings, quiet, bound_manager)
 
 
 def _ingress_options(settings: Settings) -> dict[str, Any]:
     scaling = settings.ingress_options.autoscaling_config
     actor = settings.ingress_options.ray_actor_options.model_dump(exclude_none=True)
     runtime_env = actor.setdefault("runtime_env", {})
-    runtime_env["env_vars"] = _ONE_EVENT_LOOP | _KEEP_FREED_MEMORY | runtime_env.get("env_vars", {})
+    runtime_env["env_vars"] = ONE_EVENT_LOOP | _KEEP_FREED_MEMORY | runtime_env.get("env_vars", {})
     placed = actor.keys() & {"resources", "label_selector", "accelerator_type"}
     if not (placed or scaling or settings.ingress_replicas > 1 or actor["num_cpus"]):
         actor["resources"] = ON_HEAD_NODE  # Or its address could change with each update.
-    count = {"num_replicas": settings.ingress_replicas}
-    return ({"autoscaling_config": autoscaling.for_serve(scaling)} if scaling else count) | {
+    count: dict[str, Any] = {"num_replicas": settings.ingress_replicas}
+    if scaling:
+        count = {"autoscaling_config": autoscaling.for_serve(scaling)}
+    return count | {
         "ray_actor_options": actor,
         "max_ongoing_requests": 100_000,  # Those from Serve's proxy. Models' queues shed load.
         "max_surge_percent": 100,  # On an update, the new replicas listen before the old ones stop.

@@ -1,16 +1,36 @@
-"""What Manta takes from Ray's private and experimental parts. Tests fail if any of it changes."""
+"""All that Manta takes from Ray's private, experimental or undocumented parts.
+
+`test_ray_compat.py` fails when Ray changes any of it. The functions import Ray themselves, because
+the `manta` command reads the variables below without it.
+"""
 
 import re
 from collections.abc import Callable
 from typing import Any
 
-import ray
-from ray import serve
-from ray.actor import ActorHandle
-from ray.experimental import internal_kv
+import psutil
 
 ON_HEAD_NODE = {"node:__internal_head__": 0.001}
-"""The resources that put an actor there."""
+"""The resources that place an actor on the head node."""
+
+ONE_EVENT_LOOP = {
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+}
+"""For an ingress. Serve would run three loops, and grpc.aio wakes each for all of its events."""
+FOR_THE_DRIVER = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_DEDUP_LOGS": "0",  # Ray would fold lines that differ only in their numbers.
+    "RAY_FLUSH_DRIVER_LOGS": "1",
+}
+FOR_A_LOCAL_CLUSTER = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name: bind to loopback, on any system.
+    "RAY_worker_niceness": "0",  # At Ray's 15, any other busy process would starve the server.
+    # Or a second's worth of large tensors lingers in the store, and new ones take cold pages.
+    "RAY_free_objects_batch_size": "1",
+    # Ray starts some workers early. With this they do their importing while they wait.
+    "RAY_preload_python_modules": "deployments.manager.deployment,deployments.replica.deployment",
+}
 
 _NAMESPACE = "manta"
 # How a driver marks each line that it forwards from another process.
@@ -19,39 +39,78 @@ _FORWARDED = re.compile(
 )
 
 
-def this_actor() -> ActorHandle[Any]:
+def this_actor() -> Any:
     """The Serve replica that is running this code, as a plain actor."""
-    actor: ActorHandle[Any] = ray.get_runtime_context().current_actor
-    return actor
+    import ray
+
+    return ray.get_runtime_context().current_actor
 
 
-def replica_named(name: str) -> ActorHandle[Any]:
-    """This blocks. Raises ValueError if it is gone."""
-    actor: ActorHandle[Any] = ray.get_actor(name, namespace="serve")
-    return actor
+def replica_named(name: str) -> Any:
+    """Look up a Serve replica as a plain actor. Blocks, and raises ValueError if it is gone."""
+    import ray
+
+    return ray.get_actor(name, namespace="serve")
 
 
-def call_in(actor: ActorHandle[Any], function: Callable[..., Any], *args: Any) -> Any:
+def call_in(actor: Any, function: Callable[..., Any], *args: Any) -> Any:
     """Run `function(actor_instance, *args)` on the actor's main loop. Gives an awaitable."""
     return actor.__ray_call__.remote(function, *args)
 
 
+def node_environment() -> dict[str, str]:
+    """The variables of a worker's node, before Ray added its own. The parent is the raylet."""
+    raylet = psutil.Process().parent()
+    return raylet.environ() if raylet else {}
+
+
+def begin_deploying(app: str, application: Any, wait_for_deployments: bool = False) -> None:
+    """Deploy an application with no route, and do not wait for it to run."""
+    from ray import serve
+
+    serve.run_many(
+        [serve.RunTarget(application, app, route_prefix=None)],
+        wait_for_ingress_deployment_creation=wait_for_deployments,
+        wait_for_applications_running=False,
+    )
+
+
 def begin_deleting(app: str) -> None:
+    from ray import serve
+
     serve.delete(app, _blocking=False)
 
 
+def deploy_failure(status: Any) -> str:
+    """Serve's words for why an application failed to deploy, which end in the cause; or nothing."""
+    if status.status != "DEPLOY_FAILED":
+        return ""
+    text = "\n".join(deployment.message for deployment in status.deployments.values())
+    return text.strip() or str(status.message)
+
+
+def is_runtime_env_failure(failure: str) -> bool:
+    return "Failed to set up runtime environment" in failure
+
+
+def _kv() -> Any:
+    """The cluster's key-value store, which outlives any replica."""
+    from ray.experimental import internal_kv
+
+    return internal_kv
+
+
 def kv_get(key: str) -> bytes | None:
-    """From the cluster's key-value store, which outlives any replica."""
-    value: bytes | None = internal_kv._internal_kv_get(key, namespace=_NAMESPACE)
+    value: bytes | None = _kv()._internal_kv_get(key, namespace=_NAMESPACE)
     return value
 
 
 def kv_put(key: str, value: bytes) -> None:
-    internal_kv._internal_kv_put(key, value, namespace=_NAMESPACE)
+    _kv()._internal_kv_put(key, value, namespace=_NAMESPACE)
 
 
 def kv_delete_prefix(prefix: str) -> None:
-    internal_kv._internal_kv_del(prefix, del_by_prefix=True, namespace=_NAMESPACE)
+    _kv()._internal_kv_del(prefix, del_by_prefix=True, namespace=_NAMESPACE)
 
 
 def split_forwarded(line: str) -> tuple[str, str, str] | None:

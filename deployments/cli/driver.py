@@ -6,7 +6,6 @@ import os
 import socket
 import sys
 import threading
-import time
 from typing import Any
 
 import ray
@@ -16,6 +15,7 @@ from ray.serve.handle import DeploymentHandle
 from deployments.application import application
 from deployments.cli.output import Output
 from deployments.discovery.control_protocol import StartUpProgress
+from deployments.ray_compat import begin_deploying, deploy_failure
 from serve_app.config.live_settings import LiveSettings
 from serve_app.config.settings import Settings
 from serve_app.core.errors import LoadError
@@ -38,7 +38,7 @@ def main() -> None:
     stop = _Stop()
     try:
         _connect(ray_address, verbose)
-        stop.needs_care = ray_address is not None  # What is deployed there must be removed.
+        stop.graceful = ray_address is not None  # What is deployed there must be removed.
         _serve(name, settings, stop)
     except LoadError as error:
         sys.exit(f"manta: {error}")
@@ -51,12 +51,12 @@ class _Stop(threading.Event):
 
     def __init__(self) -> None:
         super().__init__()
-        self.needs_care = False
+        self.graceful = False
         threading.Thread(target=self._await_order, daemon=True).start()
 
     def _await_order(self) -> None:
         os.read(0, 1)  # Returns when the supervisor closes its end.
-        if not self.needs_care:
+        if not self.graceful:
             os._exit(0)  # Ray's processes die with this one.
         self.set()
 
@@ -79,13 +79,12 @@ def _connect(ray_address: str | None, verbose: bool) -> None:
 def _serve(name: str, settings: Settings, stop: _Stop) -> None:
     if name in serve.status().applications:
         raise LoadError(f"this cluster already runs the application {name!r}, on the same port")
-    target = serve.RunTarget(application(settings, quiet=True), name, route_prefix=None)
-    serve.run_many([target], wait_for_applications_running=False)
+    begin_deploying(name, application(settings, quiet=True), wait_for_deployments=True)
     try:
         _report_start_up(name, serve.get_deployment_handle("manager", name), stop)
-        stop.needs_care = True
+        stop.graceful = True
         while not stop.is_set() and not _is_running(name):
-            time.sleep(0.05)
+            stop.wait(0.05)  # Serve has no event for a change of status.
         if stop.is_set():
             logger.info("Stopping")
             return
@@ -117,17 +116,16 @@ def _report_start_up(name: str, manager: DeploymentHandle[Any], stop: threading.
 
 
 def _is_running(name: str) -> bool:
-    """Raises if it never will be."""
+    """Whether the application is running. Raises LoadError if it never will be."""
     status = serve.status().applications[name]
-    if status.status == "DEPLOY_FAILED":
-        said = "\n".join(deployment.message for deployment in status.deployments.values())
-        last_line = (said.strip() or status.message).splitlines()[-1]
+    if failure := deploy_failure(status):
+        last_line = failure.splitlines()[-1]
         raise LoadError(last_line.partition("LoadError: ")[2] or last_line)
     return bool(status.status == "RUNNING")
 
 
 def _remove(name: str) -> None:
-    """The ingress drains, and then the manager removes the models."""
+    """Delete the application. The ingress drains, and then the manager removes the models."""
     while True:
         try:
             serve.delete(name)

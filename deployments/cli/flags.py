@@ -32,6 +32,10 @@ _OLDER = {
     "trace-count": ("trace_config", "count"),
     "response-cache-byte-size": ("cache_config", "local,size"),
 }
+_NEED_RAY = (
+    *("ray_address", "ingress_replicas", "ingress_options"),
+    *("local_link", "serve_proxy", "wait_for_gpus"),
+)
 _OFF = ("false", "off", "0")
 _YAML: dict[str, type[BaseModel]] = {
     "model_defaults": ServeOptions,
@@ -65,6 +69,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="ADDRESS",
         help="A running Ray cluster to deploy to, or auto. By default Manta starts one here.",
     )
+    parser.add_argument(
+        "--no-ray",
+        action="store_true",
+        help="Run every model in this one process. It starts quickly, but nothing scales or heals.",
+    )
     hidden = argparse.SUPPRESS
     parser.add_argument("--model-store", dest="model_repository", action="append", help=hidden)
     parser.add_argument("--strict-model-config", dest="disable_auto_complete_config", help=hidden)
@@ -73,14 +82,14 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _placeholder(name: str) -> str:
-    special = {"model_repository": "DIR", "backend_config": "SETTING"} | dict.fromkeys(
-        _YAML, "YAML"
-    )
+    special = {"model_repository": "DIR", "backend_config": "SETTING"}
     kind = Settings.model_fields[name].annotation
     if typing.get_origin(kind) is typing.Literal:
         return "|".join(typing.get_args(kind))
     if kind in (bool, bool | None):
         return "BOOL"
+    if name in _YAML:
+        return "YAML"
     if name in _RULES:
         return "RULE"
     if name.endswith(("_cert", "_key")) or name == "ovms_config":
@@ -94,6 +103,9 @@ def read_flags(given: argparse.Namespace) -> tuple[Settings, list[str]]:
     """The settings, and warnings. Raises LoadError with one message for whatever is wrong."""
     values = {name: value for name, value in vars(given).items() if value is not None}
     warnings = [f"--{name} has no effect in Manta" for name in _IGNORED if name in values]
+    if values.get("no_ray"):
+        warnings += [f"{_flag(x)} has no effect with --no-ray" for x in _NEED_RAY if x in values]
+        values.pop("serve_proxy", None)
     chosen = {name: value for name, value in values.items() if name in Settings.model_fields}
     for flag, (setting, name) in _OLDER.items():
         if flag in values:

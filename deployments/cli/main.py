@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import signal
 import sys
 from typing import NoReturn
 
@@ -87,8 +88,15 @@ def run() -> None:
         LiveSettings(settings).configure_logging()
         for warning in warnings:
             logger.warning("%s", warning)
-        if given.ray_address is None:  # Otherwise the folders and ports are another machine's.
+        if given.no_ray or given.ray_address is None:  # Or the folders and ports are elsewhere.
             _check_locally(settings)
     except LoadError as error:
         sys.exit(f"manta: {error}")
-    sys.exit(supervise(settings, given.ray_address))
+    stop_signals = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it.
+        stop_signals.append(signal.SIGHUP)
+    if given.no_ray:
+        from deployments.cli import no_ray  # The supervisor has no use for a server's imports.
+
+        sys.exit(no_ray.serve(settings, stop_signals))
+    sys.exit(supervise(settings, given.ray_address, stop_signals))

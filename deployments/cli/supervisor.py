@@ -14,26 +14,15 @@ import sys
 
 import psutil
 
+from deployments.ray_compat import FOR_A_LOCAL_CLUSTER, FOR_THE_DRIVER
 from serve_app.config.settings import Settings
 
-_RAY_DEFAULTS = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_DEDUP_LOGS": "0",  # Ray would fold lines that differ only in their numbers.
-    "RAY_FLUSH_DRIVER_LOGS": "1",
-}
-_LOCAL_RAY_DEFAULTS = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name: bind to loopback, on any system.
-    "RAY_worker_niceness": "0",  # At Ray's 15, any other busy process would starve the server.
-    # Or a second's worth of large tensors lingers in the store, and new ones take cold pages.
-    "RAY_free_objects_batch_size": "1",
-    # Ray starts some workers early. With this they do their importing while they wait.
-    "RAY_preload_python_modules": "deployments.manager.deployment,deployments.replica.deployment",
-}
 
-
-def supervise(settings: Settings, ray_address: str | None) -> int:
-    """Gives the exit status."""
-    defaults = _RAY_DEFAULTS | ({} if ray_address else _LOCAL_RAY_DEFAULTS)
+def supervise(
+    settings: Settings, ray_address: str | None, stop_signals: list[signal.Signals]
+) -> int:
+    """Run the driver until it ends. Gives the exit status."""
+    defaults = FOR_THE_DRIVER | ({} if ray_address else FOR_A_LOCAL_CLUSTER)
     driver = subprocess.Popen(
         # Not with -m, which would put this folder on every replica's import path.
         [sys.executable, "-P", "-c", "from deployments.cli.driver import main; main()"],
@@ -41,28 +30,27 @@ def supervise(settings: Settings, ray_address: str | None) -> int:
         env=defaults | dict(os.environ),
         start_new_session=True,
     )
-    orders = driver.stdin
-    assert orders is not None
+    driver_input = driver.stdin
+    assert driver_input is not None
 
     def stop(number: int, frame: object) -> None:
-        if not orders.closed:
-            orders.close()
+        if not driver_input.closed:
+            driver_input.close()
         elif number == signal.SIGINT:  # The second Ctrl-C does not wait.
             driver.kill()
 
     given = settings.model_dump(mode="json", exclude_unset=True)
-    orders.write(json.dumps([given, ray_address]).encode() + b"\n")
-    orders.flush()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As by nohup.
-            signal.signal(number, stop)
+    driver_input.write(json.dumps([given, ray_address]).encode() + b"\n")
+    driver_input.flush()
+    for number in stop_signals:
+        signal.signal(number, stop)
     status = driver.wait()
     _end_session(driver.pid)
     return status if status >= 0 else 1
 
 
 def _end_session(session: int) -> None:
-    """Ray's helpers outlive its shutdown by some seconds."""
+    """Kill what is left of the session, since Ray's helpers outlive its shutdown."""
     left = []
     for process in psutil.process_iter():
         with contextlib.suppress(OSError, psutil.Error):

@@ -21,14 +21,13 @@ class ReplicaSpec:
 
 @dataclass(frozen=True)
 class DeploymentSpec:
-    """One Serve deployment. The replica of rank n runs slot n."""
+    """One Serve deployment. The replica of rank n runs `replica_specs[n]`."""
 
     replica_specs: tuple[ReplicaSpec, ...]
     num_gpus: float
     min_replicas: int
-    """The replicas that it always has."""
     node: str
-    """Where the slots' `visible_gpus` hold."""
+    """The node on which the replicas' `visible_gpus` hold; empty if there are several."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What the manager and the other processes say to one another over their lines."""
+"""The remote calls between the manager and its members, which are ingresses and replicas."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -15,7 +15,7 @@ from serve_app.telemetry.machine import NodeMetrics
 
 @dataclass(frozen=True)
 class Member:
-    """A process as it describes itself. It does so again to each new manager."""
+    """An ingress or a replica, as it describes itself to each manager that it joins."""
 
     id: str
     app: str
@@ -23,13 +23,13 @@ class Member:
     host: str
     """Its node's address."""
     gpus: list[str] = field(default_factory=list)
-    """Those that Ray gave it."""
+    """The GPUs that Ray gave it."""
     subscribed: bool = False
-    """Whether it wants the news."""
+    """Whether it wants routing snapshots."""
     config: ModelConfig | None = None
-    """Once a replica has loaded its model, as the backend completed it."""
+    """The config as the backend completed it, once a replica has loaded its model."""
     replica: Replica | None = None
-    """While it takes requests."""
+    """How to reach it, while it takes requests."""
     key: ModelKey | None = None
     accepts: bool = False
     """Whether it is an ingress whose ports are open."""
@@ -37,9 +37,11 @@ class Member:
 
 @dataclass(frozen=True)
 class RoutingSnapshot:
+    """All that a caller needs to send requests. The manager sends one after each change."""
+
     routes: Routes
     replica_sets: dict[str, ReplicaSetInfo]
-    """For each run."""
+    """By `load_id`."""
     ingresses: int
     started_with: Settings | None
     """Once the start-up is over, the settings that it followed."""
@@ -51,21 +53,21 @@ class ManagerApi(ModelControl, Monitoring, Protocol):
     async def report(self, report: MetricsReport) -> None: ...
 
     async def update(self, member: Member) -> None:
-        """Returns when every caller knows."""
+        """Replace the calling process's description. Returns when every caller knows of it."""
 
     async def load_failed(self, reason: str) -> None: ...
 
     async def restarting(self) -> None:
-        """The replica is about to exit, and its load has not failed."""
+        """Say that the replica is about to exit, although its load has not failed."""
 
     async def pause_before_loading(self) -> float:
         """The seconds that a new replica must wait, because those before it kept dying."""
 
     async def has_served(self) -> bool:
-        """Whether the replica's run had finished loading before it came."""
+        """Whether the replica's version had finished loading before this replica started."""
 
     async def wake(self, load_id: str) -> None:
-        """Waits until the run has a replica. Raises RequestError if it gets none."""
+        """Wait until a loaded version has a replica. Raises RequestError if it gets none."""
 
     async def find_cycle(self, caller: str, callee: str, waited_s: float) -> list[str]: ...
 
@@ -77,7 +79,7 @@ class MemberApi(Protocol):
         """Take up the settings that need no restart."""
 
     async def flush(self) -> None:
-        """Report now."""
+        """Report this process's metrics now."""
 
     async def machine(self) -> NodeMetrics: ...
 
@@ -95,6 +97,6 @@ class ReplicaApi(MemberApi, Protocol):
 
 class StartUpProgress(NamedTuple):
     lines: list[tuple[int, str]]
-    """Each with its logging level."""
+    """New lines for the log, each with its level."""
     finished: bool
     fatal: str

@@ -1,11 +1,12 @@
-"""A process's line to the manager, which it holds for as long as it lives.
+"""A process's connection to the manager, which it holds for as long as it lives.
 
-So a death is noticed at once, and a new manager learns what runs from the processes themselves.
+So the manager notices a death at once, and a new one learns from the processes what they run.
 """
 
 import asyncio
 import contextlib
 import dataclasses
+import time
 from collections.abc import Awaitable, Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -14,12 +15,12 @@ from ray import serve
 
 from deployments.discovery.control_protocol import ManagerApi, Member, MemberApi
 from deployments.discovery.state_store import StateStore
-from deployments.links.ray_transport import dial
+from deployments.links.ray_transport import RayTransport
 from deployments.links.rpc import RpcChannel, RpcClosedError
 from serve_app.config.live_settings import SettingsChange
 from serve_app.core.errors import Code, RequestError
 from serve_app.core.log import logger
-from serve_app.core.tasks import spawn
+from serve_app.core.tasks import Notifier, spawn
 from serve_app.repository.load_override import LoadOverride
 from serve_app.routing.management import IndexEntry, TelemetrySnapshot
 from serve_app.telemetry.recorder import Recorder
@@ -34,41 +35,48 @@ _MANAGER_RETURNS_S = 60
 
 
 class ManagerClient:
-    """It is this process's `Control` and `Operations` too."""
+    """Keeps a process connected to the manager, and is its `ModelControl` and `Monitoring`."""
 
-    def __init__(self, store: StateStore, served: MemberApi, recorder: Recorder) -> None:
+    def __init__(
+        self, store: StateStore, transport: RayTransport, served: MemberApi, recorder: Recorder
+    ) -> None:
         self._recorder = recorder
         context = serve.get_replica_context()
         gpus = ray.get_runtime_context().get_accelerator_ids().get("GPU", [])
         host = ray.util.get_node_ip_address()
         self.member = Member(context.replica_tag, context.app_name, context.rank.rank, host, gpus)
         self._rpc: RpcChannel | None = None
-        self._staying = spawn(self._stay(store, served))
+        self._changed = Notifier()
+        self._connecting = spawn(self._stay_connected(store, transport, served))
 
-    async def _stay(self, store: StateStore, served: MemberApi) -> None:
+    def _is_connected(self) -> bool:
+        return self._rpc is not None and not self._rpc.channel.closed
+
+    async def _stay_connected(
+        self, store: StateStore, transport: RayTransport, served: MemberApi
+    ) -> None:
         while True:
             try:
                 address = await asyncio.to_thread(store.manager_address)
             except Exception as error:
                 logger.debug("the manager's address cannot be read: %s", error)
-            else:
-                if address is not None:
-                    closed = asyncio.Event()
-                    rpc = self._rpc = RpcChannel(served, closed.set)
-                    rpc.channel = dial(address, rpc, self.member)
-                    self.report(whole=True)
-                    while not closed.is_set():
-                        with contextlib.suppress(TimeoutError):
-                            await asyncio.wait_for(closed.wait(), _REPORT_PERIOD_S)
-                        self.report()
-            await asyncio.sleep(_RETRY_S)
+                address = None
+            if address is not None:
+                self._rpc = RpcChannel(served, self._changed.notify)
+                self._rpc.channel = transport.dial(address, self._rpc, self.member)
+                self._changed.notify()
+                self.report(whole=True)
+            while self._is_connected():
+                await self._changed.wait_until(lambda: not self._is_connected(), _REPORT_PERIOD_S)
+                self.report()
+            await asyncio.sleep(_RETRY_S)  # Ray's key-value store cannot be watched.
 
     def report(self, whole: bool = False) -> None:
         if self._rpc is not None and (report := self._recorder.report(whole)):
             self._rpc.call(ManagerApi.report, report)
 
     def update(self, **changes: Any) -> asyncio.Future[None]:
-        """Awaiting this tells that every caller knows, or else that there is no manager now."""
+        """Change this process's `Member`. Done when every caller knows, or there is no manager."""
         self.member = dataclasses.replace(self.member, **changes)
         told = [self._rpc.call(ManagerApi.update, self.member)] if self._rpc else []
 
@@ -80,17 +88,15 @@ class ManagerClient:
     async def call(
         self, method: Callable[Concatenate[Any, P], Awaitable[T]], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        """If the manager is replaced meanwhile, its successor is asked the same."""
-        loop = asyncio.get_running_loop()
-        deadline = loop.time() + _MANAGER_RETURNS_S
-        while loop.time() < deadline:
-            if self._rpc is not None:
-                asked = loop.time()
-                try:
+        """Call the manager. If it is replaced meanwhile, call its successor the same way."""
+        left_s: float = _MANAGER_RETURNS_S
+        while left_s > 0:
+            began = time.monotonic()
+            connected = await self._changed.wait_until(self._is_connected, left_s)
+            left_s -= time.monotonic() - began
+            if connected and self._rpc is not None:
+                with contextlib.suppress(RpcClosedError):
                     return await self._rpc.call(method, *args, **kwargs)
-                except RpcClosedError:
-                    deadline += loop.time() - asked
-            await asyncio.sleep(_RETRY_S / 2)
         raise RequestError("the server's manager cannot be reached", Code.UNAVAILABLE)
 
     async def index(self, ready_only: bool) -> list[IndexEntry]:
@@ -109,10 +115,10 @@ class ManagerClient:
         await self.call(ManagerApi.change, change)
 
     async def leave(self) -> None:
-        """After its last counts have arrived."""
+        """Disconnect, after this process's last counts have arrived."""
         self.report()
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self.update(), _LEAVE_TIMEOUT_S)
-        self._staying.cancel()
+        self._connecting.cancel()
         if self._rpc is not None and not self._rpc.channel.closed:
             self._rpc.channel.close()

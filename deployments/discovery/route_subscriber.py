@@ -1,4 +1,4 @@
-"""A caller's data plane, in step with the manager's news. No request waits on the manager."""
+"""A caller's data plane, in step with the manager's routes. No request waits on the manager."""
 
 import asyncio
 from functools import partial
@@ -6,7 +6,8 @@ from functools import partial
 from deployments.discovery.control_protocol import ManagerApi, RoutingSnapshot
 from deployments.discovery.manager_client import ManagerClient
 from deployments.discovery.state_store import StateStore
-from deployments.links.replica_set import ReplicaSet
+from deployments.links.ray_transport import RayTransport
+from deployments.links.replica_set import ReplicaSet, ReplicaSetInfo
 from serve_app.config.live_settings import LiveSettings
 from serve_app.config.settings import Settings
 from serve_app.core.tasks import spawn
@@ -18,15 +19,16 @@ from serve_app.telemetry.recorder import Recorder
 
 
 class RouteSubscriber:
-    """What the ingress and a model's replica have in common: each calls models."""
+    """The base of the ingress and of a model's replica, since both call models."""
 
     shares_process = False
 
     def __init__(self, settings: Settings, server: str, eager: bool) -> None:
-        """An `eager` one connects to every replica, and not only to those that it comes to call."""
+        """If `eager`, it connects to every replica, and not only to those that it calls."""
         self.store = StateStore(server)
         self.recorder = Recorder(self.pending)
-        self.manager = ManagerClient(self.store, self, self.recorder)
+        self.transport = RayTransport()
+        self.manager = ManagerClient(self.store, self.transport, self, self.recorder)
         self.data_plane = DataPlane(settings, self.manager, self.manager, self.recorder)
         self._sampler = NodeSampler(self.manager.member.host)
         self._keys: dict[str, ModelKey] = {}
@@ -35,12 +37,11 @@ class RouteSubscriber:
         self._replica_sets: dict[str, ReplicaSet] = {}
         self._has_routes = asyncio.Event()
 
-    async def plane(self) -> DataPlane:
-        """Begin to follow. Most models call no other, and never do."""
+    async def subscribe(self) -> None:
+        """Ask for the routes, and wait for the first. A model that calls no other never does."""
         if not self.manager.member.subscribed:
             self.manager.update(subscribed=True)
         await self._has_routes.wait()
-        return self.data_plane
 
     async def find_cycle(self, caller: str, callee: str, waited_s: float) -> list[str]:
         try:
@@ -51,27 +52,22 @@ class RouteSubscriber:
 
     async def apply_snapshot(self, snapshot: RoutingSnapshot) -> None:
         before, self._replica_sets = self._replica_sets, {}
-        for load_id, target in snapshot.replica_sets.items():
-            wake = partial(self.manager.call, ManagerApi.wake, load_id)
-            replica_set = (
-                before.pop(load_id) if load_id in before else ReplicaSet(target, self._eager, wake)
-            )
-            self._replica_sets[load_id] = replica_set
-            replica_set.set_replicas(target.replicas_by_rank)
+        for id, info in snapshot.replica_sets.items():
+            self._replica_sets[id] = before.pop(id) if id in before else self._new(id, info)
+            self._replica_sets[id].set_replicas(info.replicas_by_rank)
         routes = snapshot.routes.routes
-        self._keys = {
-            load_id: ModelKey(each.id, each.version) for each in routes for load_id in each.load_ids
-        }
+        self._keys = {id: ModelKey(x.id, x.version) for x in routes for id in x.load_ids}
         self._table.apply(snapshot.routes, self._replica_sets)
         if before:
-            spawn(self._hang_up(list(before.values())))
+            spawn(self._close_when_settled(list(before.values())))
         self._has_routes.set()
 
+    def _new(self, load_id: str, info: ReplicaSetInfo) -> ReplicaSet:
+        wake = partial(self.manager.call, ManagerApi.wake, load_id)
+        return ReplicaSet(info, self.transport, self._eager, wake, self.data_plane.changed.notify)
+
     def pending(self) -> list[tuple[ModelKey, int]]:
-        return [
-            (self._keys[load_id], replica_set.waiting)
-            for load_id, replica_set in self._replica_sets.items()
-        ]
+        return [(self._keys[id], each.waiting) for id, each in self._replica_sets.items()]
 
     async def apply_settings(self, live: LiveSettings) -> None:
         self.data_plane.apply_settings(live)
@@ -85,7 +81,7 @@ class RouteSubscriber:
     async def settled(self) -> None:
         await self._table.settled()
 
-    async def _hang_up(self, replica_sets: list[ReplicaSet]) -> None:
+    async def _close_when_settled(self, replica_sets: list[ReplicaSet]) -> None:
         await self.settled()
         for replica_set in replica_sets:
             replica_set.close()

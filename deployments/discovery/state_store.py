@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from deployments import ray_compat
-from deployments.links.ray_transport import Address
+from deployments.links.channel import Address
 from serve_app.core.version import __version__
 from serve_app.storage.folder import ListedFolder
 from serve_app.storage.upload import Upload
@@ -48,7 +48,7 @@ class StateStore:
         ray_compat.kv_put(self._key("metrics"), pickled)
 
     def keep_upload(self, load_id: str, upload: Upload) -> "StoredUpload":
-        """So that any replica of the run can fetch it, on any node and at any time."""
+        """Store uploaded files, so that any replica can fetch them, on any node and at any time."""
         for path, data in upload.files.items():
             for start in range(0, len(data), _CHUNK_BYTES):
                 chunk = data[start : start + _CHUNK_BYTES]

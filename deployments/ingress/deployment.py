@@ -31,14 +31,14 @@ SUCCESSORS_S = 30
 
 class Ingress(RouteSubscriber):
     async def __init__(self, settings: Settings, quiet: bool, manager: object) -> None:  # type: ignore[misc]
-        """`manager` is here only to be part of the application."""
+        """`manager` is an argument only so that Serve deploys it with the application."""
         LiveSettings(settings).configure_logging()
         server = serve.get_replica_context().app_name
         self._outcome: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._ingresses = 0
         super().__init__(settings, server, eager=True)
         self._frontends = Frontends(self.data_plane)
-        await self.plane()
+        await self.subscribe()
         # As in Triton, the ports open when the models have loaded. Only then is the app RUNNING.
         if fatal := await self._outcome:
             raise LoadError(fatal)
@@ -57,7 +57,7 @@ class Ingress(RouteSubscriber):
 
     async def apply_snapshot(self, snapshot: RoutingSnapshot) -> None:
         await super().apply_snapshot(snapshot)
-        # During an update, the first news may come from the manager that is being replaced.
+        # During an update, the first snapshot may come from the manager that is being replaced.
         if snapshot.started_with == self.data_plane.settings and not self._outcome.done():
             self._outcome.set_result(snapshot.fatal)
         if snapshot.ingresses > self._ingresses > 0:
@@ -72,7 +72,7 @@ class Ingress(RouteSubscriber):
     async def infer(
         self, name: str, version: str, request: messages.Request, stream: bool
     ) -> AsyncIterator[messages.Response]:
-        """For `deployments.handle`, as is `call_method`."""
+        """Inference for `deployments.handle`, whose other calls go to `call_method`."""
         arrived: asyncio.Queue[messages.Response] = asyncio.Queue()
         InferenceService(self.data_plane).submit(name, version, request, stream, arrived.put_nowait)
         try:
@@ -91,7 +91,7 @@ class Ingress(RouteSubscriber):
             return log.for_client(error)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
-        """It waits for nothing but models, so what bounds an ingress is its one core."""
+        """Report CPU time as the load, since one core is what bounds an ingress."""
         return self._meter.read(time.process_time())
 
     async def __del__(self) -> None:
@@ -103,10 +103,10 @@ class Ingress(RouteSubscriber):
 
 
 async def _successors_started(server: str) -> None:
-    """Serve stops an old replica for each new one that runs, but not the one on the same node."""
+    """Wait for all new ingresses, since the one that Serve has started may be on another node."""
     while True:
         status = (await asyncio.to_thread(serve.status)).applications[server]
         states = status.deployments["ingress"].replica_states.items()
         if status.status == "DELETING" or not any(n for state, n in states if state == "STARTING"):
             return
-        await asyncio.sleep(0.2)
+        await asyncio.sleep(0.2)  # Serve has no event for a change of status.

@@ -9,20 +9,19 @@ from starlette.types import Message, Receive, Scope, Send
 from serve_app.config.settings import Settings
 from serve_app.core.tensors import Buffer
 from serve_app.frontends.http.api import HttpApi
-from serve_app.frontends.http.exchange import Exchange
+from serve_app.frontends.http.exchange import Exchange, Sent
 
 _OFF = "Manta answers through Serve's proxy only if the setting serve_proxy is true"
 
 
 class ProxiedResponse(Response):
-    """To Serve it is a response. To the exchange that it makes, it stands for the connection."""
+    """An ASGI response for Serve, and the `Responder` of the exchange that it makes."""
 
     def __init__(self, api: HttpApi, settings: Settings) -> None:
         super().__init__()
         self._api = api
         self._settings = settings
         self._unsent: asyncio.Queue[Message] = asyncio.Queue()
-        self._streaming = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # The proxy decodes neither, but a route prefix with escapes may be spelled in any way.
@@ -40,9 +39,7 @@ class ProxiedResponse(Response):
                 if message["type"] == "http.response.body" and not message["more_body"]:
                     return
         finally:
-            if exchange.on_abort is not None:  # Serve cancels this task when the client leaves.
-                abort, exchange.on_abort = exchange.on_abort, None
-                abort()
+            exchange.abort()  # Serve cancels this task when the client leaves.
 
     async def _read_body(self, exchange: Exchange, receive: Receive) -> bool:
         body, limit = bytearray(), self._settings.http_max_input_size
@@ -60,13 +57,13 @@ class ProxiedResponse(Response):
     def respond(
         self, exchange: Exchange, status: int, parts: Sequence[Buffer], headers: bytes
     ) -> None:
-        body = b"" if self._streaming else b"".join(parts)
+        body = b"" if exchange.sent else b"".join(parts)
         self.start_stream(exchange, status, b"%bContent-Length: %d\r\n" % (headers, len(body)))
         self._write(body, more=False)
 
     def start_stream(self, exchange: Exchange, status: int, headers: bytes) -> None:
-        if not self._streaming:
-            self._streaming = True
+        if not exchange.sent:
+            exchange.sent = Sent.HEAD
             lines = (line.partition(b": ") for line in headers.splitlines())
             pairs = [(name.lower(), value) for name, _, value in lines]
             self._unsent.put_nowait(

@@ -1,5 +1,5 @@
-"""How a caller reaches a model's replicas.
+"""How a caller reaches a model's replicas. Only `ray_transport` imports Ray.
 
-Link ── Connection ── Channel ═══ socket, or actor calls ═══ Channel ── Session ── scheduler
-(a model)  (a replica)                                                  (a caller)
+ReplicaSet ── Connection ── Channel ═══ socket, or actor calls ═══ Channel ── Session ── scheduler
+(a version)   (a replica)                                                    (a caller)
 """

@@ -1,4 +1,4 @@
-"""An ordered, two-way line of messages between two Serve replicas.
+"""An ordered, two-way channel of messages between two processes.
 
 A frame goes by actor call, which works across nodes and keeps references to the object store
 alive. Where the two also share a Unix socket, a frame takes that instead, unless it needs the
@@ -6,29 +6,48 @@ store. Frames are numbered, so their order holds either way.
 """
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Sequence
 from time import monotonic
-from typing import Any, NoReturn, Protocol, cast
-
-import numpy as np
-import ray
-from ray.actor import ActorHandle
+from typing import NamedTuple, Protocol, cast
 
 from deployments.links.frame_socket import FrameSocket
 from deployments.links.wire import Attachment, Close, Frame, Message, decode_frame
-from deployments.ray_compat import call_in
 from serve_app.core.log import logger
 from serve_app.core.tasks import spawn
-from serve_app.core.tensors import Array, Buffer, Reference
+from serve_app.core.tensors import Buffer
 
 _PING_PERIOD_S = 1
-_EARLY_MESSAGES, _EARLY_BYTES = 16, 2**20
+_FULL_FRAME_MESSAGES, _FULL_FRAME_BYTES = 16, 2**20
 _BUSY_TURN_S, _LONGEST_HOLD_S = 100e-6, 2e-3
 _MAX_UNSENT_MESSAGES = 50_000
 _MAX_UNSENT_BYTES = 2**30
 
 open_channels: dict[str, "Channel"] = {}
-"""This process's ends, by id. An actor call has no other way to find one."""
+"""This process's open channels, by id. An actor call has no other way to find one."""
+
+
+class Address(NamedTuple):
+    """Where a process listens for channels."""
+
+    actor: str
+    node: str
+    socket: str | None
+
+
+class Peer(Protocol):
+    """The process at the other end of a channel, as an actor call reaches it."""
+
+    async def deliver(self, id: str, frame: bytes | None, attachments: list[Attachment]) -> bool:
+        """Have it call `frame_by_call`. Raises ConnectionError if it has died."""
+
+
+class Transport(Protocol):
+    """What opens channels: `RayTransport`, or a stand-in that needs no cluster."""
+
+    node: str
+
+    def dial(self, address: Address, handler: "MessageHandler") -> "Channel": ...
 
 
 class MessageHandler(Protocol):
@@ -45,26 +64,35 @@ class MessageHandler(Protocol):
 
 class Channel:
     def __init__(self, id: str, loop: asyncio.AbstractEventLoop) -> None:
-        """This touches no loop, so any thread may call it. `start` comes next, on the loop."""
+        """Any thread may make a channel. `start` comes next, on the loop."""
         self.id = id
         self.loop = loop
         self.closed = False
-        self.peer: ActorHandle[Any]
+        self.peer: Peer
         self._handler: MessageHandler
         self._socket: FrameSocket | None = None
         self._unsent = Frame()
         self._flush_pending = self._calling = self._closing = False
         self._sent = self._received = 0
         self._turn_began = self._frame_began = 0.0
-        self._early: dict[int, tuple[list[Message], Sequence[Attachment]]] = {}
+        self._out_of_order: dict[int, tuple[list[Message], Sequence[Attachment]]] = {}
         open_channels[id] = self
 
     def start(self, handler: MessageHandler, opening: Awaitable[None] | None = None) -> None:
-        """Nothing is sent until `opening` is done."""
+        """Pass messages to `handler` from now on. Nothing is sent until `opening` is done."""
         self._handler = handler
         if opening is not None:
-            self._occupy(opening)
+            self._hold_frames_during(opening)
         self.loop.call_later(_PING_PERIOD_S, self._ping)
+
+    async def connect_socket(self, path: str) -> None:
+        try:
+            _, socket = await self.loop.create_unix_connection(lambda: FrameSocket(self), path)
+        except OSError as error:  # As when a replica has a container of its own.
+            logger.debug("a replica's socket is out of reach: %s", error)
+        else:
+            socket.write(self.id.encode())
+            self.use_socket(socket)
 
     def use_socket(self, socket: FrameSocket) -> None:
         self._socket = socket
@@ -89,7 +117,7 @@ class Channel:
             self.loop.call_soon(self._flush_unless_busy)
         elif self._socket is not None:
             unsent = self._unsent
-            if len(unsent.messages) >= _EARLY_MESSAGES or unsent.nbytes >= _EARLY_BYTES:
+            if len(unsent.messages) >= _FULL_FRAME_MESSAGES or unsent.nbytes >= _FULL_FRAME_BYTES:
                 self._flush()
         return self._unsent
 
@@ -97,7 +125,7 @@ class Channel:
         self.next_frame().messages.append(message)
 
     def _flush_unless_busy(self) -> None:
-        """After a long turn of the loop more is likely to come, and a frame costs both ends."""
+        """Hold the frame while the loop is busy: more will come, and a frame costs both ends."""
         now = monotonic()
         if now - self._turn_began > _BUSY_TURN_S and now - self._frame_began < _LONGEST_HOLD_S:
             self._turn_began = now
@@ -114,17 +142,16 @@ class Channel:
         data = frame.encode(self._sent)
         self._sent += 1
         if socket is None or frame.needs_store:
-            self._occupy(self._send_by_call(data, frame.attachments))
+            self._hold_frames_during(self._send_by_call(data, frame.attachments))
         else:
             socket.write(data, cast("list[Buffer]", frame.attachments))
 
     async def _send_by_call(self, data: bytes | None, attachments: list[Attachment]) -> None:
-        references = await asyncio.to_thread(_store, attachments) if attachments else []
-        if not await call_in(self.peer, _deliver, self.id, data, references):
+        if not await self.peer.deliver(self.id, data, attachments):
             self._close()
 
-    def _occupy(self, work: Awaitable[None]) -> None:
-        """One call at a time, so that the messages which wait meanwhile share the next."""
+    def _hold_frames_during(self, work: Awaitable[None]) -> None:
+        """Send nothing until a call is over, so that the messages of that time share a frame."""
         self._calling = True
         spawn(self._flush_after(work))
 
@@ -132,8 +159,8 @@ class Channel:
         try:
             await work
         except Exception as error:
-            died = isinstance(error, ray.exceptions.RayActorError | ConnectionError)
-            (logger.debug if died else logger.error)("a link broke: %s", error)
+            level = logging.DEBUG if isinstance(error, ConnectionError) else logging.ERROR
+            logger.log(level, "a link broke: %s", error)
             self._close()
         self._calling = False
         self._flush()
@@ -142,17 +169,17 @@ class Channel:
         if self.closed:
             return
         needs_pings = self._closing or self._handler.needs_pings
-        if needs_pings and self._socket is None and not self._calling:
-            self._occupy(self._send_by_call(None, []))
+        if needs_pings and self._socket is None and not self._calling:  # A socket tells by closing.
+            self._hold_frames_during(self._send_by_call(None, []))
         self.loop.call_later(_PING_PERIOD_S, self._ping)
 
     # Receiving.
 
     def frame_received(self, frame: Buffer, attachments: Sequence[Attachment]) -> None:
         number, messages = decode_frame(frame)
-        self._early[number] = (messages, attachments)
-        while self._received in self._early:
-            messages, attachments = self._early.pop(self._received)
+        self._out_of_order[number] = (messages, attachments)
+        while self._received in self._out_of_order:
+            messages, attachments = self._out_of_order.pop(self._received)
             self._received += 1
             for message in messages:
                 if isinstance(message, Close):
@@ -177,36 +204,23 @@ class Channel:
         if not self.closed:
             self.closed = True
             del open_channels[self.id]
-            self._unsent, self._early = Frame(), {}
+            self._unsent, self._out_of_order = Frame(), {}
             if self._socket is not None:
                 self._socket.close()
             self._handler.channel_closed()
 
 
-def _store(attachments: list[Attachment]) -> list[Reference]:
-    return [
-        put_in_store(np.frombuffer(each, np.uint8)) if isinstance(each, Buffer) else each
-        for each in attachments
-    ]
-
-
-def put_in_store(data: Array) -> Reference:
-    """If the store is full, only the request that reads this tensor fails."""
-    try:
-        return ray.put(data)
-    except (ray.exceptions.ObjectStoreFullError, ray.exceptions.OutOfDiskError) as error:
-        logger.error("a tensor could not be stored: %s", error)
-        return _Unstored()
-
-
-class _Unstored:
-    def future(self) -> NoReturn:
-        raise MemoryError
-
-
-def _deliver(_: object, id: str, frame: bytes | None, attachments: Sequence[Attachment]) -> bool:
-    """The receiving end of an actor call. Gives whether the channel is still open."""
+def frame_by_call(id: str, frame: bytes | None, attachments: Sequence[Attachment]) -> bool:
+    """Take a frame, or a ping, on any thread. Gives whether the channel is still open."""
     channel = open_channels.get(id)
     if channel is not None and frame is not None:
         channel.loop.call_soon_threadsafe(channel.frame_received, frame, attachments)
     return channel is not None
+
+
+def attach_socket(id: str, socket: FrameSocket) -> Channel | None:
+    """Give an accepted socket to the channel that its first frame names."""
+    channel = open_channels.get(id)
+    if channel is not None:
+        channel.use_socket(socket)
+    return channel

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
-from deployments.links.ray_transport import Address, dial
+from deployments.links.channel import Address, Transport
 from deployments.links.wire import (
     Acknowledge,
     Attachment,
@@ -27,23 +27,25 @@ class _Call(msgspec.Struct):
     request: Request
     respond: Respond
     reading: asyncio.Task[None] | None = None
-    """Its latest response that waits for the store. Those after it wait their turn."""
+    """Reads its latest response's tensors from the store. Later responses wait for that."""
 
 
 class _Lease:
-    """What a replica stored dies with it, and it stays up until its callers hang up."""
+    """Keeps a connection open while a stored tensor is in use, since it dies with its replica."""
 
 
 class Connection:
-    def __init__(self, model: str, address: Address, on_retired: Callable[[], None]) -> None:
-        self.address = address
+    def __init__(
+        self, model: str, transport: Transport, address: Address, on_retired: Callable[[], None]
+    ) -> None:
+        self.is_local = address.node == transport.node
         self._model = model
         self._on_retired = on_retired
         self._retired = False
         # By the id of the request, which is kept here so that no other can have it.
         self.calls: dict[int, _Call] = {}
         self._leases = 0
-        self._channel = dial(address, self)
+        self._channel = transport.dial(address, self)
 
     def submit(self, request: Request, respond: Respond) -> None:
         if self._channel.congested:

@@ -18,7 +18,7 @@ _KEEP_BYTES = 4 * 2**20  # A read buffer that has grown to this size is kept for
 
 class FrameReader(Protocol):
     def frame_received(self, frame: memoryview, attachments: Sequence[Buffer]) -> None:
-        """The frame's memory is reused once this returns. That of the attachments is not."""
+        """Take a frame, whose memory is reused once this returns. The attachments' is not."""
 
     def socket_writable(self) -> None: ...
 
@@ -26,7 +26,7 @@ class FrameReader(Protocol):
 
 
 class FrameSocket(asyncio.BufferedProtocol):
-    """The first frame names a channel, and `identify` gives the reader for the rest."""
+    """One end of a local link. If it was accepted, `identify` gets its first frame's text."""
 
     def __init__(
         self,
@@ -88,7 +88,8 @@ class FrameSocket(asyncio.BufferedProtocol):
         if self._reader is not None:
             self._reader.frame_received(frame, attachments)
         elif self._identify is not None:
-            self._reader, self._identify = self._identify(str(frame, "ascii"), self), None
+            self._reader = self._identify(str(frame, "ascii"), self)
+            self._identify = None
             if self._reader is None:
                 self.close()
 

@@ -1,4 +1,4 @@
-"""Requests for a model that has scaled to zero, while it wakes."""
+"""The requests that a caller holds while a model scales up from zero replicas."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -9,13 +9,14 @@ from serve_app.core.tasks import spawn
 from serve_app.core.tensors import byte_size
 
 _RETRY_S = 0.1
+"""The pause before asking again, if the replica that woke has not become reachable."""
 
 
 class PendingRequests:
     def __init__(
         self, model: str, limits: tuple[int, int], wake: Callable[[], Awaitable[None]]
     ) -> None:
-        """`limits` are of requests and of their bytes, as in a replica's queue."""
+        """`limits` bound the requests and their bytes. `wake` returns when there is a replica."""
         self._model = model
         self._limits = limits
         self._wake = wake
@@ -37,12 +38,12 @@ class PendingRequests:
         if self._waking is None or self._waking.done():
             self._waking = spawn(self._keep_waking())
 
-    def empty(self) -> dict[Request, Respond]:
+    def take_all(self) -> dict[Request, Respond]:
         waiting, self._waiting, self._bytes = self._waiting, {}, 0
         return waiting
 
     def reject_all(self, cause: str) -> None:
-        for respond in self.empty().values():
+        for respond in self.take_all().values():
             respond(failure(cause, Code.UNAVAILABLE))
 
     async def _keep_waking(self) -> None:

@@ -1,56 +1,51 @@
-"""Opening channels: one process listens, and others dial its address."""
+"""Channels between Serve replicas: opening them, actor calls, and Ray's object store.
+
+The calls go to a replica's actor and not through a Serve handle; docs/architecture.md says why.
+"""
 
 import asyncio
 import os
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
+import numpy as np
 import psutil
 import ray
-from ray.actor import ActorHandle
 
-from deployments.links.channel import Channel, MessageHandler, open_channels
+from deployments.links.channel import Address, Channel, MessageHandler, attach_socket, frame_by_call
 from deployments.links.frame_socket import FrameSocket
+from deployments.links.wire import Attachment
 from deployments.ray_compat import call_in, replica_named, this_actor
 from serve_app.core.errors import LoadError
 from serve_app.core.log import logger
 from serve_app.core.runtime_folder import runtime_folder
+from serve_app.core.tensors import Array, Buffer, Reference
+
+Accept = Callable[[Channel, Any], MessageHandler]
+"""Gets each channel that another process opens, with the greeting that this gave to `dial`."""
 
 
-@dataclass(frozen=True)
-class Address:
-    actor: str
-    """Its name."""
-    node: str
-    socket: str | None
+class RayTransport:
+    listening: ClassVar["RayTransport"]
+    """An actor call has no other way to find the one that listens in this process."""
 
-    @property
-    def is_local(self) -> bool:
-        return self.node == str(ray.get_runtime_context().get_node_id())
-
-
-class Listener:
-    """A process has at most one. `accept` is given each new channel, and the dialler's greeting."""
-
-    current: ClassVar["Listener"]
-
-    def __init__(self, accept: Callable[[Channel, Any], MessageHandler]) -> None:
-        self._accept = accept
+    def __init__(self) -> None:
+        self.node: str = ray.get_runtime_context().get_node_id()
         self._loop = asyncio.get_running_loop()
         self._socket: Path | None = None
-        Listener.current = self
 
-    async def listen(self, local_link: bool) -> Address:
+    async def listen(self, accept: Accept, local_link: bool) -> Address:
+        self._accept = accept
+        RayTransport.listening = self
         if local_link:
             try:
                 self._socket = await self._open_socket()
             except (OSError, LoadError) as error:
                 logger.warning("the local link is off, for want of a socket: %s", error)
-        context, socket = ray.get_runtime_context(), str(self._socket) if self._socket else None
-        return Address(str(context.get_actor_name()), context.get_node_id(), socket)
+        actor = str(ray.get_runtime_context().get_actor_name())
+        return Address(actor, self.node, str(self._socket) if self._socket else None)
 
     async def _open_socket(self) -> Path:
         folder = runtime_folder()
@@ -59,53 +54,77 @@ class Listener:
                 stale.unlink(missing_ok=True)
         path = folder / f"{os.getpid()}-{uuid.uuid4().hex[:8]}.socket"
         self._server = await self._loop.create_unix_server(
-            lambda: FrameSocket(identify=_attach), str(path)
+            lambda: FrameSocket(identify=attach_socket), str(path)
         )
         return path
 
-    def close(self) -> None:
+    def stop_listening(self) -> None:
         if self._socket is not None:
             self._server.close()
             self._socket.unlink(missing_ok=True)
 
-    def dialled(self, id: str, caller: ActorHandle[Any], member: Any) -> None:
-        channel = Channel(id, self._loop)
-        channel.peer = caller
-        self._loop.call_soon_threadsafe(lambda: channel.start(self._accept(channel, member)))
+    def dial(self, address: Address, handler: MessageHandler, greeting: Any = None) -> Channel:
+        """Open a channel. It takes messages at once, and sends them when it has opened."""
+        channel = Channel(uuid.uuid4().hex, self._loop)
+        channel.start(handler, self._open(channel, address, greeting))
+        return channel
 
-
-def _dialled(_: object, id: str, caller: ActorHandle[Any], member: Any) -> None:
-    Listener.current.dialled(id, caller, member)
-
-
-def _attach(id: str, socket: FrameSocket) -> Channel | None:
-    channel = open_channels.get(id)
-    if channel is not None:
-        channel.use_socket(socket)
-    return channel
-
-
-def dial(address: Address, handler: MessageHandler, member: Any = None) -> Channel:
-    """A channel that takes messages at once, and sends them when it has opened."""
-    loop = asyncio.get_running_loop()
-    channel = Channel(uuid.uuid4().hex, loop)
-
-    async def opening() -> None:
+    async def _open(self, channel: Channel, address: Address, greeting: Any) -> None:
         try:
-            channel.peer = await asyncio.to_thread(replica_named, address.actor)
+            peer = channel.peer = _Actor(await asyncio.to_thread(replica_named, address.actor))
         except ValueError:
             raise ConnectionRefusedError(f"{address.actor} is gone") from None
-        await call_in(channel.peer, _dialled, channel.id, this_actor(), member)
-        if address.socket and address.is_local:
-            try:
-                _, socket = await loop.create_unix_connection(
-                    lambda: FrameSocket(channel), address.socket
-                )
-            except OSError as error:  # As when a replica has a container of its own.
-                logger.debug("a replica's socket is out of reach: %s", error)
-            else:
-                socket.write(channel.id.encode())
-                channel.use_socket(socket)
+        await peer.call(_dialled, channel.id, this_actor(), greeting)
+        if address.socket and address.node == self.node:
+            await channel.connect_socket(address.socket)
 
-    channel.start(handler, opening())
-    return channel
+    def dialled(self, id: str, caller: Any, greeting: Any) -> None:
+        channel = Channel(id, self._loop)
+        channel.peer = _Actor(caller)
+        self._loop.call_soon_threadsafe(lambda: channel.start(self._accept(channel, greeting)))
+
+
+class _Actor:
+    """A channel's `Peer`."""
+
+    def __init__(self, handle: Any) -> None:
+        self._handle = handle
+
+    async def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return await call_in(self._handle, function, *args)
+        except ray.exceptions.RayActorError as error:
+            raise ConnectionResetError(str(error)) from None
+
+    async def deliver(self, id: str, frame: bytes | None, attachments: list[Attachment]) -> bool:
+        references = await asyncio.to_thread(_store, attachments) if attachments else []
+        return bool(await self.call(_deliver, id, frame, references))
+
+
+def _dialled(_: object, id: str, caller: Any, greeting: Any) -> None:
+    RayTransport.listening.dialled(id, caller, greeting)
+
+
+def _deliver(_: object, id: str, frame: bytes | None, attachments: list[Attachment]) -> bool:
+    return frame_by_call(id, frame, attachments)
+
+
+def _store(attachments: list[Attachment]) -> list[Reference]:
+    return [
+        put_in_store(np.frombuffer(each, np.uint8)) if isinstance(each, Buffer) else each
+        for each in attachments
+    ]
+
+
+def put_in_store(data: Array) -> Reference:
+    """Put bytes in the object store. If it is full, only the request that reads them fails."""
+    try:
+        return ray.put(data)
+    except (ray.exceptions.ObjectStoreFullError, ray.exceptions.OutOfDiskError) as error:
+        logger.error("a tensor could not be stored: %s", error)
+        return _Unstored()
+
+
+class _Unstored:
+    def future(self) -> NoReturn:
+        raise MemoryError

@@ -1,4 +1,4 @@
-"""A model version as its callers see it: a servable that spreads requests over the replicas."""
+"""A loaded version as its callers see it: a servable that chooses a replica for each request."""
 
 import asyncio
 import random
@@ -6,9 +6,9 @@ import zlib
 from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple
 
+from deployments.links.channel import Address, Transport
 from deployments.links.connection import Connection
 from deployments.links.pending_requests import PendingRequests
-from deployments.links.ray_transport import Address
 from serve_app.core.errors import Code, quote
 from serve_app.core.messages import Request, Respond, failure
 
@@ -23,21 +23,29 @@ class Replica(NamedTuple):
 
 
 class ReplicaSetInfo(NamedTuple):
-    """What a caller knows of one load of a model version."""
+    """What the manager tells callers of one loaded version."""
 
     model: str
     stateful: bool
     waiting_limits: tuple[int, int] | None
     """If it scales: how many requests, of how many bytes, may wait for it to have a replica."""
     replicas_by_rank: list[Replica | None]
+    """With sequences, a replica keeps its rank for life, and a dead one leaves None there."""
 
 
 class ReplicaSet:
     def __init__(
-        self, target: ReplicaSetInfo, eager: bool, wake: Callable[[], Awaitable[None]]
+        self,
+        info: ReplicaSetInfo,
+        transport: Transport,
+        eager: bool,
+        wake: Callable[[], Awaitable[None]],
+        on_change: Callable[[], None],
     ) -> None:
-        """Unless it is `eager`, it connects when it is first used."""
-        self._model, self._stateful, limits, _ = target
+        """Unless it is `eager`, it connects on first use. `on_change` hears of its readiness."""
+        self._model, self._stateful, limits, _ = info
+        self._transport = transport
+        self._on_change = on_change
         self._pending = None if limits is None else PendingRequests(self._model, limits, wake)
         self._connected = eager
         self._replicas_by_rank: Sequence[Replica | None] = []
@@ -45,11 +53,9 @@ class ReplicaSet:
         self._connections: dict[str, Connection] = {}
 
     def set_replicas(self, replicas_by_rank: Sequence[Replica | None]) -> None:
-        """A replica keeps its seat for life. That of a dead one is None until it is replaced."""
-        before, self._replicas_by_rank = self._replicas, replicas_by_rank
-        self._replicas = {
-            replica.id: replica for replica in replicas_by_rank if replica is not None
-        }
+        before = self._replicas
+        self._replicas_by_rank = replicas_by_rank
+        self._replicas = {each.id: each for each in replicas_by_rank if each is not None}
         for id, connection in list(self._connections.items()):
             if id not in self._replicas:
                 connection.retire()
@@ -74,15 +80,19 @@ class ReplicaSet:
 
         def retired() -> None:
             del self._connections[id]
+            self._on_change()
             # If the replica is gone, the routes will say so by then.
             asyncio.get_running_loop().call_later(_REDIAL_S, self._connect, id)
 
-        self._connections[id] = Connection(self._model, self._replicas[id].address, retired)
+        address = self._replicas[id].address
+        self._connections[id] = Connection(self._model, self._transport, address, retired)
+        self._on_change()
         # Of equally busy replicas the first is chosen: one on this node, but not every caller's.
         shuffled = _random.sample(list(self._connections.items()), len(self._connections))
-        self._connections = dict(sorted(shuffled, key=lambda x: not x[1].address.is_local))
-        for request, respond in self._pending.empty().items() if self._pending else ():
-            self.submit(request, respond)
+        self._connections = dict(sorted(shuffled, key=lambda x: not x[1].is_local))
+        if self._pending:
+            for request, respond in self._pending.take_all().items():
+                self.submit(request, respond)
 
     @property
     def waiting(self) -> int:
@@ -93,8 +103,9 @@ class ReplicaSet:
         if self._pending is not None:
             return True
         reachable = len(self._connections if self._connected else self._replicas)
-        # Each sequence has one seat that can serve it.
-        return reachable >= max(1, len(self._replicas_by_rank) if self._stateful else 1)
+        if self._stateful:  # Only one rank can serve a sequence, so each must have a replica.
+            return reachable >= max(1, len(self._replicas_by_rank))
+        return reachable > 0
 
     async def probe(self) -> bool:
         if not any(replica.has_readiness for replica in self._replicas.values()):
@@ -107,9 +118,7 @@ class ReplicaSet:
         if not self._connected:
             self._connect_all()
         pinned = self._stateful and request.correlation_id and self._replicas_by_rank
-        connection = (
-            self._replica_for_sequence(request.correlation_id) if pinned else self._least_busy()
-        )
+        connection = self._for_sequence(request.correlation_id) if pinned else self._least_busy()
         if connection is not None:
             connection.submit(request, respond)
         elif self._pending is not None:
@@ -120,8 +129,8 @@ class ReplicaSet:
         else:
             respond(failure(f"model {self._model!r} has no running replica", Code.UNAVAILABLE))
 
-    def _replica_for_sequence(self, sequence: int | str) -> Connection | None:
-        """Every caller works out the same seat, so none has to ask. Consecutive ids take turns."""
+    def _for_sequence(self, sequence: int | str) -> Connection | None:
+        """The replica of a sequence. Every caller works out the same rank, so none has to ask."""
         number = sequence if isinstance(sequence, int) else zlib.crc32(sequence.encode())
         replica = self._replicas_by_rank[number % len(self._replicas_by_rank)]
         return self._connections.get(replica.id) if replica else None

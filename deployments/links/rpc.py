@@ -1,4 +1,4 @@
-"""Calls in both directions over a channel. The manager has one such line to each other process."""
+"""Remote calls in both directions over a channel, between the manager and each other process."""
 
 import asyncio
 import itertools
@@ -10,14 +10,14 @@ from deployments.links.channel import Channel
 from deployments.links.wire import Message, RpcMessage
 from serve_app.core.errors import RequestError
 from serve_app.core.log import for_client
-from serve_app.core.tasks import spawn
+from serve_app.core.tasks import mark_retrieved, spawn
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
 class RpcClosedError(Exception):
-    """The call may or may not have been carried out."""
+    """The channel closed before the answer came. The call may or may not have been made."""
 
 
 class RpcChannel:
@@ -34,9 +34,9 @@ class RpcChannel:
     def call(
         self, method: Callable[Concatenate[Any, P], Awaitable[T]], *args: P.args, **kwargs: P.kwargs
     ) -> asyncio.Future[T]:
-        """Sends the call at once, whether or not its answer is awaited."""
+        """Call a method at the other end. It is sent at once, whether or not this is awaited."""
         answer: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        answer.add_done_callback(lambda _: answer.cancelled() or answer.exception())  # No warning.
+        answer.add_done_callback(mark_retrieved)
         if self.channel.closed:
             answer.set_exception(RpcClosedError())
         else:
@@ -51,16 +51,19 @@ class RpcChannel:
             spawn(self._serve(message))
         elif not (answer := self._answers.pop(message.call)).done():
             value = pickle.loads(message.data)
-            (answer.set_exception if isinstance(value, RequestError) else answer.set_result)(value)
+            if isinstance(value, RequestError):
+                answer.set_exception(value)
+            else:
+                answer.set_result(value)
 
-    async def _serve(self, note: RpcMessage) -> None:
+    async def _serve(self, call: RpcMessage) -> None:
         try:
-            args, kwargs = pickle.loads(note.data)
-            value = await getattr(self._served, note.method)(*args, **kwargs)
+            args, kwargs = pickle.loads(call.data)
+            value = await getattr(self._served, call.method)(*args, **kwargs)
         except Exception as error:
             value = for_client(error)
         if not self.channel.closed:
-            self.channel.send(RpcMessage(note.call, "", pickle.dumps(value)))
+            self.channel.send(RpcMessage(call.call, "", pickle.dumps(value)))
 
     def channel_closed(self) -> None:
         for answer in self._answers.values():

@@ -1,6 +1,5 @@
 """A replica's end of its channels: it submits what callers send, and sends back the responses."""
 
-import asyncio
 import time
 from collections.abc import Sequence
 from functools import partial
@@ -18,7 +17,7 @@ from deployments.links.wire import (
 )
 from serve_app.core.errors import Code
 from serve_app.core.messages import Request, Response, Servable, failure
-from serve_app.core.tasks import spawn
+from serve_app.core.tasks import Notifier, spawn
 
 
 class Sessions:
@@ -28,13 +27,16 @@ class Sessions:
         self.servable = servable
         self.open: set[_Session] = set()
         self.draining = False
+        self.changed = Notifier()
+        """Notified when a caller comes or goes, or the last request of one that left ends."""
         self._count = self._busy_ns = self._counted_ns = 0
 
     def count(self, change: int) -> None:
-        """Of the requests that are queued or running."""
+        """Note a change in the number of requests that are queued or running."""
         now = time.monotonic_ns()
         self._busy_ns += self._count * (now - self._counted_ns)
-        self._count, self._counted_ns = self._count + change, now
+        self._count += change
+        self._counted_ns = now
 
     @property
     def busy_s(self) -> float:
@@ -49,23 +51,27 @@ class Sessions:
     def accept(self, channel: Channel, member: object) -> "_Session":
         session = _Session(self, channel)
         self.open.add(session)
+        self.changed.notify()
         if self.draining:
             channel.send(Draining())
         return session
 
     async def drain(self, abandoned_s: float) -> None:
-        """Serve until every caller has hung up. Only it knows that it has nothing on the way.
+        """Serve until every caller has closed, since only it knows that nothing is on the way.
 
         Requests that are still running then, with nobody waiting, get `abandoned_s`.
         """
         self.draining = True
         for session in self.open:
             session.channel.send(Draining())
-        deadline = time.monotonic() + abandoned_s
-        while self.has_callers or (self.open and time.monotonic() < deadline):
-            await asyncio.sleep(0.02)
-            if self.has_callers:
-                deadline = time.monotonic() + abandoned_s
+        while True:
+            await self.callers_gone()
+            await self.changed.wait_until(lambda: self.has_callers or not self.open, abandoned_s)
+            if not self.has_callers:
+                return
+
+    async def callers_gone(self) -> None:
+        await self.changed.wait_until(lambda: not self.has_callers)
 
 
 class _Session:
@@ -99,11 +105,15 @@ class _Session:
             self._sessions.count(-1)
         if not self.channel.closed:
             self.channel.next_frame().add_response(call, response)
-        elif not self._requests:
-            self._sessions.open.discard(self)
+        else:
+            self._end_if_done()
 
     def channel_closed(self) -> None:
         for request in list(self._requests.values()):
             request.cancel()
+        self._end_if_done()
+
+    def _end_if_done(self) -> None:
         if not self._requests:
             self._sessions.open.discard(self)
+        self._sessions.changed.notify()

@@ -84,7 +84,7 @@ class Probe(_Message, tag=6):
 
 
 class RpcMessage(_Message, tag=7):
-    """A call on a line or, with no method, the answer to one."""
+    """A remote call or, with no method, the answer to one."""
 
     call: int
     method: str
@@ -107,7 +107,7 @@ class Frame:
         self.attachments: list[Attachment] = []
         self.nbytes = 0
         self.needs_store = False
-        """If not, its attachments are all buffers, and a socket may take them."""
+        """False if its attachments are all buffers that a socket may take."""
 
     def encode(self, number: int) -> bytes:
         return _encode((number, self.messages))
@@ -181,7 +181,7 @@ def read_request(message: Submit, attachments: Sequence[Attachment]) -> Request:
 
 
 def read_response(message: Reply, attachments: Sequence[Attachment], lease: object) -> Response:
-    error = message.error and RequestError(message.error[1], message.error[0])
+    error = RequestError(message.error[1], message.error[0]) if message.error else None
     return Response(
         _unpack(message.outputs, attachments, lease),
         error,

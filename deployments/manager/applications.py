@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -21,7 +22,6 @@ from serve_app.core.tasks import spawn
 from serve_app.repository.environments.entering import LIBRARIES
 from serve_app.repository.environments.packed import Packed
 from serve_app.repository.environments.pip_output import cause_in
-from serve_app.repository.source import ModelSource
 
 _FOR_SERVE = {
     "ray_actor_options",
@@ -55,7 +55,7 @@ def name_prefix(server: str) -> str:
 
 
 def name(server: str, model: str, version: int, unique: str) -> str:
-    """To use a name again would restart or revive what had it."""
+    """The name of a model's application. It must be new, or Serve would revive the old one."""
     label = re.sub(r"[^A-Za-z0-9_.-]", "_", model)[:60]  # Serve puts names into paths.
     return f"{name_prefix(server)}{label}~{version}~{unique}"
 
@@ -65,63 +65,50 @@ def running_replicas(status: ApplicationStatusOverview) -> int:
     return sum(count for pairs in counts for state, count in pairs if state == "RUNNING")
 
 
-def _deployment_of(app: str) -> str:
-    return app.split("~")[-3]
-
-
-def _bind(replica_class: type, app: str, assignment: Assignment) -> serve.Application:
-    given, options = assignment.source.options, common_options(assignment.settings)
-    if given.autoscaling_config is None:
+def _options(assignment: Assignment) -> dict[str, Any]:
+    """The options of a model's deployment."""
+    source, options = assignment.source, common_options(assignment.settings)
+    scaling = source.options.autoscaling_config
+    if scaling is None:
         options["num_replicas"] = len(assignment.spec.replica_specs)
     else:
-        options["autoscaling_config"] = autoscaling.for_serve(given.autoscaling_config)
+        options["autoscaling_config"] = autoscaling.for_serve(scaling)
         options["graceful_shutdown_timeout_s"] += _SCALE_DOWN_DRAIN_S
-    options |= given.model_dump(exclude_none=True, include=_FOR_SERVE)
-    options["ray_actor_options"]["num_gpus"] = assignment.spec.num_gpus
+    options |= source.options.model_dump(exclude_none=True, include=_FOR_SERVE)
     actor = options["ray_actor_options"]
-    actor["runtime_env"] = _over_the_servers(actor.get("runtime_env", {}))
-    _add_environment(options, assignment.source, assignment.settings)
-    return serve.deployment(replica_class, name=_deployment_of(app), **options).bind(assignment)
+    actor["num_gpus"] = assignment.spec.num_gpus
+    # Serve would give a model with a runtime_env none of the application's.
+    inherited, own = dict(ray.get_runtime_context().runtime_env), actor.get("runtime_env", {})
+    variables = inherited.get("env_vars", {}) | (own.get("env_vars") or {})
+    actor["runtime_env"] = inherited | own | {"env_vars": variables}
+    if source.environment is not None:
+        home = assignment.settings.model_cache / "environments" / source.environment.name
+        variables[ENVIRONMENT_VARIABLE] = str(home)
+        _prepend_path(variables, "PYTHONPATH", home)
+        if isinstance(source.environment, Packed):
+            _prepend_path(variables, "LD_LIBRARY_PATH", home / LIBRARIES)
+        # Each replica may have to start a second time.
+        replicas = scaling.first_replicas if scaling else options["num_replicas"]
+        options["max_constructor_retry_count"] += replicas
+    return options
 
 
-def _add_environment(options: dict[str, Any], source: ModelSource, settings: Settings) -> None:
-    """To the options of a model's deployment."""
-    if source.environment is None:
-        return
-    home = settings.model_cache / "environments" / source.environment.name
-    runtime_env = options["ray_actor_options"].setdefault("runtime_env", {})
-    variables = runtime_env["env_vars"] = (runtime_env.get("env_vars") or {}) | {
-        ENVIRONMENT_VARIABLE: str(home)
-    }
-    given = ray.get_runtime_context().runtime_env.get("env_vars", {}) | variables
-    paths = {"PYTHONPATH": home}
-    if isinstance(source.environment, Packed):
-        paths["LD_LIBRARY_PATH"] = home / LIBRARIES
-    for name, path in paths.items():
-        # Ray fills in the node's value. An empty one would stand for the working directory.
-        rest = given.get(name) or (os.environ.get(name) and f"${{{name}}}")
-        variables[name] = os.pathsep.join(filter(None, (str(path), rest)))
-    # Each replica may have to start a second time.
-    scaling = source.options.autoscaling_config
-    replicas = scaling.first_replicas if scaling else options["num_replicas"]
-    options["max_constructor_retry_count"] += replicas
-
-
-def _over_the_servers(own: dict[str, Any]) -> dict[str, Any]:
-    """Serve would give a model with a runtime_env none of the application's variables."""
-    servers = dict(ray.get_runtime_context().runtime_env)
-    variables = servers.get("env_vars", {}) | (own.get("env_vars") or {})
-    return servers | own | {"env_vars": variables}
+def _prepend_path(variables: dict[str, str], name: str, folder: Path) -> None:
+    rest = variables.get(name)
+    if not rest and os.environ.get(name):
+        rest = f"${{{name}}}"  # Ray fills in the node's value.
+    # An empty entry would stand for the working directory.
+    variables[name] = f"{folder}{os.pathsep}{rest}" if rest else str(folder)
 
 
 class ServeClient:
-    """Serve's calls block, and are not safe side by side. One thread also keeps their order."""
+    """Makes Serve's calls on one thread, since they block and are not safe side by side."""
 
     def __init__(self, replica_class: type) -> None:
         self._replica_class = replica_class
         self._thread = ThreadPoolExecutor(1)
         self._statuses: asyncio.Future[Any] | None = None
-        self._asked = 0.0
+        self._read_at = 0.0
         self._handles: dict[str, DeploymentHandle[Any]] = {}
         self._waking: dict[str, asyncio.Task[None]] = {}
 
@@ -129,49 +116,48 @@ class ServeClient:
         return asyncio.wrap_future(self._thread.submit(function, *args))
 
     async def start(self, app: str, assignment: Assignment) -> None:
-        """This does not wait for it to run."""
+        """Deploy a model's application, without waiting for it to run."""
 
         def deploy() -> None:
-            serve.run_many(
-                [
-                    serve.RunTarget(
-                        _bind(self._replica_class, app, assignment), app, route_prefix=None
-                    )
-                ],
-                wait_for_ingress_deployment_creation=False,
-                wait_for_applications_running=False,
-            )
+            model = app.split("~")[-3]
+            deployment = serve.deployment(self._replica_class, name=model, **_options(assignment))
+            ray_compat.begin_deploying(app, deployment.bind(assignment))
 
         await self._call(deploy)
 
     async def delete(self, app: str) -> None:
-        """This does not wait for it to be gone."""
+        """Delete an application, without waiting for it to be gone."""
         self._handles.pop(app, None)
         if app in self._waking:
             self._waking[app].cancel()
         await self._call(ray_compat.begin_deleting, app)
 
     async def statuses(self) -> dict[str, ApplicationStatusOverview]:
-        """All who ask at about one time share the answer, which costs more with each model."""
-        old = time.monotonic() - self._asked > _STATUS_AGE_S
+        """Each application's status. Callers share a recent answer, since it is costly."""
+
+        def read() -> Any:
+            status = serve.status()
+            self._read_at = time.monotonic()
+            return status
+
+        old = time.monotonic() - self._read_at > _STATUS_AGE_S
         if self._statuses is None or (self._statuses.done() and old):
-            self._statuses = self._call(serve.status)
-            self._statuses.add_done_callback(lambda _: setattr(self, "_asked", time.monotonic()))
+            self._statuses = self._call(read)
         return dict((await asyncio.shield(self._statuses)).applications)
 
     async def failure_of(self, apps: Iterable[str]) -> str:
-        """One that no replica lived to report."""
+        """Why one of these applications failed, where no replica lived to report it."""
         statuses = await self.statuses()
-        for status in (statuses[app] for app in apps if app in statuses):
-            if status.status == "DEPLOY_FAILED":
-                said = " ".join(each.message for each in status.deployments.values()).strip()
-                if "Failed to set up runtime environment" in said:
-                    return f"Ray could not set up its runtime_env: {cause_in(said)}"
-                return "its replica could not start: " + (said or status.message).splitlines()[-1]
+        for app in statuses.keys() & apps:
+            failure = ray_compat.deploy_failure(statuses[app])
+            if ray_compat.is_runtime_env_failure(failure):
+                return f"Ray could not set up its runtime_env: {cause_in(failure)}"
+            if failure:
+                return f"its replica could not start: {failure.splitlines()[-1]}"
         return ""
 
     def wake(self, apps: Iterable[str]) -> None:
-        """A call that waits on a handle is what makes Serve scale up from zero."""
+        """Scale up from zero, which Serve does only for a call that waits on a handle."""
         for app in apps:
             if app not in self._waking:
                 self._waking[app] = spawn(self._wake(app))

@@ -1,4 +1,4 @@
-"""Runs each load of a model version as Serve applications: model control's `Host` on Ray."""
+"""Model control's `Host` on Ray: it runs each loaded version as Serve applications."""
 
 import asyncio
 import copy
@@ -21,7 +21,7 @@ from serve_app.config.settings import Settings
 from serve_app.control.loader import Log
 from serve_app.core.errors import Code, LoadError, RequestError, describe
 from serve_app.core.log import printable
-from serve_app.core.tasks import spawn
+from serve_app.core.tasks import Notifier, spawn
 from serve_app.repository.source import ModelSource
 from serve_app.storage.upload import Upload
 
@@ -51,6 +51,7 @@ class ClusterHost:
         self._log = log
         self.serve = applications.ServeClient(replica_class)
         self._placing_whole_gpus: set[str] = set()
+        self._placed = Notifier()
 
     def members(self, loaded: LoadedVersion) -> list[Member]:
         return [each.member for each in self._registry.of(loaded.apps)]
@@ -86,18 +87,19 @@ class ClusterHost:
                 spawn(self.stop(id))
             raise
         finally:
-            self._placing_whole_gpus.discard(id)
+            self._note_placed(id)
+
+    def _note_placed(self, id: str) -> None:
+        self._placing_whole_gpus.discard(id)
+        self._placed.notify()
 
     async def _cluster_resources(self, id: str) -> ClusterResources:
         cluster = await asyncio.to_thread(cluster_resources, self._settings)
         # Which GPUs are left to share is known once Ray has handed out the whole ones.
-        deadline = time.monotonic() + _WHOLE_GPUS_WAIT_S
-        while cluster.gpu_names and self._placing_whole_gpus and time.monotonic() < deadline:
-            if id in self._placing_whole_gpus:
-                break
-            await asyncio.sleep(0.1)
-        for loaded in self._loaded_versions.values():
-            for app, spec in loaded.apps.items() if not loaded.stopping else ():
+        if cluster.gpu_names and id not in self._placing_whole_gpus:
+            await self._placed.wait_until(lambda: not self._placing_whole_gpus, _WHOLE_GPUS_WAIT_S)
+        for loaded in (each for each in self._loaded_versions.values() if not each.stopping):
+            for app, spec in loaded.apps.items():
                 cluster.gpus_promised += spec.num_gpus * spec.min_replicas
                 if spec.num_gpus >= 1:
                     cluster.taken |= {
@@ -131,7 +133,7 @@ class ClusterHost:
         while not loaded.is_complete(members := self.members(loaded)):
             placed = len(members) >= sum(max(1, spec.min_replicas) for spec in loaded.apps.values())
             if placed:
-                self._placing_whole_gpus.discard(id)
+                self._note_placed(id)
                 waiting("")
             if not loaded.failures and time.monotonic() - diagnosed > _DIAGNOSE_PERIOD_S:
                 diagnosed = time.monotonic()
@@ -145,7 +147,7 @@ class ClusterHost:
                     )
             if loaded.failures:
                 raise LoadError(loaded.cause)
-            await self._registry.change(_DIAGNOSE_PERIOD_S / 2)
+            await self._registry.next_change(_DIAGNOSE_PERIOD_S / 2)
         loaded.has_served = True
         return next(member.config for member in members if member.config is not None)
 
@@ -171,7 +173,7 @@ class ClusterHost:
                 cause = f"it waited too long for {reason or 'a replica'}"
             else:
                 self.serve.wake(loaded.apps)
-                await self._registry.change(_DIAGNOSE_PERIOD_S)
+                await self._registry.next_change(_DIAGNOSE_PERIOD_S)
                 continue
             raise RequestError(f"model {loaded.model!r} did not wake: {cause}", Code.UNAVAILABLE)
 
@@ -186,7 +188,7 @@ class ClusterHost:
             )
 
     async def stop(self, id: str) -> None:
-        """Serve would give the requests only so long, so they finish before it is told."""
+        """Let the requests finish, and only then tell Serve, which would not wait for them."""
         stopped = self._loaded_versions[id]
         if not stopped.stopping:
             await call_each(self._registry.subscribers, MemberApi.settled)
@@ -207,10 +209,10 @@ class ClusterHost:
                 await call_each(connections, ReplicaApi.abandon_load, timeout_s=0)
             elif time.monotonic() > deadline or not (await self.serve.statuses()).keys() & apps:
                 return
-            await self._registry.change(0.2)
+            await self._registry.next_change(0.2)
 
     async def own_applications(self) -> dict[str, int]:
-        """With the number of replicas that Serve has running."""
+        """This server's model applications, each with its number of running replicas."""
         return {
             app: applications.running_replicas(status)
             for app, status in (await self.serve.statuses()).items()

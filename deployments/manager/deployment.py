@@ -1,4 +1,4 @@
-"""The manager deployment: it runs model control for the cluster, and sends the news to callers.
+"""The manager deployment: it runs model control for the cluster, and sends routes to callers.
 
 Requests never pass through it, and it saves what a successor needs in order to take over.
 """
@@ -6,7 +6,6 @@ Requests never pass through it, and it saves what a successor needs in order to 
 import asyncio
 import logging
 import pickle
-import time
 from dataclasses import dataclass, field
 
 import ray
@@ -21,7 +20,7 @@ from deployments.discovery.control_protocol import (
 )
 from deployments.discovery.state_store import StateStore
 from deployments.links.channel import Channel, MessageHandler
-from deployments.links.ray_transport import Listener
+from deployments.links.ray_transport import RayTransport
 from deployments.manager.cluster_host import ClusterHost
 from deployments.manager.loaded_version import LoadedVersion
 from deployments.manager.members import MemberRegistry, call_each
@@ -41,7 +40,7 @@ from serve_app.routing.wait_graph import WaitGraph
 
 _REJOIN_S = 10
 _BROADCAST_TIMEOUT_S = 5
-"""How long the news waits for a caller that does not answer."""
+"""How long a snapshot waits for a caller that does not answer."""
 
 
 @dataclass
@@ -83,25 +82,26 @@ class Manager:
             replica_class,
         )
         self.controller: asyncio.Future[Controller] = asyncio.get_running_loop().create_future()
-        self._listener = Listener(self._accept)
-        address = await self._listener.listen(settings.local_link)
+        self._transport = RayTransport()
+        address = await self._transport.listen(self._accept, settings.local_link)
         await asyncio.to_thread(self._store.set_manager_address, address)
         self._starting = spawn(self._start())
 
     async def progress(self, seen: int) -> StartUpProgress:
-        """For the launcher."""
-        if len(self._lines) == seen and not self._has_started:
-            await self.registry.change(0.2)
+        """The start-up's log lines after the first `seen`, for `manta serve` to print."""
+        await self.registry.changed.wait_until(
+            lambda: len(self._lines) > seen or self._has_started, timeout_s=0.5
+        )
         return StartUpProgress(self._lines[seen:], self._has_started, self._state.fatal)
 
     def _log(self, level: int, text: str) -> None:
         if self._quiet and not self._has_started:
             self._lines.append((level, text))
-            self.registry.note_change()
+            self.registry.changed.notify()
         else:
             logger.log(level, "%s", text)
 
-    # The news.
+    # Routing snapshots.
 
     def _accept(self, channel: Channel, member: Member) -> MessageHandler:
         if self._replaced:
@@ -109,7 +109,7 @@ class Manager:
         return ManagerService(self, channel, member).connection.rpc
 
     async def _publish(self) -> None:
-        """A successor knows of every run that a caller does."""
+        """Save the catalog and then send its routes, so a successor knows all that callers do."""
         async with self._saving:
             routes = self._state.catalog.routes()
             if not self._stopping:
@@ -128,7 +128,7 @@ class Manager:
         snapshot = RoutingSnapshot(
             self._routes,
             {
-                id: loaded.target(self.host.members(loaded))
+                id: loaded.replica_set(self.host.members(loaded))
                 for id, loaded in loaded_versions.items()
             },
             sum(each.member.accepts for each in self.registry.connections),
@@ -162,12 +162,13 @@ class Manager:
             state.fatal = str(error) if isinstance(error, LoadError) else describe(error)
         if state.fatal and not self._quiet:
             logger.error("%s", state.fatal)
-        state.started, self._has_started = self._deployment, True
-        self.registry.note_change()
+        state.started = self._deployment
+        self._has_started = True
+        self.registry.changed.notify()
         await self._publish()
 
     async def _start_up(self, controller: Controller) -> str:
-        """Gives why the server must not start."""
+        """Load the models. Gives why the server must not start, or nothing."""
         for warning in ignored_settings(self.settings):
             self._log(logging.WARNING, warning)
         try:
@@ -196,11 +197,9 @@ class Manager:
         expected = {
             app: running[app] for id in catalog.load_ids() for app in self.loaded_versions[id].apps
         }
-        deadline = time.monotonic() + _REJOIN_S
-        while any(len(self.registry.of([app])) < count for app, count in expected.items()):
-            if time.monotonic() > deadline:
-                break
-            await self.registry.change(0.5)
+        await self.registry.changed.wait_until(
+            lambda: all(len(self.registry.of([app])) >= n for app, n in expected.items()), _REJOIN_S
+        )
 
     # The end.
 
@@ -221,10 +220,10 @@ class Manager:
                 await self.monitor.close()
                 await asyncio.to_thread(self._store.clear)
                 break
-            await asyncio.sleep(0.1)
+            await self.registry.next_change(0.1)
         self._replaced = True
         await self.monitor.close()
-        self._listener.close()
+        self._transport.stop_listening()
 
     async def _own_status(self) -> ApplicationStatusOverview | None:
         return (await self.host.serve.statuses()).get(self._store.server)

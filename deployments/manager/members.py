@@ -1,4 +1,4 @@
-"""The manager's ends of its lines: who is present, and a way to call each."""
+"""The processes that are connected to the manager, and a way to call each."""
 
 import asyncio
 import contextlib
@@ -8,6 +8,7 @@ from typing import Any
 
 from deployments.discovery.control_protocol import Member
 from deployments.links.rpc import RpcChannel
+from serve_app.core.tasks import Notifier
 
 
 @dataclass(eq=False)
@@ -19,7 +20,7 @@ class MemberConnection:
 class MemberRegistry:
     def __init__(self) -> None:
         self.connections: list[MemberConnection] = []
-        self._changed = asyncio.Event()
+        self.changed = Notifier()
 
     def of(self, apps: Collection[str]) -> list[MemberConnection]:
         return [each for each in self.connections if each.member.app in apps]
@@ -28,14 +29,10 @@ class MemberRegistry:
     def subscribers(self) -> list[MemberConnection]:
         return [each for each in self.connections if each.member.subscribed]
 
-    def note_change(self) -> None:
-        self._changed.set()
-        self._changed = asyncio.Event()
-
-    async def change(self, timeout_s: float) -> None:
-        """Waits for the next, but no longer than that."""
+    async def next_change(self, timeout_s: float) -> None:
+        """Wait for a change, or until it is time to ask Serve again, which sends no events."""
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._changed.wait(), timeout_s)
+            await asyncio.wait_for(self.changed.next_change().wait(), timeout_s)
 
 
 async def call_each(
@@ -44,6 +41,6 @@ async def call_each(
     *args: Any,
     timeout_s: float | None = None,
 ) -> None:
-    """Waits until each has answered or died."""
+    """Call a method of each process, and wait until each has answered or died."""
     if answers := [each.rpc.call(method, *args) for each in connections]:
         await asyncio.wait(answers, timeout=timeout_s)

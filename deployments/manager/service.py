@@ -44,7 +44,7 @@ class ManagerService:
         )
 
     async def _changed(self) -> None:
-        self._manager.registry.note_change()
+        self._manager.registry.changed.notify()
         await self._manager.send_snapshot()
 
     def _left(self) -> None:
@@ -89,7 +89,7 @@ class ManagerService:
                 logger.error("%s", what)
             loaded.fail(reason)
             loaded.note_death(self._came, 0)
-            self._manager.registry.note_change()
+            self._manager.registry.changed.notify()
 
     async def restarting(self) -> None:
         self._reported = True

@@ -5,7 +5,6 @@ import contextlib
 import os
 import sys
 
-import psutil
 import ray
 import threadpoolctl
 from ray import serve
@@ -14,10 +13,10 @@ from deployments.autoscaling import LoadMeter
 from deployments.discovery.assignment import Assignment
 from deployments.discovery.control_protocol import ManagerApi
 from deployments.discovery.route_subscriber import RouteSubscriber
-from deployments.links.channel import put_in_store
-from deployments.links.ray_transport import Listener
+from deployments.links.ray_transport import put_in_store
 from deployments.links.replica_set import Replica
 from deployments.links.sessions import Sessions
+from deployments.ray_compat import node_environment
 from deployments.replica import watchdog
 from deployments.replica.environment import enter_environment
 from serve_app.config.live_settings import LiveSettings
@@ -29,12 +28,11 @@ from serve_app.core.tasks import spawn
 from serve_app.scheduling.sequences import SequenceBatcher
 from serve_app.telemetry.counts import ModelKey
 
-_CHECK_PERIOD_S = 0.05
 _LEAVE_TIMEOUT_S = 6
 
 
 class ModelReplica(RouteSubscriber):
-    """It follows the routes for the sake of its model's calls to others. It is a `ReplicaSide`."""
+    """Implements `ReplicaApi`, and follows the routes if its model calls other models."""
 
     async def __init__(self, assignment: Assignment) -> None:  # type: ignore[misc]
         settings, source, spec = assignment.settings, assignment.source, assignment.spec
@@ -45,10 +43,7 @@ class ModelReplica(RouteSubscriber):
         super().__init__(settings, assignment.server, eager=False)
         context = serve.get_replica_context()
         replica_spec = spec.replica_specs[context.rank.rank % len(spec.replica_specs)]
-        if (
-            replica_spec.visible_gpus is not None
-            and spec.node == ray.get_runtime_context().get_node_id()
-        ):
+        if replica_spec.visible_gpus is not None and spec.node == self.transport.node:
             os.environ["CUDA_VISIBLE_DEVICES"] = replica_spec.visible_gpus
         if not source.options.ray_actor_options.num_cpus:
             _share_cores(spec.min_replicas if spec.node else 1)
@@ -67,8 +62,7 @@ class ModelReplica(RouteSubscriber):
         self._sessions = Sessions(model.servable)
         scaling = source.options.autoscaling_config
         self._meter = LoadMeter(0, scaling.target_ongoing_requests if scaling else 1)
-        self._listener = Listener(self._sessions.accept)
-        address = await self._listener.listen(settings.local_link)
+        address = await self.transport.listen(self._sessions.accept, settings.local_link)
         self._model = model
         spawn(collect_garbage(generation=1))  # A model may keep more than is quick to walk.
         if limit_s := source.options.execution_timeout_s:
@@ -86,7 +80,7 @@ class ModelReplica(RouteSubscriber):
     # Calls from Serve.
 
     async def wake(self) -> None:
-        """The call has done its work by the time that it gets here."""
+        """The manager calls this only to make Serve start a replica."""
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         return self._meter.read(self._sessions.busy_s)
@@ -98,39 +92,38 @@ class ModelReplica(RouteSubscriber):
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self.manager.update(replica=None), _LEAVE_TIMEOUT_S)
         await self._sessions.drain(self.data_plane.settings.exit_timeout_secs)
-        self._listener.close()
-        await self._model.unload(max(1, self.data_plane.settings.exit_timeout_secs))
+        self.transport.stop_listening()
+        await self._model.unload(self.data_plane.settings)
         await self.disconnect()
 
     # Calls from the manager.
 
     async def apply_settings(self, live: LiveSettings) -> None:
-        """It outlives an update of the settings."""
+        """A replica outlives an update of the settings, so it takes up the new ones."""
         await super().apply_settings(live)
         self.data_plane.settings = live.settings
 
     async def sequences_ended(self) -> None:
-        while self._model is not None and self._model.open_sequences:
-            await asyncio.sleep(_CHECK_PERIOD_S)
+        if self._model is not None:
+            await self._model.sequences_ended()
 
     async def callers_gone(self) -> None:
-        while self._model is not None and self._sessions.has_callers:
-            await asyncio.sleep(_CHECK_PERIOD_S)
+        if self._model is not None:
+            await self._sessions.callers_gone()
 
     async def abandon_load(self) -> None:
-        """Serve would wait for the load, which nothing can interrupt."""
+        """Exit if the model is still loading, which Serve would wait for and cannot interrupt."""
         if self._model is None:
             os._exit(0)
 
 
 def _share_cores(replicas: int) -> None:
-    """Ray holds a replica that reserves no CPU to one thread. In Triton it may use them all.
+    """Divide the node's cores between a model's replicas, unless the user has set the threads.
 
-    Here a model's replicas divide the node between them.
+    Ray holds a replica that reserves no CPU to one thread, where Triton lets it use every core.
     """
-    node = psutil.Process().parent()
     runtime_env = ray.get_runtime_context().runtime_env
-    wanted = (node.environ() if node else {}) | runtime_env.get("env_vars", {})
+    wanted = node_environment() | runtime_env.get("env_vars", {})
     if "OMP_NUM_THREADS" not in wanted:
         os.environ.pop("OMP_NUM_THREADS", None)
         threads = max(1, _usable_cpus() // max(1, replicas))

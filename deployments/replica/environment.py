@@ -21,7 +21,7 @@ from serve_app.repository.source import ModelSource
 async def enter_environment(
     source: ModelSource, version: int, settings: Settings, manager: ManagerClient
 ) -> None:
-    """In a replica. It ends the process if that began too early, and Serve starts another."""
+    """Make the environment and enter it. A process that began before it existed may exit."""
     if source.environment is None:
         return
     home, cache = Path(os.environ[ENVIRONMENT_VARIABLE]), settings.model_cache

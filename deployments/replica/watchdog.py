@@ -10,13 +10,13 @@ _MARGIN_S, _PERIOD_S = 3, 0.5
 
 
 def exit_soon() -> None:
-    """The log gets the place where each thread is."""
+    """Log where each thread is, and exit once the failed requests' answers have left."""
     faulthandler.dump_traceback(_STANDARD_ERROR)
     asyncio.get_running_loop().call_later(_ANSWERS_LEAVE_S, os._exit, 1)
 
 
 async def exit_if_frozen(limit_s: float) -> None:
-    """For a model that is stuck while it holds the GIL. This timer needs none."""
+    """Exit if the loop stops, as when a stuck model holds the GIL. This timer needs no GIL."""
     while True:
         faulthandler.dump_traceback_later(limit_s + _MARGIN_S, file=_STANDARD_ERROR, exit=True)
         await asyncio.sleep(_PERIOD_S)

@@ -15,6 +15,7 @@ from serve_app.api.values import Request, Result, buffers_of, to_array, to_messa
 from serve_app.core import messages
 from serve_app.core.errors import Code, RequestError
 from serve_app.core.messages import Respond, Response, failure
+from serve_app.core.tasks import Notifier
 from serve_app.core.tensors import Tensor
 
 T = TypeVar("T")
@@ -31,7 +32,7 @@ class ServiceStub(Protocol):
 
 
 class Client:
-    """Any thread may use it. Every failure of a call is a RequestError."""
+    """The Python API's calls, for any thread. Every failure of a call is a RequestError."""
 
     _service: ServiceStub
 
@@ -42,6 +43,7 @@ class Client:
         self._thread.start()
         self._callbacks = ThreadPoolExecutor(1, "manta-callbacks")
         self._unfinished: dict[messages.Request, Respond] = {}
+        self._answered = Notifier()
         self._closing = threading.Lock()
         self._closed = False
 
@@ -55,7 +57,7 @@ class Client:
         timeout: float | None = None,
         **fields: Any,
     ) -> Result:
-        """After `timeout` seconds it cancels the request, and raises TimeoutError."""
+        """Wait for a result. After `timeout` seconds, cancel the request and raise TimeoutError."""
         call = self.submit(request, inputs, **fields)
         try:
             return call.result(timeout)
@@ -89,7 +91,7 @@ class Client:
     # The rest. Each gives what the HTTP route of that name does.
 
     def is_ready(self, model: str = "", version: int | str = "") -> bool:
-        """Of a model or, with no name, of the server."""
+        """Whether a model is ready or, with no name, the server."""
         return bool(self._call_method("is_ready", model, str(version)))
 
     def metadata(self, model: str = "", version: int | str = "") -> dict[str, Any]:
@@ -110,7 +112,7 @@ class Client:
         config: Mapping[str, Any] | None = None,
         files: Mapping[str, bytes] | None = None,
     ) -> None:
-        """`files` are by their paths in the model's folder."""
+        """Load or reload a model. `files` are by their paths in the model's folder."""
         given: dict[str, object] = {f"file:{path}": data for path, data in (files or {}).items()}
         self._call_method(
             "load", model, given | ({} if config is None else {"config": json.dumps(config)})
@@ -162,6 +164,7 @@ class Client:
             if message in self._unfinished:
                 if response.final:
                     del self._unfinished[message]
+                    self._answered.notify()
                 to(response)
 
         arguments = (request.model, str(request.version), message, stream, respond)
@@ -171,9 +174,7 @@ class Client:
             self._loop.call_soon_threadsafe(self._service.submit, *arguments)
 
     async def _finish(self) -> None:
-        deadline = self._loop.time() + self._exit_timeout_s
-        while self._unfinished and self._loop.time() < deadline:
-            await asyncio.sleep(0.01)
+        await self._answered.wait_until(lambda: not self._unfinished, self._exit_timeout_s)
         for message, respond in list(self._unfinished.items()):
             respond(failure("it was closed before the request finished", Code.UNAVAILABLE))
             message.cancel()

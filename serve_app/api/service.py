@@ -1,4 +1,4 @@
-"""What the Python API asks of a data plane. A cluster's ingress has one of these too."""
+"""The server's side of the Python API, in a `Server` and in a cluster's ingress."""
 
 from functools import partial
 from typing import Any
@@ -17,27 +17,22 @@ from serve_app.repository.load_override import read_override
 from serve_app.routing.data_plane import DataPlane, ServedModel
 
 CLASSIFICATION = "classification"
-"""On the wire it is a parameter of an output. Here it is the request's, for each output."""
+"""On the wire this is a parameter of an output. Here it is the request's, for every output."""
 
 
 class InferenceService:
     def __init__(self, plane: DataPlane) -> None:
         self._plane = plane
 
-    def admit(self, name: str, version: str, request: Request, stream: bool) -> ServedModel:
-        """Any thread may call this."""
-        model = self._plane.find(name, version)
-        if model.decoupled and not stream:
-            raise RequestError(f"model {name!r} is decoupled: use stream", Code.UNSUPPORTED)
-        for input, tensor in request.inputs.items():
-            model.signature.check_tensor(input, tensor)
-        return model
-
     def submit(
         self, name: str, version: str, request: Request, stream: bool, respond: Respond
     ) -> None:
         try:
-            model = self.admit(name, version, request, stream)
+            model = self._plane.find(name, version)
+            if model.decoupled and not stream:
+                raise RequestError(f"model {name!r} is decoupled: use stream", Code.UNSUPPORTED)
+            for input, tensor in request.inputs.items():
+                model.signature.check_tensor(input, tensor)
             classes = unsigned(CLASSIFICATION, request.parameters.pop(CLASSIFICATION, 0))
         except RequestError as error:
             respond(Response(error=error.with_traceback(None)))
@@ -49,7 +44,7 @@ class InferenceService:
         model.submit(request, respond)
 
     async def call_method(self, method: str, *args: Any) -> Any:
-        """By the name of one of the methods below."""
+        """Call one of the methods below by its name, which is all that a Serve handle needs."""
         return await getattr(self, method)(*args)
 
     async def is_ready(self, name: str, version: str) -> bool:

@@ -22,18 +22,19 @@ from serve_app.routing.data_plane import DataPlane
 from serve_app.routing.management import RunningReplica, TelemetrySnapshot
 from serve_app.routing.routes import Routes, RouteTable
 from serve_app.routing.wait_graph import WaitGraph
-from serve_app.telemetry.counts import MetricsReport
+from serve_app.telemetry.counts import MetricsReport, ModelKey
 from serve_app.telemetry.machine import NodeSampler, own_gpu
 from serve_app.telemetry.recorder import Recorder
 
-_CHECK_PERIOD_S = 0.02
-_LEAST_UNLOAD_S = 1
-_OF_REPLICAS = {"num_replicas", "autoscaling_config", "max_replicas_per_node", "ray_actor_options"}
+_OPTIONS_OF_REPLICAS = {
+    *("num_replicas", "autoscaling_config", "max_replicas_per_node", "ray_actor_options"),
+    *("health_check_period_s", "health_check_timeout_s", "graceful_shutdown_timeout_s"),
+}
 _NODE = "localhost"
 
 
 class LocalHost:
-    """It is also the `Server` of those models, and the data plane's `Operations`."""
+    """Model control's `Host`, the models' `ServerContext`, and the data plane's `Monitoring`."""
 
     def __init__(self, settings: Settings, shares_process: bool) -> None:
         self.shares_process = shares_process
@@ -41,13 +42,14 @@ class LocalHost:
         self.routes = Routes()
         self._catalog = Catalog()
         self.controller = Controller(settings, self, self._catalog)
-        self.recorder = Recorder(
-            lambda: ((m.key, m.servable.pending) for m in self.runners.values())
-        )
+        self.recorder = Recorder(self._pending)
         self.data_plane = DataPlane(settings, self.controller, self, self.recorder)
         self._sampler = NodeSampler(_NODE)
         self._table = RouteTable(self.data_plane)
         self._waits = WaitGraph(lambda label: self.routes.steps_of(label))
+
+    def _pending(self) -> list[tuple[ModelKey, int]]:
+        return [(runner.key, runner.servable.pending) for runner in self.runners.values()]
 
     async def start(
         self, source: ModelSource, version: int, waiting: Callable[[str], None]
@@ -59,7 +61,7 @@ class LocalHost:
         return load_id, self.runners[load_id].config
 
     async def device_for(self, source: ModelSource) -> Device:
-        """The first instance group's kind. Only instances that can be threads come in numbers."""
+        """The device of the first instance group, with one instance unless they can be threads."""
         config, backend = source.config, BACKENDS[runs_on(source.config)]
         group = config.instance_group[0]
         may_use_gpu = group.kind != Group.KIND_CPU and not self.data_plane.settings.force_cpu
@@ -71,7 +73,9 @@ class LocalHost:
             group.kind = Group.KIND_GPU if has_gpu else Group.KIND_CPU
         threads = backend.threaded and not config.HasField("sequence_batching")
         count = (group.count or 1) if threads else 1
-        unused = sorted(source.options.model_dump(exclude_defaults=True).keys() & _OF_REPLICAS)
+        unused = sorted(
+            _OPTIONS_OF_REPLICAS.intersection(source.options.model_dump(exclude_defaults=True))
+        )
         if len(config.instance_group) > 1 or group.count > count or set(group.gpus) - {0}:
             unused.append("the rest of instance_group")
         if unused:
@@ -82,26 +86,21 @@ class LocalHost:
 
     async def publish(self) -> None:
         routes = self.routes = self._catalog.routes()
-        self._table.apply(
-            routes, {load_id: self.runners[load_id].servable for load_id in routes.load_ids}
-        )
+        self._table.apply(routes, {id: self.runners[id].servable for id in routes.load_ids})
 
     async def sequences_ended(self, load_id: str) -> None:
         await self._table.settled()
-        while self.runners[load_id].open_sequences:
-            await asyncio.sleep(_CHECK_PERIOD_S)
+        await self.runners[load_id].sequences_ended()
 
     async def stop(self, load_id: str) -> None:
         await self._table.settled()
-        while self.runners[load_id].servable.unfinished:
-            await asyncio.sleep(_CHECK_PERIOD_S)
-        await self.runners.pop(load_id).unload(max(1, self.data_plane.settings.exit_timeout_secs))
+        await self.runners[load_id].servable.drained()
+        await self.runners.pop(load_id).unload(self.data_plane.settings)
 
     async def close(self) -> None:
         await self.controller.close()
-        timeout_s = max(self.data_plane.settings.exit_timeout_secs, _LEAST_UNLOAD_S)
         runners, self.runners = self.runners, {}
-        await asyncio.gather(*(load_id.unload(timeout_s) for load_id in runners.values()))
+        await asyncio.gather(*(each.unload(self.data_plane.settings) for each in runners.values()))
         await self.data_plane.tracer.close()
 
     async def snapshot(self, machines: bool) -> TelemetrySnapshot:
@@ -121,8 +120,8 @@ class LocalHost:
     async def change(self, change: SettingsChange) -> None:
         self.data_plane.apply_settings(self.data_plane.tracer.live.changed(change))
 
-    async def plane(self) -> DataPlane:
-        return self.data_plane
+    async def subscribe(self) -> None:
+        """The one data plane in this process always has the routes."""
 
     def model_is_stuck(self) -> None:
         logger.warning("in one process, that instance is lost until the execution returns")

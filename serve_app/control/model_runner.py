@@ -1,4 +1,4 @@
-"""Loading one version of a model into this process."""
+"""Loading one version of a model into this process: its backend, instances and scheduler."""
 
 import asyncio
 import copy
@@ -26,7 +26,7 @@ from serve_app.scheduling.batch_queue import BatchQueue
 from serve_app.scheduling.instance import Instance
 from serve_app.scheduling.job import Executor
 from serve_app.scheduling.padding import PaddedExecutor, Padding
-from serve_app.scheduling.scheduler import Executions, Queue, Scheduler, TimeLimit
+from serve_app.scheduling.scheduler import ExecutionCounters, Queue, Scheduler, TimeLimit
 from serve_app.scheduling.sequence_inputs import SequenceInputs
 from serve_app.scheduling.sequences import SequenceBatcher
 from serve_app.scheduling.slot_queue import SlotQueue
@@ -41,17 +41,18 @@ T = TypeVar("T")
 class ModelRunner:
     key: ModelKey
     config: ModelConfig
-    """As the backend completed it."""
+    """The config, as the backend completed it."""
     servable: Scheduler | SequenceBatcher
     backend: Backend
     _instances: list[Instance]
 
-    @property
-    def open_sequences(self) -> int:
-        return self.servable.open if isinstance(self.servable, SequenceBatcher) else 0
+    async def sequences_ended(self) -> None:
+        if isinstance(self.servable, SequenceBatcher):
+            await self.servable.sequences_ended()
 
-    async def unload(self, timeout_s: float | None = None) -> None:
-        """Call this when no request is left. A model still busy after `timeout_s` is abandoned."""
+    async def unload(self, settings: Settings) -> None:
+        """Call this when no request is left. A model that does not stop in time is abandoned."""
+        timeout_s = max(1, settings.exit_timeout_secs)
         try:
             await asyncio.wait_for(_run_on(self._instances[0], self.backend.close), timeout_s)
         except TimeoutError:
@@ -66,7 +67,7 @@ class ModelRunner:
 async def load(
     source: ModelSource, version: int, device: Device, settings: Settings, server: ServerContext
 ) -> ModelRunner:
-    """Raises LoadError for every way in which that can fail."""
+    """Load a model version and warm it up. Raises LoadError for every way that this can fail."""
     require_entered(source.environment)
     config = copy.deepcopy(source.config)
     calls = ModelCaller(source.id, version, server)
@@ -81,12 +82,15 @@ async def load(
         backend = await _run_on(instances[0], lambda: _start(context, completes))
         gpu = await asyncio.to_thread(own_gpu) if device.kind == "GPU" else ""
         key = ModelKey(source.id, version, gpu)
-        log = Executions(server.recorder.model_counters[key], gpu, config.max_batch_size > 0)
-        seconds = source.options.execution_timeout_s
-        limit = TimeLimit(seconds, server.model_is_stuck) if seconds else None
-        servable = _schedule(context, source.options, backend, instances, log, limit)
+        counters = ExecutionCounters(
+            calls.recorder.model_counters[key], gpu, config.max_batch_size > 0
+        )
+        limit = None
+        if seconds := source.options.execution_timeout_s:
+            limit = TimeLimit(seconds, server.model_is_stuck, server.data_plane.changed.notify)
+        servable = _schedule(context, calls, source.options, backend, instances, counters, limit)
         calls.warming_up = True
-        for instance in instances if config.model_warmup else ():
+        for instance in instances:
             await _run_on(instance, lambda: warm_up(config, directory, backend))
         calls.warming_up = False
     except (LoadError, asyncio.CancelledError) as error:
@@ -123,10 +127,11 @@ def _start(context: Context, completes: bool) -> Backend:
 
 def _schedule(
     context: Context,
+    calls: ModelCaller,
     options: ServeOptions,
     backend: Backend,
     instances: list[Instance],
-    log: Executions,
+    counters: ExecutionCounters,
     limit: TimeLimit | None,
 ) -> Scheduler | SequenceBatcher:
     config = context.config
@@ -144,8 +149,9 @@ def _schedule(
         executor = PaddedExecutor(padding, backend)
     inputs = SequenceInputs(config, context.directory)
     queue = _queue(config, options, padding, inputs)
-    scheduler = Scheduler(queue, executor, instances, log, limit)
-    context.calls.running = scheduler.running
+    scheduler = Scheduler(queue, executor, instances, counters, limit)
+    calls.running = scheduler.running
+    scheduler.on_cancel = calls.cancel_abandoned
     if config.HasField("sequence_batching"):
         return SequenceBatcher(config, options, inputs, scheduler)
     return scheduler

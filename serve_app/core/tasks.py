@@ -1,8 +1,8 @@
-"""Background tasks."""
+"""Background tasks, and waiting for a change of state."""
 
 import asyncio
 import contextvars
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from serve_app.core.log import logger
@@ -26,8 +26,14 @@ def _finished(task: asyncio.Task[None]) -> None:
         logger.error("a background task failed", exc_info=task.exception())
 
 
+def mark_retrieved(future: asyncio.Future[Any]) -> None:
+    """A done callback that keeps asyncio from logging an exception which nobody awaited."""
+    if not future.cancelled():
+        future.exception()
+
+
 class Tasks:
-    """Those of one owner, which can end them together."""
+    """The background tasks of one owner, which can cancel them together."""
 
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -36,9 +42,9 @@ class Tasks:
         self._keep(spawn(work))
 
     def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        """For a task whose outcome is awaited."""
+        """Start a task whose result or exception the caller awaits."""
         task = asyncio.create_task(work, context=contextvars.Context())
-        task.add_done_callback(lambda _: task.cancelled() or task.exception())  # Or it is logged.
+        task.add_done_callback(mark_retrieved)
         self._keep(task)
         return task
 
@@ -50,3 +56,30 @@ class Tasks:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+
+
+class Notifier:
+    """Wakes the coroutines that wait for some state to change. With none, it costs nothing."""
+
+    def __init__(self) -> None:
+        self._next: asyncio.Event | None = None
+
+    def notify(self) -> None:
+        if self._next is not None:
+            self._next.set()
+            self._next = None
+
+    def next_change(self) -> asyncio.Event:
+        """An event that the first `notify` from now on sets."""
+        self._next = self._next or asyncio.Event()
+        return self._next
+
+    async def wait_until(self, holds: Callable[[], object], timeout_s: float | None = None) -> bool:
+        """Wait until a condition holds, checking it at each change. Gives False on a timeout."""
+        try:
+            async with asyncio.timeout(timeout_s):
+                while not holds():
+                    await self.next_change().wait()
+        except TimeoutError:
+            return False
+        return True

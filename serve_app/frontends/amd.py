@@ -1,50 +1,229 @@
-"""The methods that AMD Inference Server adds to the inference service."""
+"""The adapter for AMD Inference Server's client, whose dialect is not quite KServe v2.
 
-from collections.abc import Awaitable, Callable
-from typing import Any, TypeAlias
+It has routes and methods of its own. It is loose about inputs' names and shapes, and gives a string
+the shape of its length in bytes. So a request of its that KServe's rules refuse is translated and
+decoded again, and the answer is given in kind. The two front ends know nothing of this.
+"""
+
+import asyncio
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NoReturn
+
+import msgspec
+import rapidjson
+from tritonclient.grpc import service_pb2
 
 from serve_app.config.access_rules import Category
-from serve_app.protocol import amd, repository
-from serve_app.routing.data_plane import DataPlane
+from serve_app.config.signature import Signature, fits
+from serve_app.core.errors import Code, RequestError, quote
+from serve_app.core.log import logger
+from serve_app.core.messages import Request, Response
+from serve_app.core.protobuf import declare
+from serve_app.core.tensors import Buffer
+from serve_app.frontends.grpc.access import Metadata, Table
+from serve_app.frontends.grpc.api import GrpcApi
+from serve_app.frontends.http.api import GET, POST, HttpApi, RouteTable
+from serve_app.frontends.http.exchange import Exchange, in_background
+from serve_app.protocol import grpc_infer, http_infer, json_text, repository
+from serve_app.routing.data_plane import DataPlane, ServedModel
 
-_Method: TypeAlias = tuple[Any, Callable[[Any], Awaitable[Any]]]
-_Empty = amd.MESSAGES["Empty"]
+_HTTP_AGENT, _GRPC_AGENT = b"DrogonClient", b"grpc-c++/"
+_MESSAGES = declare(
+    Empty={},
+    ModelListResponse={"models": (1, "string[]")},
+    ModelLoadRequest={"name": (1, "string"), "version": (2, "string"), "parameters": (3, "Key[]")},
+    ModelUnloadRequest={"name": (1, "string"), "version": (2, "string")},
+    Key={"key": (1, "string")},
+)
+_Empty = _MESSAGES["Empty"]
 
 
-class AmdMethods:
-    def __init__(self, plane: DataPlane) -> None:
-        self._plane = plane
+class _Input(msgspec.Struct):
+    name: str
+    datatype: str
+    shape: list[int]
+    data: msgspec.Raw
+    parameters: Any = None
 
-    def table(self) -> dict[Category, dict[str, _Method]]:
-        """Each with the type of its request."""
-        return {
-            Category.METADATA: {"HasHardware": (_Empty, self._has_hardware)},
-            Category.MODEL_REPOSITORY: {
-                "ModelList": (_Empty, self._list),
-                "ModelLoad": (amd.MESSAGES["ModelLoadRequest"], self._load),
-                "ModelUnload": (amd.MESSAGES["ModelUnloadRequest"], self._unload),
-                "WorkerLoad": (_Empty, self._worker),
-                "WorkerUnload": (_Empty, self._worker),
-            },
+
+class _Body(msgspec.Struct):
+    inputs: list[_Input]
+    outputs: Any = None
+    id: Any = None
+    parameters: Any = None
+
+
+_decode_body = json_text.Decoder(_Body).decode
+_decode_strings = json_text.Decoder(list[str]).decode
+_decode_object = json_text.Decoder(dict[str, Any]).decode
+
+
+class AmdHttpApi(HttpApi):
+    def _table(self) -> RouteTable:
+        table = super()._table()
+        routes = table[Category.MODEL_REPOSITORY]
+        self._kserve_load = routes["/v2/repository/models/{model}/load"][1]
+        routes["/v2/repository/models/{model}/load"] = (POST, self._load)
+        routes["/v2/models"] = (GET, self._list)
+        routes["/v2/workers/{model}/load"] = (POST, _refuse_worker)
+        routes["/v2/workers/{model}/unload"] = (POST, _refuse_worker)
+        return table
+
+    def _list(self, exchange: Exchange, name: str, version: str) -> None:
+        exchange.respond_json({"models": _model_names(self._plane)})
+
+    def _load(self, exchange: Exchange, name: str, version: str) -> None:
+        async def check_and_load() -> None:
+            given = await asyncio.to_thread(_decode_object, exchange.body)
+            _check_load(name, given.keys() - {"parameters"})  # Its own are the body's keys.
+            self._kserve_load(exchange, name, version)
+
+        if exchange.header(b"user-agent") == _HTTP_AGENT and len(exchange.body) and not version:
+            in_background(exchange, check_and_load())
+        else:
+            self._kserve_load(exchange, name, version)
+
+    def _decode(
+        self, model: ServedModel, exchange: Exchange
+    ) -> tuple[Request, http_infer.ResponseFormat]:
+        try:
+            return super()._decode(model, exchange)
+        except RequestError:
+            is_binary = exchange.header(http_infer.HEADER_LENGTH)
+            if is_binary or exchange.header(b"user-agent") != _HTTP_AGENT:
+                raise
+        exchange.body, counts_bytes = translate_json(model.signature, exchange.body)
+        request, format = super()._decode(model, exchange)
+        return request, _HttpFormat(*msgspec.structs.astuple(format)) if counts_bytes else format
+
+
+class _HttpFormat(http_infer.ResponseFormat):
+    """Gives a lone string the shape of its length, since the client reads that many bytes."""
+
+    def encode(self, model: ServedModel, request_id: str, response: Response) -> list[Buffer]:
+        text, *binary = super().encode(model, request_id, response)
+        reply = _decode_object(text)
+        for output in reply["outputs"]:
+            if output["datatype"] == "BYTES" and len(output.get("data", ())) == 1:
+                output["shape"] = [len(output["data"][0].encode())]
+        return [rapidjson.dumps(reply, ensure_ascii=False).encode(), *binary]
+
+
+class AmdGrpcApi(GrpcApi):
+    def _table(self) -> Table:
+        table = super()._table()
+        table[Category.METADATA]["HasHardware"] = self._unary(_Empty, self._has_hardware)
+        table[Category.MODEL_REPOSITORY] |= {
+            "ModelList": self._unary(_Empty, self._list),
+            "ModelLoad": self._unary(_MESSAGES["ModelLoadRequest"], self._load_model),
+            "ModelUnload": self._unary(_MESSAGES["ModelUnloadRequest"], self._unload_model),
+            "WorkerLoad": self._unary(_Empty, _refuse_worker),
+            "WorkerUnload": self._unary(_Empty, _refuse_worker),
         }
+        return table
 
     async def _has_hardware(self, message: Any) -> Any:
-        """It asks about FPGA kernels. An empty reply says no."""
+        """The client asks about FPGA kernels. An empty reply says no."""
         return _Empty()
 
     async def _list(self, message: Any) -> Any:
-        return amd.MESSAGES["ModelListResponse"](models=amd.model_list(self._plane))
+        return _MESSAGES["ModelListResponse"](models=_model_names(self._plane))
 
-    async def _load(self, message: Any) -> Any:
+    async def _load_model(self, message: Any) -> Any:
         repository.refuse_version(message.version)
-        amd.check_load(message.name, (entry.key for entry in message.parameters))
+        _check_load(message.name, (entry.key for entry in message.parameters))
         await self._plane.control.load(message.name, None)
         return _Empty()
 
-    async def _unload(self, message: Any) -> Any:
+    async def _unload_model(self, message: Any) -> Any:
         repository.refuse_version(message.version)
         await self._plane.control.unload(message.name, False)
         return _Empty()
 
-    async def _worker(self, message: Any) -> Any:
-        amd.refuse_worker()
+    def _decode(
+        self, model: ServedModel, message: Any, raw: Sequence[Buffer], headers: Metadata
+    ) -> tuple[Request, grpc_infer.ResponseFormat]:
+        try:
+            return super()._decode(model, message, raw, headers)
+        except RequestError:
+            from_amd = (headers.header(b"user-agent") or b"").startswith(_GRPC_AGENT)
+            if raw or not (from_amd and self._plane.settings.grpc_typed_replies):
+                raise
+        counts_bytes = translate_message(model.signature, message)
+        request, format = super()._decode(model, message, raw, headers)
+        return request, _GrpcFormat(*msgspec.structs.astuple(format)) if counts_bytes else format
+
+
+class _GrpcFormat(grpc_infer.ResponseFormat):
+    """Gives a lone string the shape of its length, since the client reads that many bytes."""
+
+    def encode_typed(self, model: ServedModel, request_id: str, response: Response) -> list[Buffer]:
+        (data,) = super().encode_typed(model, request_id, response)
+        reply = service_pb2.ModelInferResponse.FromString(data)
+        for output in reply.outputs:
+            if len(texts := output.contents.bytes_contents) == 1:
+                output.shape[:] = [len(texts[0])]
+        return [reply.SerializeToString()]
+
+
+def _model_names(plane: DataPlane) -> list[str]:
+    return list(dict.fromkeys(model.name for model in plane.models))
+
+
+def _refuse_worker(*_: object) -> NoReturn:
+    raise RequestError(
+        "Manta has no workers, and loads no path that is sent over the network: "
+        "put the model in a repository, and use modelLoad and modelUnload",
+        Code.UNSUPPORTED,
+    )
+
+
+def _check_load(model: str, parameters: Iterable[str]) -> None:
+    """Refuse a load's parameters that choose what to run, and warn of those that tune a worker."""
+    names = sorted(parameters)
+    for name in ("model", "worker"):
+        if name in names:
+            cause = "Manta loads only what the repository holds, and no path sent over the network"
+            raise RequestError(f"parameter {name!r}: {cause}", Code.UNSUPPORTED)
+    if names:
+        logger.warning("the load of %s: %s have no effect in Manta", quote(model), quote(names))
+
+
+def translate_json(signature: Signature, text: Buffer) -> tuple[bytes, bool]:
+    """A request as KServe v2 would have it, and whether a shape counted a string's bytes."""
+    body, counts_bytes = _decode_body(text), False
+    for given in body.inputs:
+        if given.datatype == "BYTES":
+            texts = _decode_strings(bytes(given.data))
+            if len(texts) == 1 and given.shape == [len(texts[0].encode())]:
+                given.shape, counts_bytes = [1], True
+        given.name, given.shape = _translate_input(signature, given.name, given.shape)
+    return json_text.encode(body), counts_bytes
+
+
+def translate_message(signature: Signature, message: Any) -> bool:
+    """Rewrite a gRPC request in place. Gives whether a shape counted a string's bytes."""
+    counts_bytes = False
+    for given in message.inputs:
+        shape, texts = given.shape[:], given.contents.bytes_contents
+        # The client reads on to the next NUL, which may lie past the string's end.
+        if len(texts) == len(shape) == 1 and 0 <= shape[0] <= len(texts[0]):
+            texts[0] = texts[0][: shape[0]]
+            shape, counts_bytes = [1], True
+        given.name, given.shape[:] = _translate_input(signature, given.name, shape)
+    return counts_bytes
+
+
+def _translate_input(signature: Signature, name: str, shape: list[int]) -> tuple[str, list[int]]:
+    """AMD's server ignores the name of a model's only input, and takes one sample flat."""
+    if len(signature.inputs) == 1:
+        (name,) = signature.inputs
+    spec = signature.inputs.get(name)
+    if spec is None or fits(shape, spec.shape) or not 0 < len(shape) <= 32 or min(shape) < 0:
+        return name, shape
+    if fits([1, *shape], spec.shape):
+        return name, [1, *shape]
+    if -1 not in spec.dims and math.prod(shape) == math.prod(spec.dims):
+        return name, [abs(size) for size in spec.shape]
+    return name, shape

@@ -7,8 +7,8 @@ from serve_app.core.errors import LoadError
 from serve_app.core.log import logger
 from serve_app.core.runtime_folder import runtime_folder
 from serve_app.frontends import ports
+from serve_app.frontends.amd import AmdGrpcApi, AmdHttpApi
 from serve_app.frontends.grpc.server import GrpcServer
-from serve_app.frontends.http.api import HttpApi
 from serve_app.frontends.http.metrics_api import MetricsApi
 from serve_app.frontends.http.server import HttpServer
 from serve_app.routing.data_plane import DataPlane
@@ -18,10 +18,10 @@ from serve_app.storage.shared_memory.registry import RegionRegistry
 class Frontends:
     def __init__(self, plane: DataPlane) -> None:
         self._registry = RegionRegistry()
-        self.http_api = HttpApi(plane, self._registry)
+        self.http_api = AmdHttpApi(plane, self._registry)
         self._plane = plane
         self._serving: dict[HttpServer | GrpcServer, IO[bytes]] = {}
-        """Each with its claim to its port."""
+        """Each server, with its claim to its port."""
 
     async def start(self, owner: str) -> None:
         """Processes of the same `owner` share the ports, and clients' shared memory.
@@ -46,15 +46,15 @@ class Frontends:
             self._serving[server] = claim
 
     def _server_for(self, endpoint: ports.Endpoint) -> HttpServer | GrpcServer:
+        settings = self._plane.settings
         if endpoint.protocol == "gRPC":
-            return GrpcServer(self._plane, self._registry)
-        api = (
-            self.http_api if endpoint.protocol == "HTTP" else MetricsApi(self._plane, self.http_api)
-        )
-        return HttpServer(self._plane.settings, endpoint, api.handle)
+            return GrpcServer(settings, AmdGrpcApi(self._plane, self._registry))
+        if endpoint.protocol == "HTTP":
+            return HttpServer(settings, endpoint, self.http_api.handle)
+        return HttpServer(settings, endpoint, MetricsApi(self._plane, self.http_api).handle)
 
     def rebalance(self) -> None:
-        """A client that stays connected would never reach a new sibling."""
+        """Ask HTTP clients to reconnect, or they would never reach a new ingress on the port."""
         for server in self._serving:
             if isinstance(server, HttpServer):
                 server.ask_clients_to_reconnect()
@@ -63,11 +63,13 @@ class Frontends:
         settings = self._plane.settings
         self.rebalance()
         serving, self._serving = self._serving, {}
-        relieved = {server: ports.release(claim) for server, claim in serving.items()}
-        if not any(relieved.values()):
+        has_sibling = {server: ports.release(claim) for server, claim in serving.items()}
+        if not any(has_sibling.values()):
             self._plane.leaving = True
-            await asyncio.sleep(settings.ingress_drain_secs * bool(serving))
+            if serving:
+                await asyncio.sleep(settings.ingress_drain_secs)
             self._plane.stopping = True
+            self._plane.changed.notify()
         grace_s = settings.exit_timeout_secs if grace_s is None else grace_s
-        await asyncio.gather(*(server.stop(grace_s, it) for server, it in relieved.items()))
+        await asyncio.gather(*(server.stop(grace_s, it) for server, it in has_sibling.items()))
         self._registry.close()

@@ -36,14 +36,11 @@ def endpoints(settings: Settings) -> list[Endpoint]:
     http = Endpoint("HTTP", settings.http_address, settings.http_port, settings.reuse_http_port)
     grpc = Endpoint("gRPC", settings.grpc_address, settings.grpc_port, settings.reuse_grpc_port)
     # Whoever starts a second server names its other ports, but seldom thinks of this one.
-    unasked = "metrics_port" not in settings.model_fields_set
+    optional = "metrics_port" not in settings.model_fields_set
     address = settings.metrics_address or settings.http_address
-    metrics = Endpoint("metrics", address, settings.metrics_port, False, unasked)
-    return (
-        [http] * settings.opens_http_port
-        + [grpc] * settings.allow_grpc
-        + [metrics] * settings.allow_metrics
-    )
+    metrics = Endpoint("metrics", address, settings.metrics_port, False, optional)
+    opens = {http: settings.opens_http_port, grpc: settings.allow_grpc}
+    return [each for each, on in (opens | {metrics: settings.allow_metrics}).items() if on]
 
 
 def check_tls(settings: Settings) -> None:
@@ -73,8 +70,8 @@ def claim(endpoint: Endpoint, owner: str, folder: Path) -> IO[bytes]:
     """Check that a port is free, or held by `owner`. The claim lasts while the file is open."""
     stem = hashlib.sha256(f"{owner} {endpoint.port}".encode()).hexdigest()[:16]
     members = (folder / f"{stem}.port").open("wb")
-    with (folder / "ports.lock").open("wb") as turn:
-        fcntl.flock(turn, fcntl.LOCK_EX)
+    with (folder / "ports.lock").open("wb") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
         try:
             fcntl.flock(members, fcntl.LOCK_EX | fcntl.LOCK_NB)
             check_free(endpoint)
@@ -89,8 +86,8 @@ def claim(endpoint: Endpoint, owner: str, folder: Path) -> IO[bytes]:
 
 def release(members: IO[bytes]) -> bool:
     """End a claim. Gives whether a sibling still holds the port."""
-    with members, Path(members.name).with_name("ports.lock").open("wb") as turn:
-        fcntl.flock(turn, fcntl.LOCK_EX)
+    with members, Path(members.name).with_name("ports.lock").open("wb") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
         try:
             fcntl.flock(members, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

@@ -2,9 +2,9 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, cast
 
+import msgspec
 from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
@@ -13,7 +13,7 @@ from serve_app.core import parameters, values
 from serve_app.core.errors import RequestError
 from serve_app.core.messages import Parameters, Request, Response
 from serve_app.core.tensors import DATATYPES, Array, Buffer, DType, from_buffer, to_buffer
-from serve_app.protocol import amd, grpc_wire, shared_tensors
+from serve_app.protocol import grpc_wire, shared_tensors
 from serve_app.protocol.classification import classify
 from serve_app.routing.data_plane import ServedModel
 from serve_app.storage.shared_memory.region import RegionSlice
@@ -35,14 +35,44 @@ _CONTENTS = {
 }
 
 
-@dataclass(slots=True, eq=False)
-class ResponseFormat:
+class ResponseFormat(msgspec.Struct, frozen=True):
     """The outputs that a client wants classified, or in shared memory."""
 
     classes: dict[str, int]
     shared_memory: dict[str, RegionSlice]
-    counts_bytes: bool = False
-    """A string's shape is its length, as it was in the request."""
+
+    def encode(self, model: ServedModel, request_id: str, response: Response) -> list[Buffer]:
+        """The parts of a serialized `ModelInferResponse`."""
+        parts: list[Buffer] = [_names(model.name, model.version)]
+        if request_id or response.parameters:
+            reply = service_pb2.ModelInferResponse(id=request_id)
+            _write_parameters(reply.parameters, response.parameters or {})
+            parts.append(reply.SerializeToString())
+        for name, array in cast("dict[str, Array]", response.outputs).items():
+            if self.classes and (count := self.classes.get(name)):
+                array = classify(model, name, array, count)
+            data = to_buffer(array)
+            if self.shared_memory and name in self.shared_memory:
+                self.shared_memory[name].write(name, data)
+                data = b""  # Unlike inputs, every output has an entry.
+            parts += _output(name, array.dtype, array.shape, len(data)), data
+        return parts
+
+    def encode_typed(self, model: ServedModel, request_id: str, response: Response) -> list[Buffer]:
+        """A serialized `ModelInferResponse` with the values in each output's typed `contents`."""
+        reply = service_pb2.ModelInferResponse()
+        reply.model_name, reply.model_version, reply.id = model.name, model.version, request_id
+        for name, array in cast("dict[str, Array]", response.outputs).items():
+            if count := self.classes.get(name):
+                array = classify(model, name, array, count)
+            datatype = DATATYPES[array.dtype]
+            output = reply.outputs.add(name=name, datatype=datatype, shape=array.shape)
+            if name in self.shared_memory:
+                self.shared_memory[name].write(name, to_buffer(array))
+            else:
+                getattr(output.contents, _CONTENTS[datatype]).extend(array.ravel().tolist())
+        _write_parameters(reply.parameters, response.parameters or {})
+        return [reply.SerializeToString()]
 
 
 PLAIN = ResponseFormat({}, {})
@@ -56,7 +86,7 @@ def parse(message_type: Any, data: bytes) -> Any:
 
 
 def parse_request(data: bytes) -> tuple[InferRequest, Sequence[Buffer]]:
-    """The message, and apart from it its `raw_input_contents`."""
+    """A `ModelInferRequest`, and separately its `raw_input_contents`."""
     raw = None
     if len(data) >= _LARGE_BYTES:
         data, raw = grpc_wire.without_raw_inputs(data)
@@ -115,17 +145,8 @@ def decode(
     return request, format
 
 
-def decode_mended(
-    signature: Signature, message: InferRequest, registry: RegionRegistry
-) -> tuple[Request, ResponseFormat]:
-    """A second try, for a request from AMD's client that `decode` refused."""
-    counted = amd.mend_message(signature, message)
-    request, format = decode(signature, message, (), registry)
-    return request, replace(format, counts_bytes=counted)
-
-
 def _check_raw_count(message: InferRequest, count: int) -> None:
-    """An input in shared memory has no entry."""
+    """`raw_input_contents` has one entry for each input that is not in shared memory."""
     if count:
         inline = sum(shared_tensors.REGION not in each.parameters for each in message.inputs)
         if count != inline:
@@ -153,26 +174,6 @@ def wants_bare_end(message: InferRequest) -> bool:
     return _BARE_END in message.parameters and bool(message.parameters[_BARE_END].bool_param)
 
 
-def encode(
-    model: ServedModel, request_id: str, format: ResponseFormat, response: Response
-) -> list[Buffer]:
-    """The parts of a serialized `ModelInferResponse`."""
-    parts: list[Buffer] = [_names(model.name, model.version)]
-    if request_id or response.parameters:
-        reply = service_pb2.ModelInferResponse(id=request_id)
-        _write_parameters(reply.parameters, response.parameters or {})
-        parts.append(reply.SerializeToString())
-    for name, array in cast("dict[str, Array]", response.outputs).items():
-        if format.classes and (count := format.classes.get(name)):
-            array = classify(model, name, array, count)
-        data = to_buffer(array)
-        if format.shared_memory and name in format.shared_memory:
-            format.shared_memory[name].write(name, data)
-            data = b""  # Unlike inputs, every output has an entry.
-        parts += _output(name, array.dtype, array.shape, len(data)), data
-    return parts
-
-
 @functools.lru_cache(maxsize=1024)
 def _names(name: str, version: str) -> bytes:
     reply = service_pb2.ModelInferResponse(model_name=name, model_version=version)
@@ -181,30 +182,10 @@ def _names(name: str, version: str) -> bytes:
 
 @functools.lru_cache(maxsize=4096)
 def _output(name: str, dtype: DType, shape: tuple[int, ...], size: int) -> bytes:
-    """Its entry in `outputs`, and the start of the one in `raw_output_contents`."""
+    """An output's entry in `outputs`, and the start of its entry in `raw_output_contents`."""
     reply = service_pb2.ModelInferResponse()
     reply.outputs.add(name=name, datatype=DATATYPES[dtype], shape=shape)
     return bytes(reply.SerializeToString() + grpc_wire.field_start(grpc_wire.RAW_OUTPUT, size))
-
-
-def encode_typed(
-    model: ServedModel, request_id: str, format: ResponseFormat, response: Response
-) -> list[Buffer]:
-    """As `encode`, with the values in each output's `contents`."""
-    reply = service_pb2.ModelInferResponse()
-    reply.model_name, reply.model_version, reply.id = model.name, model.version, request_id
-    for name, array in cast("dict[str, Array]", response.outputs).items():
-        if count := format.classes.get(name):
-            array = classify(model, name, array, count)
-        datatype = DATATYPES[array.dtype]
-        shape = amd.counted_shape(array) if format.counts_bytes else array.shape
-        output = reply.outputs.add(name=name, datatype=datatype, shape=shape)
-        if name in format.shared_memory:
-            format.shared_memory[name].write(name, to_buffer(array))
-        else:
-            getattr(output.contents, _CONTENTS[datatype]).extend(array.ravel().tolist())
-    _write_parameters(reply.parameters, response.parameters or {})
-    return [reply.SerializeToString()]
 
 
 def _write_parameters(target: Any, given: Parameters) -> None:

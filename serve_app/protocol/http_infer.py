@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 import msgspec
-from msgspec.structs import replace
 
 from serve_app.config.signature import Signature
 from serve_app.core import parameters, values
@@ -22,11 +21,13 @@ from serve_app.core.tensors import (
     strings,
     to_buffer,
 )
-from serve_app.protocol import amd, json_text, shared_tensors
+from serve_app.protocol import json_text, shared_tensors
 from serve_app.protocol.classification import classify
 from serve_app.routing.data_plane import ServedModel
 from serve_app.storage.shared_memory.region import RegionSlice
 from serve_app.storage.shared_memory.registry import RegionRegistry
+
+HEADER_LENGTH = b"inference-header-content-length"
 
 
 class _Input(msgspec.Struct, gc=False):
@@ -52,9 +53,7 @@ class _Body(msgspec.Struct, gc=False):
 _decode_body = json_text.Decoder(_Body).decode
 
 
-class _Given(msgspec.Struct, gc=False, omit_defaults=True):
-    """An output, as the reply has it."""
-
+class _ReplyOutput(msgspec.Struct, gc=False, omit_defaults=True):
     name: str
     datatype: str
     shape: Sequence[int]
@@ -67,7 +66,7 @@ class _Reply(msgspec.Struct, gc=False, omit_defaults=True):
     model_name: str = ""
     model_version: str = ""
     parameters: Parameters | None = None
-    outputs: list[_Given] | None = None
+    outputs: list[_ReplyOutput] | None = None
 
 
 class ResponseFormat(msgspec.Struct):
@@ -77,8 +76,26 @@ class ResponseFormat(msgspec.Struct):
     binary: dict[str, bool] = msgspec.field(default_factory=dict)
     classes: dict[str, int] = msgspec.field(default_factory=dict)
     shared_memory: dict[str, RegionSlice] | None = None
-    counts_bytes: bool = False
-    """A string's shape is its length, as it was in the request."""
+
+    def encode(self, model: ServedModel, request_id: str, response: Response) -> list[Buffer]:
+        """The reply's JSON, then the data of each binary output."""
+        parts: list[Buffer] = [b""]
+        outputs = []
+        for name, array in cast("dict[str, Array]", response.outputs).items():
+            if self.classes and (count := self.classes.get(name)):
+                array = classify(model, name, array, count)
+            output = _ReplyOutput(name, DATATYPES[array.dtype], array.shape)
+            if self.shared_memory and name in self.shared_memory:
+                self.shared_memory[name].write(name, to_buffer(array))
+            elif self.binary.get(name, self.binary_by_default):
+                parts.append(to_buffer(array))
+                output.parameters = {"binary_data_size": len(parts[-1])}
+            else:
+                output.data = json_values(name, array)
+            outputs.append(output)
+        reply = _Reply(request_id, model.name, model.version, response.parameters or None, outputs)
+        parts[0] = json_text.encode(reply)
+        return parts
 
 
 _PLAIN = ResponseFormat()
@@ -87,7 +104,7 @@ _PLAIN = ResponseFormat()
 def decode(
     signature: Signature, body: Buffer, header_length: bytes | None, registry: RegionRegistry
 ) -> tuple[Request, ResponseFormat]:
-    """`header_length` is the Inference-Header-Content-Length header."""
+    """The request in a body. `header_length` is its Inference-Header-Content-Length."""
     binary: Buffer = b""
     if header_length is not None:
         split = int(header_length) if header_length.isdigit() and len(header_length) < 20 else -1
@@ -117,15 +134,6 @@ def decode(
     if parsed.outputs or parsed.parameters:
         return request, _decode_options(parsed, request, registry)
     return request, _PLAIN
-
-
-def decode_mended(
-    signature: Signature, body: Buffer, registry: RegionRegistry
-) -> tuple[Request, ResponseFormat]:
-    """A second try, for a request from AMD's client that `decode` refused."""
-    mended, counted = amd.mend_json(signature, body)
-    request, format = decode(signature, mended, None, registry)
-    return request, replace(format, counts_bytes=counted)
 
 
 def _decode_input(
@@ -213,31 +221,6 @@ def _decode_raw(signature: Signature, body: Buffer) -> Request:
     if -1 in shape:
         shape[shape.index(-1)] = len(body) // (-math.prod(shape) * spec.dtype.itemsize)
     return Request({spec.name: from_buffer(spec.name, spec.dtype, shape, body)})
-
-
-def encode(
-    model: ServedModel, request_id: str, format: ResponseFormat, response: Response
-) -> list[Buffer]:
-    """The reply's JSON, then the data of each binary output."""
-    parts: list[Buffer] = [b""]
-    outputs = []
-    for name, array in cast("dict[str, Array]", response.outputs).items():
-        if format.classes and (count := format.classes.get(name)):
-            array = classify(model, name, array, count)
-        output = _Given(name, DATATYPES[array.dtype], array.shape)
-        if format.shared_memory and name in format.shared_memory:
-            format.shared_memory[name].write(name, to_buffer(array))
-        elif format.binary.get(name, format.binary_by_default):
-            parts.append(to_buffer(array))
-            output.parameters = {"binary_data_size": len(parts[-1])}
-        else:
-            output.data = json_values(name, array)
-            if format.counts_bytes:
-                output.shape = amd.counted_shape(array)
-        outputs.append(output)
-    reply = _Reply(request_id, model.name, model.version, response.parameters or None, outputs)
-    parts[0] = json_text.encode(reply)
-    return parts
 
 
 def json_values(name: str, array: Array) -> Any:

@@ -22,8 +22,7 @@ _decode = json_text.Decoder(_Body).decode
 
 
 def _body(text: Buffer) -> _Body:
-    """AMD's client writes no body as null."""
-    return _Body() if text in (b"", b"null") else _decode(text)
+    return _Body() if text in (b"", b"null") else _decode(text)  # Some clients send null.
 
 
 def ready_only(text: Buffer) -> bool:

@@ -11,6 +11,7 @@ from serve_app.config.signature import Signature
 from serve_app.core.errors import Code, RequestError, quote
 from serve_app.core.messages import Request, Respond, Response, Servable
 from serve_app.core.model_id import ModelId
+from serve_app.core.tasks import Notifier
 from serve_app.routing.cache import CachedModel, ResponseCache
 from serve_app.routing.management import ModelControl, Monitoring
 from serve_app.routing.ordering import InOrder
@@ -101,6 +102,8 @@ class DataPlane:
         self.leaving = False
         """Load balancers are to send no more, though requests are still served."""
         self.stopping = False
+        self.changed = Notifier()
+        """Notified when the set of models changes, or the readiness of one or of the server."""
         self.models: list[ServedModel] = []
         self._models: dict[
             str, dict[str, dict[str, ServedModel]]
@@ -119,6 +122,7 @@ class DataPlane:
         self._models, self._failed = table, frozenset(failed)
         self._highest = {each.name: each for each in self.models if len(table[each.name]) == 1}
         self.cache.keep_only({model.cached for model in self.models if model.cached})
+        self.changed.notify()
 
     def apply_settings(self, live: LiveSettings) -> None:
         self.tracer.apply_settings(live)

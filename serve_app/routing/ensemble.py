@@ -1,33 +1,29 @@
-"""An ensemble as a servable. It runs where its caller is, over that caller's other models."""
+"""An ensemble as a servable. It runs in its caller's process, over that caller's other models."""
 
 import asyncio
-from functools import partial
+from functools import lru_cache, partial
 
 from serve_app.config.model_config import ModelConfig
-from serve_app.config.signature import Signature
 from serve_app.core.messages import Request, Respond, Response
+from serve_app.core.tasks import Notifier
 from serve_app.repository.ensemble_plan import Plan
 from serve_app.routing.data_plane import ServedModel
-from serve_app.routing.ensemble_pass import Graph, Pass
-from serve_app.routing.ensemble_run import Run
-from serve_app.routing.ensemble_steps import Pipeline
-
-_DEFAULT_MAX_INFLIGHT = 64
+from serve_app.routing.ensemble_execution import EnsembleExecution
+from serve_app.routing.ensemble_steps import StepGraph
 
 
 class Ensemble:
     def __init__(
         self, label: str, config: ModelConfig, plan: Plan, models: dict[int, ServedModel]
     ) -> None:
-        """It keeps to these `models`, so a request never meets a mix of two loads."""
+        """`models` has one for each step, and never changes, so no request meets two loads."""
         self.models = models
-        inflight = config.ensemble_scheduling.max_inflight_requests or _DEFAULT_MAX_INFLIGHT
-        self._pipeline = Pipeline(label, Signature(config), plan, models, inflight)
+        self.latest_in_sequence: dict[int | str, asyncio.Future[None]] = {}
+        """The `handed_on` of each sequence's latest request. A reloaded ensemble shares these."""
+        self._graph_for = lru_cache(maxsize=64)(partial(StepGraph, label, config, plan, models))
         self._stateful = plan.stateful
-        self._graph = None if plan.stateful or plan.decoupled else Graph(plan)
-        self._runs: dict[Request, Run | Pass] = {}
-        self._ended: asyncio.Event | None = None
-        self._latest: dict[int | str, asyncio.Future[None]] = {}
+        self._executions: dict[Request, EnsembleExecution] = {}
+        self._changed = Notifier()
 
     @property
     def ready(self) -> bool:
@@ -36,51 +32,40 @@ class Ensemble:
     async def probe(self) -> bool:
         return all(await asyncio.gather(*(model.probe() for model in self.models.values())))
 
-    def take_turns_with(self, predecessor: "Ensemble") -> None:
-        self._latest = predecessor._latest
-
-    async def finished(self) -> None:
-        """Waits until it has no request."""
-        if self._runs:
-            self._ended = asyncio.Event()
-            await self._ended.wait()
+    async def drained(self) -> None:
+        await self._changed.wait_until(lambda: not self._executions)
 
     def submit(self, request: Request, respond: Respond) -> None:
+        respond = partial(self._respond, request, respond)
+        execution = EnsembleExecution(self._graph_for(request.outputs), request, respond)
+        self._executions[request] = execution
         request.holder = self
-        if self._graph is None:
-            self._start_run(request, respond)
-        else:
-            respond = partial(self._passed, request, respond)
-            run = self._runs[request] = Pass(self._pipeline, self._graph, request, respond)
-            run.start()
+        if self._stateful and request.correlation_id:
+            self._keep_in_order(request.correlation_id, execution)
+        execution.start()
 
-    def _passed(self, request: Request, respond: Respond, response: Response) -> None:
-        self._remove(request)
+    def _keep_in_order(self, id: int | str, execution: EnsembleExecution) -> None:
+        """The steps before a sequence model could otherwise reorder the sequence's requests."""
+        latest = self.latest_in_sequence
+
+        def forget(handed_on: asyncio.Future[None]) -> None:
+            if latest.get(id) is handed_on:
+                del latest[id]
+
+        execution.previous = latest.get(id)
+        execution.handed_on = latest[id] = asyncio.get_running_loop().create_future()
+        execution.handed_on.add_done_callback(forget)
+
+    def _respond(self, request: Request, respond: Respond, response: Response) -> None:
+        if response.final:
+            del self._executions[request]
+            self._changed.notify()
         respond(response)
 
-    def _remove(self, request: Request) -> None:
-        del self._runs[request]
-        if self._ended is not None and not self._runs:
-            self._ended.set()
-
-    def _start_run(self, request: Request, respond: Respond) -> None:
-        # Requests of one sequence take turns, or the steps before its model could reorder them.
-        id = request.correlation_id if self._stateful else 0
-        run = self._runs[request] = Run(self._pipeline, request, respond, self._latest.get(id))
-        run.task.add_done_callback(lambda _: self._remove(request))
-        run.task.add_done_callback(lambda _: run.finish())
-        if id:
-            self._latest[id] = run.passed
-            run.passed.add_done_callback(partial(self._forget, id))
-
-    def _forget(self, id: int | str, passed: asyncio.Future[None]) -> None:
-        if self._latest.get(id) is passed:
-            del self._latest[id]
-
     def cancel(self, request: Request) -> None:
-        if run := self._runs.get(request):
-            run.cancel()
+        if execution := self._executions.get(request):
+            execution.cancel()
 
     def acknowledge(self, request: Request) -> None:
-        if isinstance(run := self._runs.get(request), Run):
-            run.room.release()
+        if execution := self._executions.get(request):
+            execution.acknowledge()

@@ -1,11 +1,11 @@
-"""What passes between an ensemble's steps. Large tensors do so by reference, unread."""
+"""The tensors and parameters that pass between an ensemble's steps. Large tensors stay unread."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
 
 import msgspec
 from msgspec.structs import replace
 
+from serve_app.config.model_config import ModelConfig
 from serve_app.config.signature import Signature, TensorSpec, fits
 from serve_app.core import parameters
 from serve_app.core.errors import RequestError
@@ -18,59 +18,69 @@ from serve_app.core.messages import (
     failure,
 )
 from serve_app.core.tensors import Stored, Tensor
-from serve_app.repository.ensemble_plan import Plan, Step
+from serve_app.repository.ensemble_plan import INPUTS, Plan, Step, TensorSource
 from serve_app.routing.data_plane import ServedModel
 
 _SEQUENCE_PARAMETERS = ("sequence_id", "sequence_start", "sequence_end")
 
 
-class Result(msgspec.Struct):
-    """What a step gave, or the client."""
+OUTPUTS = -2
+"""Stands where a step's index does, for the making of the ensemble's own response."""
+_DEFAULT_MAX_INFLIGHT = 64
+
+
+class StepResult(msgspec.Struct):
+    """The tensors that a step gave, or that the client sent."""
 
     tensors: dict[str, Tensor]
     batched: bool
     sequence: Parameters | None = None
-    """The parameters by which a step starts and ends the sequences of what it feeds."""
-
-    @classmethod
-    def of(cls, response: Response, model: ServedModel) -> "Result":
-        if response.error is not None:
-            raise RequestError(str(response.error), response.error.code)
-        said = response.parameters
-        sequence = said and {key: said[key] for key in _SEQUENCE_PARAMETERS if key in said}
-        return cls(response.outputs, model.signature.max_batch_size > 0, sequence)
+    """The parameters by which a step starts and ends the sequences of the steps that it feeds."""
 
 
-class Pipeline(NamedTuple):
-    label: str
-    signature: Signature
-    plan: Plan
-    models: dict[int, ServedModel]
-    """Of each step."""
-    max_inflight: int
+class StepGraph:
+    """The steps of an ensemble that some `outputs` need, and the requests that they get."""
 
-    def steps_for(self, request: Request) -> dict[int, Step]:
-        """Those that its outputs need, or all if it wants every output."""
-        plan = self.plan
-        if len(request.outputs) == len(plan.outputs):
-            return plan.steps
-        needed = {plan.outputs[name].step for name in request.outputs}
-        for index, step in reversed(plan.steps.items()):
-            if index in needed:
-                needed.update(source.step for source in step.inputs.values())
-        return {index: step for index, step in plan.steps.items() if index in needed}
+    def __init__(
+        self,
+        label: str,
+        config: ModelConfig,
+        plan: Plan,
+        models: dict[int, ServedModel],
+        outputs: tuple[str, ...],
+    ) -> None:
+        self._label = label
+        self._signature = Signature(config)
+        self._plan = plan
+        self.models = models
+        self.batched: bool = config.max_batch_size > 0
+        self.max_inflight: int = (
+            config.ensemble_scheduling.max_inflight_requests or _DEFAULT_MAX_INFLIGHT
+        )
+        self.scopes: dict[int, dict[int, frozenset[int]]] = {INPUTS: {}}
+        """For the request and each decoupled step: the steps that follow, with their feeders."""
+        sources = [plan.outputs[name] for name in outputs]
+        steps = _steps_needed(plan, sources)
+        for index, step in steps.items():
+            self._add(step.scope, index, step.inputs.values())
+        self._add(plan.scope_of(sources), OUTPUTS, sources)
+        self.stateful_steps = frozenset(index for index, step in steps.items() if step.stateful)
+        self.streams_into_sequences = not self.stateful_steps <= self.scopes[INPUTS].keys()
+
+    def _add(self, scope: int, index: int, sources: Iterable[TensorSource]) -> None:
+        self.scopes.setdefault(scope, {})[index] = frozenset(source.step for source in sources)
 
     def request_for(
-        self, index: int, parent: Request, root_request_id: int, results: Mapping[int, Result]
+        self, index: int, parent: Request, root_request_id: int, results: Mapping[int, StepResult]
     ) -> Request:
-        """Of one step. `results` has those of the steps that feed it."""
-        step, signature = self.plan.steps[index], self.models[index].signature
+        """The request for one step. `results` has those of the steps that feed it."""
+        step, signature = self._plan.steps[index], self.models[index].signature
         request = replace(
             parent,
             inputs={},
             outputs=step.outputs,
             input_parameters=None,
-            callers=(*parent.callers, self.label),
+            callers=(*parent.callers, self._label),
             root_request_id=root_request_id,
             by_reference=True,
             cancelled=False,
@@ -87,7 +97,13 @@ class Pipeline(NamedTuple):
                 parameters.apply_to_request(request, result.sequence)
         return request
 
-    def response_from(self, request: Request, results: Mapping[int, Result]) -> Response:
+    def result_of(self, index: int, response: Response) -> StepResult:
+        result = StepResult(response.outputs, self.models[index].signature.max_batch_size > 0)
+        if given := response.parameters:
+            result.sequence = {key: given[key] for key in _SEQUENCE_PARAMETERS if key in given}
+        return result
+
+    def response_from(self, request: Request, results: Mapping[int, StepResult]) -> Response:
         outputs = {}
         sequence: Parameters = {}
         if not request.by_reference:  # Triton gives clients these with every ensemble's response.
@@ -95,25 +111,29 @@ class Pipeline(NamedTuple):
             sequence["sequence_start"] = bool(request.flags & SEQUENCE_START)
             sequence["sequence_end"] = bool(request.flags & SEQUENCE_END)
         for name in request.outputs:
-            source = self.plan.outputs[name]
+            source = self._plan.outputs[name]
             result = results[source.step]
             sequence |= result.sequence or {}
             if (tensor := result.tensors.get(source.name)) is not None:
-                outputs[name] = _adapt(tensor, result, self.signature.outputs[name])
+                outputs[name] = _adapt(tensor, result, self._signature.outputs[name])
         return Response(outputs, None, sequence or None)
 
+    def step_error(self, index: int, error: RequestError) -> RequestError:
+        return RequestError(f"step {self.models[index].name!r}: {error}", error.code)
+
     def failure(self, error: RequestError) -> Response:
-        return failure(f"in ensemble {self.signature.model!r}, {error}", error.code)
+        return failure(f"in ensemble {self._signature.model!r}, {error}", error.code)
 
 
-def in_step(step: Step, error: RequestError) -> RequestError:
-    return RequestError(f"step {step.model.name!r}: {error}", error.code)
-
-
-def add_time(total: list[float], response: Response) -> None:
-    """As in Triton, an ensemble's three stages are the sums of its steps'."""
-    if (timing := response.timing) is not None:
-        total[:] = total[0] + timing[1], total[1] + timing[2], total[2] + timing[3]
+def _steps_needed(plan: Plan, outputs: list[TensorSource]) -> dict[int, Step]:
+    """The steps that lead to these outputs. A request for every output runs every step."""
+    if len(outputs) == len(plan.outputs):
+        return plan.steps
+    needed = {source.step for source in outputs}
+    for index, step in reversed(plan.steps.items()):
+        if index in needed:
+            needed.update(source.step for source in step.inputs.values())
+    return {index: step for index, step in plan.steps.items() if index in needed}
 
 
 def _read_only(tensor: Tensor) -> Tensor:
@@ -125,7 +145,7 @@ def _read_only(tensor: Tensor) -> Tensor:
     return view
 
 
-def _adapt(tensor: Tensor, origin: Result, spec: TensorSpec) -> Tensor:
+def _adapt(tensor: Tensor, origin: StepResult, spec: TensorSpec) -> Tensor:
     """Between a model that batches and one that does not, a batch of one is implied."""
     batched = len(spec.shape) > len(spec.dims)
     if batched == origin.batched:

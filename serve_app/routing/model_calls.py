@@ -1,7 +1,8 @@
-"""Calls from a model to other models, made from any of its threads."""
+"""Calls from a model to other models (BLS), made from any of its threads."""
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -14,11 +15,9 @@ from serve_app.core.model_id import ModelId
 from serve_app.core.tasks import spawn
 from serve_app.repository.load_override import read_override
 from serve_app.routing.data_plane import DataPlane, ServedModel, cycle_error
-from serve_app.telemetry.recorder import Recorder
 
 T = TypeVar("T")
 
-_WATCH_PERIOD_S = 0.05
 _SLOW_CALL_S = 1.0
 """A call that lasts this long is checked for a cycle, and again each time that this passes."""
 
@@ -26,18 +25,18 @@ _SLOW_CALL_S = 1.0
 class ServerContext(Protocol):
     """The rest of the server, as one model sees it."""
 
-    recorder: Recorder
+    data_plane: DataPlane
     shares_process: bool
-    """Whether its models are guests in a program's process."""
+    """Whether the model shares its process with other models, or with a user's program."""
 
-    async def plane(self) -> DataPlane:
-        """Waits until it has routes."""
+    async def subscribe(self) -> None:
+        """Have the data plane follow the routes, and wait until it has the first."""
 
     async def find_cycle(self, caller: str, callee: str, waited_s: float) -> list[str]:
         """Note that one model has long waited for another. Gives a cycle that this closes."""
 
     def model_is_stuck(self) -> None:
-        """An execution has run past its timeout, and its requests have been told."""
+        """An execution has run past its timeout, and its requests have failed."""
 
 
 @dataclass(eq=False)
@@ -47,7 +46,6 @@ class _Call:
     parents: Sequence[Request]
     """The requests on whose behalf it may have been made."""
     started: float
-    checked: float = 0
 
 
 class ModelCaller:
@@ -56,15 +54,16 @@ class ModelCaller:
         self.running: Callable[[], list[Request]] | None = None
         """Gives the model's unfinished requests. It is None while the model loads."""
         self.warming_up = False
-        self.recorder = server.recorder
+        self.recorder = server.data_plane.recorder
         self.shares_process = server.shares_process
         self._id = id
         self._label = id.label(version)
         self._server = server
-        self._plane: DataPlane | None = None
-        self._early: list[Callable[[DataPlane], None]] = []
+        self._plane = server.data_plane
+        self._subscribed: asyncio.Task[None] | None = None
+        self._waiting: deque[Callable[[], None]] = deque()
         self._calls: dict[Request, _Call] = {}
-        self._watching = False
+        self._timer: asyncio.TimerHandle | None = None
 
     def submit(
         self, name: str, version: str, request: Request, respond: Respond, stream: bool
@@ -75,30 +74,25 @@ class ModelCaller:
         callers = dict.fromkeys(label for parent in parents for label in parent.callers)
         request.callers = (*callers, self._label)
         if parents:
-            request.root_request_id = parents[0].root_request_id = (
-                parents[0].root_request_id or new_root_request_id()
-            )
+            parents[0].root_request_id = parents[0].root_request_id or new_root_request_id()
+            request.root_request_id = parents[0].root_request_id
         if len(parents) == 1:  # In a batch, only the model knows whose call it is.
             request.trace = request.trace or parents[0].trace
         request.by_reference = True
         route = partial(self._route, name, version, request, respond, stream, parents)
         if self.warming_up:
-            self._ask(partial(_until_loaded, name))
-        self.loop.call_soon_threadsafe(self._with_plane, route)
+            self._block_on(self._until_loaded(name))
+        self.loop.call_soon_threadsafe(self._when_subscribed, route)
 
-    def _with_plane(self, route: Callable[[DataPlane], None]) -> None:
+    def _when_subscribed(self, route: Callable[[], None]) -> None:
         """The first calls wait for the routes, and keep their order."""
-        if self._plane is not None:
-            route(self._plane)
-            return
-        self._early.append(route)
-        if len(self._early) == 1:
-            spawn(self._connect())
-
-    async def _connect(self) -> None:
-        self._plane = await self._server.plane()
-        while self._early:
-            self._early.pop(0)(self._plane)
+        if self._subscribed is None:
+            self._subscribed = spawn(self._server.subscribe())
+        if self._subscribed.done() and not self._waiting:
+            route()
+        else:
+            self._waiting.append(route)
+            self._subscribed.add_done_callback(lambda _: self._waiting.popleft()())
 
     def _route(
         self,
@@ -108,10 +102,9 @@ class ModelCaller:
         respond: Respond,
         stream: bool,
         parents: list[Request],
-        plane: DataPlane,
     ) -> None:
         try:
-            model = plane.find(name, version, self._id.namespace)
+            model = self._plane.find(name, version, self._id.namespace)
             if model.decoupled and not stream:
                 raise RequestError(f"model {name!r} is decoupled: call it with decoupled=True")
             for input, tensor in request.inputs.items():
@@ -126,9 +119,8 @@ class ModelCaller:
             return
         self._calls[request] = call
         model.submit(request, partial(self._answered, request))
-        if not self._watching:
-            self._watching = True
-            self.loop.call_later(_WATCH_PERIOD_S, self._watch)
+        if self._timer is None:
+            self._timer = self.loop.call_later(_SLOW_CALL_S, self._check_slow_calls)
 
     def _answered(self, request: Request, response: Response) -> None:
         call = self._calls.pop(request, None) if response.final else self._calls.get(request)
@@ -142,17 +134,19 @@ class ModelCaller:
         running = self.running() if self.running else []
         return all(parent.cancelled or parent not in running for parent in call.parents)
 
-    def _watch(self) -> None:
-        now = time.monotonic()
+    def cancel_abandoned(self) -> None:
         for request, call in list(self._calls.items()):
             if self._is_abandoned(call):
                 request.cancel()
-            if now - max(call.started, call.checked) > _SLOW_CALL_S:
-                call.checked = now
+
+    def _check_slow_calls(self) -> None:
+        self.cancel_abandoned()  # A call is also abandoned when its last patient parent finishes.
+        self._timer = None
+        for request, call in self._calls.items():
+            if time.monotonic() - call.started > _SLOW_CALL_S:
                 spawn(self._break_cycle(request, call))
-        self._watching = bool(self._calls)
-        if self._watching:
-            self.loop.call_later(_WATCH_PERIOD_S, self._watch)
+        if self._calls:
+            self._timer = self.loop.call_later(_SLOW_CALL_S, self._check_slow_calls)
 
     async def _break_cycle(self, request: Request, call: _Call) -> None:
         """Two requests can close a cycle between them, though neither's callers show one."""
@@ -161,35 +155,36 @@ class ModelCaller:
             self._answered(request, Response(error=cycle_error(cycle)))
             request.cancel()
 
-    # These block.
+    async def _until_loaded(self, name: str) -> None:
+        """Wait while a model loads. A warm-up may call one that is loading at the same time."""
+        while not any(model.name == name for model in self._plane.models):
+            changed = self._plane.changed.next_change()
+            rows = (await self._plane.monitoring.snapshot(machines=False)).rows
+            if not any(row.name == name and row.state in ("LOADING", "READY") for row in rows):
+                return
+            await changed.wait()
+
+    # These block the model's thread.
 
     def is_ready(self, name: str, version: str) -> bool:
-        return self._ask(lambda plane: plane.is_ready(name, version, self._id.namespace))
+        return self._block_on(self._plane.is_ready(name, version, self._id.namespace))
 
     def load(self, name: str, parameters: Mapping[str, object]) -> None:
         override = read_override(parameters)
         self._refuse_own(name)
-        self._ask(lambda plane: plane.control.load(name, override))
+        self._block_on(self._plane.control.load(name, override))
 
     def unload(self, name: str, dependents: bool) -> None:
         self._refuse_own(name)
-        self._ask(lambda plane: plane.control.unload(name, dependents))
+        self._block_on(self._plane.control.unload(name, dependents))
 
     def _refuse_own(self, name: str) -> None:
         if name == self._id.name and (self.running is None or self.warming_up):
             raise RequestError("a model cannot load or unload itself while it loads")
 
-    def _ask(self, question: Callable[[DataPlane], Awaitable[T]]) -> T:
-        async def ask() -> T:
-            return await question(await self._server.plane())
+    def _block_on(self, work: Awaitable[T]) -> T:
+        async def with_routes() -> T:
+            await self._server.subscribe()
+            return await work
 
-        return asyncio.run_coroutine_threadsafe(ask(), self.loop).result()
-
-
-async def _until_loaded(name: str, plane: DataPlane) -> None:
-    """A warm-up may call a model that is loading at the same time."""
-    while not any(model.name == name for model in plane.models):
-        rows = (await plane.monitoring.snapshot(machines=False)).rows
-        if not any(row.name == name and row.state in ("LOADING", "READY") for row in rows):
-            return
-        await asyncio.sleep(0.2)
+        return asyncio.run_coroutine_threadsafe(with_routes(), self.loop).result()

@@ -81,7 +81,7 @@ class RouteTable:
         self._plane.update(models, routes.failed)
         for _, model in before.values():
             if model not in models and isinstance(model.servable, Ensemble):
-                self._unfinished.add(task := spawn(model.servable.finished()))
+                self._unfinished.add(task := spawn(model.servable.drained()))
                 task.add_done_callback(self._unfinished.discard)
 
     async def settled(self) -> None:
@@ -103,7 +103,7 @@ def _servable(
     if route.plan is not None:
         ensemble = Ensemble(route.id.label(route.version), route.config, route.plan, steps)
         if before is not None and isinstance(before.servable, Ensemble):
-            ensemble.take_turns_with(before.servable)
+            ensemble.latest_in_sequence = before.servable.latest_in_sequence
         return ensemble
     if len(route.load_ids) > 1:
         return SequenceHandover([servables[load_id] for load_id in route.load_ids], route.takes_new)

@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 from serve_app.core.errors import Code, RequestError, describe
 from serve_app.core.log import logger, without_paths
 from serve_app.core.messages import Request, Respond, Response, cancellation, failure
+from serve_app.core.tasks import Notifier
 from serve_app.scheduling.instance import Instance
 from serve_app.scheduling.job import Executor, Job, ResponseStream, Send
 from serve_app.telemetry import stages
@@ -33,8 +34,8 @@ class Queue(Protocol):
     def take(self, now: float) -> list[Job] | float: ...
 
 
-class Executions(NamedTuple):
-    """Where a scheduler counts them."""
+class ExecutionCounters(NamedTuple):
+    """Where a scheduler counts its executions."""
 
     counters: ModelCounters
     gpu: str
@@ -42,21 +43,22 @@ class Executions(NamedTuple):
 
 
 class TimeLimit(NamedTuple):
-    """On each execution. The thread of one that overruns it cannot be stopped, only left."""
+    """The execution timeout. The thread of one that overruns it cannot be stopped, only left."""
 
     seconds: float
     overrun: Callable[[], None]
+    readiness_changed: Callable[[], None] = lambda: None
 
 
 class Scheduler:
-    """It runs on the event loop, but for executions and what says otherwise."""
+    """Its methods run on the event loop, except those that execute or that say otherwise."""
 
     def __init__(
         self,
         waiting: Queue,
         backend: Executor,
         instances: list[Instance],
-        log: Executions,
+        log: ExecutionCounters,
         limit: TimeLimit | None = None,
     ) -> None:
         self._log = log
@@ -74,6 +76,9 @@ class Scheduler:
         self._dispatch_pending = False
         self._delay_timer: asyncio.TimerHandle | None = None
         self._probing: asyncio.Future[bool] | None = None
+        self._answered: Notifier | None = None
+        self.on_cancel: Callable[[], None] = lambda: None
+        """Called when a request that the model is running is cancelled."""
 
     @property
     def ready(self) -> bool:
@@ -86,6 +91,10 @@ class Scheduler:
     @property
     def unfinished(self) -> int:
         return len(self._queued) + len(self._running)
+
+    async def drained(self) -> None:
+        self._answered = self._answered or Notifier()
+        await self._answered.wait_until(lambda: not self.unfinished)
 
     async def probe(self) -> bool:
         if self._probing is None or self._probing.done():
@@ -118,11 +127,11 @@ class Scheduler:
 
     def _join_siblings(self, job: Job) -> None:
         siblings = self._siblings.setdefault(job.request.root_request_id, set())
-        alone = list(siblings) if len(siblings) == 1 else []
+        first = next(iter(siblings), None)
         siblings.add(job)
-        for other in alone:  # It may hold the instance until its reader has this job's response.
-            if (stream := other.stream) is not None:
-                stream.wake()
+        # A job that was alone may hold the instance until its reader has this job's response.
+        if first is not None and len(siblings) == 2 and first.stream is not None:
+            first.stream.wake()
 
     def _has_siblings(self, request: Request) -> bool:
         return len(self._siblings.get(request.root_request_id, ())) > 1
@@ -134,8 +143,10 @@ class Scheduler:
         if (job := self._queued.get(request)) is not None:
             self._queue.remove(job)
             self._drop(job, cancellation())
-        elif (job := self._running.get(request)) is not None and job.stream is not None:
-            job.stream.wake()
+        elif (job := self._running.get(request)) is not None:
+            self.on_cancel()
+            if job.stream is not None:
+                job.stream.wake()
 
     def acknowledge(self, request: Request) -> None:
         if (job := self._running.get(request)) is not None and job.stream is not None:
@@ -165,7 +176,7 @@ class Scheduler:
             job.timer = None
 
     def _dispatch_soon(self) -> None:
-        """Not at once, so that requests which arrive together share a batch."""
+        """Dispatch after this turn of the loop, so that requests that came in it share a batch."""
         if self._idle and not self._dispatch_pending:
             self._dispatch_pending = True
             self._loop.call_soon(self._dispatch)
@@ -191,7 +202,7 @@ class Scheduler:
             instance.run(partial(self._execute, instance, batch))
 
     def _check_time(self, instance: Instance, batch: list[Job], limit: TimeLimit) -> None:
-        """Time spent waiting for a stream's reader is not the model's."""
+        """Fail a batch that is past its timeout. Waiting for a stream's reader does not count."""
         for job in batch:
             if (stream := job.stream) is not None:
                 job.excused_s = stream.waited_s
@@ -212,10 +223,11 @@ class Scheduler:
             self._queue.remove(job := next(iter(self._queued.values())))
             self._drop(job, failure(_STUCK, Code.UNAVAILABLE))
         limit.overrun()
+        limit.readiness_changed()
 
     def _take_instance(self) -> Instance | None:
         try:
-            return self._idle.pop()  # A look first could be overtaken by a borrower.
+            return self._idle.pop()  # With a check first, a borrower could take it meanwhile.
         except IndexError:
             return None
 
@@ -277,7 +289,9 @@ class Scheduler:
     ) -> None:
         if self._deadlines and (deadline := self._deadlines.pop(instance, None)):
             deadline.cancel()
-        self._stuck.discard(instance)
+        if self._limit is not None and instance in self._stuck:
+            self._stuck.remove(instance)
+            self._limit.readiness_changed()
         self._log.counters.executed(self._rows(batch), took)
         answered = list(zip(batch, responses, strict=True))
         for job, response in answered:
@@ -311,4 +325,6 @@ class Scheduler:
                 siblings.discard(job)
                 if not siblings:
                     del self._siblings[job.request.root_request_id]
+            if self._answered is not None:  # `run_here` comes here on its caller's thread.
+                self._loop.call_soon_threadsafe(self._answered.notify)
         job.respond(response)

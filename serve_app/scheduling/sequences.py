@@ -25,6 +25,7 @@ from serve_app.core.messages import (
     cancellation,
     failure,
 )
+from serve_app.core.tasks import Notifier
 from serve_app.core.tensors import Tensor, byte_size
 from serve_app.scheduling.job import Job
 from serve_app.scheduling.scheduler import Scheduler
@@ -42,7 +43,7 @@ class _Sequence:
     slot: int | None = None
     waiting: deque[Job] = field(default_factory=deque)
     current: Job | None = None
-    """The one that the scheduler has."""
+    """The request that the scheduler has."""
     state: dict[str, Tensor] = field(default_factory=dict)
     timer: asyncio.TimerHandle | None = None
     """Its idle expiry or, in the backlog, its first request's timeout."""
@@ -71,14 +72,11 @@ class SequenceBatcher:
         self._backlog: OrderedDict[_Sequence, None] = OrderedDict()
         self._ends: OrderedDict[int | str, str] = OrderedDict()
         self._count = self._bytes = 0
+        self._changed = Notifier()
 
     @property
     def ready(self) -> bool:
         return self._inner.ready
-
-    @property
-    def open(self) -> int:
-        return len(self._sequences)
 
     @property
     def pending(self) -> int:
@@ -87,6 +85,14 @@ class SequenceBatcher:
     @property
     def unfinished(self) -> int:
         return self._count + self._inner.unfinished
+
+    async def sequences_ended(self) -> None:
+        await self._changed.wait_until(lambda: not self._sequences)
+
+    async def drained(self) -> None:
+        while self.unfinished:
+            await self._changed.wait_until(lambda: not self._count)
+            await self._inner.drained()
 
     async def probe(self) -> bool:
         return await self._inner.probe()
@@ -158,6 +164,7 @@ class SequenceBatcher:
         job = sequence.waiting.popleft()
         self._count -= 1
         self._bytes -= job.nbytes
+        self._changed.notify()
         return job
 
     def _fill_slots(self) -> None:
@@ -166,11 +173,12 @@ class SequenceBatcher:
             if self._freed:
                 sequence.slot = heapq.heappop(self._freed)
             else:
-                sequence.slot, self._slots_made = self._slots_made, self._slots_made + 1
+                sequence.slot = self._slots_made
+                self._slots_made += 1
             self._advance(sequence)
 
     def _advance(self, sequence: _Sequence) -> None:
-        """Move on a sequence that has a slot."""
+        """Run the next request of a sequence that has a slot, or else let it expire or end."""
         if sequence.current is not None:
             return
         if sequence.timer is not None:
@@ -206,7 +214,8 @@ class SequenceBatcher:
             if job.request.cancelled:
                 self.cancel(job.request)
         else:
-            sequence.accepting &= not self._iterative
+            if self._iterative:
+                sequence.accepting = False
             self._advance(sequence)
 
     def _respond(
@@ -217,14 +226,14 @@ class SequenceBatcher:
         respond: Respond,
         response: Response,
     ) -> None:
-        """The model was asked for its state too, which the client is not given unasked."""
+        """Pass a response on, without the state outputs that the client did not ask for."""
         if sequence.current is not None and sequence.current.request is request:
             self._inputs.keep_state(response.outputs, sequence.state)  # From a response sender.
         response.outputs = {name: t for name, t in response.outputs.items() if name in wanted}
         respond(response)
 
     def cancel(self, request: Request) -> None:
-        """To go on without a request that never ran would corrupt the state, so all of it ends."""
+        """If the request has not run, end its sequence, whose state would be wrong without it."""
         sequence = self._sequences.get(request.correlation_id)
         if sequence is not None:
             waits = any(job.request is request for job in sequence.waiting)
@@ -242,6 +251,7 @@ class SequenceBatcher:
 
     def _end(self, sequence: _Sequence, why: str, for_waiting: Response | None = None) -> None:
         del self._sequences[sequence.id]
+        self._changed.notify()
         self._backlog.pop(sequence, None)
         self._ends.pop(sequence.id, None)
         self._ends[sequence.id] = why

@@ -17,6 +17,7 @@ from serve_app.config.image_inputs import InputBounds
 from serve_app.config.signature import Signature
 from serve_app.core.errors import RequestError
 from serve_app.core.tensors import DTYPES, from_buffer, to_buffer
+from serve_app.frontends import amd
 from serve_app.protocol import compression, generate, grpc_infer, grpc_wire, http_infer
 from serve_app.protocol.grpc_infer import InferRequest
 from serve_app.storage.shared_memory.registry import RegionRegistry
@@ -41,7 +42,9 @@ def _pass_on(request):
 
 def http_json(data):
     with contextlib.suppress(RequestError):
-        _pass_on(http_infer.decode_mended(_LONE[len(data) % 2], data, RegionRegistry())[0])
+        lone = _LONE[len(data) % 2]
+        translated, _ = amd.translate_json(lone, data)
+        _pass_on(http_infer.decode(lone, translated, None, RegionRegistry())[0])
     _pass_on(http_infer.decode(_SIGNATURE, data, None, RegionRegistry())[0])
 
 
@@ -71,7 +74,9 @@ def grpc(data):
     message, raw = grpc_infer.parse_request(data)
     with contextlib.suppress(RequestError):
         again = grpc_infer.parse_request(data)[0]
-        _pass_on(grpc_infer.decode_mended(_LONE[len(data) % 2], again, RegionRegistry())[0])
+        lone = _LONE[len(data) % 2]
+        amd.translate_message(lone, again)
+        _pass_on(grpc_infer.decode(lone, again, (), RegionRegistry())[0])
     _pass_on(grpc_infer.decode(_SIGNATURE, message, raw, RegionRegistry())[0])
 
 

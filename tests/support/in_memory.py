@@ -61,7 +61,7 @@ class Port:
 
     def __init__(self):
         self._server = HttpServer(_SETTINGS, Endpoint("HTTP", "", 0, False), self._handle)
-        self._requests, self._unanswered = [], []
+        self._requests, self._unanswered, self._soon = [], [], []
 
     def _handle(self, exchange):
         headers = dict(exchange.headers)
@@ -75,6 +75,7 @@ class Port:
         """
         self._requests = []
         connection, transport = self._server._accept(), _Transport()
+        connection._loop = SimpleNamespace(call_soon=self._soon.append, call_later=lambda *_: None)
         connection.connection_made(transport)
         for chunk in chunks:
             while chunk and not transport.closed:
@@ -92,6 +93,8 @@ class Port:
     def _answer(self):
         while self._unanswered:
             self._unanswered.pop().respond(200)
+            while self._soon:
+                self._soon.pop()()
 
 
 def cut(data, places):

@@ -1,4 +1,4 @@
-"""gRPC's side of the guard: metadata as headers, and methods behind their locks."""
+"""Access control for gRPC: metadata as headers, and restricted methods."""
 
 from collections.abc import Iterable
 from functools import partial

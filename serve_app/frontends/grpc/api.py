@@ -1,7 +1,7 @@
 """KServe v2's gRPC methods, and the standard services for health and reflection."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any
 
 import grpc
@@ -13,23 +13,22 @@ from serve_app.config.access_rules import Category
 from serve_app.core.awaiting import response_to
 from serve_app.core.errors import Code, RequestError, quote
 from serve_app.core.log import for_client
+from serve_app.core.messages import Request
+from serve_app.core.tensors import Buffer
 from serve_app.frontends.access import AccessControl
-from serve_app.frontends.amd import AmdMethods
 from serve_app.frontends.grpc.access import Metadata, RestrictedServices, Table
 from serve_app.frontends.grpc.errors import set_status
 from serve_app.frontends.grpc.quiesce import Quiescer
 from serve_app.frontends.grpc.shared_memory import SharedMemoryMethods
 from serve_app.frontends.grpc.stream import InferStream
-from serve_app.protocol import amd, grpc_infer, live_settings, metadata, repository
+from serve_app.protocol import grpc_infer, live_settings, metadata, repository
 from serve_app.protocol.statistics import model_statistics
 from serve_app.repository.load_override import read_override
-from serve_app.routing.data_plane import DataPlane
+from serve_app.routing.data_plane import DataPlane, ServedModel
 from serve_app.storage.shared_memory.registry import RegionRegistry
 
 SERVICE = "inference.GRPCInferenceService"
 HEALTH_SERVICE = "grpc.health.v1.Health"
-
-_WATCH_PERIOD_S = 0.5
 
 
 class GrpcApi:
@@ -60,8 +59,6 @@ class GrpcApi:
             reflection_pb2.ServerReflectionRequest.FromString,
             reflection_pb2.ServerReflectionResponse.SerializeToString,
         )
-        for category, methods in AmdMethods(self._plane).table().items():
-            services[SERVICE][category] |= {k: self._unary(*v) for k, v in methods.items()}
         services[reflection.SERVICE_NAME] = {Category.METADATA: {"ServerReflectionInfo": reflect}}
         return RestrictedServices(self._access, services)
 
@@ -112,7 +109,7 @@ class GrpcApi:
         return self._handler(with_messages)
 
     def _handler(self, method: Callable[[bytes, Any], Awaitable[bytes]]) -> Any:
-        """It turns errors into statuses."""
+        """A unary handler that turns the method's errors into statuses."""
 
         async def handle(data: bytes, context: Any) -> bytes:
             try:
@@ -180,23 +177,20 @@ class GrpcApi:
         model = self._plane.find(message.model_name, message.model_version)
         if model.decoupled:
             raise RequestError(f"model {model.name!r} is decoupled: use a stream", Code.UNSUPPORTED)
-        typed = self._plane.settings.grpc_typed_replies
         headers = Metadata(context.invocation_metadata)
-        try:
-            request, format = grpc_infer.decode(model.signature, message, raw, self._registry)
-        except RequestError:
-            if raw or not typed:
-                raise
-            if not (headers.header(b"user-agent") or b"").startswith(amd.GRPC_AGENT):
-                raise
-            request, format = grpc_infer.decode_mended(model.signature, message, self._registry)
+        request, format = self._decode(model, message, raw, headers)
         self._access.apply_headers(request, model, headers)
         response = await response_to(request, model)
         if response.error is not None:
             # Raising that very error would tie it, and the request's tensors, into a cycle.
             raise for_client(response.error)
-        encode = grpc_infer.encode_typed if typed else grpc_infer.encode
-        return b"".join(encode(model, request.id, format, response))
+        encode = format.encode_typed if self._plane.settings.grpc_typed_replies else format.encode
+        return b"".join(encode(model, request.id, response))
+
+    def _decode(
+        self, model: ServedModel, message: Any, raw: Sequence[Buffer], headers: Metadata
+    ) -> tuple[Request, grpc_infer.ResponseFormat]:
+        return grpc_infer.decode(model.signature, message, raw, self._registry)
 
     async def _stream_infer(self, messages: Any, context: Any) -> None:
         if len(self._streams) >= self._plane.settings.max_connections:
@@ -211,7 +205,7 @@ class GrpcApi:
             self._streams.remove(stream)
 
     def end_streams(self) -> None:
-        """Have each end once its requests are answered. An idle one would hold up a stop."""
+        """End each stream once its requests are answered. An idle one would hold up a stop."""
         for stream in self._streams:
             stream.stop_reading()
 
@@ -230,9 +224,10 @@ class GrpcApi:
     async def _watch_health(self, message: Any, context: Any) -> AsyncIterator[bytes]:
         last = None
         while True:
+            changed, stopping = self._plane.changed.next_change(), self._plane.stopping
             if (reply := self._health(message.service)) != last:
                 last = reply
                 yield reply.SerializeToString()
-            if self._plane.stopping:
+            if stopping:
                 return
-            await asyncio.sleep(_WATCH_PERIOD_S)
+            await changed.wait()

@@ -1,4 +1,4 @@
-"""A moment in which no gRPC call is on its way here.
+"""Holding answers back, to make a moment in which no gRPC call is on its way here.
 
 When a gRPC server stops, it cancels the calls that clients sent before they heard of that, and it
 has no way to tell them earlier. Clients that are waiting for an answer send nothing.
@@ -25,8 +25,8 @@ class Quiescer:
         await self._over.wait()
 
     @contextlib.asynccontextmanager
-    async def made(self) -> AsyncIterator[None]:
-        """If calls keep coming, the best moment is just after one."""
+    async def quiet(self) -> AsyncIterator[None]:
+        """Enter when no call has come for a while or, if they keep coming, just after one."""
         self.holding, deadline = True, time.monotonic() + _LONGEST_S
         try:
             with contextlib.suppress(TimeoutError):

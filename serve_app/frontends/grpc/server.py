@@ -9,8 +9,6 @@ from serve_app.config.settings import Settings
 from serve_app.config.tls import Tls
 from serve_app.frontends.grpc.api import GrpcApi
 from serve_app.frontends.ports import join_address
-from serve_app.routing.data_plane import DataPlane
-from serve_app.storage.shared_memory.registry import RegionRegistry
 
 _INT32_MAX = 2**31 - 1
 _CALLS_ON_A_CONNECTION = 20_000
@@ -53,13 +51,13 @@ def _credentials(tls: Tls) -> Any:
 
 
 class GrpcServer:
-    def __init__(self, plane: DataPlane, registry: RegionRegistry) -> None:
-        self._plane = plane
-        self._api = GrpcApi(plane, registry)
+    def __init__(self, settings: Settings, api: GrpcApi) -> None:
+        self._settings = settings
+        self._api = api
         self._server: Any
 
     async def start(self) -> None:
-        settings = self._plane.settings
+        settings = self._settings
         compress = settings.grpc_infer_response_compression_level != "none"
         self._server = grpc.aio.server(
             options=_options(settings), compression=grpc.Compression.Gzip if compress else None
@@ -72,13 +70,13 @@ class GrpcServer:
             self._server.add_insecure_port(address)
         await self._server.start()
 
-    async def stop(self, grace_s: float, relieved: bool) -> None:
+    async def stop(self, grace_s: float, has_sibling: bool) -> None:
         """Accept no more, and give the calls in flight `grace_s` to finish.
 
-        If it is `relieved` by a sibling, nothing waits for it, so streams get most of that time.
+        With a sibling on the port, nothing waits for this one, so streams get most of that time.
         """
-        async with self._api.quiescer.made():
+        async with self._api.quiescer.quiet():
             stopped = asyncio.create_task(self._server.stop(grace_s))
-        await asyncio.wait([stopped], timeout=grace_s * _STREAMS_SHARE if relieved else 0)
+        await asyncio.wait([stopped], timeout=grace_s * _STREAMS_SHARE if has_sibling else 0)
         self._api.end_streams()
         await stopped

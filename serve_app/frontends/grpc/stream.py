@@ -54,9 +54,9 @@ class InferStream:
         self._context = context
         metadata = context.invocation_metadata()
         self._headers = Metadata(lambda: metadata)
-        self._errors_end_it = self._headers.header(b"triton_grpc_error") == b"true"
+        self._ends_on_error = self._headers.header(b"triton_grpc_error") == b"true"
         # As in Triton, models that are not decoupled answer in the order in which they were asked.
-        self._turns = ResponseOrder(errors_wait=True)
+        self._order = ResponseOrder(errors_wait=True)
         self._unfinished: set[_Entry] = set()
         self._unwritten: asyncio.Queue[tuple[_Entry, Response] | None] = asyncio.Queue()
         self._largest = 0
@@ -65,7 +65,7 @@ class InferStream:
         self._reading.add_done_callback(lambda _: self._unwritten.put_nowait(None))
 
     def stop_reading(self) -> None:
-        """The stream then ends with its last response."""
+        """Take no more requests. The stream then ends with its last response."""
         self._reading.cancel()
 
     async def run(self) -> None:
@@ -112,26 +112,26 @@ class InferStream:
             )
             self._access.apply_headers(entry.request, model, self._headers)
         except Exception as error:
-            self._turns.take(respond)(Response(error=for_client(error)))
+            self._order.take(respond)(Response(error=for_client(error)))
         else:
-            model.submit(entry.request, respond if model.decoupled else self._turns.take(respond))
+            model.submit(entry.request, respond if model.decoupled else self._order.take(respond))
 
     def _arrived(self, entry: _Entry, response: Response) -> None:
         self._largest = max(self._largest, 1 + sum(map(byte_size, response.outputs.values())))
         self._unwritten.put_nowait((entry, response))
 
     async def _write(self, entry: _Entry, response: Response) -> bool:
-        """Gives whether the stream goes on."""
+        """Send one response. Gives whether the stream goes on."""
         model, error = entry.model, response.error
         body: list[Buffer] = []
         if model is not None:
             typed = self._plane.settings.grpc_typed_replies
-            encode = grpc_infer.encode_typed if typed else grpc_infer.encode
+            encode = entry.format.encode_typed if typed else entry.format.encode
             try:
-                body = encode(model, entry.id, entry.format, response)
+                body = encode(model, entry.id, response)
             except RequestError as unsendable:
                 error = unsendable
-        if error is not None and self._errors_end_it:
+        if error is not None and self._ends_on_error:
             set_status(self._context, error)
             return False
         if entry.wants_bare_end or not (model and model.decoupled and response.is_bare_end):

@@ -4,36 +4,35 @@ import asyncio
 import functools
 import re
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 from urllib.parse import unquote
 
 from serve_app.config.access_rules import Category
 from serve_app.config.model_config_json import config_to_dict
 from serve_app.core.errors import Code, RequestError, quote
-from serve_app.core.messages import Response
+from serve_app.core.messages import Request, Response
 from serve_app.core.tensors import Buffer
 from serve_app.frontends.access import AccessControl, Restriction
-from serve_app.frontends.http.errors import fail, in_background
-from serve_app.frontends.http.exchange import JSON, Exchange
+from serve_app.frontends.http.exchange import JSON, Exchange, answer_json, fail, in_background
 from serve_app.frontends.http.generate import answer_once, answer_with_events
 from serve_app.frontends.http.repository import RepositoryRoutes
 from serve_app.frontends.http.shared_memory import SharedMemoryRoutes
 from serve_app.frontends.http.telemetry import TelemetryRoutes
-from serve_app.protocol import amd, compression, generate, http_infer, json_text, metadata
+from serve_app.protocol import compression, generate, http_infer, metadata
+from serve_app.protocol.http_infer import ResponseFormat
 from serve_app.routing.data_plane import DataPlane, ServedModel
 from serve_app.storage.shared_memory.registry import RegionRegistry
 
 _BINARY = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
-_MODEL_PATH = re.compile(
-    r"(/v2/(?:models|repository/models|workers)/)([^/]+)(?:/versions/([^/]+))?(/.+)?"
-)
+_MODEL_PATH = re.compile(r"(/v2/(?:repository/)?[a-z]+/)([^/]+)(?:/versions/([^/]+))?(/.+)?")
 _REGION_PATH = re.compile(r"(/v2/(?:system|cuda)sharedmemory/region/)([^/]+)(/.+)")
-_GET, _POST = (b"GET",), (b"POST",)
+GET, POST = (b"GET",), (b"POST",)
 _INLINE_COMPRESSION_BYTES = 16 * 1024  # Above this, zlib gets a thread and frees the loop.
 
 Handler: TypeAlias = Callable[[Exchange, str, str], None]
-"""It gets the name and the version that are in the path."""
+"""A route's handler gets the name and the version that are in the path."""
 _Methods: TypeAlias = tuple[bytes, ...]
+RouteTable: TypeAlias = dict[Category, dict[str, tuple[_Methods, Handler]]]
 _Route: TypeAlias = tuple[Restriction | None, _Methods, Handler]
 
 
@@ -47,71 +46,68 @@ class HttpApi:
             for category, routes in self._table().items()
             for path, (methods, handler) in routes.items()
         }
-        self._routes["/-/healthz"] = (None, _GET, self._healthz)  # Probes carry no secret.
+        self._routes["/-/healthz"] = (None, GET, self._healthz)  # Probes carry no secret.
         self._route = functools.lru_cache(maxsize=512)(self._find_route)
 
-    def _table(self) -> dict[Category, dict[str, tuple[_Methods, Handler]]]:
-        """{model} stands for a name, with or without a version."""
-        control, memory = RepositoryRoutes(self._plane), SharedMemoryRoutes(self._registry)
+    def _table(self) -> RouteTable:
+        """Every route. In a path, {model} stands for a name, with or without a version."""
+        control, memory = RepositoryRoutes(self._plane.control), SharedMemoryRoutes(self._registry)
         telemetry = TelemetryRoutes(self._plane)
         return {
             Category.HEALTH: {
-                "/v2/health/live": (_GET, self._live),
-                "/v2/health/ready": (_GET, self._ready),
-                "/v2/models/{model}/ready": (_GET, self._model_ready),
+                "/v2/health/live": (GET, self._live),
+                "/v2/health/ready": (GET, self._ready),
+                "/v2/models/{model}/ready": (GET, self._model_ready),
             },
             Category.METADATA: {
-                "/v2": (_GET, self._server_metadata),
-                "/v2/models/{model}": (_GET, self._model_metadata),
+                "/v2": (GET, self._server_metadata),
+                "/v2/models/{model}": (GET, self._model_metadata),
             },
-            Category.MODEL_CONFIG: {"/v2/models/{model}/config": (_GET, self._model_config)},
+            Category.MODEL_CONFIG: {"/v2/models/{model}/config": (GET, self._model_config)},
             Category.INFERENCE: {
-                "/v2/models/{model}/infer": (_POST, self._infer),
-                "/v2/models/{model}/generate": (_POST, self._generate),
-                "/v2/models/{model}/generate_stream": (_POST, self._generate_stream),
+                "/v2/models/{model}/infer": (POST, self._infer),
+                "/v2/models/{model}/generate": (POST, self._generate),
+                "/v2/models/{model}/generate_stream": (POST, self._generate_stream),
             },
             Category.MODEL_REPOSITORY: {
-                "/v2/repository/index": (_POST, control.index),
-                "/v2/repository/models/{model}/load": (_POST, control.load),
-                "/v2/repository/models/{model}/unload": (_POST, control.unload),
-                "/v2/models": (_GET, control.loaded),
-                "/v2/workers/{model}/load": (_POST, control.worker),
-                "/v2/workers/{model}/unload": (_POST, control.worker),
+                "/v2/repository/index": (POST, control.index),
+                "/v2/repository/models/{model}/load": (POST, control.load),
+                "/v2/repository/models/{model}/unload": (POST, control.unload),
             },
             Category.STATISTICS: {
-                "/v2/models/stats": (_GET, telemetry.statistics),
-                "/v2/models/{model}/stats": (_GET, telemetry.statistics),
+                "/v2/models/stats": (GET, telemetry.statistics),
+                "/v2/models/{model}/stats": (GET, telemetry.statistics),
             },
             Category.TRACE: {
-                "/v2/trace/setting": (_GET + _POST, telemetry.trace),
-                "/v2/models/{model}/trace/setting": (_GET + _POST, telemetry.trace),
+                "/v2/trace/setting": (GET + POST, telemetry.trace),
+                "/v2/models/{model}/trace/setting": (GET + POST, telemetry.trace),
             },
-            Category.LOGGING: {"/v2/logging": (_GET + _POST, telemetry.logging)},
+            Category.LOGGING: {"/v2/logging": (GET + POST, telemetry.logging)},
             Category.SHARED_MEMORY: {
-                "/v2/systemsharedmemory/status": (_GET, memory.status),
-                "/v2/systemsharedmemory/unregister": (_POST, memory.unregister),
-                "/v2/systemsharedmemory/region/{region}/status": (_GET, memory.status),
-                "/v2/systemsharedmemory/region/{region}/register": (_POST, memory.register),
-                "/v2/systemsharedmemory/region/{region}/unregister": (_POST, memory.unregister),
-                "/v2/cudasharedmemory/status": (_GET, memory.cuda_status),
-                "/v2/cudasharedmemory/unregister": (_POST, memory.cuda_unregister),
-                "/v2/cudasharedmemory/region/{region}/status": (_GET, memory.cuda_status),
-                "/v2/cudasharedmemory/region/{region}/register": (_POST, memory.cuda_register),
-                "/v2/cudasharedmemory/region/{region}/unregister": (_POST, memory.cuda_unregister),
+                "/v2/systemsharedmemory/status": (GET, memory.status),
+                "/v2/systemsharedmemory/unregister": (POST, memory.unregister),
+                "/v2/systemsharedmemory/region/{region}/status": (GET, memory.status),
+                "/v2/systemsharedmemory/region/{region}/register": (POST, memory.register),
+                "/v2/systemsharedmemory/region/{region}/unregister": (POST, memory.unregister),
+                "/v2/cudasharedmemory/status": (GET, memory.cuda_status),
+                "/v2/cudasharedmemory/unregister": (POST, memory.cuda_unregister),
+                "/v2/cudasharedmemory/region/{region}/status": (GET, memory.cuda_status),
+                "/v2/cudasharedmemory/region/{region}/register": (POST, memory.cuda_register),
+                "/v2/cudasharedmemory/region/{region}/unregister": (POST, memory.cuda_unregister),
             },
         }
 
     def _find_route(self, target: bytes) -> tuple[_Route | None, str, str]:
-        """With the name and version in the target. A fixed path wins over a model's name."""
+        """A target's route, and the name and version in it. A fixed path wins over a name."""
         path = target.decode(errors="replace").partition("?")[0]
         name = version = ""
         if "{" in path or path not in self._routes:
-            if found := _MODEL_PATH.fullmatch(path):
-                start, name, version, action = found.groups("")
-                path = start + "{model}" + action
-            elif found := _REGION_PATH.fullmatch(path):
+            if found := _REGION_PATH.fullmatch(path):
                 start, name, action = found.groups()
                 path = start + "{region}" + action
+            elif found := _MODEL_PATH.fullmatch(path):
+                start, name, version, action = found.groups("")
+                path = start + "{model}" + action
         return self._routes.get(path), unquote(name), unquote(version)
 
     def handle(self, exchange: Exchange) -> None:
@@ -161,42 +157,35 @@ class HttpApi:
         exchange.respond(200)
 
     def _model_ready(self, exchange: Exchange, name: str, version: str) -> None:
-        async def ask() -> None:
+        async def check() -> None:
             if not await self._plane.is_ready(name, version):
                 raise RequestError(f"model {quote(name)} is not ready")
-            exchange.respond(200)
 
-        in_background(exchange, ask())
+        answer_json(exchange, check)
 
     def _server_metadata(self, exchange: Exchange, name: str, version: str) -> None:
-        _send_json(exchange, metadata.server_metadata(self._plane))
+        exchange.respond_json(metadata.server_metadata(self._plane))
 
     def _model_metadata(self, exchange: Exchange, name: str, version: str) -> None:
-        _send_json(exchange, metadata.model_metadata(self._plane, name, version))
+        exchange.respond_json(metadata.model_metadata(self._plane, name, version))
 
     def _model_config(self, exchange: Exchange, name: str, version: str) -> None:
-        _send_json(exchange, config_to_dict(self._plane.find(name, version).config))
+        exchange.respond_json(config_to_dict(self._plane.find(name, version).config))
 
     def _infer(self, exchange: Exchange, name: str, version: str) -> None:
         model = self._plane.find(name, version)
         if model.decoupled:
             message = f"model {name!r} is decoupled: use generate_stream, or a gRPC stream"
             raise RequestError(message, Code.UNSUPPORTED)
-        header_length = exchange.headers.get(b"inference-header-content-length")
-        try:
-            request, format = http_infer.decode(
-                model.signature, exchange.body, header_length, self._registry
-            )
-        except RequestError:
-            if header_length or exchange.headers.get(b"user-agent") != amd.HTTP_AGENT:
-                raise
-            request, format = http_infer.decode_mended(
-                model.signature, exchange.body, self._registry
-            )
+        request, format = self._decode(model, exchange)
         self.access.apply_headers(request, model, exchange)
         exchange.body = b""
         exchange.on_abort = request.cancel
         model.submit(request, functools.partial(_send_outputs, exchange, model, request.id, format))
+
+    def _decode(self, model: ServedModel, exchange: Exchange) -> tuple[Request, ResponseFormat]:
+        header_length = exchange.headers.get(http_infer.HEADER_LENGTH)
+        return http_infer.decode(model.signature, exchange.body, header_length, self._registry)
 
     def _generate(self, exchange: Exchange, name: str, version: str) -> None:
         model = self._plane.find(name, version)
@@ -211,15 +200,11 @@ class HttpApi:
         in_background(exchange, answer_with_events(exchange, model, request))
 
 
-def _send_json(exchange: Exchange, value: Any) -> None:
-    exchange.respond(200, [json_text.encode(value)])
-
-
 def _send_outputs(
     exchange: Exchange,
     model: ServedModel,
     request_id: str,
-    format: http_infer.ResponseFormat,
+    format: ResponseFormat,
     response: Response,
 ) -> None:
     if response.error is not None:
@@ -228,7 +213,7 @@ def _send_outputs(
     if format.shared_memory and exchange.on_abort is None:
         return  # The client has left, and may be using that memory for another request.
     try:
-        parts = http_infer.encode(model, request_id, format, response)
+        parts = format.encode(model, request_id, response)
     except Exception as error:
         fail(exchange, error)
         return

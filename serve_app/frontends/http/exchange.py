@@ -1,14 +1,27 @@
-"""An HTTP request as the routes see it."""
+"""An HTTP request as the routes see it, and the ways to answer it."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Protocol
+import enum
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from typing import Any, Protocol
 
 import msgspec
 
+from serve_app.core.errors import Code, RequestError
+from serve_app.core.log import for_client
+from serve_app.core.tasks import spawn
 from serve_app.core.tensors import Buffer
 from serve_app.protocol import json_text
 
 JSON = b"Content-Type: application/json\r\n"
+
+
+class Sent(enum.IntEnum):
+    """How much of an exchange's answer has been written."""
+
+    NOTHING = 0
+    VERSION = 1
+    """Only the "HTTP/1.1 " with which every answer starts."""
+    HEAD = 2
 
 
 class Exchange(msgspec.Struct, eq=False):
@@ -22,6 +35,8 @@ class Exchange(msgspec.Struct, eq=False):
     body: Buffer = b""
     keep_alive: bool = False
     knows_chunks: bool = False
+    expects_continue: bool = False
+    sent: Sent = Sent.NOTHING
     on_abort: Callable[[], object] | None = None
     """Called if the client leaves before it has its answer."""
     spellings: dict[bytes, bytes] | None = None
@@ -38,23 +53,70 @@ class Exchange(msgspec.Struct, eq=False):
         self.on_abort = None
         self.connection.respond(self, status, parts, headers)
 
+    def respond_json(self, value: Any) -> None:
+        self.respond(200, [json_text.encode(value)])
+
     def fail(self, status: int, message: str, headers: bytes = b"") -> None:
         self.respond(status, [error_body(message)], JSON + headers)
 
+    def abort(self) -> None:
+        """Say that the client has left."""
+        on_abort, self.on_abort = self.on_abort, None
+        if on_abort is not None:
+            on_abort()
+
 
 class Responder(Protocol):
-    """The way back to a client. `HttpConnection` describes the methods."""
+    """The way back to a client: a connection, or a response to Serve's proxy."""
 
     def respond(
         self, exchange: Exchange, status: int, parts: Sequence[Buffer], headers: bytes
     ) -> None: ...
 
-    def start_stream(self, exchange: Exchange, status: int, headers: bytes) -> None: ...
+    def start_stream(self, exchange: Exchange, status: int, headers: bytes) -> None:
+        """Begin an answer of unknown length, unless it has begun."""
 
-    async def stream(self, exchange: Exchange, data: bytes) -> None: ...
+    async def stream(self, exchange: Exchange, data: bytes) -> None:
+        """Send a part of that answer. Returns when the client is not far behind."""
 
     def end_stream(self, exchange: Exchange) -> None: ...
 
 
 def error_body(message: str) -> bytes:
     return json_text.encode({"error": message})
+
+
+_STATUSES = {Code.INTERNAL: 500, Code.NOT_FOUND: 404, Code.UNAVAILABLE: 503, Code.UNSUPPORTED: 501}
+
+
+def status_of(error: RequestError) -> int:
+    return _STATUSES.get(error.code, 400)
+
+
+def fail(exchange: Exchange, raised: Exception) -> None:
+    error = for_client(raised)
+    exchange.fail(status_of(error), str(error))
+
+
+def answer_json(exchange: Exchange, work: Callable[[], Awaitable[Any]]) -> None:
+    """Answer with what `work` gives, as JSON, or with no body if that is None."""
+
+    async def answer() -> None:
+        value = await work()
+        exchange.respond(200, [] if value is None else [json_text.encode(value)])
+
+    in_background(exchange, answer())
+
+
+def in_background(exchange: Exchange, work: Coroutine[Any, Any, None]) -> None:
+    """Answer from a task, which is cancelled if the client leaves."""
+
+    async def guarded() -> None:
+        try:
+            await work
+        except Exception as error:
+            fail(exchange, error)
+
+    task = spawn(guarded())
+    task.add_done_callback(lambda _: work.close())  # In case it never began.
+    exchange.on_abort = task.cancel

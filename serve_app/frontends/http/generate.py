@@ -5,8 +5,7 @@ import contextlib
 from serve_app.core.awaiting import responses_to
 from serve_app.core.errors import RequestError
 from serve_app.core.messages import Request
-from serve_app.frontends.http.errors import fail, status_of
-from serve_app.frontends.http.exchange import Exchange, error_body
+from serve_app.frontends.http.exchange import Exchange, error_body, fail, status_of
 from serve_app.protocol import generate
 from serve_app.routing.data_plane import ServedModel
 

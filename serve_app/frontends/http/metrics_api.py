@@ -1,8 +1,7 @@
 """The routes of the metrics port. They only read."""
 
 from serve_app.frontends.http.api import HttpApi
-from serve_app.frontends.http.errors import in_background
-from serve_app.frontends.http.exchange import Exchange
+from serve_app.frontends.http.exchange import Exchange, in_background
 from serve_app.frontends.http.status import StatusRoutes
 from serve_app.protocol import metrics
 from serve_app.routing.data_plane import DataPlane

@@ -5,6 +5,7 @@ import contextlib
 import socket
 import sys
 import time
+from functools import partial
 from typing import Any
 
 from serve_app.config.settings import Settings
@@ -16,8 +17,8 @@ from serve_app.frontends.http.timeouts import time_out_readers
 from serve_app.frontends.http.tls import transport_options
 from serve_app.frontends.ports import Endpoint
 
-_CONNECTIONS_TO_TELL = 1024
-"""So many beyond the limit are told of it. More are closed at once."""
+_MAX_EXCESS_CONNECTIONS = 1024
+"""So many connections beyond `max_connections` get a 503. More are closed at once."""
 _BACKLOG = 4096
 _IP_MINTTL, _IPV6_MINHOPCOUNT = 21, 73
 _HANDSHAKE_S = 0.01
@@ -52,15 +53,15 @@ class HttpServer:
         self._watching = spawn(self._watch_stalls())
 
     def _accept(self) -> asyncio.BaseProtocol:
-        if len(self._connections) >= self._settings.max_connections + _CONNECTIONS_TO_TELL:
+        if len(self._connections) >= self._settings.max_connections + _MAX_EXCESS_CONNECTIONS:
             return _HangUp()
         return HttpConnection(self._port, self._admit, self._connections)
 
     def _admit(self) -> Handle:
         has_room = len(self._connections) < self._settings.max_connections
-        return self._handle if has_room else self._handle_briefly
+        return self._handle if has_room else self._handle_excess
 
-    def _handle_briefly(self, exchange: Exchange) -> None:
+    def _handle_excess(self, exchange: Exchange) -> None:
         """Beyond the limit of connections, a health check is still answered."""
         exchange.keep_alive = False
         if exchange.method == b"GET":
@@ -80,40 +81,44 @@ class HttpServer:
         for connection in self._connections:
             connection.close_after_answer()
 
-    async def stop(self, grace_s: float, relieved: bool) -> None:
+    async def stop(self, grace_s: float, has_sibling: bool) -> None:
         """Give the requests in flight `grace_s` to finish.
 
-        If it is `relieved`, a sibling on the same port gets the new ones. If not, they get 503.
+        A sibling on the same port gets the new connections. Without one, they get a 503.
         """
-        connections, began = self._connections, time.monotonic()
-        if relieved:
+        deadline, closed = time.monotonic() + grace_s, self._port.connection_closed
+        if has_sibling:
+            self._handle = partial(_handle_and_close, self._handle)
             await self._stop_listening()
+            self.ask_clients_to_reconnect()
+            # A connection joins the set only after its TLS handshake, so then all that time passes.
+            await closed.wait_until(
+                lambda: not (self._connections or self._tls), min(grace_s, _IDLE_GRACE_S)
+            )
         else:
             await asyncio.sleep(0)  # For those just accepted to join the set.
-            self._handle, self._connections = _refuse, set()
-        # A connection joins the set only after its TLS handshake.
-        earliest = began + _IDLE_GRACE_S * bool(relieved and self._tls)
-        while (connections or time.monotonic() < earliest) and time.monotonic() < began + grace_s:
-            for connection in list(connections):
-                connection.close_after_answer()
-                if not relieved or time.monotonic() > began + _IDLE_GRACE_S:
-                    connection.close_if_idle()
-            await asyncio.sleep(0.02)
+            self._handle = _refuse
+        draining = set(self._connections)
+        for connection in draining:
+            connection.close_after_answer()
+            connection.close_if_idle()
+        left_s = deadline - time.monotonic()
+        await closed.wait_until(lambda: draining.isdisjoint(self._connections), left_s)
         self._listener.close()
         self._watching.cancel()
-        for connection in connections | self._connections:
+        for connection in list(self._connections):
             connection.abort()
 
     async def _stop_listening(self) -> None:
-        """Closing a socket resets the connections that wait in its queue.
+        """Close the port without resetting the connections that wait in its accept queue.
 
-        So it first goes deaf, and takes those. A client that it did not hear tries again by itself.
+        It first drops new packets, and accepts those. A client that was dropped retries by itself.
         """
         sockets = [socket.fromfd(s.fileno(), s.family, s.type) for s in self._listener.sockets]
         self._listener.close()
         for each in sockets:
             each.setblocking(False)
-            _set_deaf(each, True)
+            _drop_packets(each, True)
         await asyncio.sleep(_HANDSHAKE_S)
         waiting = []
         for each in sockets:
@@ -121,7 +126,7 @@ class HttpServer:
                 while True:
                     waiting.append(each.accept()[0])
         for client in waiting:
-            _set_deaf(client, False)
+            _drop_packets(client, False)
             if self._tls:  # A client that is slow to shake hands must not hold up the others.
                 spawn(self._adopt(client))
             else:
@@ -138,12 +143,18 @@ class _HangUp(asyncio.Protocol):
         transport.close()
 
 
-def _set_deaf(sock: socket.socket, deaf: bool) -> None:
+def _drop_packets(sock: socket.socket, drop: bool) -> None:
     """Linux drops the packets whose time to live is below a socket's minimum."""
+    least_ttl = 255 if drop else 0
     if sys.platform == "linux":
-        sock.setsockopt(socket.IPPROTO_IP, _IP_MINTTL, 255 * deaf)
+        sock.setsockopt(socket.IPPROTO_IP, _IP_MINTTL, least_ttl)
         if sock.family == socket.AF_INET6:
-            sock.setsockopt(socket.IPPROTO_IPV6, _IPV6_MINHOPCOUNT, 255 * deaf)
+            sock.setsockopt(socket.IPPROTO_IPV6, _IPV6_MINHOPCOUNT, least_ttl)
+
+
+def _handle_and_close(handle: Handle, exchange: Exchange) -> None:
+    exchange.keep_alive = False
+    handle(exchange)
 
 
 def _refuse(exchange: Exchange) -> None:

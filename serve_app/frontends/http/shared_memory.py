@@ -4,8 +4,7 @@ from typing import Annotated
 
 import msgspec
 
-from serve_app.frontends.http.errors import in_background
-from serve_app.frontends.http.exchange import Exchange
+from serve_app.frontends.http.exchange import Exchange, answer_json
 from serve_app.protocol import json_text
 from serve_app.storage.shared_memory.registry import RegionRegistry, refuse_cuda
 
@@ -26,22 +25,14 @@ class SharedMemoryRoutes:
         self._registry = registry
 
     def status(self, exchange: Exchange, name: str, version: str) -> None:
-        exchange.respond(200, [json_text.encode(self._registry.status(name))])
+        exchange.respond_json(self._registry.status(name))
 
     def register(self, exchange: Exchange, name: str, version: str) -> None:
-        async def answer() -> None:
-            given = _decode_registration(exchange.body)
-            await self._registry.register(name, given.key, given.offset, given.byte_size)
-            exchange.respond(200)
-
-        in_background(exchange, answer())
+        given, register = _decode_registration(exchange.body), self._registry.register
+        answer_json(exchange, lambda: register(name, given.key, given.offset, given.byte_size))
 
     def unregister(self, exchange: Exchange, name: str, version: str) -> None:
-        async def answer() -> None:
-            await self._registry.unregister(name)
-            exchange.respond(200)
-
-        in_background(exchange, answer())
+        answer_json(exchange, lambda: self._registry.unregister(name))
 
     def cuda_status(self, exchange: Exchange, name: str, version: str) -> None:
         exchange.respond(200, [b"[]"])

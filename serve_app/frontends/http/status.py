@@ -7,8 +7,7 @@ from importlib import resources
 
 from serve_app.config.access_rules import Category
 from serve_app.frontends.access import AccessControl
-from serve_app.frontends.http.errors import in_background
-from serve_app.frontends.http.exchange import JSON, Exchange
+from serve_app.frontends.http.exchange import JSON, Exchange, in_background
 from serve_app.frontends.status.curl import curl_target
 from serve_app.frontends.status.report import Reporter
 from serve_app.routing.data_plane import DataPlane

@@ -13,13 +13,13 @@ ENOUGH_BYTES = 16 * 1024
 
 
 class StallTimer:
-    """It is asked now and then, and compares with what it saw before."""
+    """Finds a stalled connection by comparing its progress from one check to the next."""
 
     __slots__ = ("_phase", "_since", "moved")
 
     def __init__(self) -> None:
         self.moved = ENOUGH_BYTES
-        """Bytes of progress since the last look that found enough."""
+        """Bytes of progress since the last check that found enough."""
         self._phase: Phase = "idle"
         self._since = 0.0
 

@@ -1,4 +1,4 @@
-"""Where HTTP over TLS needs more of asyncio than a context."""
+"""Ways around the quirks of asyncio's TLS transport."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,7 @@ from serve_app.config.tls import Tls
 from serve_app.core.tensors import Buffer
 
 _CLOSING_S = 600
-"""It also bounds how long a slow client can take to read its last answer."""
+"""How long a TLS connection may take to close, and so a slow client to read its last answer."""
 _PIECE_BYTES = 2**20
 
 
@@ -17,7 +17,7 @@ def transport_options(tls: Tls | None) -> dict[str, Any]:
     return {"ssl": tls.context(), "ssl_shutdown_timeout": _CLOSING_S} if tls else {}
 
 
-def skip_farewell(transport: asyncio.Transport) -> None:
+def skip_close_notify(transport: asyncio.Transport) -> None:
     """A closed transport waits for the client's close_notify, and an idle client sends none.
 
     The end of its input ends that wait, and unlike an abort loses nothing that is still unsent.

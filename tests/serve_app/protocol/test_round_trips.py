@@ -36,7 +36,7 @@ def tensors(text=False):
 @given(tensors(text=True), TEXT, PARAMETERS, st.booleans())
 def test_an_http_reply_read_as_a_request(sent, id, parameters, binary):
     form = http_infer.ResponseFormat(binary_by_default=binary)
-    text, *data = http_infer.encode(MODEL, id, form, Response(sent, parameters=parameters))
+    text, *data = form.encode(MODEL, id, Response(sent, parameters=parameters))
     reply = json.loads(text)
     text = json.dumps(reply | {"inputs": reply["outputs"], "outputs": None}).encode()
     length = b"%d" % len(text) if binary else None
@@ -67,8 +67,8 @@ def test_a_generated_reply_read_as_a_request(sent):
 @seeded(60)
 @given(tensors(), TEXT, PARAMETERS, st.booleans(), st.sampled_from([0, 70_000]))
 def test_a_grpc_reply_read_as_a_request(sent, id, parameters, typed, ballast):
-    encode = grpc_infer.encode_typed if typed else grpc_infer.encode
-    parts = encode(MODEL, id, grpc_infer.PLAIN, Response(sent, parameters=parameters))
+    encode = grpc_infer.PLAIN.encode_typed if typed else grpc_infer.PLAIN.encode
+    parts = encode(MODEL, id, Response(sent, parameters=parameters))
     reply = service_pb2.ModelInferResponse.FromString(b"".join(parts))
     message = grpc_infer.InferRequest(
         model_name="m" * ballast,  # A large message is taken apart by hand.

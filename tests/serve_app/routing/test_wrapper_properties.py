@@ -160,6 +160,6 @@ def test_an_ensemble_gives_each_request_its_own_result(kind, script, habits):
             else:
                 assert got == expected[: len(got)]
                 assert world.requests[number].cancelled or number in failing
-        assert not ensemble._runs and not ensemble._latest
+        assert not ensemble._executions and not ensemble.latest_in_sequence
 
     world.run(scenario())

@@ -11,7 +11,7 @@ from serve_app.core.errors import Code, RequestError
 from serve_app.core.messages import SEQUENCE_END, SEQUENCE_START, Response
 from serve_app.scheduling.batch_queue import BatchQueue
 from serve_app.scheduling.padding import PaddedExecutor, Padding
-from serve_app.scheduling.scheduler import Executions, Scheduler
+from serve_app.scheduling.scheduler import ExecutionCounters, Scheduler
 from serve_app.scheduling.sequence_inputs import SequenceInputs
 from serve_app.scheduling.sequences import SequenceBatcher
 from serve_app.scheduling.slot_queue import SlotQueue
@@ -71,7 +71,9 @@ class Chain(Echo):
 
 
 def scheduler_of(queue, executor, instances, count=1):
-    return Scheduler(queue, executor, [instances] * count, Executions(ModelCounters(), "", True))
+    return Scheduler(
+        queue, executor, [instances] * count, ExecutionCounters(ModelCounters(), "", True)
+    )
 
 
 def events(*arrivals):
@@ -178,7 +180,7 @@ def test_a_sequence_runs_in_order_on_its_own_state(direct, script):
                 }
                 states[request.correlation_id] = number
         await world.turn(3, seconds=10)
-        assert batcher.open == 0
+        assert not batcher._sequences
 
     world.run(scenario())
 

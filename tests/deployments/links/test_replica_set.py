@@ -1,0 +1,121 @@
+import asyncio
+
+from serve_app.core.errors import Code, RequestError
+from tests.support.links import HeldReplica, eventually, send
+
+
+async def arrived(replicas, count):
+    await eventually(lambda: sum(len(each.held) for each in replicas) == count)
+    return [len(each.held) for each in replicas]
+
+
+def test_a_request_goes_to_the_least_busy_replica(network):
+    async def scenario(network):
+        replicas = [HeldReplica(network) for _ in range(3)]
+        replica_set = network.replica_set(replicas)
+        answers = [send(replica_set)[1] for _ in range(6)]
+        assert await arrived(replicas, 6) == [2, 2, 2]
+        replicas[1].echo_all()
+        await eventually(lambda: sum(map(len, answers)) == 2)
+        send(replica_set), send(replica_set)
+        assert await arrived(replicas, 6) == [2, 2, 2]
+
+    network.run(scenario)
+
+
+def test_of_equally_busy_replicas_one_on_this_node_is_chosen(network):
+    async def scenario(network):
+        replicas = [HeldReplica(network, node) for node in ("far", "here", "farther")]
+        for _ in range(10):
+            send(network.replica_set(replicas))
+        assert await arrived(replicas, 10) == [0, 10, 0]
+
+    network.run(scenario)
+
+
+def test_every_caller_sends_a_sequence_to_one_rank(network):
+    async def scenario(network):
+        replicas = [HeldReplica(network) for _ in range(3)]
+        for _ in range(2):
+            replica_set = network.replica_set(replicas, stateful=True)
+            for id in (3, 4, 5, 6, "a"):  # The CRC-32 of "a" is a multiple of 3.
+                send(replica_set, correlation_id=id)
+        await arrived(replicas, 10)
+        ids = [{request.correlation_id for request, _ in each.held} for each in replicas]
+        assert ids == [{3, 6, "a"}, {4}, {5}]
+
+    network.run(scenario)
+
+
+def test_a_sequence_whose_replica_is_dead_does_not_move(network):
+    async def scenario(network):
+        replica_set = network.replica_set([HeldReplica(network), None], stateful=True)
+        (response,) = send(replica_set, correlation_id=1)[1]
+        assert "died, with its state" in str(response.error) and not replica_set.ready
+
+    network.run(scenario)
+
+
+def test_a_death_fails_only_that_replicas_requests(network):
+    async def scenario(network):
+        replicas = dead, alive = HeldReplica(network), HeldReplica(network)
+        replica_set = network.replica_set(replicas)
+        answers = [send(replica_set)[1] for _ in range(2)]
+        await arrived(replicas, 2)
+        dead.process.die()
+        alive.echo_all()
+        await eventually(lambda: all(answers))
+        assert {each.error and each.error.code for (each,) in answers} == {None, Code.UNAVAILABLE}
+        send(replica_set), send(replica_set)
+        assert await arrived([alive], 2) == [2] and replica_set.ready
+        changes = network.changes
+        alive.process.die()
+        await eventually(lambda: not replica_set.ready)
+        assert network.changes > changes
+
+    network.run(scenario)
+
+
+def test_a_model_is_ready_only_if_every_replica_says_so(network):
+    async def scenario(network):
+        replicas = [HeldReplica(network), HeldReplica(network)]
+        replica_set = network.replica_set(replicas)
+        assert await replica_set.probe()
+        replicas[1].is_ready = False
+        assert not await replica_set.probe()
+
+    network.run(scenario)
+
+
+def test_requests_wait_for_a_model_to_scale_up_from_zero(network):
+    async def scenario(network):
+        replica, woken = HeldReplica(network), asyncio.Event()
+
+        async def wake():
+            woken.set()
+
+        replica_set = network.replica_set([], limits=(2, 2**20), wake=wake)
+        kept, cancelled, refused = (send(replica_set) for _ in range(3))
+        cancelled[0].cancel()
+        assert cancelled[1][0].error.code == Code.CANCELLED and "full" in str(refused[1][0].error)
+        await woken.wait()
+        assert replica_set.ready and replica_set.waiting == 1
+        replica_set.set_replicas([replica.replica])
+        await arrived([replica], 1)
+        replica.echo_all()
+        await eventually(lambda: kept[1])
+        assert kept[1][0].error is None
+
+    network.run(scenario)
+
+
+def test_requests_fail_with_the_cause_if_the_model_does_not_wake(network):
+    async def scenario(network):
+        async def wake():
+            raise RequestError("no room")
+
+        _, responses = send(network.replica_set([], limits=(2, 2**20), wake=wake))
+        await eventually(lambda: responses)
+        assert (str(responses[0].error), responses[0].error.code) == ("no room", Code.UNAVAILABLE)
+
+    network.run(scenario)
