@@ -90,7 +90,7 @@ spec:
               ports:
                 - {name: gcs-server, containerPort: 6379}
                 - {name: dashboard, containerPort: 8265}
-                # Nothing listens on these here. KubeRay keeps only those ports of the Service that
+                # The head does not listen on these ports. KubeRay keeps only the Service ports that
                 # the head declares, under the name `serve` or `serve-*`.
                 - {name: serve, containerPort: 8000}
                 - {name: serve-grpc, containerPort: 8001}
@@ -113,7 +113,7 @@ spec:
                 - {name: shm, mountPath: /dev/shm}
                 - {name: tmp, mountPath: /tmp}
           volumes: &volumes
-            # Holds the object store, and counts towards the memory limit as it fills.
+            # Holds Ray's object store, and counts towards the memory limit as it fills.
             - name: shm
               emptyDir: {medium: Memory, sizeLimit: 2Gi}
             # Ray's logs, Manta's sockets, and the cache of remote models.
@@ -157,8 +157,8 @@ spec:
                 resources:
                   requests: {cpu: "2", memory: 6Gi}
                   limits: {memory: 6Gi}
-                # It must fail within ingress_drain_secs, and pass soon: on an upgrade, KubeRay
-                # moves the Service without waiting for it.
+                # The probe must fail within ingress_drain_secs, and pass soon: on an upgrade, KubeRay
+                # moves the Service without waiting for the probe.
                 readinessProbe:
                   httpGet: {path: /-/healthz, port: serve}
                   periodSeconds: 1
@@ -188,7 +188,7 @@ spec:
                 resources:
                   requests: {cpu: "4", memory: 8Gi}
                   limits: {memory: 8Gi}
-                # KubeRay's own probe would wait for an ingress, which never comes here.
+                # KubeRay's own probe would wait for an ingress, and this group never runs one.
                 readinessProbe: *ray-is-ready
                 livenessProbe: *ray-is-alive
                 volumeMounts: *mounts

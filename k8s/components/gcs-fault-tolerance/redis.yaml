@@ -14,7 +14,7 @@ metadata:
   name: manta-redis
 spec:
   replicas: 1
-  # Two at once would each hold a part of the state.
+  # Two Redis pods at once would each hold only a part of Ray's state.
   strategy:
     type: Recreate
   selector:
@@ -32,7 +32,7 @@ spec:
         runAsGroup: 999
         seccompProfile:
           type: RuntimeDefault
-      # It is of no use if it goes down with the head.
+      # Redis is of no use if it goes down with the head, so it avoids the head's node.
       affinity:
         podAntiAffinity:
           preferredDuringSchedulingIgnoredDuringExecution:

@@ -1,19 +1,22 @@
-# Each pod has its own share of every figure, so all are scraped, ready or not, and queries sum.
+# Each pod reports only its share of every metric. So all pods are scraped, ready or not, and
+# queries sum over them.
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
   name: manta
 spec:
-  # The head declares the port only for KubeRay's sake, and would be a target that is always down.
+  # Workers only. The head declares the metrics port because KubeRay needs that, but does not listen
+  # on it, so it would be a target that is always down.
   selector:
     matchLabels:
       ray.io/node-type: worker
   podMetricsEndpoints:
-    # Pods that do not declare it are no targets.
+    # Pods that do not declare this port are not scraped.
     - port: serve-metrics
       path: /metrics
       interval: 15s
-      # With model_namespacing, a series has Triton's `namespace`. This keeps that label's name.
+      # With model_namespacing, a series has Triton's `namespace` label. This stops Prometheus
+      # from renaming it.
       honorLabels: true
       relabelings:
         - action: replace
