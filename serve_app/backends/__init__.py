@@ -1,14 +1,54 @@
-"""The backends."""
+"""The built-in backends: one package for each runtime, imported only where a model runs.
+
+To add one, make a package here with a subclass of `base.Backend`, or of `stacking.StackingBackend`
+if the runtime takes one set of tensors for a batch. Register it in `BACKENDS` below, and give its
+platform and default file name a `Format` in `config/model_config.py`.
+"""
 
 import importlib
+from dataclasses import dataclass
 
 from serve_app.backends.base import Backend
-from serve_app.backends.info import BackendInfo
-from serve_app.backends.openvino import OPENVINO
 from serve_app.core.errors import LoadError
 
 OPENVINO_PROVIDER = "onnxruntime_ep_openvino"
 """The module of the plug-in behind ONNX Runtime's openvino accelerator."""
+
+
+@dataclass(frozen=True)
+class BackendInfo:
+    """What is known of a backend without importing its runtime."""
+
+    implementation: str
+    """`module:class`, imported only by the process that runs the model."""
+    threaded: bool
+    """Whether it releases the GIL, so that instances can be threads which share the weights."""
+    package: str = ""
+    """Its runtime, if that does not come with Manta: the name of both module and package."""
+    default_cpu_count: int = 1
+    completes_config: bool = True
+    """Whether a model's file can tell what its config leaves out."""
+    settings: tuple[str, ...] = ()
+    """The `backend_config` names that it acts on."""
+    fields: tuple[str, ...] = ()
+    """The config fields that it acts on, of those that not every backend does."""
+    parameters: tuple[str, ...] | None = None
+    """The config `parameters` that it acts on; None if they are for the model to read."""
+    ignored_parameters: tuple[str, ...] = ()
+    accelerators: tuple[str, ...] = ()
+    """The execution accelerators that it acts on, such as `gpu:tensorrt`."""
+    also_needs: tuple[str, ...] = ()
+    """Other packages to install together with `package`."""
+
+    @property
+    def install_command(self) -> str:
+        return " ".join(("pip install", self.package, *self.also_needs))
+
+    def reads_parameter(self, key: str) -> bool:
+        if self.parameters is None:
+            return key not in self.ignored_parameters
+        return key in self.parameters
+
 
 BACKENDS = {
     "onnxruntime": BackendInfo(
@@ -77,7 +117,32 @@ BACKENDS = {
         fields=("batch_input", "batch_output"),
         parameters=("execution_context_allocation_strategy",),
     ),
-    "openvino": OPENVINO,
+    "openvino": BackendInfo(
+        "serve_app.backends.openvino.backend:OpenVinoBackend",
+        threaded=True,
+        package="openvino",
+        settings=("default-max-batch-size",),
+        parameters=(
+            "TARGET_DEVICE",
+            "PERFORMANCE_HINT",
+            "NUM_STREAMS",
+            "INFERENCE_NUM_THREADS",
+            "COMPILATION_NUM_THREADS",
+            "HINT_BF16",
+            "CPU_EXTENSION_PATH",
+            "RESHAPE_IO_LAYERS",
+            "ENABLE_BATCH_PADDING",
+            "SKIP_OV_DYNAMIC_BATCHSIZE",
+            # Manta's own.
+            "PLUGIN_CONFIG",
+            "INPUT_SHAPES",
+            "BATCH_SIZE",
+            "LAYOUTS",
+            "INPUT_NAMES",
+            "OUTPUT_NAMES",
+            "DECODE_IMAGES",
+        ),
+    ),
     "python": BackendInfo(
         "serve_app.backends.python.backend:PythonBackend",
         threaded=False,

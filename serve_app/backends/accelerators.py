@@ -6,7 +6,7 @@ from serve_app.core.log import logger
 
 
 def requested(config: ModelConfig) -> dict[str, dict[str, str]]:
-    """The parameters of each, under a name such as `gpu:tensorrt` or `cpu:openvino`."""
+    """The parameters of each accelerator in a config, under a name such as `gpu:tensorrt`."""
     lists = config.optimization.execution_accelerators
     return {
         f"{side}:{entry.name}": dict(entry.parameters)
@@ -21,7 +21,7 @@ def field_of(accelerator: str) -> str:
 
 
 def in_effect(context: Context) -> dict[str, dict[str, str]]:
-    """As in Triton, an instance on the CPU runs without those for a GPU."""
+    """The accelerators that apply. As in Triton, those for a GPU are ignored elsewhere."""
     found = requested(context.config)
     if context.device.kind != "GPU":
         for name in [name for name in found if name.startswith("gpu:")]:

@@ -12,6 +12,7 @@ from serve_app.core.errors import LoadError
 from serve_app.core.messages import Response
 from serve_app.scheduling.job import Job, OpenStream
 
+DEFAULT_MAX_BATCH_SIZE = 4
 USE_CPU_INSTEAD = "to run it on the CPU instead, set --force-cpu true (force_cpu in YAML)"
 SWITCHES = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 
@@ -22,7 +23,7 @@ class Device:
 
     kind: Literal["CPU", "GPU", "MODEL"]
     instances: tuple[str, ...]
-    """A name for each thread."""
+    """The name of each instance, which is a thread that runs the model."""
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,9 @@ class Context:
     settings: dict[str, str]
     """The backend's share of `backend_config`."""
     calls: ModelCalls
-    """The way to other models."""
+    """How the model calls other models."""
     script: Path | None = None
-    """The `model.py` of a user's own backend."""
+    """The `model.py` of a custom backend."""
 
     @property
     def version_directory(self) -> Path:
@@ -45,6 +46,10 @@ class Context:
     @property
     def file(self) -> Path:
         return self.script or self.version_directory / str(self.config.default_model_filename)
+
+    @property
+    def default_max_batch_size(self) -> int:
+        return self.number("default-max-batch-size", DEFAULT_MAX_BATCH_SIZE)
 
     def text(self, key: str) -> str | None:
         """A value from the config's `parameters`, or else from `backend_config`."""
@@ -55,16 +60,16 @@ class Context:
     def number(self, key: str, default: int) -> int:
         text = self.text(key)
         if text is not None and not (text.isascii() and text.isdigit()):
-            raise self._wrong(key, "a whole number from 0")
+            raise self._invalid(key, "a whole number from 0")
         return default if text is None else int(text)
 
     def switch(self, key: str, default: bool) -> bool:
         text = self.text(key)
         if text is not None and text.lower() not in SWITCHES:
-            raise self._wrong(key, "true or false")
+            raise self._invalid(key, "true or false")
         return default if text is None else SWITCHES[text.lower()]
 
-    def _wrong(self, key: str, wanted: str) -> LoadError:
+    def _invalid(self, key: str, wanted: str) -> LoadError:
         cause = f"{key} must be {wanted}, not {self.text(key)!r}"
         if key in self.config.parameters:
             return ConfigError(f"parameter {cause}", f'"{key}"')
@@ -91,7 +96,7 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def execute(self, batch: list[Job], open_stream: OpenStream) -> Sequence[Response | None]:
-        """For each job its final response, or None if that goes through the job's outlet.
+        """Each job's final response, or None if that is sent through its response stream.
 
         An exception fails the whole batch. The arrays must not change afterwards.
         """
@@ -102,7 +107,7 @@ class Backend(abc.ABC):
         return False
 
     def is_ready(self) -> bool:
-        """Called on any thread, also while the model executes. It does not raise."""
+        """Whether the model is healthy. Any thread calls it, at any time. It does not raise."""
         return True
 
     def close(self) -> None:  # noqa: B027

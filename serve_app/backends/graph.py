@@ -1,7 +1,6 @@
 """A model's inputs and outputs as its file gives them: completing a config, and checking one."""
 
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
 from serve_app.config.hidden_tensors import batch_inputs, scattered_outputs, with_hidden_tensors
@@ -9,13 +8,11 @@ from serve_app.config.model_config import ConfigError, ModelConfig, data_type_fo
 from serve_app.config.signature import TensorSpec
 from serve_app.core.tensors import DTYPES
 
-DEFAULT_MAX_BATCH_SIZE = 4
-
 
 @dataclass(frozen=True)
 class GraphTensor:
     datatype: str
-    """The protocol's name for it, or the runtime's if the protocol has none."""
+    """The protocol's name for the datatype, or the runtime's if the protocol has none."""
     shape: tuple[int, ...] | None
     """None if the rank is unknown."""
     optional: bool = False
@@ -27,33 +24,33 @@ class Graph:
     outputs: dict[str, GraphTensor]
 
     def complete(self, config: ModelConfig, default_max_batch_size: int) -> None:
-        """As Triton does for ONNX: a config that lists both inputs and outputs is left alone."""
+        """Complete a config as Triton does for ONNX: only if it lacks all inputs or outputs."""
         if (config.input or config.batch_input) and config.output:
             return
         tensors = self.inputs | self.outputs
-        fixed = [name for name, tensor in tensors.items() if not _batches(tensor, config)]
-        _settle_batching(config, fixed, default_max_batch_size)
+        fixed = [name for name, tensor in tensors.items() if not _can_batch(tensor, config)]
+        _complete_batching(config, fixed, default_max_batch_size)
         for kind, tensors in (("input", self.inputs), ("output", self.outputs)):
             if not getattr(config, kind):
                 for name, tensor in tensors.items():
                     _fill(_add(config, kind, name, tensor), kind, tensor, config)
 
     def complete_each(self, config: ModelConfig, default_max_batch_size: int) -> None:
-        """As Triton does for TensorFlow and TensorRT: whatever any entry lacks is filled in."""
+        """Complete a config as Triton does for TensorFlow and TensorRT: entry by entry."""
         full = with_hidden_tensors(config)
-        listed = [(e, "input", self.inputs[e.name]) for e in config.input if e.name in self.inputs]
-        listed += [
-            (e, "output", self.outputs[e.name]) for e in config.output if e.name in self.outputs
-        ]
-        known = {entry.name for entry in full.input} | batch_inputs(config).keys()
+        listed = []
+        for kind, tensors in (("input", self.inputs), ("output", self.outputs)):
+            entries = getattr(config, kind)
+            listed += [(e, kind, tensors[e.name]) for e in entries if e.name in tensors]
+        known = input_names(full)
         added = [("input", n, tensor) for n, tensor in self.inputs.items() if n not in known]
         if not config.output:
-            known = {entry.name for entry in full.output}
+            known = [entry.name for entry in full.output]
             added += [("output", n, t) for n, t in self.outputs.items() if n not in known]
         used = [(e.name, t) for e, _, t in listed] + [(name, t) for _, name, t in added]
-        fixed = [name for name, t in used if t.shape is not None and not _batches(t, config)]
+        fixed = [name for name, t in used if t.shape is not None and not _can_batch(t, config)]
         unbatched = any(_rules_out_batches(entry, tensor) for entry, _, tensor in listed)
-        _settle_batching(config, fixed, 0 if unbatched else default_max_batch_size)
+        _complete_batching(config, fixed, 0 if unbatched else default_max_batch_size)
         listed += [(_add(config, kind, name, t), kind, t) for kind, name, t in added]
         for entry, kind, tensor in listed:
             _fill(entry, kind, tensor, config)
@@ -61,20 +58,18 @@ class Graph:
     def check(self, config: ModelConfig) -> None:
         batched = config.max_batch_size > 0
         for entry in config.input:
-            tensor = _check(entry, "input", self.inputs)
+            tensor = _check(entry.name, entry, "input", self.inputs)
             _check_shape(entry, "input", tensor, config, batched and entry.allow_ragged_batch)
             if entry.optional and not tensor.optional:
-                raise _fault(entry, "input", "is optional, but the model needs it")
+                raise tensor_error("input", entry.name, "is optional, but the model needs it")
         for entry in config.output:
-            tensor = _check(entry, "output", self.outputs)
+            tensor = _check(entry.name, entry, "output", self.outputs)
             if entry.name not in scattered_outputs(config):
                 _check_shape(entry, "output", tensor, config, ragged=False)
         for name, entry in batch_inputs(config).items():
-            _check(SimpleNamespace(name=name, data_type=entry.data_type), "input", self.inputs)
-        listed = {entry.name for entry in config.input} | batch_inputs(config).keys()
-        missing = [
-            n for n, tensor in self.inputs.items() if n not in listed and not tensor.optional
-        ]
+            _check(name, entry, "input", self.inputs)
+        listed = input_names(config)
+        missing = [n for n, t in self.inputs.items() if n not in listed and not t.optional]
         if missing:
             raise ConfigError(f"the model has inputs that the config lacks: {missing}", "input")
 
@@ -89,20 +84,34 @@ class Graph:
         }
 
 
-def _batches(tensor: GraphTensor, config: ModelConfig) -> bool:
+def input_names(config: ModelConfig) -> list[str]:
+    return [*(entry.name for entry in config.input), *batch_inputs(config)]
+
+
+def tensor_error(kind: str, name: str, cause: str) -> ConfigError:
+    return ConfigError(f"{kind} {name!r} {cause}", kind, f'"{name}"')
+
+
+def check_batch_limit(config: ModelConfig, limit: int, model: str) -> None:
+    if config.max_batch_size > limit:
+        message = f"max_batch_size is {config.max_batch_size}, but {model} allows {limit}"
+        raise ConfigError(message, "max_batch_size")
+
+
+def _can_batch(tensor: GraphTensor, config: ModelConfig) -> bool:
     first = (tensor.shape or ())[:1]
     return first == (-1,) or (first == (1,) and config.max_batch_size == 1)
 
 
 def _rules_out_batches(entry: Any, tensor: GraphTensor) -> bool:
-    """Whether its dims leave no room for a batch, so that max_batch_size 0 is meant."""
+    """Whether an entry's dims leave no room for a batch, so that max_batch_size 0 is meant."""
     if not entry.dims or getattr(entry, "allow_ragged_batch", False):
         return False
     dims = entry.reshape.shape if entry.HasField("reshape") else entry.dims
     return tensor.shape is None or len(tensor.shape) != len(dims) + 1
 
 
-def _settle_batching(config: ModelConfig, fixed: list[str], default_max_batch_size: int) -> None:
+def _complete_batching(config: ModelConfig, fixed: list[str], default_max_batch_size: int) -> None:
     if fixed and config.max_batch_size:
         raise ConfigError(
             f"max_batch_size is {config.max_batch_size}, but the model cannot batch: "
@@ -137,16 +146,12 @@ def _fill(entry: Any, kind: str, tensor: GraphTensor, config: ModelConfig) -> No
         entry.reshape.SetInParent()
 
 
-def _fault(entry: Any, kind: str, cause: str) -> ConfigError:
-    return ConfigError(f"{kind} {entry.name!r} {cause}", kind, f'"{entry.name}"')
-
-
-def _check(entry: Any, kind: str, tensors: dict[str, GraphTensor]) -> GraphTensor:
-    tensor = tensors.get(entry.name)
+def _check(name: str, entry: Any, kind: str, tensors: dict[str, GraphTensor]) -> GraphTensor:
+    tensor = tensors.get(name)
     if tensor is None:
-        raise _fault(entry, kind, f"is not in the model, which has {list(tensors)}")
-    if datatype_of(entry) != tensor.datatype:
-        raise _fault(entry, kind, f"is {datatype_of(entry)}, but {tensor.datatype} in the model")
+        raise tensor_error(kind, name, f"is not in the model, which has {list(tensors)}")
+    if (datatype := datatype_of(entry)) != tensor.datatype:
+        raise tensor_error(kind, name, f"is {datatype}, but {tensor.datatype} in the model")
     return tensor
 
 
@@ -157,7 +162,7 @@ def _check_shape(
         return
     batched = config.max_batch_size > 0 and not ragged
     shape = (-1,) if ragged else TensorSpec(entry, batched).model_shape
-    allowed = (-1, *tensor.shape[1:]) if batched and _batches(tensor, config) else tensor.shape
+    allowed = (-1, *tensor.shape[1:]) if batched and _can_batch(tensor, config) else tensor.shape
     # An output may be declared more loosely than the graph does; an input may not.
     agrees = len(shape) == len(allowed) and all(
         theirs in (-1, ours) or (ours == -1 and kind == "output")
@@ -166,4 +171,4 @@ def _check_shape(
     if not agrees:
         batch = " with the batch dimension that max_batch_size adds" if batched else ""
         cause = f"has shape {list(shape)}{batch}, but {list(tensor.shape)} in the model"
-        raise _fault(entry, kind, cause)
+        raise tensor_error(kind, entry.name, cause)

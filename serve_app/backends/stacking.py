@@ -1,20 +1,52 @@
 """Batches for runtimes that take one set of tensors: requests stacked, and outputs split again."""
 
+import abc
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from serve_app.config.hidden_tensors import batch_inputs, scattered_outputs
+from serve_app.backends.base import Backend
+from serve_app.config.hidden_tensors import batch_inputs, scattered_outputs, with_hidden_tensors
 from serve_app.config.model_config import ModelConfig, datatype_of
 from serve_app.core.errors import Code, RequestError
-from serve_app.core.messages import Request, Response
-from serve_app.core.tensors import DTYPES, Array, read
+from serve_app.core.messages import Request, Response, failure
+from serve_app.core.tensors import DTYPES, Array, read, strings
+from serve_app.scheduling.job import Job, OpenStream
 from serve_app.telemetry import stages
 
 Run: TypeAlias = Callable[[dict[str, Array], list[str]], list[Array]]
-"""Runs a model on its inputs, and gives the named outputs."""
+"""Runs a model on its inputs, and returns the named outputs."""
+
+
+class StackingBackend(Backend):
+    """A backend whose runtime takes one set of tensors for a whole batch."""
+
+    text_inputs: Collection[str] = ()
+    """The BYTES inputs that the runtime takes as `str`. A request with other bytes fails alone."""
+
+    @abc.abstractmethod
+    def prepare(self, config: ModelConfig) -> None:
+        """Check the config against the model. This copy also lists the tensors of sequences."""
+
+    @abc.abstractmethod
+    def run(self, inputs: dict[str, Array], names: list[str]) -> list[Array]:
+        """Run the model on the stacked inputs, and return the named outputs."""
+
+    def start(self) -> None:
+        config = with_hidden_tensors(self.context.config)
+        self.prepare(config)
+        self._stacker = Stacker(config, self.run)
+
+    def execute(self, batch: list[Job], open_stream: OpenStream) -> list[Response]:
+        requests = [job.request for job in batch]
+        if not self.text_inputs:
+            return self._stacker.execute(requests)
+        errors = {request: _decode_text(request, self.text_inputs) for request in requests}
+        valid = [request for request in requests if errors[request] is None]
+        responses = iter(self._stacker.execute(valid) if valid else ())
+        return [errors[request] or next(responses) for request in requests]
 
 
 class Stacker:
@@ -31,7 +63,7 @@ class Stacker:
         names = [name for name in self._outputs if name in wanted]
         inputs = {name: self._stack(name, batch) for name in batch[0].inputs}
         for name, entry in self._batch_inputs.items():
-            inputs[name] = self._describe(entry, _shapes(batch, entry.source_input[0]))
+            inputs[name] = self._batch_input(entry, _shapes(batch, entry.source_input[0]))
         responses = [Response() for _ in batch]
         stages.model_begins()
         outputs = self._run(inputs, names)
@@ -49,8 +81,8 @@ class Stacker:
             arrays = [array.reshape(-1) for array in arrays]
         return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
 
-    def _describe(self, entry: Any, shapes: list[tuple[int, ...]]) -> Array:
-        """A `batch_input`, which tells the model where the requests lie in a ragged input."""
+    def _batch_input(self, entry: Any, shapes: list[tuple[int, ...]]) -> Array:
+        """Compute a `batch_input`, which tells the model where requests lie in a ragged input."""
         counts = [math.prod(shape) for shape in shapes]
         values: Any = counts
         if entry.kind == entry.BATCH_ACCUMULATED_ELEMENT_COUNT:
@@ -61,7 +93,8 @@ class Stacker:
             values = np.zeros(max(counts))
         elif entry.kind in (entry.BATCH_ITEM_SHAPE, entry.BATCH_ITEM_SHAPE_FLATTEN):
             values = [s[1:] for s in shapes for _ in range(s[0])] if self._batched else shapes
-            values = np.ravel(values) if entry.kind == entry.BATCH_ITEM_SHAPE_FLATTEN else values
+            if entry.kind == entry.BATCH_ITEM_SHAPE_FLATTEN:
+                values = np.ravel(values)
         return np.asarray(values, DTYPES[datatype_of(entry)])
 
     def _split(self, name: str, array: Array, batch: list[Request]) -> list[Array]:
@@ -70,18 +103,31 @@ class Stacker:
             counts = [math.prod(shape) for shape in shapes]
             if array.size != sum(counts):
                 cause = f"has {array.size} values, but its batch_output needs {sum(counts)}"
-                raise RequestError(f"output {name!r} {cause}", Code.INTERNAL)
+                raise wrong_output(name, cause)
             return list(map(np.reshape, _cut(array.reshape(-1), counts), shapes))
         if not self._batched or not batch[0].inputs:
             return [array] * len(batch)
         rows = [next(iter(request.inputs.values())).shape[0] for request in batch]
         if array.shape[:1] != (sum(rows),):
-            raise RequestError(
-                f"output {name!r} has shape {list(array.shape)} for a batch of {sum(rows)}; "
-                "a model whose first dimension is not the batch needs max_batch_size 0",
-                Code.INTERNAL,
-            )
+            cause = f"has shape {list(array.shape)} for a batch of {sum(rows)}"
+            hint = "a model whose first dimension is not the batch needs max_batch_size 0"
+            raise wrong_output(name, f"{cause}; {hint}")
         return _cut(array, rows)
+
+
+def wrong_output(name: str, cause: str) -> RequestError:
+    return RequestError(f"output {name!r} {cause}", Code.INTERNAL)
+
+
+def _decode_text(request: Request, names: Collection[str]) -> Response | None:
+    """Decode the named inputs in place. Returns the error response if one is not UTF-8."""
+    for name in request.inputs.keys() & names:
+        array = read(request.inputs[name])
+        try:
+            request.inputs[name] = strings([item.decode() for item in array.flat], array.shape)
+        except UnicodeDecodeError:
+            return failure(f"input {name!r} must be UTF-8 text", Code.INVALID_ARG)
+    return None
 
 
 def _shapes(batch: list[Request], name: str) -> list[tuple[int, ...]]:

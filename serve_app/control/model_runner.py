@@ -132,7 +132,7 @@ def _schedule(
     config = context.config
     executor: Executor = backend
     if decodes_images(config):
-        from serve_app.backends.images.executor import ImageExecutor  # It imports Pillow.
+        from serve_app.backends.images.decoding import ImageExecutor  # It imports Pillow.
 
         executor = ImageExecutor(backend)
     padding = None

@@ -1,4 +1,4 @@
-"""From files to one NHWC tensor, with the pixels that OpenCV gives: BGR, and not scaled."""
+"""Decoding image files to one NHWC tensor, with OpenCV's pixels: BGR, and not scaled."""
 
 import io
 import math
@@ -7,18 +7,57 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
-from serve_app.config.image_inputs import ANY_SIZE, InputBounds
+from serve_app.backends.base import Backend
+from serve_app.config.image_inputs import (
+    ANY_SIZE,
+    PARAMETER,
+    HasInputBounds,
+    InputBounds,
+    image_inputs,
+)
+from serve_app.config.model_config import ConfigError
+from serve_app.config.signature import Signature
 from serve_app.core.errors import RequestError
-from serve_app.core.tensors import Array, DType
+from serve_app.core.messages import Response, failure
+from serve_app.core.tensors import Array, DType, read
+from serve_app.scheduling.job import Job, OpenStream
 
 MAX_DECODED_BYTES = 256 * 2**20
-"""For the images of one input, both as they are decoded and as the model gets them."""
+"""The limit on one input's images, both as decoded and as the model gets them."""
 _BYTES_PER_PIXEL = 4  # Pillow's, for any colour image.
 
 
-def decode(name: str, files: Sequence[bytes], form: InputBounds, dtype: DType) -> Array:
-    """Sizes are checked from a file's header, before any memory is spent on it."""
-    if not form.may_be_nhwc:
+class ImageExecutor:
+    """Decodes a request's images on the model's instance, so that no event loop is held up."""
+
+    def __init__(self, backend: Backend) -> None:
+        config = backend.context.config
+        if config.max_batch_size:  # The queue would need the sizes of images not yet decoded.
+            raise ConfigError(f"parameter {PARAMETER} needs max_batch_size 0", f'"{PARAMETER}"')
+        specs = Signature(config).inputs
+        known = backend.input_bounds if isinstance(backend, HasInputBounds) else {}
+        self._backend = backend
+        self.is_ready = backend.is_ready
+        self._inputs = {
+            name: (known.get(name) or InputBounds.of(specs[name].dims), specs[name].dtype)
+            for name in image_inputs(config)
+        }
+
+    def execute(self, batch: list[Job], open_stream: OpenStream) -> Sequence[Response | None]:
+        (job,) = batch  # A model that decodes images does not batch.
+        inputs = job.request.inputs
+        try:
+            for name, (limits, dtype) in self._inputs.items():
+                if name in inputs and inputs[name].dtype.hasobject:
+                    inputs[name] = decode(name, read(inputs[name]).tolist(), limits, dtype)
+        except RequestError as error:
+            return [failure(str(error), error.code)]
+        return self._backend.execute(batch, open_stream)
+
+
+def decode(name: str, files: Sequence[bytes], limits: InputBounds, dtype: DType) -> Array:
+    """Decode an input's files. Sizes are checked from each header, before memory is spent."""
+    if not limits.may_be_nhwc:
         raise RequestError(
             f"input {name!r} takes no images, since its layout is not NHWC; "
             "for an NCHW model, set the layout NHWC:NCHW"
@@ -32,10 +71,10 @@ def decode(name: str, files: Sequence[bytes], form: InputBounds, dtype: DType) -
             if room < 0:
                 raise _too_large()
             mode = _mode(image)
-            own = (image.height, image.width, Image.getmodebands(mode))
+            shape = (image.height, image.width, Image.getmodebands(mode))
             if not index:
-                batch = _allocate(len(files), own, form, dtype)
-            _check(own, batch.shape[1:], form)
+                batch = _allocate(len(files), shape, limits, dtype)
+            _check(shape, batch.shape[1:], limits)
             pixels = _resize(_pixels(image, mode), batch.shape[1], batch.shape[2])
             batch[index] = _cast(pixels, dtype)
         except RequestError as error:
@@ -62,9 +101,9 @@ def _mode(image: Image.Image) -> str:
     return "RGBA" if image.has_transparency_data else "RGB"
 
 
-def _allocate(count: int, first: tuple[int, ...], form: InputBounds, dtype: DType) -> Array:
-    """The size that the model takes which is nearest to the first image's."""
-    (least, most), *bounds = form.bounds
+def _allocate(count: int, first: tuple[int, ...], limits: InputBounds, dtype: DType) -> Array:
+    """An empty batch, in the size nearest to the first image's that the model takes."""
+    (least, most), *bounds = limits.bounds
     if not least <= count <= most:
         wanted = least if least == most else f"{least} to {most}"
         raise RequestError(f"is one of {count}, but the model takes {wanted} at a time")
@@ -74,12 +113,12 @@ def _allocate(count: int, first: tuple[int, ...], form: InputBounds, dtype: DTyp
     return np.empty((count, *shape), dtype)
 
 
-def _check(own: tuple[int, ...], wanted: tuple[int, ...], form: InputBounds) -> None:
-    if own[2] != wanted[2]:
-        hint = "; for an NCHW model, set the layout NHWC:NCHW" * (wanted[2] > 4)
-        channels = f"{own[2]} channel{'s' * (own[2] > 1)}"
+def _check(shape: tuple[int, ...], wanted: tuple[int, ...], limits: InputBounds) -> None:
+    if shape[2] != wanted[2]:
+        hint = "; for an NCHW model, set the layout NHWC:NCHW" if wanted[2] > 4 else ""
+        channels = f"{shape[2]} channels" if shape[2] > 1 else f"{shape[2]} channel"
         raise RequestError(f"has {channels}, but the input's last dimension is {wanted[2]}{hint}")
-    if any(form.bounds[axis + 1] == ANY_SIZE and own[axis] != wanted[axis] for axis in (0, 1)):
+    if any(limits.bounds[axis + 1] == ANY_SIZE and shape[axis] != wanted[axis] for axis in (0, 1)):
         raise RequestError("differs in size from the first, and the model has none to resize it to")
 
 
@@ -91,7 +130,7 @@ def _pixels(image: Image.Image, mode: str) -> Array:
 
 
 def _resize(pixels: Array, height: int, width: int) -> Array:
-    """Bilinear, between the four nearest pixels. Pillow's would also blur what it shrinks."""
+    """Resize bilinearly and reorder to BGR. Pillow's resize would also blur what it shrinks."""
     if pixels.shape[:2] != (height, width):
         rows, columns = _neighbours(pixels.shape[0], height), _neighbours(pixels.shape[1], width)
         resized = np.zeros((height, width, pixels.shape[2]), np.float32)
@@ -99,7 +138,8 @@ def _resize(pixels: Array, height: int, width: int) -> Array:
             for x, across in columns:
                 resized += pixels[np.ix_(y, x)] * np.outer(down, across)[..., None]
         pixels = resized
-    return pixels[..., [2, 1, 0, 3][: pixels.shape[2]]] if pixels.shape[2] > 1 else pixels
+    channels = pixels.shape[2]
+    return pixels[..., [2, 1, 0, 3][:channels]] if channels > 1 else pixels
 
 
 def _neighbours(old: int, new: int) -> list[tuple[Array, Array]]:
@@ -111,7 +151,7 @@ def _neighbours(old: int, new: int) -> list[tuple[Array, Array]]:
 
 
 def _cast(pixels: Array, dtype: DType) -> Array:
-    """An integer saturates, and does not wrap."""
+    """Clamp pixels to the range of an integer dtype, so that they saturate and do not wrap."""
     if dtype.kind not in "iu" or np.can_cast(pixels.dtype, dtype):
         return pixels
     return np.minimum(np.rint(pixels, dtype=np.float32), np.iinfo(dtype).max)

@@ -1,52 +1,59 @@
 """Runs `model.onnx`. Instances are threads on one session."""
 
 import ctypes
+import os
 from typing import Any
 
 import numpy as np
 import onnxruntime as ort
 
-from serve_app.backends.base import Backend, Context
-from serve_app.backends.graph import DEFAULT_MAX_BATCH_SIZE, Graph
-from serve_app.backends.onnx.graph import read_tensors
-from serve_app.backends.onnx.session import open_session, run_options
-from serve_app.backends.stacking import Stacker
-from serve_app.backends.text import execute_as_text
-from serve_app.config.hidden_tensors import with_hidden_tensors
-from serve_app.core.errors import Code, RequestError
-from serve_app.core.messages import Response
-from serve_app.core.tensors import BF16, Array, strings
-from serve_app.scheduling.job import Job, OpenStream
+from serve_app.backends.base import Context
+from serve_app.backends.graph import Graph, GraphTensor
+from serve_app.backends.onnx.providers import load_providers, require_started, wanted_providers
+from serve_app.backends.stacking import StackingBackend
+from serve_app.config.model_config import ModelConfig
+from serve_app.core.errors import Code, LoadError, RequestError
+from serve_app.core.tensors import BF16, DATATYPES, Array, strings
 
 _ONNX_BFLOAT16 = 16
+_DATATYPES = {f"tensor({dtype.name})": name for dtype, name in DATATYPES.items()}
+_DATATYPES |= {"tensor(float)": "FP32", "tensor(double)": "FP64", "tensor(string)": "BYTES"}
+_GRAPH_LEVELS = {
+    -1: ort.GraphOptimizationLevel.ORT_ENABLE_BASIC,
+    1: ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED,
+    2: ort.GraphOptimizationLevel.ORT_DISABLE_ALL,
+}
+_SESSION_SWITCHES = (
+    "session.use_device_allocator_for_initializers",
+    "session.intra_op.allow_spinning",
+    "session.inter_op.allow_spinning",
+)
+_ARENA_SHRINKAGE = "memory.enable_memory_arena_shrinkage"
 
 
-class OnnxBackend(Backend):
+class OnnxBackend(StackingBackend):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._session = open_session(context)
-        self._options = run_options(context)
+        self._session = _open_session(context)
+        self._options = ort.RunOptions()
+        if devices := context.text(_ARENA_SHRINKAGE):
+            self._options.add_run_config_entry(_ARENA_SHRINKAGE, devices)
         self._graph = Graph(
-            read_tensors(self._session.get_inputs()), read_tensors(self._session.get_outputs())
+            _read_tensors(self._session.get_inputs()), _read_tensors(self._session.get_outputs())
         )
 
     def complete_config(self) -> None:
-        default = self.context.number("default-max-batch-size", DEFAULT_MAX_BATCH_SIZE)
-        self._graph.complete(self.context.config, default)
+        self._graph.complete(self.context.config, self.context.default_max_batch_size)
 
-    def start(self) -> None:
-        config, graph = with_hidden_tensors(self.context.config), self._graph
-        graph.inputs |= read_tensors(self._session.get_overridable_initializers(), optional=True)
+    def prepare(self, config: ModelConfig) -> None:
+        graph = self._graph
+        graph.inputs |= _read_tensors(self._session.get_overridable_initializers(), optional=True)
         graph.check(config)
-        self._stacker = Stacker(config, self._run)
         self._scalars = graph.scalars(config)
-        self._text_inputs = [n for n, tensor in graph.inputs.items() if tensor.datatype == "BYTES"]
+        self.text_inputs = [n for n, tensor in graph.inputs.items() if tensor.datatype == "BYTES"]
         self._gives_bf16 = any(graph.outputs[out.name].datatype == "BF16" for out in config.output)
 
-    def execute(self, batch: list[Job], open_stream: OpenStream) -> list[Response]:
-        return execute_as_text(self._stacker, [job.request for job in batch], self._text_inputs)
-
-    def _run(self, inputs: dict[str, Array], names: list[str]) -> list[Array]:
+    def run(self, inputs: dict[str, Array], names: list[str]) -> list[Array]:
         feed = {
             name: _to_runtime(array.reshape(()) if name in self._scalars else array)
             for name, array in inputs.items()
@@ -84,3 +91,50 @@ def _from_runtime(value: Any) -> Array:
     if array.dtype.hasobject:
         array = strings([item.encode() for item in array.flat], array.shape)
     return np.atleast_1d(array)
+
+
+def _read_tensors(nodes: list[Any], optional: bool = False) -> dict[str, GraphTensor]:
+    """Describe a session's inputs or outputs. The runtime reports an unknown rank as a scalar."""
+    tensors = {}
+    for node in nodes:
+        wrapped = node.type.startswith("optional(")
+        kind = node.type.removeprefix("optional(")[:-1] if wrapped else node.type
+        shape = tuple(size if isinstance(size, int) else -1 for size in node.shape)
+        tensors[node.name] = GraphTensor(_DATATYPES.get(kind, kind), shape, optional or wrapped)
+    return tensors
+
+
+def _open_session(context: Context) -> ort.InferenceSession:
+    # A model whose weights lie in files of their own is a folder.
+    file = context.file / "model.onnx" if context.file.is_dir() else context.file
+    wanted = wanted_providers(context)
+    options = _session_options(context)
+    providers = load_providers(wanted, options)
+    try:
+        session = ort.InferenceSession(str(file), options, providers)
+    except Exception as error:  # The runtime's exceptions share no base class.
+        raise LoadError(f"ONNX Runtime cannot load {file}: {error}") from None
+    session.disable_fallback()
+    require_started(wanted, session)
+    return session
+
+
+def _session_options(context: Context) -> ort.SessionOptions:
+    options = ort.SessionOptions()
+    share = os.environ.get("OMP_NUM_THREADS", "")  # The runtime itself does not read it.
+    threads = int(share) if share.isdecimal() else 0
+    options.intra_op_num_threads = context.number("intra_op_thread_count", threads)
+    options.inter_op_num_threads = context.number("inter_op_thread_count", 0)
+    if context.switch("execution_mode", False):
+        options.execution_mode = ort.ExecutionMode.ORT_PARALLEL
+    options.enable_cpu_mem_arena = context.switch("enable_mem_arena", True)
+    options.enable_mem_pattern = context.switch("enable_mem_pattern", True)
+    options.graph_optimization_level = _GRAPH_LEVELS.get(
+        context.config.optimization.graph.level, ort.GraphOptimizationLevel.ORT_ENABLE_ALL
+    )
+    for key in _SESSION_SWITCHES:
+        if context.text(key) is not None:
+            options.add_session_config_entry(key, str(int(context.switch(key, False))))
+    for library in context.config.model_operations.op_library_filename:
+        options.register_custom_ops_library(library)
+    return options

@@ -42,8 +42,9 @@ _CUDA_SWITCHES = ("do_copy_in_default_stream", "use_ep_level_unified_stream")
 
 
 def wanted_providers(context: Context) -> dict[str, dict[str, str]]:
-    """Each with its options, in the order in which they get to claim the graph's nodes."""
-    chosen, providers = accelerators.in_effect(context), {}
+    """The providers to use and their options, in the order in which they claim graph nodes."""
+    chosen = accelerators.in_effect(context)
+    providers = {}
     if "gpu:tensorrt" in chosen:
         providers[TENSORRT] = _tensorrt_options(chosen["gpu:tensorrt"])
     if context.device.kind == "GPU":
@@ -55,8 +56,10 @@ def wanted_providers(context: Context) -> dict[str, dict[str, str]]:
     return providers
 
 
-def prepare(wanted: dict[str, dict[str, str]], options: ort.SessionOptions) -> list[Any] | None:
-    """Load the libraries, and give a session's `providers`; None if `options` now holds them."""
+def load_providers(
+    wanted: dict[str, dict[str, str]], options: ort.SessionOptions
+) -> list[Any] | None:
+    """Load the libraries, and return a session's `providers`; None if `options` now holds them."""
     built_in = ort.get_available_providers()
     if OPENVINO in wanted:
         if devices := _openvino_devices():
@@ -66,13 +69,13 @@ def prepare(wanted: dict[str, dict[str, str]], options: ort.SessionOptions) -> l
     if CUDA in wanted and CUDA in built_in:
         ort.preload_dlls()
     if TENSORRT in wanted:
-        with contextlib.suppress(ImportError):  # They may be on the system's path instead.
+        with contextlib.suppress(ImportError):  # The libraries may be on the system's path.
             importlib.import_module("tensorrt_libs")
     return [*(pair for pair in wanted.items() if pair[0] in built_in), CPU]
 
 
 def require_started(wanted: dict[str, dict[str, str]], session: ort.InferenceSession) -> None:
-    """When a provider fails to start, the runtime logs a line and carries on without it."""
+    """Raise if a provider did not start. The runtime would only log that, and carry on."""
     missing = wanted.keys() - session.get_providers()
     if TENSORRT in missing and CUDA in missing:  # Either one's failure drops both.
         raise LoadError(f"{_NOT_STARTED[TENSORRT]}. Or else {_NOT_STARTED[CUDA]}")
@@ -101,13 +104,13 @@ def _tensorrt_options(given: dict[str, str]) -> dict[str, str]:
         name = _RENAMED.get(key, key)
         if key == "precision_mode":
             if value not in _PRECISIONS:
-                raise _fault("tensorrt", key, f"must be one of {', '.join(_PRECISIONS)}")
+                raise _parameter_error("tensorrt", key, f"must be one of {', '.join(_PRECISIONS)}")
             if value != "FP32":
                 options[f"trt_{value.lower()}_enable"] = "True"
         elif not name.startswith("trt_"):
-            raise _fault("tensorrt", key, "is unknown")
+            raise _parameter_error("tensorrt", key, "is unknown")
         elif name.endswith(_TENSORRT_SWITCHES):
-            options[name] = str(_switch("tensorrt", key, value))  # It takes only True and False.
+            options[name] = str(_switch("tensorrt", key, value))  # Only "True" or "False".
         elif value:
             options[name] = value
     return options
@@ -134,7 +137,7 @@ def _cuda_options(context: Context, given: dict[str, str]) -> dict[str, str]:
 
 
 def _choice(context: Context, key: str, *names: str) -> str:
-    """Triton numbers the choices that the runtime's Python API names."""
+    """The runtime's name for a parameter's value, which Triton's configs give as a number."""
     index = context.number(key, 0)
     if index >= len(names):
         raise ConfigError(f"parameter {key} must be from 0 to {len(names) - 1}", f'"{key}"')
@@ -143,10 +146,10 @@ def _choice(context: Context, key: str, *names: str) -> str:
 
 def _switch(accelerator: str, key: str, value: str) -> bool:
     if value.lower() not in SWITCHES:
-        raise _fault(accelerator, key, "must be true or false")
+        raise _parameter_error(accelerator, key, "must be true or false")
     return SWITCHES[value.lower()]
 
 
-def _fault(accelerator: str, key: str, cause: str) -> ConfigError:
+def _parameter_error(accelerator: str, key: str, cause: str) -> ConfigError:
     message = f"parameter {key} of the {accelerator} accelerator {cause}"
     return ConfigError(message, "execution_accelerators", f'"{key}"')

@@ -16,7 +16,7 @@ TYPES = {
 
 
 class Graph:
-    """It knows tensors by index, which survives every change to the model."""
+    """An OpenVINO model and its tensors' names. Tensors go by index, which survives changes."""
 
     def __init__(self, model: Any, renamed: dict[str, dict[str, str]]) -> None:
         """`renamed` holds new names for the model's own, under "input" and "output"."""
@@ -50,8 +50,8 @@ class Graph:
             raise ConfigError(cause, kind, f'"{name}"')
         return self._indices[kind][name]
 
-    def complete(self, config: ModelConfig, default_max_batch_size: int, loose: set[int]) -> None:
-        """As in Triton, a model batches if every layout has an N. `loose` inputs take any shape."""
+    def complete(self, config: ModelConfig, default_max_batch_size: int, auto: set[int]) -> None:
+        """Complete a config. As in Triton, a model batches if every layout has an N."""
         ports = [*self.ports("input"), *self.ports("output")]
         if default_max_batch_size and all(batch_axis(port) == 0 for port in ports):
             # Dims that hold the batch would no longer fit.
@@ -62,7 +62,8 @@ class Graph:
         for kind in ("input", "output"):
             if not getattr(config, kind):
                 for index, port in enumerate(self.ports(kind)):
-                    varies = index in loose if kind == "input" else bool(loose)
+                    # An input whose shape is `auto` takes any size, and then so may each output.
+                    varies = index in auto if kind == "input" else bool(auto)
                     _add(config, kind, self.names[kind][index], port, varies)
 
     def _lists_every_dimension(self, config: ModelConfig) -> bool:
@@ -81,7 +82,7 @@ def batch_axis(port: Any) -> int | None:
 
 
 def sizes(shape: Any) -> list[int]:
-    """With -1 for one that varies."""
+    """A shape as a list, with -1 for each size that varies."""
     return [size.get_length() if size.is_static else -1 for size in shape]
 
 
@@ -89,9 +90,11 @@ def _add(config: ModelConfig, kind: str, name: str, port: Any, varies: bool) -> 
     element, shape = port.get_element_type(), port.get_partial_shape()
     datatype = next((datatype for datatype, known in TYPES.items() if known == element), None)
     if datatype is None or shape.rank.is_dynamic:
-        lack = "rank" if datatype else f"datatype that the protocol has, but {element}"
-        raise ConfigError(f"the model's {kind} {name!r} has no {lack}; list the {kind}s", kind)
-    dims = [-1 if varies else size or -1 for size in sizes(shape)][bool(config.max_batch_size) :]
+        missing = "rank" if datatype else f"datatype that the protocol has, but {element}"
+        raise ConfigError(f"the model's {kind} {name!r} has no {missing}; list the {kind}s", kind)
+    dims = [-1 if varies or size == 0 else size for size in sizes(shape)]
+    if config.max_batch_size:
+        dims = dims[1:]
     entry = getattr(config, kind).add(
         name=name, data_type=data_type_for(datatype), dims=dims or [1]
     )

@@ -1,4 +1,4 @@
-"""The config's `parameters`."""
+"""Reading the OpenVINO backend's `parameters` from a config."""
 
 from typing import TypeVar
 
@@ -18,7 +18,7 @@ def is_yes(context: Context, key: str) -> bool:
 
 
 def table(context: Context, key: str, form: type[dict[str, T]]) -> dict[str, T]:
-    """A parameter that holds a JSON object."""
+    """Parse a parameter that holds a JSON object."""
     try:
         return TypeAdapter(form).validate_json(context.text(key) or "{}")
     except ValidationError as error:
@@ -26,7 +26,7 @@ def table(context: Context, key: str, form: type[dict[str, T]]) -> dict[str, T]:
 
 
 def properties(context: Context) -> dict[str, str]:
-    """What the model is compiled with."""
+    """The properties with which OpenVINO compiles the model."""
     found = {}
     for key in ("INFERENCE_NUM_THREADS", "COMPILATION_NUM_THREADS"):
         if context.text(key):
@@ -39,7 +39,9 @@ def properties(context: Context) -> dict[str, str]:
     if is_yes(context, "HINT_BF16"):
         found["INFERENCE_PRECISION_HINT"] = "bf16"
     for key, value in table(context, "PLUGIN_CONFIG", dict[str, bool | int | float | str]).items():
-        found[key] = ("NO", "YES")[value] if isinstance(value, bool) else str(value)
+        if isinstance(value, bool):
+            value = "YES" if value else "NO"
+        found[key] = str(value)
     return found
 
 

@@ -14,7 +14,10 @@ _SOURCE_LINE = re.compile(r"(Exception from|Check '.*' failed at) \S+:\d+:?")
 
 
 def _import_quietly() -> Any:
-    """Without that package it uses a stub. The official way out is a file in the user's home."""
+    """Import OpenVINO with its telemetry package hidden, so that it uses a stub.
+
+    The official way to opt out is a file in the user's home.
+    """
     modules: dict[str, Any] = sys.modules
     before = modules.get(_TELEMETRY)
     modules[_TELEMETRY] = None
@@ -30,7 +33,7 @@ ov = _import_quietly()
 
 
 def cause_of(error: Exception) -> str:
-    """On one line, and without the places in OpenVINO's source."""
+    """An error's message on one line, without the places in OpenVINO's source."""
     return " ".join(_SOURCE_LINE.sub("", str(error)).split())[:1000]
 
 

@@ -3,18 +3,19 @@
 import asyncio
 import contextlib
 import json
+import threading
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Coroutine, Iterator, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 from google.protobuf import json_format
 
 from serve_app.backends.base import Backend, Context
 from serve_app.backends.model_calls import executing
-from serve_app.backends.python.hosting import host
+from serve_app.backends.python.hosting import set_current_model
 from serve_app.backends.python.importing import import_model
 from serve_app.backends.python.model_config import ModelConfig
-from serve_app.backends.python.model_loop import ModelLoop
 from serve_app.backends.python.private_imports import PrivatePackage
 from serve_app.backends.python.request import REQUEST_RELEASE_RESCHEDULE, InferenceRequest
 from serve_app.backends.python.response import InferenceResponse
@@ -30,12 +31,12 @@ from serve_app.telemetry import stages
 class PythonBackend(Backend):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        host(context)
-        self._loop = ModelLoop()
+        set_current_model(context)
+        self._loop = _ModelLoop()
         # In Triton a model has the main thread, where get_event_loop() always gives one.
         asyncio.set_event_loop(asyncio.new_event_loop())
         self._package = PrivatePackage(context) if context.calls.shares_process else None
-        with self._users_code():
+        with self._user_code():
             module = self._package.import_model() if self._package else import_model(context)
             self._class: Any = getattr(module, "TritonPythonModel", None)
         if not hasattr(self._class, "execute"):
@@ -45,7 +46,7 @@ class PythonBackend(Backend):
         if not hasattr(self._class, "auto_complete_config"):
             return
         config = self.context.config
-        with self._users_code():
+        with self._user_code():
             completed = self._class.auto_complete_config(ModelConfig(self._config_json()))
             if not isinstance(completed, ModelConfig):
                 raise TypeError("auto_complete_config must return the config that it was given")
@@ -65,7 +66,7 @@ class PythonBackend(Backend):
             "model_version": str(context.version),
             "model_name": context.config.name,
         }
-        with self._users_code():
+        with self._user_code():
             self._model = self._class()
             if hasattr(self._model, "initialize"):
                 self._loop.result(self._model.initialize(args))
@@ -77,7 +78,7 @@ class PythonBackend(Backend):
         try:
             answers = self._model.execute(requests[:])
             if self._decoupled and asyncio.iscoroutine(answers) and not self._stateful:
-                self._execute_meanwhile(answers, requests)
+                self._execute_in_background(answers, requests)
                 return [None] * len(batch)
             answers = self._checked(self._loop.result(answers), len(batch))
         except BaseException as error:  # Even sys.exit() fails only this batch.
@@ -86,10 +87,10 @@ class PythonBackend(Backend):
             stages.model_ends()
             executing.reset(token)
             self._restore_path()
-        return list(map(self._settle, batch, requests, answers))
+        return list(map(self._final_response, batch, requests, answers))
 
-    def _execute_meanwhile(self, work: Any, requests: list[InferenceRequest]) -> None:
-        """As in Triton, the next batch of an async decoupled model does not wait for this one."""
+    def _execute_in_background(self, work: Any, requests: list[InferenceRequest]) -> None:
+        """Run an async decoupled `execute` without holding up the next batch, as in Triton."""
         senders: list[Any] = [request.get_response_sender() for request in requests]
 
         async def guarded() -> None:
@@ -114,18 +115,20 @@ class PythonBackend(Backend):
             return answers
         raise RequestError(f"execute must return {cause}", Code.INTERNAL)
 
-    def _settle(self, job: Job, request: InferenceRequest, answer: object) -> Response | None:
+    def _final_response(
+        self, job: Job, request: InferenceRequest, answer: object
+    ) -> Response | None:
         """What to send for a request now. A response that cannot be sent fails only its own."""
         if request._release_flags == REQUEST_RELEASE_RESCHEDULE:
-            owed = _take_over(request)  # The next execution has a sender of its own.
+            owed = _close_sender(request)  # The next execution has a sender of its own.
             job.again = owed and answer is None and self._iterative
             if job.again or not owed:
                 return None
             cause = "rescheduling needs iterative_sequence, and None in place of the response"
         elif answer is None:
-            request.get_response_sender()  # It answers for the model, if that forgets to.
+            request.get_response_sender()  # The sender answers if the model forgets to.
             return None
-        elif not _take_over(request):
+        elif not _close_sender(request):
             return None
         elif not isinstance(answer, InferenceResponse):
             cause = f"execute returned a {type(answer).__name__}, not an InferenceResponse"
@@ -146,7 +149,7 @@ class PythonBackend(Backend):
             self._log_traceback(error)
         # A traceback that is part of a cycle would keep the batch's tensors until a collection.
         traceback.clear_frames(error.__traceback__)
-        return [failure(cause, Code.INTERNAL) if _take_over(each) else None for each in requests]
+        return [failure(cause, Code.INTERNAL) if _close_sender(each) else None for each in requests]
 
     @property
     def has_readiness(self) -> bool:
@@ -162,18 +165,18 @@ class PythonBackend(Backend):
     def close(self) -> None:
         try:
             if hasattr(self._model, "finalize"):
-                with self._users_code():
+                with self._user_code():
                     self._loop.result(self._model.finalize())
         finally:
             self._loop.stop()
             if self._package is not None:
-                self._package.forget()
+                self._package.unload()
 
     def _config_json(self) -> str:
         return json.dumps(config_to_dict(self.context.config))
 
     @contextlib.contextmanager
-    def _users_code(self) -> Iterator[None]:
+    def _user_code(self) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
@@ -186,16 +189,57 @@ class PythonBackend(Backend):
             self._package.restore_path()
 
     def _log_traceback(self, error: BaseException) -> str:
-        """Log it from the model's first frame on. Gives the place of the model's last."""
+        """Log a traceback from the model's first frame on. Returns its last frame's file:line."""
         report = traceback.TracebackException.from_exception(error)
         folders = (str(self.context.directory), str(self.context.file.parent))
         ours = [frame for frame in report.stack if frame.filename.startswith(folders)]
-        del report.stack[: report.stack.index(ours[0]) if ours else None]
+        if ours:
+            del report.stack[: report.stack.index(ours[0])]
+        else:
+            report.stack.clear()
         logger.error("%s", "".join(report.format()).rstrip())
         return f"{ours[-1].filename}:{ours[-1].lineno}" if ours else str(self.context.file)
 
 
-def _take_over(request: InferenceRequest) -> bool:
-    """Whether the request is still owed its final response, which its sender then cannot send."""
+def _close_sender(request: InferenceRequest) -> bool:
+    """Stop the model from answering a request. Returns whether a final response is still owed."""
     sender = request._sender
-    return not isinstance(sender, InferenceResponseSender) or sender._take_over()
+    return not isinstance(sender, InferenceResponseSender) or sender._close()
+
+
+class _ModelLoop:
+    """The event loop of a model's coroutines. It also runs between executions, for their tasks."""
+
+    def __init__(self) -> None:
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._lock = threading.Lock()
+
+    def start(self, work: Coroutine[Any, Any, Any]) -> Future[Any]:
+        """Schedule a coroutine on the loop's thread, with the caller's context variables."""
+        with self._lock:
+            if self._loop is None:
+                self._loop = asyncio.new_event_loop()
+                threading.Thread(
+                    target=_run_forever, args=[self._loop], name="model", daemon=True
+                ).start()
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    def result(self, value: Any) -> Any:
+        """The value that a model's method returned, awaited first if it is a coroutine."""
+        return self.start(value).result() if asyncio.iscoroutine(value) else value
+
+    def stop(self) -> None:
+        if self._loop is not None:
+            self._loop.call_soon_threadsafe(self._loop.stop)
+
+
+def _run_forever(loop: asyncio.AbstractEventLoop) -> None:
+    while True:
+        try:
+            loop.run_forever()
+            return
+        except (
+            SystemExit,
+            KeyboardInterrupt,
+        ):  # The task that raised it also has it as its result.
+            continue

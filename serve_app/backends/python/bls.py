@@ -11,7 +11,7 @@ from serve_app.backends.python.response import InferenceResponse
 from serve_app.core.messages import Request, Respond, Response
 
 Start = Callable[[Respond], None]
-"""Submits the request."""
+"""Submits a call's request, given the function that gets its responses."""
 
 
 def wait(start: Start) -> InferenceResponse:
@@ -23,7 +23,7 @@ def wait(start: Start) -> InferenceResponse:
 def wait_async(
     start: Start, calls: ModelCalls, request: Request
 ) -> asyncio.Future[InferenceResponse]:
-    """A future, as in Triton, so that the call is under way before it is awaited."""
+    """Start a call and return a future, as in Triton, so that it runs before it is awaited."""
     loop = asyncio.get_running_loop()
     answer: asyncio.Future[InferenceResponse] = loop.create_future()
 
@@ -44,7 +44,7 @@ def wait_async(
     return answer
 
 
-class _Inbox:
+class _ResponseQueue:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.responses: queue.SimpleQueue[Response] = queue.SimpleQueue()
@@ -67,26 +67,26 @@ class ResponseIterator:
 
     def __init__(self, start: Start, calls: ModelCalls, request: Request) -> None:
         self._on_loop = calls.loop.call_soon_threadsafe
-        self._inbox = _Inbox(request)
-        self._over = False
-        start(self._inbox.receive)
+        self._queue = _ResponseQueue(request)
+        self._finished = False
+        start(self._queue.receive)
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> InferenceResponse:
-        if self._over:
+        if self._finished:
             raise StopIteration
-        response = self._inbox.responses.get()
-        self._over = response.final
+        response = self._queue.responses.get()
+        self._finished = response.final
         if not response.final:
-            self._on_loop(self._inbox.request.acknowledge)
+            self._on_loop(self._queue.request.acknowledge)
         return InferenceResponse._wrap(response)
 
     def cancel(self) -> None:
-        self._on_loop(self._inbox.request.cancel)
+        self._on_loop(self._queue.request.cancel)
 
     def __del__(self) -> None:
-        """As in Triton, a call that nobody reads still runs to its end."""
-        if not self._over:
-            self._on_loop(self._inbox.discard)
+        """Discard the unread responses. As in Triton, the call still runs to its end."""
+        if not self._finished:
+            self._on_loop(self._queue.discard)

@@ -44,7 +44,8 @@ def serialize_byte_tensor(input_tensor: Array) -> bytes | None:
 
 
 def deserialize_bytes_tensor(encoded_tensor: Any) -> Array:
-    data, items, start = bytes(encoded_tensor), [], 0
+    data = bytes(encoded_tensor)
+    items, start = [], 0
     while start < len(data):
         end = start + 4 + int.from_bytes(data[start : start + 4], "little")
         items.append(data[start + 4 : end])

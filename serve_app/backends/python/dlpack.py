@@ -17,7 +17,7 @@ CPU_DEVICE = (1, 0)
 
 
 class _Capsule:
-    """NumPy takes only objects that speak the protocol, while models also pass bare capsules."""
+    """Wraps a bare capsule, which models pass, since NumPy needs an object with `__dlpack__`."""
 
     def __init__(self, capsule: Any) -> None:
         self._capsule = capsule
@@ -36,11 +36,11 @@ def to_capsule(array: Array, **options: Any) -> Any:
 
 
 def to_array(source: Any) -> Array:
-    speaks = hasattr(source, "__dlpack__")
-    if not speaks and type(source).__name__ != "PyCapsule":
+    has_protocol = hasattr(source, "__dlpack__")
+    if not has_protocol and type(source).__name__ != "PyCapsule":
         raise TritonModelException(f"expected a DLPack tensor, not a {type(source).__name__}")
     try:
-        return np.from_dlpack(source if speaks else _Capsule(source), device="cpu")
+        return np.from_dlpack(source if has_protocol else _Capsule(source), device="cpu")
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         torch = _torch(f"this tensor ({describe(error)})")
     tensor = (source if isinstance(source, torch.Tensor) else torch.from_dlpack(source)).detach()

@@ -1,4 +1,4 @@
-"""The model that this process runs, for the functions that are not told which one calls them."""
+"""Which model is calling, for the functions of the Python API that are not told."""
 
 import contextvars
 import sys
@@ -14,20 +14,22 @@ _on_this_thread: contextvars.ContextVar[Context] = contextvars.ContextVar("model
 _latest: Context | None = None
 
 
-def host(context: Context) -> None:
-    """Call this on the model's own thread. Threads that it starts must find out otherwise."""
+def set_current_model(context: Context) -> None:
+    """Mark this thread as the model's. The threads that the model starts do not inherit that."""
     global _latest
     if not context.calls.shares_process:
         _latest = context
     _on_this_thread.set(context)
 
 
-def hosted(purpose: str) -> Context:
+def current_model(purpose: str) -> Context:
+    """The caller's model: by its thread, else by its stack, else the process's only one."""
     context = _on_this_thread.get(None)
-    # The caller's. This frame would hold itself, and so its callers' tensors, in a cycle.
+    # Skip this frame, which would hold itself, and so its callers' tensors, in a cycle.
     frame: FrameType | None = sys._getframe(1)
     while context is None and frame is not None:
-        context, frame = frame.f_builtins.get(CONTEXT), frame.f_back
+        context = frame.f_builtins.get(CONTEXT)
+        frame = frame.f_back
     context = context or _latest
     if context is None:
         raise TritonModelException(f"{purpose} works only in a model that a server has loaded")
@@ -36,24 +38,26 @@ def hosted(purpose: str) -> Context:
 
 def get_model_dir() -> str:
     """The folder of the model's version."""
-    return str(hosted("get_model_dir").version_directory)
+    return str(current_model("get_model_dir").version_directory)
 
 
 def is_model_ready(model_name: str, model_version: str = "") -> bool:
-    return hosted("is_model_ready").calls.is_ready(model_name, str(model_version))
+    return current_model("is_model_ready").calls.is_ready(model_name, str(model_version))
 
 
 def load_model(model_name: str, config: str = "", files: Mapping[str, bytes] | None = None) -> None:
-    """`config` is JSON. The keys of `files` are like "file:1/model.onnx"."""
-    given: dict[str, object] = {**(files or {}), **({"config": config} if config else {})}
+    """Load a model. `config` is JSON, and the keys of `files` are like "file:1/model.onnx"."""
+    given: dict[str, object] = dict(files or {})
+    if config:
+        given["config"] = config
     try:
-        hosted("load_model").calls.load(model_name, given)
+        current_model("load_model").calls.load(model_name, given)
     except RequestError as error:
         raise TritonModelException(str(error)) from None
 
 
 def unload_model(model_name: str, unload_dependents: bool = False) -> None:
     try:
-        hosted("unload_model").calls.unload(model_name, unload_dependents)
+        current_model("unload_model").calls.unload(model_name, unload_dependents)
     except RequestError as error:
         raise TritonModelException(str(error)) from None

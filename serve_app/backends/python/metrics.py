@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from serve_app.backends.python.errors import TritonModelException
-from serve_app.backends.python.hosting import hosted
+from serve_app.backends.python.hosting import current_model
 from serve_app.telemetry.counts import LAST, CustomMetric
 from serve_app.telemetry.recorder import Recorder
 
@@ -31,9 +31,10 @@ class Metric:
         with self._lock:
             if series not in recorder.custom and len(recorder.custom) >= _MAX_SERIES:
                 raise TritonModelException(f"a model's metrics have at most {_MAX_SERIES} series")
-            self._figures = recorder.custom.setdefault(series, {"value": 0})
-            for bound in self._bounds if self._kind == "histogram" else ():
-                self._figures.setdefault(("bucket", bound), 0)
+            self._values = recorder.custom.setdefault(series, {"value": 0})
+            if self._kind == "histogram":
+                for bound in self._bounds:
+                    self._values.setdefault(("bucket", bound), 0)
 
     def _only_for(self, action: str, *kinds: str) -> None:
         if self._kind not in kinds:
@@ -41,29 +42,29 @@ class Metric:
 
     def increment(self, value: float) -> None:
         self._only_for("be incremented", "counter", "gauge")
-        if not 0 <= value < math.inf:  # Nothing could undo it.
+        if not 0 <= value < math.inf:  # A counter could never recover from such a value.
             self._only_for("go down" if value < 0 else f"grow by {value}", "gauge")
         with self._lock:
-            self._figures["value"] += float(value)
+            self._values["value"] += float(value)
 
     def set(self, value: float) -> None:
         self._only_for("be set", "gauge")
         with self._lock:
-            self._figures.update({"value": float(value), LAST: time.time()})
+            self._values.update({"value": float(value), LAST: time.time()})
 
     def observe(self, value: float) -> None:
         self._only_for("observe", "histogram")
         if not math.isfinite(value):
-            self._only_for(f"observe {value}")
+            raise TritonModelException(f"a HISTOGRAM metric cannot observe {value}")
         bound = next(bound for bound in self._bounds if value <= bound)
         with self._lock:
-            self._figures["value"] += float(value)
-            self._figures["bucket", bound] += 1
+            self._values["value"] += float(value)
+            self._values["bucket", bound] += 1
 
     def value(self) -> float:
-        """In this replica."""
+        """The metric's value in this replica alone."""
         self._only_for("give one value", "counter", "gauge")
-        return float(self._figures["value"])
+        return float(self._values["value"])
 
 
 class MetricFamily:
@@ -77,7 +78,7 @@ class MetricFamily:
         own_kind: Any = MetricKind(kind).name.lower()
         self._series = CustomMetric(name, own_kind, str(description), ())
         try:
-            self._recorder = hosted("MetricFamily").calls.recorder
+            self._recorder = current_model("MetricFamily").calls.recorder
         except TritonModelException:  # In a model's unit test.
             self._recorder = Recorder()
 
@@ -91,7 +92,5 @@ class MetricFamily:
                 raise TritonModelException(f"{key!r} cannot be the name of a label")
         if is_histogram != (buckets is not None):
             raise TritonModelException("a HISTOGRAM metric needs buckets, and no other takes them")
-        bounds = sorted(
-            {float(b) for b in (() if buckets is None else buckets) if math.isfinite(b)}
-        )
+        bounds = [] if buckets is None else sorted(set(map(float, filter(math.isfinite, buckets))))
         return Metric(self._recorder, self._series._replace(labels=pairs), bounds)

@@ -15,14 +15,14 @@ import sys
 from collections import Counter
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from importlib.util import module_from_spec, spec_from_loader
 from types import ModuleType
 from typing import Any
 
 from serve_app.backends.base import Context
+from serve_app.backends.python.importing import create_package, execute_module, remove_package
 
 CONTEXT = "__manta_context__"
-"""Among the builtins of a model's modules."""
+"""The key under which a model's modules have its `Context` among their builtins."""
 _numbers = itertools.count()
 
 
@@ -36,38 +36,33 @@ class PrivatePackage:
         self._own: dict[str, bool] = {}
         self.builtins = vars(builtins) | {"__import__": self._import, CONTEXT: context}
         # Another version may be loading, and have its folders on the path just now.
-        others = (each for each in sys.meta_path if isinstance(each, PrivatePackage))
-        twin = next((each for each in others if each._context.directory == context.directory), None)
-        self._of_program: Counter[str] = twin._of_program if twin else Counter(self._on_path())
+        packages = (each for each in sys.meta_path if isinstance(each, PrivatePackage))
+        other = next((p for p in packages if p._context.directory == context.directory), None)
+        self._program_path: Counter[str] = (
+            other._program_path if other else Counter(self._on_path())
+        )
         self._clean_path: list[str] = []
         self._adopted_path: list[str] = []
 
     def import_model(self) -> ModuleType:
-        package = ModuleSpec(self._name, None, is_package=True)
-        package.submodule_search_locations = self._folders
-        sys.modules[self._name] = module_from_spec(package)
+        create_package(self._name, self._folders)
         sys.meta_path.insert(0, self)
         name = f"{self._name}.{self._context.file.name.partition('.')[0]}"
-        loader = _Loader(name, str(self._context.file), self.builtins)
-        spec = spec_from_loader(name, loader)
-        assert spec is not None
-        module = sys.modules[name] = module_from_spec(spec)
-        loader.exec_module(module)
-        return module
+        return execute_module(_Loader(name, str(self._context.file), self.builtins))
 
     def restore_path(self) -> None:
-        """Call this whenever the model's code has run."""
+        """Take the model's folders off `sys.path`. Call this whenever its code has run."""
         if sys.path != self._clean_path:
             self._adopt_folders()
-            for entry in (Counter(self._on_path()) - self._of_program).elements():
+            for entry in (Counter(self._on_path()) - self._program_path).elements():
                 with contextlib.suppress(ValueError):  # Another version's thread was first.
                     sys.path.remove(entry)
             self._clean_path = list(sys.path)
 
     def _on_path(self) -> list[str]:
         """The entries of `sys.path` that lie in the model's folders."""
-        homes = (self._context.directory, self._context.file.parent)
-        inside = tuple(f"{os.path.realpath(home)}/" for home in homes)
+        folders = (self._context.directory, self._context.file.parent)
+        inside = tuple(f"{os.path.realpath(folder)}/" for folder in folders)
         return [entry for entry in sys.path if f"{os.path.realpath(entry)}/".startswith(inside)]
 
     def _adopt_folders(self) -> None:
@@ -77,11 +72,10 @@ class PrivatePackage:
                 self._folders += added
                 self._own = {name: True for name, own in self._own.items() if own}
 
-    def forget(self) -> None:
+    def unload(self) -> None:
         if self in sys.meta_path:
             sys.meta_path.remove(self)
-        for name in [name for name in list(sys.modules) if name.partition(".")[0] == self._name]:
-            del sys.modules[name]
+        remove_package(self._name)
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -103,7 +97,7 @@ class PrivatePackage:
         return module if fromlist else importlib.import_module(f"{self._name}.{top}")
 
     def _is_own(self, name: str) -> bool:
-        """Installed packages come first, as in Triton."""
+        """Whether a module is the model's own. Installed packages come first, as in Triton."""
         self._adopt_folders()
         if (own := self._own.get(name)) is None:
             installed = [*site.getsitepackages(), site.getusersitepackages()]
@@ -121,6 +115,6 @@ class _Loader(SourceFileLoader):
         self._builtins = own_builtins
 
     def exec_module(self, module: ModuleType) -> None:
-        """It neither reads nor writes bytecode: Manta writes nothing into a repository."""
+        """Run a module without cached bytecode: Manta writes nothing into a repository."""
         vars(module)["__builtins__"] = self._builtins
         exec(self.source_to_code(self.get_data(self.path), self.path), vars(module))

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from serve_app.backends.model_calls import ModelCalls
 from serve_app.backends.python import bls
 from serve_app.backends.python.errors import TritonModelException
-from serve_app.backends.python.hosting import hosted
+from serve_app.backends.python.hosting import current_model
 from serve_app.backends.python.response import checked_parameters, checked_tensors
 from serve_app.backends.python.sender import InferenceResponseSender, RecordingSender
 from serve_app.backends.python.tensor import Tensor
@@ -33,7 +33,7 @@ class MemoryType(enum.Enum):
 
 @dataclasses.dataclass
 class PreferredMemory:
-    """Only a preference, as in Triton. Manta's tensors are always on the CPU."""
+    """Where a call's outputs should lie. It has no effect: Manta's tensors are on the CPU."""
 
     preferred_memory_type: MemoryType
     preferred_device_id: int = 0
@@ -44,7 +44,7 @@ class InferenceTrace:
         self._traceparent = traceparent
 
     def get_context(self, mode: str = "opentelemetry") -> str | None:
-        """As JSON, for a model's own spans. None if the request is not traced."""
+        """The trace context as JSON, for a model's own spans. None if the request is not traced."""
         return json.dumps({"traceparent": self._traceparent}) if self._traceparent else None
 
 
@@ -88,7 +88,7 @@ class InferenceRequest:
 
     @classmethod
     def _wrap(cls, job: Job, open_stream: OpenStream, decoupled: bool) -> "InferenceRequest":
-        """A request that comes from the server."""
+        """Wrap a request that comes from the server, without the constructor's checks."""
         self = cls.__new__(cls)
         request = self._request = job.request
         given = request.input_parameters or {}
@@ -130,14 +130,14 @@ class InferenceRequest:
         self._release_flags = flags
 
     def get_response_sender(self) -> InferenceResponseSender | RecordingSender:
-        if self._sender is None and self._served is None:
+        if self._sender is not None:
+            return self._sender
+        if self._served is None:
             self._sender = RecordingSender(self._request)
-        elif self._sender is None and self._served is not None:
+        else:
             job, open_stream, decoupled = self._served
-            self._sender = InferenceResponseSender(
-                job.request, decoupled, partial(open_stream, job)
-            )
-        assert self._sender is not None
+            open_own_stream = partial(open_stream, job)
+            self._sender = InferenceResponseSender(job.request, decoupled, open_own_stream)
         return self._sender
 
     def exec(self, decoupled: bool = False) -> Any:
@@ -152,7 +152,7 @@ class InferenceRequest:
         return responses
 
     def _prepare(self, decoupled: bool) -> tuple[bls.Start, ModelCalls, Request]:
-        calls = hosted("exec").calls
+        calls = current_model("exec").calls
         if calls.running is None:
             raise TritonModelException("a model cannot call others before it has loaded")
         inputs = {tensor.name(): tensor._export() for tensor in self._inputs}

@@ -28,7 +28,7 @@ class InferenceResponse:
 
     @classmethod
     def _wrap(cls, response: Response) -> "InferenceResponse":
-        """A response that comes from another model."""
+        """Wrap a response that comes from another model."""
         error = TritonError(str(response.error), response.error.code) if response.error else None
         wrapped = cls([Tensor._wrap(*output) for output in response.outputs.items()], error)
         wrapped._parameters = response.parameters

@@ -22,16 +22,17 @@ class InferenceResponseSender:
         self._closed = self._answered = False
 
     def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
-        """This waits while the client is far behind in reading."""
+        """Send a response, the final flag, or both. It waits while the client is far behind."""
         if not isinstance(response, InferenceResponse | None):
             raise TritonModelException(f"send takes an InferenceResponse, not {response!r}")
         final = bool(flags & RESPONSE_COMPLETE_FINAL)
         exported = Response() if response is None else response._export(self._request.outputs)
         with self._lock:
             self._check(response is not None, final)
-            repeats_the_end = self._answered and not self._decoupled
-            self._closed, self._answered = final, True
-            if repeats_the_end:
+            already_complete = self._answered and not self._decoupled
+            self._closed = final
+            self._answered = True
+            if already_complete:
                 return
             send = self._open_stream()
         exported.final = final or not self._decoupled
@@ -51,16 +52,16 @@ class InferenceResponseSender:
     def is_cancelled(self) -> bool:
         return self._request.cancelled
 
-    def _take_over(self) -> bool:
-        """Close the sender for the server to answer instead. Gives whether an answer is owed."""
+    def _close(self) -> bool:
+        """Close the sender so that the server can respond instead. Returns whether one is owed."""
         with self._lock:
             owed = not self._closed and (self._decoupled or not self._answered)
             self._closed = True
             return owed
 
     def __del__(self) -> None:
-        """A model that forgets a request must not leave its client waiting."""
-        if self._take_over():
+        """End a request that the model forgot, so that its client is not left waiting."""
+        if self._close():
             if not self._request.cancelled:
                 logger.warning("the model dropped a request without sending its final response")
             lost = failure("the model gave the request no response", Code.INTERNAL)

@@ -36,7 +36,7 @@ class Tensor:
     def _wrap(
         cls, name: str, data: tensors.Tensor, parameters: Parameters | None = None
     ) -> "Tensor":
-        """A tensor that comes from the server, and so needs no checks."""
+        """Wrap a tensor that comes from the server, and so needs no checks."""
         tensor = cls.__new__(cls)
         tensor._name, tensor._data, tensor._parameters = name, data, parameters
         return tensor
@@ -79,7 +79,7 @@ class Tensor:
 
     @staticmethod
     def from_dlpack(name: str, dlpack_tensor: Any) -> "Tensor":
-        """It shares the memory of a tensor on the CPU, and copies one from a GPU."""
+        """A tensor from DLPack. It shares memory that is on the CPU, and copies from a GPU."""
         return Tensor(name, dlpack.to_array(dlpack_tensor))
 
     def parameters(self) -> str:

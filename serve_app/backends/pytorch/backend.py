@@ -7,23 +7,18 @@ from typing import Any
 
 import torch
 
-from serve_app.backends.base import USE_CPU_INSTEAD, Backend, Context
-from serve_app.backends.pytorch.program import Program, wrong_output
+from serve_app.backends.base import USE_CPU_INSTEAD, Context
+from serve_app.backends.pytorch.program import Program, to_numpy
 from serve_app.backends.pytorch.pt2 import CompiledPackage, ExportedProgram
-from serve_app.backends.pytorch.tensors import to_numpy
 from serve_app.backends.pytorch.torchscript import TorchScript
-from serve_app.backends.stacking import Stacker
-from serve_app.backends.text import execute_as_text
-from serve_app.config.hidden_tensors import with_hidden_tensors
-from serve_app.config.model_config import ConfigError, datatype_of
+from serve_app.backends.stacking import StackingBackend, wrong_output
+from serve_app.config.model_config import ConfigError, ModelConfig, datatype_of
 from serve_app.config.signature import TensorSpec
 from serve_app.core.errors import LoadError
-from serve_app.core.messages import Response
 from serve_app.core.tensors import DATATYPES, Array, strings
-from serve_app.scheduling.job import Job, OpenStream
 
 
-class PyTorchBackend(Backend):
+class PyTorchBackend(StackingBackend):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         if context.device.kind == "GPU" and not torch.cuda.is_available():
@@ -46,20 +41,15 @@ class PyTorchBackend(Backend):
     def complete_config(self) -> None:
         self._program.complete(self.context.config)
 
-    def start(self) -> None:
-        config = with_hidden_tensors(self.context.config)
+    def prepare(self, config: ModelConfig) -> None:
         if not config.input or not config.output:
             raise ConfigError("this PyTorch model needs a config that lists its inputs and outputs")
         self._program.bind(config)
         self._batched = config.max_batch_size > 0
         self._outputs = {entry.name: TensorSpec(entry, self._batched) for entry in config.output}
-        self._text_inputs = [entry.name for entry in config.input if datatype_of(entry) == "BYTES"]
-        self._stacker = Stacker(config, self._run)
+        self.text_inputs = [entry.name for entry in config.input if datatype_of(entry) == "BYTES"]
 
-    def execute(self, batch: list[Job], open_stream: OpenStream) -> list[Response]:
-        return execute_as_text(self._stacker, [job.request for job in batch], self._text_inputs)
-
-    def _run(self, inputs: dict[str, Array], names: list[str]) -> list[Array]:
+    def run(self, inputs: dict[str, Array], names: list[str]) -> list[Array]:
         with torch.inference_mode() if self._inference_mode else torch.no_grad():
             results = self._program.run(inputs, names)
             outputs = [
@@ -85,7 +75,7 @@ class PyTorchBackend(Backend):
         raise wrong_output(spec.name, f"is {found}, but the config says {spec.datatype}")
 
     def _shape_text(self, spec: TensorSpec, items: list[str], inputs: dict[str, Array]) -> Array:
-        """A list is flat, so the config and the batch have to tell its shape."""
+        """Give a flat list of strings the shape that the config and the batch imply."""
         shape = list(spec.model_shape)
         if self._batched and shape.count(-1) > 1 and inputs:
             shape[0] = len(next(iter(inputs.values())))
@@ -98,7 +88,7 @@ class PyTorchBackend(Backend):
 
 
 def _open(context: Context) -> Program:
-    """By what the archive holds, since `.pt2` is the name of two formats."""
+    """Load the model in the format that its archive holds, since `.pt2` names two formats."""
     names: list[str] = []
     with contextlib.suppress(zipfile.BadZipFile, IsADirectoryError):  # noqa: SIM117
         with zipfile.ZipFile(context.file) as archive:

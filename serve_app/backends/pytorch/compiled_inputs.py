@@ -18,12 +18,12 @@ _AXIS = re.compile(r'"input_handles\[(\d+)\]: ([a-z ]+) at (\d+), "\s*<< "expect
 @dataclass
 class CompiledInput:
     dtype: str
-    """As `torch` names it."""
+    """The dtype's name in `torch`."""
     sizes: list[tuple[int, int]] = field(default_factory=list)
     """The least and the most, for each dimension."""
 
-    def fault(self, shape: tuple[int, ...]) -> str:
-        """Empty if it takes that shape. The protocol's [1] stands for a scalar."""
+    def mismatch(self, shape: tuple[int, ...]) -> str:
+        """Why it cannot take a shape, or "" if it can. The protocol's [1] stands for a scalar."""
         sizes = self.sizes or [(1, 1)]
         if len(shape) != len(sizes):
             return f"has shape {list(shape)}, but was compiled for {len(self.sizes)} dimensions"
@@ -36,7 +36,7 @@ class CompiledInput:
 
 
 def read_inputs(file: Path, model: str) -> dict[int, CompiledInput]:
-    """By position. Empty if the package lacks the source."""
+    """The compiled inputs by position. Empty if the package lacks the source."""
     with zipfile.ZipFile(file) as archive:
         ours = (name for name in archive.namelist() if f"data/aotinductor/{model}/" in name)
         source = "".join(
@@ -46,12 +46,14 @@ def read_inputs(file: Path, model: str) -> dict[int, CompiledInput]:
     for at, check, axis, number in _AXIS.findall(source):
         if int(at) not in inputs:
             continue
-        sizes, axis, size = inputs[int(at)].sizes, int(axis), int(number)
+        sizes = inputs[int(at)].sizes
+        axis, size = int(axis), int(number)
         sizes += [(0, sys.maxsize)] * (axis + 1 - len(sizes))
         least, most = sizes[axis]
-        sizes[axis] = {
-            "unmatched dim value": (size, size),
-            "dim value is too small": (1 if size == 2 else size, most),
-            "dim value is too large": (least, size),
-        }.get(check, (least, most))
+        if check == "unmatched dim value":
+            sizes[axis] = (size, size)
+        elif check == "dim value is too small":
+            sizes[axis] = (1 if size == 2 else size, most)
+        elif check == "dim value is too large":
+            sizes[axis] = (least, size)
     return inputs

@@ -1,20 +1,21 @@
-"""What the backend needs of a model in any of PyTorch's formats."""
+"""What PyTorch's formats share: the interface to a loaded model, and tensor conversions."""
 
 import abc
 import re
 from typing import Any
 
-from serve_app.config.hidden_tensors import batch_inputs
+import numpy as np
+import torch
+
 from serve_app.config.model_config import ModelConfig
-from serve_app.core.errors import Code, RequestError
-from serve_app.core.tensors import Array
+from serve_app.core.tensors import BF16, DATATYPES, Array
 
 _INDEXED = re.compile(r".*?__([0-9]+)")
 
 
 class Program(abc.ABC):
     def complete(self, config: ModelConfig) -> None:  # noqa: B027
-        """Most formats record neither shapes nor datatypes."""
+        """Add to the config what the file tells. Most formats record no shapes or datatypes."""
 
     @abc.abstractmethod
     def bind(self, config: ModelConfig) -> None:
@@ -22,18 +23,31 @@ class Program(abc.ABC):
 
     @abc.abstractmethod
     def run(self, inputs: dict[str, Array], names: list[str]) -> list[Any]:
-        """The named outputs, as the model gives them."""
-
-
-def input_names(config: ModelConfig) -> list[str]:
-    return [*(entry.name for entry in config.input), *batch_inputs(config)]
+        """Run the model, and return the named outputs as it gives them."""
 
 
 def positions(names: list[str]) -> dict[str, int]:
-    """By `name__index` if every name has that form, and otherwise by order."""
+    """Each name's position: its index if all have the form `name__index`, or else its order."""
     indexed = {name: int(found[1]) for name in names if (found := _INDEXED.fullmatch(name))}
     return indexed if len(indexed) == len(names) else {name: i for i, name in enumerate(names)}
 
 
-def wrong_output(name: str, cause: str) -> RequestError:
-    return RequestError(f"output {name!r} {cause}", Code.INTERNAL)
+def to_torch(array: Array, device: torch.device) -> torch.Tensor:
+    # A model may write to its inputs, and compiled code assumes their strides.
+    array = np.require(array, requirements=["A", "C", "W"])
+    if array.dtype == BF16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(device)
+    return torch.from_numpy(array).to(device)
+
+
+def to_numpy(tensor: torch.Tensor) -> Array:
+    tensor = tensor.detach().to("cpu", copy=True)  # It may be a buffer that the model reuses.
+    if tensor.dtype == torch.bfloat16:
+        return np.atleast_1d(tensor.view(torch.int16).numpy().view(BF16))
+    return np.atleast_1d(tensor.numpy())
+
+
+def datatype(dtype: torch.dtype) -> str:
+    """The protocol's name for a dtype, or PyTorch's if the protocol has none."""
+    names = {f"torch.{known.name}": name for known, name in DATATYPES.items()}
+    return names.get(str(dtype), str(dtype))

@@ -1,26 +1,34 @@
 """The two kinds of `model.pt2`: an AOTInductor package, and a `torch.export` program."""
 
+import dataclasses
+import re
 import sys
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
-from serve_app.backends.base import Context
-from serve_app.backends.graph import DEFAULT_MAX_BATCH_SIZE, Graph, GraphTensor
-from serve_app.backends.pytorch.call_spec import find, leaf_names
+from serve_app.backends.base import DEFAULT_MAX_BATCH_SIZE, Context
+from serve_app.backends.graph import (
+    Graph,
+    GraphTensor,
+    check_batch_limit,
+    input_names,
+    tensor_error,
+)
 from serve_app.backends.pytorch.compiled_inputs import read_inputs
-from serve_app.backends.pytorch.program import Program, input_names
-from serve_app.backends.pytorch.tensors import datatype, to_torch
+from serve_app.backends.pytorch.program import Program, datatype, positions, to_torch
 from serve_app.config.hidden_tensors import batch_inputs
 from serve_app.config.model_config import ConfigError, ModelConfig, datatype_of
 from serve_app.core.errors import Code, LoadError, RequestError
 from serve_app.core.log import logger
 from serve_app.core.tensors import Array
 
+_PATH = re.compile(r"(ARGS|KWARGS|RESULT)(\[.*)?")
+
 
 class _Exported(Program):
-    """Either kind takes and gives a flat list of tensors."""
+    """What both kinds of `.pt2` share: they take and return a flat list of tensors."""
 
     _inputs: list[list[str]]
     _outputs: list[list[str]]
@@ -30,8 +38,10 @@ class _Exported(Program):
             if datatype_of(entry) == "BYTES" or getattr(entry, "optional", False):
                 cause = "a .pt2 model has neither strings nor optional inputs"
                 raise ConfigError(f"{entry.name!r} cannot be served: {cause}", f'"{entry.name}"')
-        self._input_at = find(input_names(config), self._inputs, "input")
-        self._output_at = find([entry.name for entry in config.output], self._outputs, "output")
+        self._input_at = _match_leaves(input_names(config), self._inputs, "input")
+        self._output_at = _match_leaves(
+            [entry.name for entry in config.output], self._outputs, "output"
+        )
         self._order = sorted(self._input_at, key=self._input_at.__getitem__)
 
 
@@ -49,7 +59,7 @@ class CompiledPackage(_Exported):
                 f"{context.device.kind}: its instance_group needs KIND_{kind}"
             )
         takes, gives = map(pytree.treespec_loads, self._loader.get_call_spec())
-        self._inputs, self._outputs = leaf_names(takes, "input"), leaf_names(gives, "output")
+        self._inputs, self._outputs = _leaf_names(takes, "input"), _leaf_names(gives, "output")
         self._compiled = read_inputs(context.file, name)
         if len(self._compiled) < len(self._inputs):
             cause = "does not tell its shapes, so the config's dims must allow no others"
@@ -63,20 +73,17 @@ class CompiledPackage(_Exported):
         for name, entry in ({e.name: e for e in config.input} | batch_inputs(config)).items():
             if name not in self._limits:
                 continue
-            limits, ours = self._limits[name], datatype_of(entry)
-            if ours != (theirs := datatype(getattr(torch, limits.dtype))):
-                message = f"input {name!r} is {ours}, but {theirs} in the model"
-                raise ConfigError(message, "input", f'"{name}"')
+            limits = self._limits[name]
+            ours, theirs = datatype_of(entry), datatype(getattr(torch, limits.dtype))
+            if ours != theirs:
+                raise tensor_error("input", name, f"is {ours}, but {theirs} in the model")
             stacked = not getattr(entry, "allow_ragged_batch", True)
-            if stacked and limits.sizes and config.max_batch_size > (most := limits.sizes[0][1]):
-                message = (
-                    f"max_batch_size is {config.max_batch_size}, but the package allows {most}"
-                )
-                raise ConfigError(message, "max_batch_size")
+            if stacked and limits.sizes:
+                check_batch_limit(config, limits.sizes[0][1], "the package")
 
     def run(self, inputs: dict[str, Array], names: list[str]) -> list[Any]:
         for name, limits in self._limits.items():
-            if cause := limits.fault(inputs[name].shape):
+            if cause := limits.mismatch(inputs[name].shape):
                 raise RequestError(f"input {name!r} {cause}", Code.INVALID_ARG)
         results = self._loader.run([to_torch(inputs[name], self._device) for name in self._order])
         return [results[self._output_at[name]] for name in names]
@@ -91,7 +98,8 @@ class ExportedProgram(_Exported):
             program = torch.export.load(file)
         if context.device.kind != "MODEL":
             program = move_to_device_pass(program, self._device)
-        self._module, self._spec = program.module(), program.call_spec.in_spec
+        self._module = program.module()
+        self._spec = program.call_spec.in_spec
         values = {node.name: node.meta.get("val") for node in program.graph.nodes}
         signature = program.graph_signature
         takes: list[Any] = [s.arg for s in signature.input_specs if s.kind.name == "USER_INPUT"]
@@ -99,12 +107,12 @@ class ExportedProgram(_Exported):
         # Arguments that are not tensors were fixed by the export, but must still be passed.
         self._arguments = [getattr(argument, "value", None) for argument in takes]
         self._slots, self._results = _tensors(takes, values), _tensors(gives, values)
-        leaves = leaf_names(self._spec, "input")
+        leaves = _leaf_names(self._spec, "input")
         self._inputs = [[*leaves[i], takes[i].name] for i in self._slots]
-        leaves = leaf_names(program.call_spec.out_spec, "output")
+        leaves = _leaf_names(program.call_spec.out_spec, "output")
         self._outputs = [leaves[i] for i in self._results]
-        self._takes = [_describe(tensor) for tensor in self._slots.values()]
-        self._gives = [_describe(tensor) for tensor in self._results.values()]
+        self._input_tensors = [_describe(tensor) for tensor in self._slots.values()]
+        self._output_tensors = [_describe(tensor) for tensor in self._results.values()]
         self._limits = [_most_rows(t, program.range_constraints) for t in self._slots.values()]
         self._result_at = list(self._results)
         if context.device.kind == "MODEL" and self._slots:
@@ -112,26 +120,22 @@ class ExportedProgram(_Exported):
 
     def complete(self, config: ModelConfig) -> None:
         graph = Graph(
-            {f"INPUT__{i}": tensor for i, tensor in enumerate(self._takes)},
-            {f"OUTPUT__{i}": tensor for i, tensor in enumerate(self._gives)},
+            {f"INPUT__{i}": tensor for i, tensor in enumerate(self._input_tensors)},
+            {f"OUTPUT__{i}": tensor for i, tensor in enumerate(self._output_tensors)},
         )
         graph.complete(config, min([DEFAULT_MAX_BATCH_SIZE, *self._limits]))
 
     def bind(self, config: ModelConfig) -> None:
         super().bind(config)
         graph = Graph(
-            {name: self._takes[i] for name, i in self._input_at.items()},
-            {name: self._gives[i] for name, i in self._output_at.items()},
+            {name: self._input_tensors[i] for name, i in self._input_at.items()},
+            {name: self._output_tensors[i] for name, i in self._output_at.items()},
         )
         graph.check(config)
         self._scalars = graph.scalars(config)
         for entry in config.input:
-            limit = self._limits[self._input_at[entry.name]]
-            if config.max_batch_size > limit and not entry.allow_ragged_batch:
-                message = (
-                    f"max_batch_size is {config.max_batch_size}, but the export allows {limit}"
-                )
-                raise ConfigError(message, "max_batch_size")
+            if not entry.allow_ragged_batch:
+                check_batch_limit(config, self._limits[self._input_at[entry.name]], "the export")
 
     def run(self, inputs: dict[str, Array], names: list[str]) -> list[Any]:
         flat = list(self._arguments)
@@ -144,7 +148,7 @@ class ExportedProgram(_Exported):
 
 
 def _tensors(arguments: list[Any], values: dict[str, Any]) -> dict[int, torch.Tensor]:
-    """The stand-ins of the arguments that are tensors, by position."""
+    """The export's placeholder for each argument that is a tensor, by position."""
     found = {i: values.get(argument.name) for i, argument in enumerate(arguments)}
     return {i: value for i, value in found.items() if isinstance(value, torch.Tensor)}
 
@@ -160,3 +164,34 @@ def _most_rows(tensor: Any, ranges: dict[Any, Any]) -> int:
         if bounds is not None and bounds.upper < sys.maxsize:
             return int(bounds.upper)
     return sys.maxsize
+
+
+def _leaf_names(spec: Any, kind: str) -> list[list[str]]:
+    """The names of each tensor in a call: its path as Triton writes it, then any dict key."""
+    tree = pytree.tree_unflatten(range(spec.num_leaves), spec)
+    roots = zip(("ARGS", "KWARGS"), tree, strict=True) if kind == "input" else [("RESULT", tree)]
+    leaves = []
+    for root, branch in roots:
+        for path, _ in pytree.tree_flatten_with_path(branch)[0]:
+            steps: Any = path  # Each holds an index, a key or an attribute's name.
+            keys = [dataclasses.astuple(step)[0] for step in steps]
+            last = [key for key in keys[-1:] if isinstance(key, str)]
+            leaves.append([root + "".join(f"[{key}]" for key in keys), *last])
+    return leaves
+
+
+def _match_leaves(names: list[str], leaves: list[list[str]], kind: str) -> dict[str, int]:
+    """The leaf that each config name means: by name, or else by position as in TorchScript."""
+    known = [[*leaf, f"{kind.upper()}__{i}"] for i, leaf in enumerate(leaves)]
+    matches = {name: [i for i, leaf in enumerate(known) if name in leaf] for name in names}
+    found = {name: match[0] for name, match in matches.items() if len(match) == 1}
+    if len(found) < len(names) and not any(_PATH.fullmatch(name) for name in names):
+        ordered = positions(names)
+        if found.items() <= ordered.items():  # A name that the model knows is never overruled.
+            found = ordered
+    taken = set(found.values())
+    complete = kind == "output" or len(taken) == len(names) == len(leaves)
+    if len(found) < len(names) or max(taken) >= len(leaves) or not complete:
+        theirs = [leaf[0] for leaf in leaves]
+        raise ConfigError(f"the {kind}s {names} do not match the model's, {theirs}", kind)
+    return found

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from serve_app.backends.base import Context
-from serve_app.backends.pytorch.program import Program, input_names, positions, wrong_output
-from serve_app.backends.pytorch.tensors import to_torch
+from serve_app.backends.graph import input_names
+from serve_app.backends.pytorch.program import Program, positions, to_torch
+from serve_app.backends.stacking import wrong_output
 from serve_app.config.model_config import ConfigError, ModelConfig, datatype_of
 from serve_app.core.tensors import Array
 
@@ -22,11 +23,12 @@ class TorchScript(Program):
         # With KIND_MODEL, each weight stays on the device from which it was saved.
         location = None if kind == "MODEL" else self._device
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # That it is deprecated is no news to its users.
+            warnings.simplefilter("ignore")  # Users of TorchScript know that it is deprecated.
             self._module = torch.jit.load(context.file, map_location=location).eval()
 
     def bind(self, config: ModelConfig) -> None:
-        schema, names = self._module.forward.schema, input_names(config)
+        schema = self._module.forward.schema
+        names = input_names(config)
         arguments = schema.arguments[1:]
         self._takes_dict = [str(argument.type) for argument in arguments] == [_DICT]
         self._gives_text = str(schema.returns[0].type) == _TEXT
@@ -62,7 +64,8 @@ class TorchScript(Program):
                 raise wrong_output(name, f"is not among the model's keys, {list(result)}")
             return result[name]
         several = isinstance(result, tuple | list) and not self._gives_text
-        results, position = result if several else [result], self._position_of[name]
+        results = result if several else [result]
+        position = self._position_of[name]
         if position >= len(results):
             kinds = ", ".join(type(each).__name__ for each in results)
             cause = f"must be a tensor at position {position}, but the model returned ({kinds})"

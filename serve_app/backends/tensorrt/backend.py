@@ -5,23 +5,22 @@ import queue
 
 import tensorrt as trt
 
-from serve_app.backends.base import Backend, Context
-from serve_app.backends.stacking import Stacker
+from serve_app.backends.base import Context
+from serve_app.backends.graph import check_batch_limit
+from serve_app.backends.stacking import StackingBackend
 from serve_app.backends.tensorrt.engine import Engine
-from serve_app.backends.tensorrt.memory import start_cuda
 from serve_app.backends.tensorrt.profiles import OutOfRange, choose, largest_batch, wanted_profiles
-from serve_app.backends.tensorrt.runner import Runner
-from serve_app.config.hidden_tensors import with_hidden_tensors
-from serve_app.config.model_config import ConfigError
+from serve_app.backends.tensorrt.runner import Runner, start_cuda
+from serve_app.config.model_config import ConfigError, ModelConfig
 from serve_app.core.errors import Code, LoadError, RequestError
-from serve_app.core.messages import Request, Response, failure
+from serve_app.core.messages import Response, failure
 from serve_app.core.tensors import DTYPES, Array
 from serve_app.scheduling.job import Job, OpenStream
 
 _STRATEGY = "execution_context_allocation_strategy"
 
 
-class TensorRtBackend(Backend):
+class TensorRtBackend(StackingBackend):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         if context.device.kind == "CPU":
@@ -41,44 +40,39 @@ class TensorRtBackend(Backend):
         self._idle: queue.SimpleQueue[Runner] = queue.SimpleQueue()
 
     def complete_config(self) -> None:
-        config, batching = self.context.config, copy.deepcopy(self.context.config)
+        config = self.context.config
+        batching = copy.deepcopy(config)
         self._engine.batching_graph().complete_each(batching, largest_batch(self._profiles))
         if batching.max_batch_size:
             config.CopyFrom(batching)
         else:
             self._engine.graph.complete_each(config, 0)
 
-    def start(self) -> None:
-        config, engine = with_hidden_tensors(self.context.config), self._engine
+    def prepare(self, config: ModelConfig) -> None:
+        engine = self._engine
         for name, tensor in engine.graph.outputs.items():  # Also those that the config leaves out.
             if tensor.datatype not in DTYPES:
                 raise LoadError(f"the engine's output {name!r} is {tensor.datatype}, unsupported")
         graph = engine.batching_graph() if config.max_batch_size else engine.graph
         graph.check(config)
-        limit = largest_batch(self._profiles)
         ragged = config.batch_input or any(entry.allow_ragged_batch for entry in config.input)
-        if config.max_batch_size > limit and not ragged:
-            message = f"max_batch_size is {config.max_batch_size}, but the engine allows {limit}"
-            raise ConfigError(message, "max_batch_size")
+        if not ragged:
+            check_batch_limit(config, largest_batch(self._profiles), "the engine")
         self._scalars = graph.scalars(config)
-        self._stacker = Stacker(config, self._run)
         for _ in self.context.device.instances:
             self._idle.put(Runner(engine, self._profiles, self._strategy))
 
     def execute(self, batch: list[Job], open_stream: OpenStream) -> list[Response]:
-        return self._execute([job.request for job in batch])
-
-    def _execute(self, requests: list[Request]) -> list[Response]:
-        """Requests that each fit a profile may not together. Nothing has run by then."""
+        """Halve a batch that fits no profile, since its requests may. Nothing has run by then."""
         try:
-            return self._stacker.execute(requests)
+            return super().execute(batch, open_stream)
         except OutOfRange as error:
-            if len(requests) == 1:
+            if len(batch) == 1:
                 return [failure(str(error), Code.INVALID_ARG)]
-        half = len(requests) // 2
-        return self._execute(requests[:half]) + self._execute(requests[half:])
+        half = len(batch) // 2
+        return self.execute(batch[:half], open_stream) + self.execute(batch[half:], open_stream)
 
-    def _run(self, inputs: dict[str, Array], names: list[str]) -> list[Array]:
+    def run(self, inputs: dict[str, Array], names: list[str]) -> list[Array]:
         inputs = inputs | {name: inputs[name].reshape(()) for name in self._scalars}
         profile = choose(self._profiles, inputs)
         runner = self._idle.get()

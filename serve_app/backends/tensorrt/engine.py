@@ -12,11 +12,11 @@ from serve_app.backends.tensorrt.profiles import Profile, Range
 from serve_app.core.errors import LoadError
 from serve_app.core.log import logger
 
-_DATATYPES = {"FLOAT": "FP32", "HALF": "FP16"}  # It names the rest as the protocol does.
+_DATATYPES = {"FLOAT": "FP32", "HALF": "FP16"}  # The other names are the protocol's.
 
 
 class _Log(trt.ILogger):  # type: ignore[misc]
-    """TensorRT's calls return False or None, and tell only the logger why."""
+    """A logger that keeps the last error, since a failed call returns only False or None."""
 
     def __init__(self) -> None:
         trt.ILogger.__init__(self)
@@ -40,7 +40,7 @@ class Engine:
             ctypes.CDLL(library, ctypes.RTLD_GLOBAL)
         trt.init_libnvinfer_plugins(LOG, "")
         self._runtime = trt.Runtime(LOG)
-        # Such a plan carries code, so a model's own parameters may not allow it.
+        # A version-compatible plan carries code, so only the server's settings may allow it.
         server = dataclasses.replace(context, config=type(context.config)())
         self._runtime.engine_host_code_allowed = server.switch("version-compatible", False)
         self.native = self._runtime.deserialize_cuda_engine(context.file.read_bytes())
@@ -67,18 +67,13 @@ class Engine:
             self.on_host.add(name)
 
     def batching_graph(self) -> Graph:
-        """As in Triton, a fixed first dimension can be the batch, if all the tensors share it."""
+        """The graph with a variable first dimension, if all tensors share one, as in Triton."""
         tensors = self.graph.inputs | self.graph.outputs
         if len({(tensor.shape or ())[:1] for tensor in tensors.values()}) > 1:
             return self.graph
-        inputs, outputs = (
-            {
-                name: GraphTensor(t.datatype, t.shape and (-1, *t.shape[1:]))
-                for name, t in side.items()
-            }
-            for side in (self.graph.inputs, self.graph.outputs)
+        return Graph(
+            _with_variable_batch(self.graph.inputs), _with_variable_batch(self.graph.outputs)
         )
-        return Graph(inputs, outputs)
 
     def profile(self, index: int) -> Profile:
         return {name: self._range(name, index) for name in self.graph.inputs}
@@ -93,3 +88,10 @@ class Engine:
             return Range(shape, shape, shape)
         least, best, most = map(tuple, self.native.get_tensor_profile_shape(name, index))
         return Range(least, best, most)
+
+
+def _with_variable_batch(tensors: dict[str, GraphTensor]) -> dict[str, GraphTensor]:
+    return {
+        name: GraphTensor(t.datatype, (-1, *t.shape[1:])) if t.shape else t
+        for name, t in tensors.items()
+    }

@@ -37,7 +37,7 @@ class OutOfRange(RequestError):
 
 
 def wanted_profiles(config: ModelConfig, count: int) -> list[int]:
-    """Those of all groups, whose instances share a queue. A group that lists none means 0."""
+    """The profiles of all instance groups, which share a queue. A group with none means 0."""
     indices = {int(name) for group in config.instance_group for name in group.profile or ["0"]}
     if max(indices, default=0) >= count:
         message = f"the engine has no profile {max(indices)}; its last is {count - 1}"
@@ -46,25 +46,21 @@ def wanted_profiles(config: ModelConfig, count: int) -> list[int]:
 
 
 def largest_batch(profiles: dict[int, Profile]) -> int:
-    def rows(profile: Profile) -> int:
-        firsts = (
-            0 if each.of_values or not each.most else each.most[0] for each in profile.values()
-        )
-        return min(firsts, default=0)
+    def rows(bounds: Range) -> int:
+        return 0 if bounds.of_values or not bounds.most else bounds.most[0]
 
-    return max(map(rows, profiles.values()))
+    return max(min(map(rows, profile.values()), default=0) for profile in profiles.values())
 
 
 def choose(profiles: dict[int, Profile], inputs: dict[str, Array]) -> int:
     """Of the profiles that take the inputs, the one that was tuned for the nearest shapes."""
     distances, misses = {}, []
     for index, profile in profiles.items():
-        name = next(
-            (name for name, array in inputs.items() if not profile[name].holds(array)), None
-        )
-        if name is None:
+        misfits = [name for name, array in inputs.items() if not profile[name].holds(array)]
+        if not misfits:
             distances[index] = sum(profile[n].distance(array) for n, array in inputs.items())
             continue
+        name = misfits[0]
         bounds = profile[name]
         misses.append(
             f"input {name!r} has {'values' if bounds.of_values else 'shape'} "

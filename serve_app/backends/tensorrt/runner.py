@@ -1,4 +1,4 @@
-"""One instance's share of an engine: a stream, buffers, and a context for each profile."""
+"""One instance's share of an engine: a CUDA stream, buffers, and a context for each profile."""
 
 import math
 from collections.abc import Iterable
@@ -6,17 +6,77 @@ from typing import Any
 
 import numpy as np
 import tensorrt as trt
+from cuda.bindings import runtime as cuda
 
 from serve_app.backends.tensorrt.engine import LOG, Engine
-from serve_app.backends.tensorrt.memory import Buffer, Stream
 from serve_app.core.errors import Code, LoadError, RequestError
-from serve_app.core.tensors import DTYPES, Array
+from serve_app.core.tensors import DTYPES, Array, DType
 
 
-class _LateOutput(trt.IOutputAllocator):  # type: ignore[misc]
-    """For an output whose shape depends on the data, as after non-maximum suppression."""
+def _checked(outcome: tuple[Any, ...]) -> Any:
+    status, *results = outcome
+    if status != cuda.cudaError_t.cudaSuccess:
+        raise RequestError(f"CUDA failed: {status.name}", Code.INTERNAL)
+    return results[0] if results else None
 
-    def __init__(self, buffer: Buffer) -> None:
+
+def start_cuda() -> None:
+    _checked(cuda.cudaSetDevice(0))
+
+
+class _Stream:
+    def __init__(self) -> None:
+        self.handle = int(_checked(cuda.cudaStreamCreateWithFlags(cuda.cudaStreamNonBlocking)))
+
+    def wait(self) -> None:
+        _checked(cuda.cudaStreamSynchronize(self.handle))
+
+    def close(self) -> None:
+        cuda.cudaStreamDestroy(self.handle)
+
+
+class _Buffer:
+    """Memory on the GPU. It only grows, since freeing memory stalls the whole GPU."""
+
+    def __init__(self, stream: _Stream) -> None:
+        self._stream = stream
+        self._address = self._size = 0
+
+    def reserve(self, size: int) -> int:
+        """The address of that many bytes. TensorRT needs one for an empty tensor too."""
+        if max(size, 1) > self._size:
+            self.close()
+            self._address = int(_checked(cuda.cudaMalloc(max(size, 1))))
+            self._size = max(size, 1)
+        return self._address
+
+    def write(self, array: Array) -> int:
+        """Start copying a contiguous array to the GPU. It must live until `_Stream.wait`."""
+        address = self.reserve(array.nbytes)
+        self._copy(address, array.ctypes.data, array.nbytes, "cudaMemcpyHostToDevice")
+        return address
+
+    def read(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        """Start copying from the GPU. The array is filled once `_Stream.wait` returns."""
+        array = np.empty(shape, dtype)
+        self._copy(array.ctypes.data, self._address, array.nbytes, "cudaMemcpyDeviceToHost")
+        return array
+
+    def _copy(self, target: int, source: int, size: int, direction: str) -> None:
+        if size:
+            kind = getattr(cuda.cudaMemcpyKind, direction)
+            _checked(cuda.cudaMemcpyAsync(target, source, size, kind, self._stream.handle))
+
+    def close(self) -> None:
+        if self._address:
+            cuda.cudaFree(self._address)
+        self._address = self._size = 0
+
+
+class _OutputAllocator(trt.IOutputAllocator):  # type: ignore[misc]
+    """Allocates an output whose shape depends on the data, as after non-maximum suppression."""
+
+    def __init__(self, buffer: _Buffer) -> None:
         trt.IOutputAllocator.__init__(self)
         self._buffer = buffer
         self.shape: tuple[int, ...] = ()
@@ -38,11 +98,12 @@ class _LateOutput(trt.IOutputAllocator):  # type: ignore[misc]
 
 class Runner:
     def __init__(self, engine: Engine, profiles: Iterable[int], strategy: Any) -> None:
-        self._engine, self._stream = engine, Stream()
+        self._engine = engine
+        self._stream = _Stream()
         graph = engine.graph
         self._dtypes = {name: DTYPES[tensor.datatype] for name, tensor in graph.outputs.items()}
-        self._buffers = {name: Buffer(self._stream) for name in graph.inputs | graph.outputs}
-        self._late = {name: _LateOutput(self._buffers[name]) for name in graph.outputs}
+        self._buffers = {name: _Buffer(self._stream) for name in graph.inputs | graph.outputs}
+        self._allocators = {name: _OutputAllocator(self._buffers[name]) for name in graph.outputs}
         self._contexts = {index: self._open(index, strategy) for index in profiles}
         self._stream.wait()
 
@@ -64,7 +125,7 @@ class Runner:
             shapes = self._bind_outputs(context, outputs)
             _require(context.execute_async_v3(self._stream.handle))
             for name in set(names) - outputs.keys():
-                shape = self._late[name].shape if -1 in shapes[name] else shapes[name]
+                shape = self._allocators[name].shape if -1 in shapes[name] else shapes[name]
                 outputs[name] = self._buffers[name].read(shape, self._dtypes[name])
         finally:
             self._stream.wait()
@@ -78,7 +139,7 @@ class Runner:
             _require(context.set_tensor_address(name, address))
 
     def _bind_outputs(self, context: Any, on_host: dict[str, Array]) -> dict[str, tuple[int, ...]]:
-        """Every output needs memory, wanted or not. Gives their shapes, and fills `on_host`."""
+        """Give every output memory, wanted or not. Returns their shapes, and fills `on_host`."""
         shapes = {}
         for name, dtype in self._dtypes.items():
             try:
@@ -86,7 +147,7 @@ class Runner:
             except ValueError:  # The inputs are each in range, but contradict one another.
                 raise _failure() from None
             if -1 in shape:
-                _require(context.set_output_allocator(name, self._late[name]))
+                _require(context.set_output_allocator(name, self._allocators[name]))
                 continue
             if name in self._engine.on_host:
                 address = on_host.setdefault(name, np.empty(shape, dtype)).ctypes.data
