@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from serve_app.config.model_config import ModelConfig
-from serve_app.control.digests import Candidate
 from serve_app.core.errors import LoadError
 from serve_app.core.model_id import ModelId, candidates
 from serve_app.repository.ensemble_plan import Plan
@@ -19,56 +18,42 @@ UNLOADED = "unloaded"
 @dataclass
 class VersionEntry:
     load_id: str
-    """The host's name for what runs it."""
+    """The host's name for the loaded version."""
     config: ModelConfig
-    """As its backend completed it."""
-    earlier: tuple[str, ...] = ()
-    """The runs that it replaced and that still have open sequences, newest first."""
+    """The config as the backend completed it."""
+    draining: tuple[str, ...] = ()
+    """The loaded versions that this one replaced and that have open sequences, newest first."""
     takes_new: bool = True
-    """False until every caller knows that a sequence may be on this run."""
+    """Whether new sequences start here. False until every caller knows this loaded version."""
 
 
 @dataclass
 class LoadedModel:
-    """What a successful load leaves: versions that run, or an ensemble."""
+    """The result of a successful load: a model's loaded versions, or an ensemble."""
 
-    location: str
+    root: str
+    """The location of the model's repository."""
     overridden: bool
     digests: dict[int, str]
     labels: dict[str, list[str]]
     versions: dict[int, VersionEntry]
     ensemble: ModelSource | None
 
-    @classmethod
-    def of(cls, candidate: Candidate, versions: dict[int, VersionEntry]) -> "LoadedModel":
-        source = candidate.source
-        ensemble = source if source.is_ensemble else None
-        return cls(
-            source.folder.location,
-            source.overridden,
-            candidate.digests,
-            source.labels,
-            versions,
-            ensemble,
-        )
-
     @property
     def load_ids(self) -> set[str]:
-        return {
-            load_id for each in self.versions.values() for load_id in (each.load_id, *each.earlier)
-        }
+        return {id for each in self.versions.values() for id in (each.load_id, *each.draining)}
 
 
 @dataclass
 class CatalogEntry:
     loaded: LoadedModel | None = None
     plan: Plan | None = None
-    """An ensemble serves while it has one."""
+    """An ensemble's plan. The ensemble serves only while it has one."""
     failure: str = ""
     """Why the last load failed, or why the ensemble has no plan."""
-    others: dict[int | None, tuple[ModelState, str]] = field(default_factory=dict)
-    """The state and reason of the versions that do not serve."""
-    asked: bool = False
+    non_serving: dict[int | None, tuple[ModelState, str]] = field(default_factory=dict)
+    """The state and reason of each version that does not serve."""
+    requested: bool = False
     """Whether it was loaded by name, and not only as an ensemble's step."""
     required: bool = False
     """Whether the server is unready without it."""
@@ -83,8 +68,8 @@ class CatalogEntry:
 @dataclass
 class Catalog:
     entries: dict[ModelId, CatalogEntry] = field(default_factory=dict)
-    at_start: set[ModelId] = field(default_factory=set)
-    """Those that the last start-up was to load."""
+    start_up_models: set[ModelId] = field(default_factory=set)
+    """The models that the last start-up was to load."""
 
     def entry(self, id: ModelId) -> CatalogEntry:
         return self.entries.setdefault(id, CatalogEntry())
@@ -96,15 +81,17 @@ class Catalog:
         return {load_id for each in self.loaded().values() for load_id in each.load_ids}
 
     def forget_all_but(self, alive: set[str]) -> None:
-        """The models whose runs were ended from outside, as if they had never been loaded."""
+        """Forget each model with a loaded version that was ended from outside: not `alive`."""
         lost = {id for id, each in self.loaded().items() if not each.load_ids <= alive}
-        for id in list(self.entries) if lost and not alive else lost:
+        if lost and not alive:
+            lost = set(self.entries)
+        for id in lost:
             del self.entries[id]
-            self.at_start.discard(id)
+            self.start_up_models.discard(id)
         self.replan()
 
     def plans(self, changes: dict[ModelId, LoadedModel]) -> dict[ModelId, Plan | LoadError]:
-        """Of every ensemble, were those changes made."""
+        """The plan, or the error, that each ensemble would have after these changes."""
         loaded = self.loaded() | changes
         models: dict[ModelId, dict[int, ModelConfig] | str] = {
             id: f"it failed to load: {entry.failure}" if entry.failure else "it is not loaded"
@@ -115,27 +102,28 @@ class Catalog:
         return plan_ensembles((each.ensemble for each in loaded.values() if each.ensemble), models)
 
     def replan(self) -> list[ModelId]:
-        """Gives the ensembles that served until now, and no longer can."""
+        """Plan every ensemble again. Returns those that served until now, and no longer can."""
         lost = []
         for id, plan in self.plans({}).items():
             entry = self.entries[id]
             if isinstance(plan, LoadError):
-                lost += [id] * (entry.plan is not None)
+                if entry.plan is not None:
+                    lost.append(id)
                 entry.plan, entry.failure = None, str(plan)
             else:
                 entry.plan, entry.failure = plan, ""
         return lost
 
     def with_dependents(self, ids: Iterable[ModelId]) -> list[ModelId]:
-        """Those, and the steps that were loaded for them and that no other ensemble runs."""
+        """The given models, plus the steps that were loaded only for them and are now unused."""
         loaded = self.loaded()
         steps = {id: steps_of(each.ensemble, loaded) for id, each in loaded.items()}
-        going = list(ids)
-        for id in going:
-            needed = {step for user in steps if user not in going for step in steps[user]}
-            unused = steps.get(id, set()) - needed - set(going)
-            going += [step for step in unused if not self.entries[step].asked]
-        return going
+        unloading = list(ids)
+        for id in unloading:
+            needed = {step for user in steps if user not in unloading for step in steps[user]}
+            unused = steps.get(id, set()) - needed - set(unloading)
+            unloading += [step for step in unused if not self.entries[step].requested]
+        return unloading
 
     def routes(self) -> Routes:
         routes = [route for id, entry in self.entries.items() for route in _routes(id, entry)]
@@ -146,16 +134,16 @@ class Catalog:
 
     def rows(self, id: ModelId) -> list[IndexEntry]:
         entry = self.entries.get(id, CatalogEntry())
-        states = dict(entry.others)
+        states = dict(entry.non_serving)
         if entry.loaded is not None:
             state: tuple[ModelState, str] = ("READY", "")
             if not entry.serving:
                 state = ("UNAVAILABLE", entry.failure)
             states |= dict.fromkeys(entry.loaded.digests, state)
+        if not states:
+            return [IndexEntry(id.name)]
         ordered = sorted(states, key=lambda version: version or 0)
-        return [IndexEntry(id.name, version, *states[version]) for version in ordered] or [
-            IndexEntry(id.name)
-        ]
+        return [IndexEntry(id.name, version, *states[version]) for version in ordered]
 
 
 def steps_of(source: ModelSource | None, known: Iterable[ModelId]) -> set[ModelId]:
@@ -177,5 +165,5 @@ def _routes(id: ModelId, entry: CatalogEntry) -> Iterator[Route]:
             yield Route(id, number, config, loaded.labels, plan=entry.plan)
         else:
             version = loaded.versions[number]
-            load_ids = (version.load_id, *version.earlier)
+            load_ids = (version.load_id, *version.draining)
             yield Route(id, number, version.config, loaded.labels, load_ids, version.takes_new)

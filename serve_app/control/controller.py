@@ -39,34 +39,37 @@ class Controller:
         self._loader.unloader.resume()
 
     async def start_up(self) -> list[IndexEntry]:
-        """Load what the settings name, and bring up to date what is loaded. Gives their states.
+        """Load what the settings name, and bring up to date what is loaded. Returns the states.
 
         What clients have loaded, overridden or unloaded stays so. Raises LoadError if a repository
         cannot be read.
         """
         catalog, settings = self._catalog, self._settings
         repositories = await asyncio.to_thread(self._repositories)
-        named, loaded = repositories.at_start(), catalog.loaded()
-        explicit = settings.model_control_mode == "explicit"
-        dropped = {id for id in catalog.at_start if explicit and not catalog.entry(id).required}
+        named = repositories.at_start()
+        loaded = catalog.loaded()
+        dropped = set()
+        if settings.model_control_mode == "explicit":
+            dropped = {id for id in catalog.start_up_models if not catalog.entry(id).required}
         wanted = [id for id in named if id not in dropped]
         ids = dict.fromkeys([*wanted, *(id for id in loaded if id in repositories.homes)])
         found = await asyncio.to_thread(
             lambda: with_digests(repositories.with_steps(repositories.read(ids)), settings)
         )
         found = {id: it for id, it in found.items() if not (id in loaded and loaded[id].overridden)}
-        for id in catalog.at_start - set(named):
+        for id in catalog.start_up_models - set(named):
             catalog.entry(id).required = False
         for id in wanted:
-            catalog.entry(id).asked = catalog.entry(id).required = True
-        catalog.at_start = set(named)
+            catalog.entry(id).requested = catalog.entry(id).required = True
+        catalog.start_up_models = set(named)
 
-        self._log(logging.INFO, f"Loading {len(found)} model{'s' * (len(found) != 1)}")
+        noun = "model" if len(found) == 1 else "models"
+        self._log(logging.INFO, f"Loading {len(found)} {noun}")
         for id, cause in (await self._loader.load(found)).items():
             if catalog.entry(id).serving:
                 self._log(logging.ERROR, f"{id} stays as it was: {cause}")
-        strays = [id for id in loaded if not self._belongs(id, loaded[id].location)]
-        await self._loader.unload(id for id in strays if id not in repositories.homes)
+        orphans = [id for id in loaded if not self._is_in_settings(id, loaded[id].root)]
+        await self._loader.unload(id for id in orphans if id not in repositories.homes)
         return [row for id in sorted({*found, *catalog.loaded()}) for row in catalog.rows(id)]
 
     def _repositories(self) -> Repositories:
@@ -74,9 +77,8 @@ class Controller:
         self._public_names = self._public_names | repositories.public_names
         return repositories
 
-    def _belongs(self, id: ModelId, location: str) -> bool:
+    def _is_in_settings(self, id: ModelId, root: str) -> bool:
         """Whether the settings still name a loaded model's repository, in the same way."""
-        root = location.rpartition("/")[0]
         listed = root in (each.rstrip("/") for each in self._settings.model_repository)
         listed |= any(root == each.location for each in followed_roots(self._settings))
         return root == UPLOADS or (
@@ -89,28 +91,27 @@ class Controller:
             self._tasks.spawn(poller.run())
 
     async def close(self) -> None:
-        """Abandon the work in progress. What runs is the host's to end, or to leave."""
+        """Cancel the work in progress. The host decides whether loaded versions stop."""
         await self._tasks.cancel()
         await self._loader.unloader.tasks.cancel()
 
     async def index(self, ready_only: bool) -> list[IndexEntry]:
         try:
-            homes = (await asyncio.to_thread(self._repositories)).homes
+            locations = (await asyncio.to_thread(self._repositories)).homes
         except LoadError as error:
             logger.error("%s", printable(str(error)))
             raise RequestError("a model repository cannot be read", Code.UNAVAILABLE) from None
         rows = []
-        for id in sorted({*homes, *self._catalog.entries}):
+        for id in sorted({*locations, *self._catalog.entries}):
             own = self._catalog.rows(id)
-            if len(homes.get(id, ())) > 1 and not any(row.state == "READY" for row in own):
-                own = [
-                    IndexEntry(id.name, None, "UNAVAILABLE", "it is in more than one repository")
-                ]
-            rows += [row for row in own if id in homes or row.state not in ("", "UNAVAILABLE")]
+            if len(locations.get(id, ())) > 1 and not any(row.state == "READY" for row in own):
+                reason = "it is in more than one repository"
+                own = [IndexEntry(id.name, None, "UNAVAILABLE", reason)]
+            rows += [row for row in own if id in locations or row.state not in ("", "UNAVAILABLE")]
         return self._public(row for row in rows if row.state == "READY" or not ready_only)
 
     def states(self) -> list[IndexEntry]:
-        """Of the models that were ever to load. It does not look at the repositories."""
+        """The state of each model that was ever to load. It does not read the repositories."""
         rows = (row for id in sorted(self._catalog.entries) for row in self._catalog.rows(id))
         return self._public(row for row in rows if row.state)
 
@@ -120,14 +121,14 @@ class Controller:
     async def load(self, name: str, override: LoadOverride | None) -> None:
         self._check_mode()
         check_name(name)
-        await self._to_the_end(self._load(name, override))
+        await self._run_shielded(self._load(name, override))
 
     async def unload(self, name: str, dependents: bool) -> None:
         self._check_mode()
         ids = candidates(name, None, self._catalog.entries)
-        await self._to_the_end(
-            self._loader.unload(self._catalog.with_dependents(ids) if dependents else ids)
-        )
+        if dependents:
+            ids = self._catalog.with_dependents(ids)
+        await self._run_shielded(self._loader.unload(ids))
 
     def _check_mode(self) -> None:
         if self._settings.model_control_mode != "explicit":
@@ -137,21 +138,21 @@ class Controller:
                 Code.UNAVAILABLE,
             )
 
-    async def _to_the_end(self, work: Coroutine[Any, Any, None]) -> None:
-        """Also if whoever asked for it leaves."""
+    async def _run_shielded(self, work: Coroutine[Any, Any, None]) -> None:
+        """Run the work to its end, even if the caller is cancelled."""
         await asyncio.shield(self._tasks.start(work))
 
     async def _load(self, name: str, override: LoadOverride | None) -> None:
         loaded = self._catalog.loaded()
-        homes = {id: each.location.rpartition("/")[0] for id, each in loaded.items()}
+        roots = {id: each.root for id, each in loaded.items()}
         try:
-            found = await asyncio.to_thread(self._read, name, override, homes)
+            found = await asyncio.to_thread(self._read, name, override, roots)
         except LoadError as error:
             failures = {ModelId(name): str(error)}
         else:
             for id in list(found):
                 if id.name == name:
-                    self._catalog.entry(id).asked = True
+                    self._catalog.entry(id).requested = True
                 elif id in loaded and loaded[id].overridden:
                     del found[id]  # An ensemble takes its step as it finds it.
             failures = await self._loader.load(found)
@@ -164,7 +165,7 @@ class Controller:
     def _read(
         self, name: str, override: LoadOverride | None, loaded: dict[ModelId, str]
     ) -> Candidates:
-        """`loaded` has the repository of each model that is."""
+        """Read a model and its steps for a load. `loaded` has each loaded model's repository."""
         repositories = self._repositories()
         found: Found
         if override is not None and override.files:
@@ -183,7 +184,7 @@ class Controller:
         return with_digests(repositories.with_steps(found), self._settings)
 
     def _for_client(self, cause: str) -> str:
-        """With paths that start at the model's folder."""
+        """An error's text as clients may see it, with paths that start at the model's folder."""
         names = self._public_names
         for path in sorted((path for path in names if path in cause), key=len, reverse=True):
             whole = rf"(?<![\w./-]){re.escape(path)}(?![\w.-])"

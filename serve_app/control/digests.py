@@ -11,6 +11,7 @@ from serve_app.repository.scan import Found
 from serve_app.repository.source import OPTIONS_FILE, ModelSource
 from serve_app.storage.folder import of_other_version
 
+# The settings whose change reloads a model.
 # The others take effect without a reload, or reach a model through its options.
 _LOAD_SETTINGS = {"disable_auto_complete_config", "force_cpu", "local_link"}
 
@@ -18,7 +19,7 @@ _LOAD_SETTINGS = {"disable_auto_complete_config", "force_cpu", "local_link"}
 class Candidate(NamedTuple):
     source: ModelSource
     digests: dict[int, str]
-    """For each version. While that is the same, the version need not load again."""
+    """A digest for each version. While that stays the same, the version need not load again."""
 
 
 Candidates: TypeAlias = dict[ModelId, Candidate | LoadError]
@@ -29,7 +30,7 @@ def digest(*facts: object) -> str:
 
 
 def with_digests(found: Found, settings: Settings) -> Candidates:
-    """This blocks."""
+    """Add a digest of its config, settings and files to each model. This blocks on storage."""
     candidates: Candidates = {}
     for id, source in found.items():
         try:
@@ -43,7 +44,7 @@ def _digest(source: ModelSource, settings: Settings) -> Candidate:
     config = ModelConfig()
     config.CopyFrom(source.config)
     config.ClearField("version_policy")
-    own = source.custom_backend
+    custom = source.custom_backend
     common = (
         source.folder.location,
         config.SerializeToString(deterministic=True),
@@ -51,7 +52,7 @@ def _digest(source: ModelSource, settings: Settings) -> Candidate:
         source.environment and source.environment.name,
         settings.model_dump_json(include=_LOAD_SETTINGS),
         sorted(settings.for_backend(config.backend).items()),
-        own and (own.home, sorted(own.stamps().items())),
+        custom and (custom.home, sorted(custom.stamps().items())),
     )
     files = sorted(
         (path, stamp)

@@ -8,21 +8,22 @@ from serve_app.repository.source import ModelSource
 
 
 class Host(Protocol):
-    """A run is one load of one version. Its name is never used again."""
+    """Starts and stops loaded versions. Each is named by a `load_id` that is never used again."""
 
     async def start(
         self, source: ModelSource, version: int, waiting: Callable[[str], None]
     ) -> tuple[str, ModelConfig]:
-        """The run and its completed config. It tells `waiting` what it lacks, or "" for nothing.
+        """Load a version, and return its `load_id` and completed config.
 
+        It calls `waiting` with what it is waiting for, or with "" once that is nothing.
         If this raises LoadError or is cancelled, it leaves nothing running.
         """
 
     async def publish(self) -> None:
-        """Returns when every caller has the catalog's routes."""
+        """Send the catalog's routes to every caller, and return once they all have them."""
 
     async def sequences_ended(self, load_id: str) -> None:
-        """Waits until a run on which no more sequences start has none left."""
+        """Wait until a loaded version that starts no more sequences has none left."""
 
     async def stop(self, load_id: str) -> None:
-        """End a run that is in no route, after the requests that it has."""
+        """Stop a loaded version that is in no route, once it has answered its requests."""

@@ -1,4 +1,4 @@
-"""From models as they were read to models that serve, with no gap between the old and the new."""
+"""Loading and replacing models, with no gap between the old version and the new."""
 
 import asyncio
 import contextlib
@@ -36,47 +36,49 @@ class Loader:
         return self._locks[id].locked()
 
     async def load(self, candidates: Candidates) -> Failures:
-        """Each on its own, except that an ensemble changes at once with the steps that it had."""
+        """Load the models that changed. An ensemble switches together with its serving steps."""
         changed = {id: each for id, each in candidates.items() if self._differs(id, each)}
         ensembles = {id for id, each in changed.items() if _is_ensemble(each)}
-        bound = ensembles | {id for id in changed if self._catalog.entry(id).serving}
+        coupled = ensembles | {id for id in changed if self._catalog.entry(id).serving}
         groups: list[set[ModelId]] = []
         for id in ensembles:
-            group = _with_steps(id, candidates) & bound
+            group = _with_steps(id, candidates) & coupled
             group = group.union(*(other for other in groups if other & group))
             groups = [other for other in groups if not other & group] + [group]
         for id, each in changed.items():
             if isinstance(each, Candidate) and not self._catalog.entry(id).serving:
-                self._catalog.entry(id).others |= dict.fromkeys(each.digests, ("LOADING", ""))
-                self._catalog.entry(id).others.pop(None, None)
+                self._catalog.entry(id).non_serving |= dict.fromkeys(each.digests, ("LOADING", ""))
+                self._catalog.entry(id).non_serving.pop(None, None)
 
         async def after_steps(group: set[ModelId]) -> Failures:
             steps = {step for id in group for step in _with_steps(id, candidates)}
-            await asyncio.gather(*(alone[step] for step in steps & alone.keys()))
+            await asyncio.gather(*(independent[step] for step in steps & independent.keys()))
             return await self._load_together({id: changed[id] for id in group})
 
-        alone = {
+        independent = {
             id: asyncio.create_task(self._load_together({id: each}))
             for id, each in changed.items()
             if not any(id in group for group in groups)
         }
         failures: Failures = {}
-        for failed in await asyncio.gather(*alone.values(), *map(after_steps, groups)):
+        for failed in await asyncio.gather(*independent.values(), *map(after_steps, groups)):
             failures |= failed
-        entries = {id: self._catalog.entry(id) for id in candidates}
-        return {
-            id: e.failure for id, e in entries.items() if e.failure and not e.serving
-        } | failures
+        unserved = {}
+        for id in candidates:
+            entry = self._catalog.entry(id)
+            if entry.failure and not entry.serving:
+                unserved[id] = entry.failure
+        return unserved | failures
 
     async def unload(self, ids: Iterable[ModelId]) -> None:
         ids = list(ids)
         for id in ids:
             if id in self._starting:
                 self._starting[id].cancel()
-        async with self._holding(ids):
+        async with self._locked(ids):
             for id in ids:
                 entry = self._catalog.entry(id)
-                entry.asked = entry.required = False
+                entry.requested = entry.required = False
                 if entry.loaded is not None:
                     self._log(logging.INFO, f"Unloading {id}")
             await self._switch(dict.fromkeys(ids))
@@ -88,14 +90,14 @@ class Loader:
         return loaded.digests != candidate.digests
 
     @contextlib.asynccontextmanager
-    async def _holding(self, ids: Iterable[ModelId]) -> AsyncIterator[None]:
+    async def _locked(self, ids: Iterable[ModelId]) -> AsyncIterator[None]:
         async with contextlib.AsyncExitStack() as held:
             for id in sorted(ids):
                 await held.enter_async_context(self._locks[id])
             yield
 
     async def _load_together(self, group: Candidates) -> Failures:
-        async with self._holding(group):
+        async with self._locked(group):
             tasks = {id: asyncio.create_task(self._start(id, each)) for id, each in group.items()}
             self._starting |= tasks
             try:
@@ -106,13 +108,11 @@ class Loader:
             failures = {id: cause for id, task in tasks.items() if (cause := _failure(task))}
             started = {id: task.result() for id, task in tasks.items() if id not in failures}
             for id, plan in self._catalog.plans(started).items():
-                if (
-                    id in started
-                    and isinstance(plan, LoadError)
-                    and self._catalog.entry(id).serving
-                ):
+                is_broken = id in started and isinstance(plan, LoadError)
+                if is_broken and self._catalog.entry(id).serving:
                     failures[id] = str(plan)
-            if any(self._catalog.entry(id).plan for id in failures):  # Its steps stay as they are.
+            # A serving ensemble that failed to reload keeps its steps as they are.
+            if any(self._catalog.entry(id).plan for id in failures):
                 for id, loaded in started.items():
                     self._discard(id, loaded.load_ids)
                 started = {}
@@ -122,10 +122,11 @@ class Loader:
             return failures
 
     async def _start(self, id: ModelId, candidate: Candidate | LoadError) -> LoadedModel:
-        """Every version, or none."""
+        """Start all of a model's changed versions. If one fails, the others are stopped again."""
         if isinstance(candidate, LoadError):
             raise candidate
-        source, before = candidate.source, self._catalog.entry(id).loaded
+        source, digests = candidate
+        before = self._catalog.entry(id).loaded
         versions: dict[int, VersionEntry] = {}
 
         async def start(number: int) -> None:
@@ -134,29 +135,33 @@ class Loader:
             else:
                 versions[number] = await self._start_version(source, number)
 
-        digests = candidate.digests
         for warning in source.warnings:
             self._log(logging.WARNING, f"{id}: {warning}")
+        root = source.folder.location.rpartition("/")[0]
+        if source.is_ensemble:
+            return LoadedModel(root, source.overridden, digests, source.labels, {}, source)
         try:
             async with asyncio.TaskGroup() as starts:
-                for number in [] if source.is_ensemble else source.versions:
+                for number in source.versions:
                     starts.create_task(start(number))
         except BaseException:
             self._discard(id, (version.load_id for version in versions.values()))
             raise
         for version in versions.values():
             version.config.version_policy.CopyFrom(source.config.version_policy)
-        return LoadedModel.of(candidate, versions)
+        return LoadedModel(root, source.overridden, digests, source.labels, versions, None)
 
     async def _start_version(self, source: ModelSource, number: int) -> VersionEntry:
-        others, began, pending_reason = self._catalog.entry(source.id).others, time.monotonic(), ""
+        non_serving = self._catalog.entry(source.id).non_serving
+        began = time.monotonic()
+        pending_reason = ""
 
         def waiting(what: str) -> None:
             nonlocal pending_reason
             if what and not pending_reason:
                 self._log(logging.WARNING, f"{source.id} {number} is waiting for {what}")
             pending_reason = what
-            others[number] = ("LOADING", what and f"waiting for {what}")
+            non_serving[number] = ("LOADING", f"waiting for {what}" if what else "")
 
         waiting("")
         try:
@@ -164,39 +169,39 @@ class Loader:
                 version = VersionEntry(*await self._host.start(source, number, waiting))
         except TimeoutError:
             cause = f"not loaded within {self._timeout_s} s (model_load_timeout_secs)"
-            raise LoadError(
-                cause + (pending_reason and f"; it was waiting for {pending_reason}")
-            ) from None
+            if pending_reason:
+                cause += f"; it was waiting for {pending_reason}"
+            raise LoadError(cause) from None
         took = time.monotonic() - began
         self._log(logging.INFO, f"Loaded {source.id} {number} in {took:.1f} s")
         return version
 
     def _discard(self, id: ModelId, load_ids: Iterable[str]) -> None:
-        """What a load started, and will not use."""
+        """Stop the loaded versions that a failed load started and that will not serve."""
         entry = self._catalog.entry(id)
         for load_id in set(load_ids) - (entry.loaded.load_ids if entry.loaded else set()):
             self.unloader.stop(load_id)
         if entry.serving:
-            entry.others = {v: it for v, it in entry.others.items() if it[0] != "LOADING"}
+            entry.non_serving = {v: it for v, it in entry.non_serving.items() if it[0] != "LOADING"}
 
     def _note_failure(self, id: ModelId, cause: str) -> None:
         entry = self._catalog.entry(id)
         if not entry.serving:
             entry.failure = cause
-            tried = [version for version, it in entry.others.items() if it[0] == "LOADING"]
-            entry.others = dict.fromkeys(tried or [None], ("UNAVAILABLE", cause))
+            tried = [version for version, it in entry.non_serving.items() if it[0] == "LOADING"]
+            entry.non_serving = dict.fromkeys(tried or [None], ("UNAVAILABLE", cause))
 
     async def _switch(self, changes: dict[ModelId, LoadedModel | None]) -> None:
-        """Route to the new, and then retire the old."""
+        """Put the changes in the catalog, route to the new versions, and then stop the old."""
         replaced = {}
         for id, loaded in changes.items():
             entry = self._catalog.entry(id)
             replaced[id] = entry.loaded
             entry.loaded, entry.plan, entry.failure = loaded, None, ""
             kept = loaded.digests if loaded else {}
-            entry.others = {
+            entry.non_serving = {
                 version: it if it[0] == "UNLOADING" else ("UNAVAILABLE", UNLOADED)
-                for version, it in entry.others.items()
+                for version, it in entry.non_serving.items()
                 if version is not None and version not in kept
             }
         for id in self._catalog.replan():
@@ -210,7 +215,7 @@ def _is_ensemble(candidate: Candidate | LoadError) -> bool:
 
 
 def _with_steps(ensemble: ModelId, candidates: Candidates) -> set[ModelId]:
-    """It and its steps, at any depth."""
+    """An ensemble and its steps, at any depth."""
     found = [ensemble]
     for id in found:
         if isinstance(candidate := candidates[id], Candidate):

@@ -1,4 +1,4 @@
-"""Following files: in poll mode those of every repository, and otherwise of `followed_roots`."""
+"""Polling for changed models: all repositories in poll mode, or else the `followed_roots`."""
 
 import asyncio
 import logging
@@ -20,7 +20,7 @@ _FOLLOWING_PERIOD_S = 1
 
 
 def period_s(settings: Settings) -> float:
-    """The time between looks. 0 if there is nothing to follow."""
+    """The seconds between scans. 0 if there is nothing to poll."""
     if settings.polls:
         return settings.repository_poll_secs
     if not followed_roots(settings):
@@ -40,7 +40,7 @@ class _Attempt:
 
 
 class Poller:
-    """It acts only on what two looks in a row agree on, so never on a copy in progress."""
+    """Loads and unloads models as files change, once two scans agree: never during a copy."""
 
     def __init__(
         self, settings: Settings, catalog: Catalog, loader: Loader, tasks: Tasks, log: Log
@@ -54,23 +54,24 @@ class Poller:
         self._period_s = period_s(settings)
 
     async def run(self) -> None:
-        before, trouble = None, ""
+        before, last_error = None, ""
         while True:
             try:
-                now = await asyncio.to_thread(self._look)
+                now = await asyncio.to_thread(self._scan)
             except LoadError as error:
-                if trouble != str(error):
+                if last_error != str(error):
                     self._log(logging.ERROR, f"{error}; the models stay as they are")
-                before, trouble = None, str(error)
+                before, last_error = None, str(error)
             else:
                 if before is not None:
-                    self._act(before, now)
-                before, trouble = now, ""
+                    self._apply_changes(before, now)
+                before, last_error = now, ""
             await asyncio.sleep(self._period_s)
 
-    def _look(self) -> dict[ModelId, str]:
+    def _scan(self) -> dict[ModelId, str]:
         roots = None if self._settings.polls else followed_roots(self._settings)
-        repositories, files = Repositories(self._settings, roots), {}
+        repositories = Repositories(self._settings, roots)
+        files = {}
         for id in repositories.homes:
             try:
                 files[id] = digest(sorted(repositories.folder(id).stamps().items()))
@@ -78,7 +79,7 @@ class Poller:
                 files[id] = str(error)
         return files
 
-    def _act(self, before: dict[ModelId, str], now: dict[ModelId, str]) -> None:
+    def _apply_changes(self, before: dict[ModelId, str], now: dict[ModelId, str]) -> None:
         due = []
         for id, files in now.items():
             last = self._attempts.get(id)
@@ -92,30 +93,30 @@ class Poller:
                 due.append(id)
         if due:
             self._tasks.spawn(self._load({id: self._attempts[id] for id in due}))
-        known = (id for id, entry in self._catalog.entries.items() if entry.loaded or entry.asked)
-        if gone := [id for id in known if id not in now and id not in before and self._follows(id)]:
+        known = (id for id, e in self._catalog.entries.items() if e.loaded or e.requested)
+        gone = [id for id in known if id not in now and id not in before and self._follows(id)]
+        if gone:
             for id in gone:
                 self._attempts.pop(id, None)
             self._tasks.spawn(self._loader.unload(gone))
 
     def _may_load(self, id: ModelId) -> bool:
-        """In explicit mode, clients decide which models serve, and with what config."""
+        """Whether polling may load a model. In explicit mode, clients choose models and configs."""
         if self._settings.model_control_mode != "explicit":
             return True
         entry = self._catalog.entries.get(id)
         return entry is not None and entry.loaded is not None and not entry.loaded.overridden
 
     def _follows(self, id: ModelId) -> bool:
-        """Whether a look would have seen the model, were it still there."""
+        """Whether a scan would have seen the model, were it still there."""
         if self._settings.polls:
             return True
         if (loaded := self._catalog.entry(id).loaded) is None:
             return id in self._attempts
-        home = loaded.location.rpartition("/")[0]
-        return any(home == root.location for root in followed_roots(self._settings))
+        return any(loaded.root == root.location for root in followed_roots(self._settings))
 
     def _read(self, ids: list[ModelId]) -> Candidates:
-        """From every repository, since one that is not followed may have the same name."""
+        """Read models from every repository, since an unpolled one may have the same name."""
         try:
             return with_digests(Repositories(self._settings).read(ids), self._settings)
         except LoadError as error:
@@ -124,8 +125,9 @@ class Poller:
     async def _load(self, due: dict[ModelId, _Attempt]) -> None:
         found = await asyncio.to_thread(self._read, list(due))
         found = {id: each for id, each in found.items() if self._may_load(id)}
-        for id in found if self._settings.model_control_mode != "explicit" else ():
-            self._catalog.entry(id).asked = self._catalog.entry(id).required = True
+        if self._settings.model_control_mode != "explicit":
+            for id in found:
+                self._catalog.entry(id).requested = self._catalog.entry(id).required = True
         for id, cause in (await self._loader.load(found)).items():
             attempt = due[id]
             attempt.failures = min(attempt.failures + 1, 16)

@@ -18,7 +18,7 @@ def table(rows: Iterable[IndexEntry]) -> str:
 
 
 def failure_summary(names: Iterable[str]) -> str:
-    """Empty if nothing failed."""
+    """One line that names the models that failed to load. Empty if none did."""
     failed = sorted(set(map(printable, names)))
     if not failed:
         return ""

@@ -1,4 +1,4 @@
-"""Taking replaced runs out of service without losing a request or a sequence."""
+"""Stopping replaced loaded versions without losing a request or a sequence."""
 
 from serve_app.control.catalog import UNLOADED, Catalog, LoadedModel, VersionEntry
 from serve_app.control.host import Host
@@ -13,37 +13,37 @@ class Unloader:
         self.tasks = Tasks()
 
     async def switch(self, replaced: dict[ModelId, LoadedModel]) -> None:
-        """Publish the catalog, in which these are no more. Their runs end in the background."""
-        successors = [
-            successor
-            for id, old in replaced.items()
-            for successor in self._hand_over_sequences(id, old)
-        ]
+        """Publish the catalog's new routes, then stop the `replaced` models in the background."""
+        successors = []
         for id, old in replaced.items():
+            successors += self._hand_over_sequences(id, old)
             entry = self._catalog.entry(id)
             for number in old.digests.keys() - (entry.loaded.digests if entry.loaded else ()):
-                running = number in old.versions
-                entry.others[number] = ("UNLOADING", "") if running else ("UNAVAILABLE", UNLOADED)
+                if number in old.versions:
+                    entry.non_serving[number] = ("UNLOADING", "")
+                else:
+                    entry.non_serving[number] = ("UNAVAILABLE", UNLOADED)
         await self._host.publish()
         if successors:
-            # Only now: a sequence that one caller starts on the new run may go on through another.
+            # New sequences wait until every caller knows the successor, since a sequence that
+            # one caller starts may go on through another.
             for successor in successors:
                 successor.takes_new = True
             await self._host.publish()
         for id, old in replaced.items():
             for number, version in old.versions.items():
-                if version.load_id not in self._current(id):
+                if version.load_id not in self._current_load_ids(id):
                     self.tasks.spawn(self._retire(id, number, version.load_id))
 
     def resume(self) -> None:
-        """Go on from where a predecessor left the catalog."""
+        """Finish the unloads that a previous manager left in the catalog."""
         for id, entry in self._catalog.entries.items():
-            for number, (state, _) in entry.others.items():
+            for number, (state, _) in entry.non_serving.items():
                 if state != "UNAVAILABLE":
-                    entry.others[number] = ("UNAVAILABLE", UNLOADED)
+                    entry.non_serving[number] = ("UNAVAILABLE", UNLOADED)
             for version in self._versions(id):
                 version.takes_new = True
-                for load_id in version.earlier:
+                for load_id in version.draining:
                     self.tasks.spawn(self._retire(id, None, load_id))
 
     def stop(self, load_id: str) -> None:
@@ -53,32 +53,34 @@ class Unloader:
         loaded = self._catalog.entry(id).loaded
         return list(loaded.versions.values()) if loaded else []
 
-    def _current(self, id: ModelId) -> set[str]:
+    def _current_load_ids(self, id: ModelId) -> set[str]:
         return {version.load_id for version in self._versions(id)}
 
     def _hand_over_sequences(self, id: ModelId, old: LoadedModel) -> list[VersionEntry]:
-        """Open sequences stay within reach of the version that their clients will now address."""
-        new, successors = self._catalog.entry(id).loaded, []
+        """Keep open sequences reachable through each version's successor, and return those."""
+        new = self._catalog.entry(id).loaded
         if new is None or not new.versions:
             return []
+        successors = []
         for number, gone in sorted(old.versions.items(), reverse=True):
-            by_default = max(new.versions) if number == max(old.versions) else -1
-            successor = new.versions.get(number) or new.versions.get(by_default)
-            if successor is None or gone.load_id in self._current(id):
+            successor = new.versions.get(number)
+            if successor is None and number == max(old.versions):  # The default version.
+                successor = new.versions[max(new.versions)]
+            if successor is None or gone.load_id in self._current_load_ids(id):
                 continue
             if all(each.config.HasField("sequence_batching") for each in (gone, successor)):
-                successor.earlier += (gone.load_id, *gone.earlier)
+                successor.draining += (gone.load_id, *gone.draining)
                 successor.takes_new = successor.load_id in old.load_ids
                 successors.append(successor)
         return successors
 
     async def _retire(self, id: ModelId, number: int | None, load_id: str) -> None:
-        if any(load_id in version.earlier for version in self._versions(id)):
+        if any(load_id in version.draining for version in self._versions(id)):
             await self._host.sequences_ended(load_id)
             for version in self._versions(id):
-                version.earlier = tuple(each for each in version.earlier if each != load_id)
+                version.draining = tuple(each for each in version.draining if each != load_id)
             await self._host.publish()
         await self._host.stop(load_id)
-        others = self._catalog.entry(id).others
-        if others.get(number) == ("UNLOADING", ""):
-            others[number] = ("UNAVAILABLE", UNLOADED)
+        non_serving = self._catalog.entry(id).non_serving
+        if non_serving.get(number) == ("UNLOADING", ""):
+            non_serving[number] = ("UNAVAILABLE", UNLOADED)
