@@ -1,10 +1,11 @@
 """One node's share of the server's Prometheus metrics. All nodes' shares add up to the whole."""
 
+import math
 import re
 from collections import Counter
+from collections.abc import Iterable, Mapping
 
 from serve_app.config.settings import Settings
-from serve_app.protocol.exposition import Exposition
 from serve_app.routing.data_plane import DataPlane, ServedModel
 from serve_app.routing.management import TelemetrySnapshot
 from serve_app.telemetry.aggregator import target_of
@@ -25,17 +26,74 @@ _MACHINE = {
     "nv_cpu_utilization": "Share of the node's CPU time in use, from 0 to 1",
     "nv_cpu_memory_total_bytes": "The node's memory",
     "nv_cpu_memory_used_bytes": "The node's memory in use",
-    "nv_gpu_utilization": "Share of the time in which the GPU worked, from 0 to 1",
+    "nv_gpu_utilization": "Share of the time in model_key the GPU worked, from 0 to 1",
     "nv_gpu_memory_total_bytes": "The GPU's memory",
     "nv_gpu_memory_used_bytes": "The GPU's memory in use",
     "nv_gpu_power_usage": "Watts that the GPU draws",
     "nv_gpu_power_limit": "Watts that the GPU may draw",
     "nv_energy_consumption": "Joules that the GPU has used since its driver loaded",
 }
+_ESCAPES = str.maketrans({"\\": r"\\", "\n": r"\n", '"': r"\""})
+
+
+class _Exposition:
+    """Prometheus's text format. `prometheus_client` would add `_total` to Triton's counters."""
+
+    def __init__(self) -> None:
+        self._families: dict[str, tuple[str, str, dict[str, float]]] = {}
+
+    def add(
+        self,
+        name: str,
+        kind: str,
+        about: str,
+        labels: Mapping[str, str],
+        value: float,
+        suffix: str = "",
+    ) -> None:
+        """Add a sample. Values of one series add up, and a family keeps its first kind."""
+        known, _, series = self._families.setdefault(name, (kind, about, {}))
+        if known == kind:
+            pairs = ",".join(f'{k}="{v.translate(_ESCAPES)}"' for k, v in sorted(labels.items()))
+            line = f"{name}{suffix}{{{pairs}}}" if pairs else name + suffix
+            series[line] = series.get(line, 0) + value
+
+    def add_histogram(
+        self,
+        name: str,
+        about: str,
+        labels: Mapping[str, str],
+        bounds: Iterable[float],
+        counts: Mapping[float | str, float],
+        total: float,
+    ) -> None:
+        """Add a histogram. `counts` has each bucket's own count, under its upper bound."""
+        for bound in (*bounds, math.inf):
+            within = sum(count for upper, count in counts.items() if float(upper) <= bound)
+            self.add(name, "histogram", about, {**labels, "le": _number(bound)}, within, "_bucket")
+        self.add(name, "histogram", about, labels, total, "_sum")
+        self.add(name, "histogram", about, labels, sum(counts.values()), "_count")
+
+    def text(self) -> bytes:
+        lines = []
+        for name, (kind, about, series) in self._families.items():
+            escaped = about.replace("\\", r"\\").replace("\n", r"\n")
+            lines += [f"# HELP {name} {escaped}", f"# TYPE {name} {kind}"]
+            lines += (f"{line} {_number(value)}" for line, value in series.items())
+        return "\n".join([*lines, ""]).encode(errors="replace")
+
+
+def _number(value: float) -> str:
+    if math.isnan(value):
+        return "NaN"
+    if math.isinf(value):
+        return "+Inf" if value > 0 else "-Inf"
+    return str(int(value)) if value == int(value) and abs(value) < 2**63 else repr(value)
 
 
 def render(plane: DataPlane, snapshot: TelemetrySnapshot) -> bytes:
-    out, here = Exposition(), snapshot.here
+    out = _Exposition()
+    here = snapshot.here
     targets = snapshot.targets or [here]
     counters, gauges = snapshot.counters.get(here, {}), snapshot.gauges.get(here, {})
     pending = by_model([gauges])
@@ -50,16 +108,17 @@ def render(plane: DataPlane, snapshot: TelemetrySnapshot) -> bytes:
         if target_of(each.node, targets) == here
     )
     for model in plane.models:
-        which, labels = (model.id, int(model.version)), _labels(model)
-        for gpu, values in series.get(which, {"": {}}).items():
+        model_key = (model.id, int(model.version))
+        labels = _labels(model)
+        for gpu, values in series.get(model_key, {"": {}}).items():
             _add_requests(out, plane.settings, labels | ({"gpu_uuid": gpu} if gpu else {}), values)
-        _add_optional(out, plane.settings, model, counters.get(ModelKey(*which), {}))
-        waiting = pending.get(which, {}).get("pending", 0)
+        _add_optional(out, plane.settings, model, counters.get(ModelKey(*model_key), {}))
+        waiting = pending.get(model_key, {}).get("pending", 0)
         about = "Requests that wait to be executed"
         out.add("nv_inference_pending_request_count", "gauge", about, labels, waiting)
         if model.config.platform != "ensemble":
             about = "Replicas that take requests"
-            out.add("manta_model_replicas", "gauge", about, labels, replicas[which])
+            out.add("manta_model_replicas", "gauge", about, labels, replicas[model_key])
     about = "Processes that accept requests"
     out.add("manta_ingress_replicas", "gauge", about, {}, snapshot.ingresses.count(here))
     for machine in snapshot.machines:
@@ -84,7 +143,7 @@ def _labels(model: ServedModel) -> dict[str, str]:
 
 
 def _add_requests(
-    out: Exposition, settings: Settings, labels: dict[str, str], values: Values
+    out: _Exposition, settings: Settings, labels: dict[str, str], values: Values
 ) -> None:
     def counter(name: str, about: str, value: float, **more: str) -> None:
         out.add(f"nv_inference_{name}", "counter", about, labels | more, value)
@@ -95,9 +154,10 @@ def _add_requests(
         counter("request_failure", "Requests that failed", count, reason=reason)
     counter("count", "Rows computed; a request of batch size n has n", values.get("rows", 0))
     counter("exec_count", "Batches executed", sum(by_label(values, "batches").values()))
-    for name, field in _DURATIONS.items() if settings.metrics.counter_latencies else ():
-        about = f"Microseconds of successful requests, in all: {name}"
-        counter(f"{name}_duration_us", about, round(1e6 * values.get(field, 0)))
+    if settings.metrics.counter_latencies:
+        for name, field in _DURATIONS.items():
+            about = f"Microseconds of successful requests, in all: {name}"
+            counter(f"{name}_duration_us", about, round(1e6 * values.get(field, 0)))
     for name, buckets, total in (("request", "latency", "success_s"), ("queue", "wait", "queue")):
         out.add_histogram(
             f"manta_{name}_duration_seconds",
@@ -109,11 +169,11 @@ def _add_requests(
         )
 
 
-def _add_optional(out: Exposition, settings: Settings, model: ServedModel, values: Values) -> None:
+def _add_optional(out: _Exposition, settings: Settings, model: ServedModel, values: Values) -> None:
     labels = _labels(model)
     if model.config.response_cache.enable and settings.cache.size:
         for kind, plural in (("hit", "hits"), ("miss", "misses")):
-            count, seconds = (values.get(f"cache_{kind}{end}", 0) for end in ("", "_s"))
+            count, seconds = values.get(f"cache_{kind}", 0), values.get(f"cache_{kind}_s", 0)
             out.add(f"nv_cache_num_{plural}_per_model", "counter", f"Cache {plural}", labels, count)
             name, about = f"nv_cache_{kind}_duration_per_model", f"Microseconds of cache {plural}"
             out.add(name, "counter", about, labels, round(1e6 * seconds))
@@ -128,7 +188,7 @@ def _add_optional(out: Exposition, settings: Settings, model: ServedModel, value
         )
 
 
-def _add_custom(out: Exposition, series: CustomMetric, values: Values) -> None:
+def _add_custom(out: _Exposition, series: CustomMetric, values: Values) -> None:
     name, kind, about, labels = series
     if kind == "histogram":
         counts = by_label(values, "bucket")

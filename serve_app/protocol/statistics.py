@@ -1,4 +1,4 @@
-"""The statistics extension's figures, in the form that both protocols give them."""
+"""The statistics extension's values, in the form that both protocols give them."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from serve_app.telemetry.counts import LAST, STAGES, Values, by_label, by_model
 
 
 async def model_statistics(plane: DataPlane, name: str, version: str) -> list[dict[str, Any]]:
-    """Of one version, of a model's versions, or with no name of every model."""
+    """The statistics of one version, of all of a model's, or with no name of every model."""
     models = plane.models
     if name:
         models = [plane.find(name, version)] if version else list(plane.versions(name).values())

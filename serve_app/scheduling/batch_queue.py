@@ -32,7 +32,7 @@ class Policy(NamedTuple):
         )
 
 
-class _Line:
+class _JobQueue:
     """Jobs by rank, then by arrival. Any of them can leave at no cost."""
 
     __slots__ = ("_ranks",)
@@ -64,14 +64,14 @@ class _Line:
 class _Group:
     """The jobs of one shape."""
 
-    line: _Line = field(default_factory=_Line)
+    jobs: _JobQueue = field(default_factory=_JobQueue)
     rows: int = 0
 
 
 class BatchQueue:
     """Triton's dynamic batcher, except that other shapes between two equal ones do not part them.
 
-    Without `dynamic_batching` it is a plain line, and every batch is one request.
+    Without `dynamic_batching` it is a plain queue, and every batch is one request.
     """
 
     def __init__(
@@ -90,15 +90,15 @@ class BatchQueue:
         self._default_policy = Policy.read(batching.default_queue_policy)
         self._policies = {k: Policy.read(v) for k, v in batching.priority_queue_policy.items()}
         # The inputs in which two requests can differ, and whether their shapes must agree.
-        self._telling = [
+        self._varying_inputs = [
             (entry.name, not entry.allow_ragged_batch)
             for entry in config.input
             if entry.optional or (-1 in entry.dims and not entry.allow_ragged_batch)
         ]
 
-        self._line = _Line()
-        self._groups: dict[Hashable, _Group] = {}  # None if all requests are alike.
-        self._full: OrderedDict[Hashable, _Group] = OrderedDict()  # Those that need not wait.
+        self._jobs = _JobQueue()
+        self._groups: dict[Hashable, _Group] = {}  # Empty if all requests are alike.
+        self._full: OrderedDict[Hashable, _Group] = OrderedDict()  # Groups that need not wait.
         self._sizes: defaultdict[int, int] = defaultdict(int)
         self._count = self._bytes = 0
 
@@ -106,16 +106,17 @@ class BatchQueue:
         return self._count
 
     def push(self, job: Job) -> float:
-        """Admit a job, or raise. Gives the seconds that it may wait; 0 for no limit."""
+        """Admit a job, or raise. Returns the seconds that it may wait; 0 for no limit."""
         request = job.request
         level = request.priority if 0 < request.priority <= self._levels else self._default_level
         policy = self._policies.get(level, self._default_policy)
-        job.rank, job.nbytes = (level, False), 0
+        job.rank = (level, False)
+        job.nbytes = 0
         for tensor in request.inputs.values():
             job.nbytes += byte_size(tensor)
             if self._max_rows:
                 job.rows = tensor.shape[0]
-        if self._telling and self._max_rows:
+        if self._varying_inputs and self._max_rows:
             job.shape = self._shape_of(request)
         self._check_room(job, policy)
         self._add(job)
@@ -128,7 +129,7 @@ class BatchQueue:
         inputs = request.inputs
         shapes = {
             name: inputs[name].shape[1:] if must_agree else ()
-            for name, must_agree in self._telling
+            for name, must_agree in self._varying_inputs
             if name in inputs
         }
         if self._padding is not None and self._padding.length(request) is not None:
@@ -149,35 +150,35 @@ class BatchQueue:
         raise RequestError(f"the queue of {self._model!r} is full ({limit})", Code.UNAVAILABLE)
 
     def _add(self, job: Job) -> None:
-        if self._telling:
+        if self._varying_inputs:
             group = self._groups.get(job.shape)
             if group is None:
                 group = self._groups[job.shape] = _Group()
-            group.line.add(job)
+            group.jobs.add(job)
             group.rows += job.rows
             if self._delay_s and group.rows >= self._fewest_rows:
                 self._full[job.shape] = group
-        self._line.add(job)
+        self._jobs.add(job)
         self._sizes[job.rank[0]] += 1
         self._count += 1
         self._bytes += job.nbytes
 
     def remove(self, job: Job) -> None:
-        if self._telling:
+        if self._varying_inputs:
             group = self._groups[job.shape]
-            group.line.remove(job)
+            group.jobs.remove(job)
             group.rows -= job.rows
             if self._delay_s and group.rows < self._fewest_rows:
                 self._full.pop(job.shape, None)
             if not group.rows:
                 del self._groups[job.shape]
-        self._line.remove(job)
+        self._jobs.remove(job)
         self._sizes[job.rank[0]] -= 1
         self._count -= 1
         self._bytes -= job.nbytes
 
     def time_out(self, job: Job) -> bool:
-        """Apply the job's `timeout_action`. Gives whether that removed it."""
+        """Apply the job's `timeout_action`. Returns whether that removed it."""
         self.remove(job)
         level = job.rank[0]
         if not self._policies.get(level, self._default_policy).delay:
@@ -187,16 +188,16 @@ class BatchQueue:
         return False
 
     def take(self, now: float) -> list[Job] | float:
-        """Remove and give the next batch, or say when one is due. The queue is not empty."""
-        first = self._line.first()
+        """Remove and return the next batch, or the time when one is due. There must be a job."""
+        first = self._jobs.first()
         if not self._max_rows or (self._count == 1 and not self._delay_s):
             self.remove(first)
             return [first]
-        line = self._groups[first.shape].line if self._telling else self._line
-        batch = due = self._gather(line, now)
-        if isinstance(due, float):
-            others = (self._gather(group.line, now) for group in self._full.values())
-            batch = next((other for other in others if isinstance(other, list)), due)
+        jobs = self._groups[first.shape].jobs if self._varying_inputs else self._jobs
+        batch = self._form_batch(jobs, now)
+        if isinstance(batch, float):  # A full batch of another shape need not wait for this one.
+            candidates = (self._form_batch(group.jobs, now) for group in self._full.values())
+            batch = next((other for other in candidates if isinstance(other, list)), batch)
         if isinstance(batch, list):
             if self._padding is not None:
                 batch = self._padding.narrow(batch)
@@ -204,11 +205,13 @@ class BatchQueue:
                 self.remove(job)
         return batch
 
-    def _gather(self, line: _Line, now: float) -> list[Job] | float:
+    def _form_batch(self, jobs: _JobQueue, now: float) -> list[Job] | float:
+        """The batch that the first of these jobs make now, or the time at which one is due."""
         batch: list[Job] = []
-        rows = preferred = 0  # The latter counts the jobs that make the best preferred size.
+        rows = 0
+        preferred = 0  # How many jobs make the best preferred size.
         oldest, cannot_grow = now, False
-        for job in line:
+        for job in jobs:
             if batch and not preferred and rows + job.rows > self._most_rows:
                 preferred = len(batch)
             if rows + job.rows > self._max_rows:
@@ -220,7 +223,7 @@ class BatchQueue:
             if rows in self._preferred:
                 preferred = len(batch)
         due = oldest + self._delay_s
-        overdue = self._delay_s and (now >= due or batch[0].passed_over)
+        overdue = self._delay_s and (now >= due or batch[0].skipped)
         if preferred and not overdue:
             return batch[:preferred]
         if overdue or cannot_grow or rows >= self._most_rows or not self._delay_s:

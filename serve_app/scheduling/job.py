@@ -16,7 +16,7 @@ from serve_app.core.tensors import byte_size
 WINDOW_BYTES = 4 * 2**20
 """How far a model may run ahead of the reader of one request's responses."""
 SIBLINGS_WINDOW_BYTES = 64 * 2**20
-"""The same while the replica has kin of that request, which the reader may want first."""
+"""The larger window for a request with siblings in the replica, which may be read first."""
 STALL_S = 120
 _RESPONSE_OVERHEAD_BYTES = 1024
 
@@ -27,15 +27,15 @@ class Job(msgspec.Struct, eq=False):
     arrived: float
     started: float = 0
     stages: tuple[float, float, float] | None = None
-    """Of its execution, if that gave its response."""
+    """The seconds for inputs, model and outputs, if an execution returned its response."""
     rows: int = 1
     nbytes: int = 0
     shape: Hashable = None
     """Equal for jobs that can share a batch."""
     rank: tuple[int, bool] = (0, False)
     """The priority level, and whether a timeout sent the job to the back of it."""
-    passed_over: bool = False
-    """Its batch was due, and left without it."""
+    skipped: bool = False
+    """Whether padding left it out of a batch that was due. It then waits no longer."""
     slot: int = 0
     """Its sequence's place in a batch."""
     timer: asyncio.TimerHandle | None = None
@@ -43,7 +43,7 @@ class Job(msgspec.Struct, eq=False):
     """Called when the job leaves the scheduler, which a stream's responses may outlast."""
     stream: "ResponseStream | None" = None
     excused_s: float = 0
-    """How long its outlet had waited for the reader, when that was last asked."""
+    """How long its response stream had waited for the reader, at the last check."""
     overran: bool = False
     """Its execution has passed the timeout, and its client has been told."""
     again: bool = False
@@ -52,11 +52,11 @@ class Job(msgspec.Struct, eq=False):
 
 Send: TypeAlias = Callable[[Response], None]
 OpenStream: TypeAlias = Callable[[Job], Send]
-"""Gives the `send` of a job's outlet. Any thread may call both."""
+"""Returns the `send` of a job's response stream. Any thread may call both."""
 
 
 class ResponseStream:
-    """Any thread may send here. A sender waits while the reader is a whole window behind."""
+    """A request's responses, sent from any thread. Senders wait if the reader is behind."""
 
     def __init__(
         self,
@@ -71,7 +71,7 @@ class ResponseStream:
         self._changed = threading.Condition()
         self._unread: deque[int] = deque()
         self._unread_bytes = 0
-        self._over = False
+        self._finished = False
         self._waited_s = 0.0
         self._waiting_since: float | None = None
 
@@ -88,14 +88,15 @@ class ResponseStream:
                     size = _RESPONSE_OVERHEAD_BYTES + sum(map(byte_size, response.outputs.values()))
                     self._unread.append(size)
                     self._unread_bytes += size
-            if not self._over:
-                self._over = response.final
+            if not self._finished:
+                self._finished = response.final
                 self._deliver(response)
 
     def _wait_for_room(self) -> bool:
         began = self._waiting_since = time.monotonic()
         has_room = self._changed.wait_for(self._has_room, STALL_S)
-        self._waited_s, self._waiting_since = self._waited_s + time.monotonic() - began, None
+        self._waited_s += time.monotonic() - began
+        self._waiting_since = None
         return has_room
 
     @property
@@ -106,10 +107,10 @@ class ResponseStream:
             return self._waited_s + (time.monotonic() - since if since else 0)
 
     def _has_room(self) -> bool:
-        # Two may always be on their way, so that large responses overlap too.
+        # Two responses may always be on their way, so that large ones overlap too.
         window = SIBLINGS_WINDOW_BYTES if self._has_siblings() else WINDOW_BYTES
         behind = len(self._unread) >= 2 and self._unread_bytes >= window
-        return not behind or self._request.cancelled or self._over
+        return not behind or self._request.cancelled or self._finished
 
     def acknowledge(self) -> None:
         with self._changed:
@@ -118,7 +119,7 @@ class ResponseStream:
             self._changed.notify_all()
 
     def wake(self) -> None:
-        """Call this when the request is cancelled, or gets kin."""
+        """Wake waiting senders. Call this when the request is cancelled, or gets a sibling."""
         with self._changed:
             self._changed.notify_all()
 

@@ -55,19 +55,20 @@ class Padding:
             self._trimmed[name] = axes
 
     def length(self, request: Request) -> int | None:
-        """None if its padded inputs disagree. Such a request is batched only with its like."""
+        """A request's length. None if its inputs disagree: it then batches only with its shape."""
         inputs = request.inputs
         lengths = {inputs[name].shape[axis] for name, axis in self.axes.items() if name in inputs}
         return lengths.pop() if len(lengths) == 1 else None
 
     def narrow(self, batch: list[Job]) -> list[Job]:
-        """The first job and those near its length, if a CPU would waste its time on the rest."""
+        """Keep the first job and those near its length, if padding the rest would waste a CPU."""
         if not self._narrows or len(batch) == 1:
             return batch
         lengths = {job: self.length(job.request) or 0 for job in batch}
         kept = sorted(batch, key=lengths.__getitem__)
         while True:
-            rows, longest = itertools.accumulate(job.rows for job in kept), lengths[kept[-1]]
+            rows = itertools.accumulate(job.rows for job in kept)
+            longest = lengths[kept[-1]]
             saved = [n * (longest - lengths[job]) for n, job in zip(rows, kept, strict=True)]
             if max(saved) <= _EXECUTION_COST:
                 break
@@ -75,28 +76,25 @@ class Padding:
             kept = kept[:cut] if batch[0] in kept[:cut] else kept[cut:]
         chosen = set(kept)
         for job in batch:
-            job.passed_over = job not in chosen
+            job.skipped = job not in chosen
         return [job for job in batch if job in chosen]
 
     def pad(self, request: Request, length: int) -> None:
         for name in self.axes.keys() & request.inputs.keys():
-            array, axis = read(request.inputs[name]), self.axes[name]
+            array = read(request.inputs[name])
+            axis = self.axes[name]
             shape = (*array.shape[:axis], length, *array.shape[axis + 1 :])
             padded = request.inputs[name] = np.full(shape, self._values[name], array.dtype)
             padded[tuple(map(slice, array.shape))] = array
 
     def trim(self, outputs: dict[str, Tensor], padded: int, length: int) -> None:
         for name, tensor in outputs.items():
-            if any(
-                size != padded
-                for axis, size in enumerate(tensor.shape)
-                if axis in self._trimmed[name]
-            ):
-                self._warn_uncut(name, tensor, padded)
-            cuts = [
-                slice(length if size == padded and axis in self._trimmed[name] else None)
-                for axis, size in enumerate(tensor.shape)
-            ]
+            cuts = [slice(None)] * len(tensor.shape)
+            for axis, size in enumerate(tensor.shape):
+                if axis in self._trimmed[name] and size == padded:
+                    cuts[axis] = slice(length)
+                elif axis in self._trimmed[name]:
+                    self._warn_uncut(name, tensor, padded)
             outputs[name] = read(tensor)[tuple(cuts)]
 
     def _warn_uncut(self, name: str, tensor: Tensor, padded: int) -> None:
@@ -145,4 +143,4 @@ class PaddedExecutor:
             return lambda response: send(trimmed(job, response))
 
         responses = zip(batch, self._inner.execute(batch, open_trimming_stream), strict=True)
-        return [response and trimmed(job, response) for job, response in responses]
+        return [trimmed(job, response) if response else None for job, response in responses]

@@ -19,10 +19,12 @@ class SequenceInputs:
         self._controls = controls(config)
         self._id_type = next((c.dtype for c in self._controls if c.kind == "CORRID"), None)
         states = config.sequence_batching.state
-        self._initial = {state.input_name: self._first(state, directory) for state in states}
+        self._initial = {
+            state.input_name: self._initial_state(state, directory) for state in states
+        }
         self._input_of = {state.output_name: state.input_name for state in states}
 
-    def _first(self, state: Any, directory: Path) -> Array:
+    def _initial_state(self, state: Any, directory: Path) -> Array:
         dtype = DTYPES[datatype_of(state)]
         given = state.initial_state[0] if state.initial_state else None
         shape = (*self._batch, *(given.dims if given else (abs(size) for size in state.dims)))
@@ -60,15 +62,17 @@ class SequenceInputs:
 
     def _value(self, control: ControlInput, request: Request) -> Array:
         value: Any = request.correlation_id
-        if control.kind != "CORRID":
-            flag = {"START": SEQUENCE_START, "END": SEQUENCE_END}.get(control.kind)
-            value = control.values[flag is None or bool(request.flags & flag)]
+        if control.kind == "READY":
+            value = control.values[1]
+        elif control.kind != "CORRID":
+            flag = SEQUENCE_START if control.kind == "START" else SEQUENCE_END
+            value = control.values[1 if request.flags & flag else 0]
         elif isinstance(value, str):
             value = value.encode()
         return np.full((*self._batch, 1), value, control.dtype)
 
     def filler(self, like: Request) -> Request:
-        """Stands in for a slot that has no request, so that the others keep their rows."""
+        """A request of zeros for an empty slot, so that the other slots keep their rows."""
         inputs: dict[str, Tensor] = {n: zeros(t.shape, t.dtype) for n, t in like.inputs.items()}
         for control in self._controls:
             if control.values:

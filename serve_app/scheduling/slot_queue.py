@@ -8,7 +8,7 @@ from serve_app.scheduling.job import Job
 
 
 class SlotQueue:
-    """It holds at most one job for each slot, and refuses none."""
+    """The next job of each slot. It holds at most one for each, and refuses none."""
 
     def __init__(self, config: ModelConfig, filler: Callable[[Request], Request]) -> None:
         direct = config.sequence_batching.direct

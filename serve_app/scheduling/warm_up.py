@@ -15,19 +15,21 @@ from serve_app.config.signature import Signature
 from serve_app.core.errors import RequestError, describe
 from serve_app.core.messages import Request, Response
 from serve_app.core.tensors import BYTES, Array, DType, from_buffer, zeros
-from serve_app.scheduling.job import Executor, Job, Send
+from serve_app.scheduling.job import Executor, Job
 
 _MAX_ELEMENTS = 2**31
 
 
 def warm_up(config: ModelConfig, directory: Path, executor: Executor) -> None:
-    """Call this on the instance's thread."""
+    """Run the config's warm-up samples. Call this on the instance's thread."""
     for sample in config.model_warmup:
         try:
-            make_request = _reader(config, sample, directory)
+            make_request = _request_factory(config, sample, directory)
             # As in Triton, a batch of n is n requests, and a batch_size of 0 skips the sample.
             size = sample.batch_size if config.max_batch_size else min(sample.batch_size, 1)
-            for _ in range(max(1, sample.count) if size else 0):
+            if not size:
+                continue
+            for _ in range(max(1, sample.count)):
                 _run(executor, [make_request() for _ in range(size)])
         except Exception as error:
             cause = error if isinstance(error, RequestError | OSError) else describe(error)
@@ -35,7 +37,7 @@ def warm_up(config: ModelConfig, directory: Path, executor: Executor) -> None:
             raise ConfigError(message, "model_warmup", f'"{sample.name}"') from None
 
 
-def _reader(config: ModelConfig, sample: Any, directory: Path) -> Callable[[], Request]:
+def _request_factory(config: ModelConfig, sample: Any, directory: Path) -> Callable[[], Request]:
     if sample.batch_size > max(1, config.max_batch_size):
         raise RequestError(f"its batch_size exceeds max_batch_size, {config.max_batch_size}")
     signature, with_controls = Signature(config), Signature(with_hidden_tensors(config))
@@ -43,7 +45,7 @@ def _reader(config: ModelConfig, sample: Any, directory: Path) -> Callable[[], R
     for name, given in sorted(sample.inputs.items()):
         if not given.data_type or min(given.dims, default=0) < 0:
             raise RequestError(f"input {name!r} needs a data_type, and dims with no -1")
-        shape = [1] * bool(config.max_batch_size) + list(given.dims)
+        shape = [1, *given.dims] if config.max_batch_size else list(given.dims)
         if math.prod(shape) > _MAX_ELEMENTS:
             raise RequestError(f"input {name!r} has more than {_MAX_ELEMENTS} elements")
         known = signature if name in signature.inputs else with_controls
@@ -74,16 +76,13 @@ def _data(name: str, given: Any, dtype: DType, shape: list[int], directory: Path
 
 def _run(executor: Executor, requests: list[Request]) -> None:
     arrived: queue.SimpleQueue[Response] = queue.SimpleQueue()
-
-    def open_stream(job: Job) -> Send:
-        return arrived.put
-
     jobs = [Job(request, arrived.put, time.monotonic()) for request in requests]
-    for response in filter(None, executor.execute(jobs, open_stream)):
+    for response in filter(None, executor.execute(jobs, lambda job: arrived.put)):
         arrived.put(response)
     unfinished = sum(not job.again for job in jobs)
     while unfinished:
         response = arrived.get()
         if response.error is not None:
             raise response.error
-        unfinished -= response.final
+        if response.final:
+            unfinished -= 1

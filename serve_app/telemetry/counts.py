@@ -1,4 +1,4 @@
-"""The form in which figures pass from the processes that count them to those that show them."""
+"""The form in which metrics pass from the processes that count them to those that show them."""
 
 from collections.abc import Iterable
 from typing import Literal, NamedTuple, TypeAlias
@@ -39,7 +39,7 @@ LAST = "last"
 
 
 class MetricsReport(NamedTuple):
-    """What has changed in one process. The figures are its totals, so one can be sent twice."""
+    """What has changed in one process. The values are totals, so a report can be sent twice."""
 
     counters: Counts
     gauges: Counts
@@ -54,7 +54,7 @@ def add(total: Values, more: Values, less: Values | None = None) -> None:
 
 
 def by_model(many: Iterable[Counts]) -> dict[tuple[ModelId, int], Values]:
-    """Summed over nodes and GPUs."""
+    """The values of each model version, summed over nodes and GPUs."""
     totals: dict[tuple[ModelId, int], Values] = {}
     for counts in many:
         for key, values in counts.items():
@@ -64,4 +64,5 @@ def by_model(many: Iterable[Counts]) -> dict[tuple[ModelId, int], Values]:
 
 
 def by_label(values: Values, name: str) -> dict[float | str, float]:
+    """The values of the fields `(name, label)`, by label."""
     return {f[1]: value for f, value in values.items() if isinstance(f, tuple) and f[0] == name}

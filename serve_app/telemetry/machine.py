@@ -15,12 +15,12 @@ from serve_app.config.settings import Settings
 
 @dataclass(frozen=True)
 class NodeMetrics:
-    """Each figure is under the name of its metric."""
+    """One node's readings, each under the name of its metric."""
 
     node: str
     cpu: dict[str, float] = field(default_factory=dict)
     gpus: dict[str, dict[str, float]] = field(default_factory=dict)
-    """By UUID."""
+    """Each GPU's readings, by its UUID."""
 
 
 class NodeSampler:
@@ -33,15 +33,15 @@ class NodeSampler:
         if time.monotonic() - self._sampled >= settings.metrics_interval_ms / 1000:
             self._sampled = time.monotonic()
             cpu = self._cpu() if settings.allow_cpu_metrics else {}
-            self._last = NodeMetrics(
-                self._last.node, cpu, _gpus() if settings.allow_gpu_metrics else {}
-            )
+            gpus = _gpus() if settings.allow_gpu_metrics else {}
+            self._last = NodeMetrics(self._last.node, cpu, gpus)
         return self._last
 
     def _cpu(self) -> dict[str, float]:
-        before, now = self._cpu_times, _cpu_times()
-        self._cpu_times, memory = now, psutil.virtual_memory()
-        idle, total = now[0] - before[0], now[1] - before[1]
+        idle_before, total_before = self._cpu_times
+        idle_now, total_now = self._cpu_times = _cpu_times()
+        idle, total = idle_now - idle_before, total_now - total_before
+        memory = psutil.virtual_memory()
         return {
             "nv_cpu_utilization": min(1, max(0, 1 - idle / total)) if total > 0 else 0,
             "nv_cpu_memory_total_bytes": memory.total,
@@ -50,14 +50,14 @@ class NodeSampler:
 
 
 def _cpu_times() -> tuple[float, float]:
-    """Idle, and in all. psutil's own percentages are for one thread's calls."""
+    """The CPUs' idle and total seconds. psutil's own percentages are kept for each thread."""
     times = psutil.cpu_times()
     return times.idle + getattr(times, "iowait", 0), sum(times[:8])
 
 
 @functools.cache
 def _nvml() -> Any:
-    """None without NVIDIA's driver."""
+    """The initialized `pynvml` module, or None without NVIDIA's driver."""
     import pynvml
 
     try:
@@ -68,7 +68,8 @@ def _nvml() -> Any:
 
 
 def _gpus() -> dict[str, dict[str, float]]:
-    nvml = _nvml()
+    if (nvml := _nvml()) is None:
+        return {}
     readings: dict[str, Callable[[Any], float]] = {
         "nv_gpu_utilization": lambda gpu: nvml.nvmlDeviceGetUtilizationRates(gpu).gpu / 100,
         "nv_gpu_memory_total_bytes": lambda gpu: nvml.nvmlDeviceGetMemoryInfo(gpu).total,
@@ -78,7 +79,7 @@ def _gpus() -> dict[str, dict[str, float]]:
         "nv_energy_consumption": lambda gpu: nvml.nvmlDeviceGetTotalEnergyConsumption(gpu) / 1000,
     }
     found: dict[str, dict[str, float]] = {}
-    for index in range(nvml.nvmlDeviceGetCount() if nvml else 0):
+    for index in range(nvml.nvmlDeviceGetCount()):
         for name, read in readings.items():
             with contextlib.suppress(nvml.NVMLError):  # Not every GPU has every sensor.
                 gpu = nvml.nvmlDeviceGetHandleByIndex(index)
@@ -88,9 +89,11 @@ def _gpus() -> dict[str, dict[str, float]]:
 
 def own_gpu() -> str:
     """The UUID of the first GPU that this process sees, or nothing."""
-    first, nvml = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0], _nvml()
-    if nvml is None or not first.isdigit():
-        return first if nvml else ""
+    if (nvml := _nvml()) is None:
+        return ""
+    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+    if not first.isdigit():
+        return first
     try:
         return str(nvml.nvmlDeviceGetUUID(nvml.nvmlDeviceGetHandleByIndex(int(first))))
     except nvml.NVMLError:

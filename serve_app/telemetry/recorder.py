@@ -4,6 +4,7 @@ A request is counted where it is made, so also when its replica dies or the cach
 response brings along how long it queued and ran. A replica counts its executions.
 """
 
+import dataclasses
 import math
 import threading
 import time
@@ -21,7 +22,6 @@ from serve_app.telemetry.counts import (
     STAGES,
     Counts,
     CustomMetric,
-    Field,
     MetricsReport,
     ModelKey,
     Values,
@@ -32,27 +32,20 @@ _FIRST_RESPONSE_BOUNDS_MS = (100.0, 500.0, 2000.0, 5000.0)
 _BOUNDS = (*LATENCY_BOUNDS_S, math.inf)
 
 
+@dataclasses.dataclass(slots=True, eq=False)
 class ModelCounters:
-    """Of one version on one GPU. What every request changes is in slots, which is quickest."""
+    """The counters of one version on one GPU. The busiest have slots, which is quickest."""
 
-    __slots__ = (
-        "infer",
-        "input",
-        "last",
-        "latencies",
-        "other",
-        "output",
-        "queue",
-        "rows",
-        "total",
-        "waits",
-    )
-
-    def __init__(self) -> None:
-        self.rows = 0
-        self.total = self.queue = self.input = self.infer = self.output = self.last = 0.0
-        self.latencies, self.waits = [0] * len(_BOUNDS), [0] * len(_BOUNDS)
-        self.other: defaultdict[Field, float] = defaultdict(int)
+    rows: int = 0
+    total: float = 0.0
+    queue: float = 0.0
+    input: float = 0.0
+    infer: float = 0.0
+    output: float = 0.0
+    last: float = 0.0
+    latencies: list[int] = dataclasses.field(default_factory=lambda: [0] * len(_BOUNDS))
+    waits: list[int] = dataclasses.field(default_factory=lambda: [0] * len(_BOUNDS))
+    other: Values = dataclasses.field(default_factory=lambda: defaultdict(int))
 
     def executed(self, rows: int, stages: Sequence[float]) -> None:
         other = self.other
@@ -61,13 +54,13 @@ class ModelCounters:
             other[stage, rows] += seconds
 
     def values(self, epoch: float) -> Values:
-        """`epoch` is the time of day at which the monotonic clock was 0."""
+        """The counters that are not 0. `epoch` is the time of day at monotonic time 0."""
         values: Values = {
             "success": sum(self.latencies),
             "success_s": self.total,
             "rows": self.rows,
             "queue": self.queue,
-            LAST: self.last and self.last + epoch,
+            LAST: self.last + epoch if self.last else 0,
         }
         values.update(zip(STAGES, (self.input, self.infer, self.output), strict=True))
         for name, counts in (("latency", self.latencies), ("wait", self.waits)):
@@ -86,7 +79,7 @@ class Recorder:
         self._reported = MetricsReport({}, {})
 
     def report(self, whole: bool = False) -> MetricsReport | None:
-        """What has changed since the last, if anything has. The gauges are always all there."""
+        """The counters that changed since the last report, and all gauges. None if no change."""
         counters: Counts = {
             key: each.values(self._epoch) for key, each in self.model_counters.items()
         }
@@ -96,7 +89,8 @@ class Recorder:
                 gauges[key] = {"pending": gauges.get(key, {}).get("pending", 0) + count}
         with self.custom_lock:
             for series, values in self.custom.items():
-                (gauges if series.kind == "gauge" else counters)[series] = dict(values)
+                counts = gauges if series.kind == "gauge" else counters
+                counts[series] = dict(values)
         before, self._reported = self._reported, MetricsReport(counters, gauges)
         if whole:
             return self._reported
@@ -127,13 +121,14 @@ class RequestCounter:
         respond(response)
 
     def for_stream(self, respond: Respond, rows: int, began: float) -> Respond:
-        """A stream fails if any of its responses is an error."""
+        """Wrap `respond` to count a streaming request. It fails if any response is an error."""
         first, failure = True, None
 
         def seen(response: Response) -> None:
             nonlocal first, failure
             if first:
-                first, took_ms = False, 1000 * (time.monotonic() - began)
+                first = False
+                took_ms = 1000 * (time.monotonic() - began)
                 other = self.counters().other
                 other["first", self._first_bounds[bisect_left(self._first_bounds, took_ms)]] += 1
                 other["first_ms"] += took_ms
@@ -164,11 +159,12 @@ class RequestCounter:
                 counters.executed(rows, (input, infer, output))
 
     def _failed(self, began: float, code: Code, response: Response) -> None:
-        reason = "REJECTED" if code == Code.UNAVAILABLE else "OTHER"
         if code == Code.CANCELLED:
             reason = "CANCELED"
         elif response.timing is not None and not self._is_ensemble:
             reason = "BACKEND"
+        else:
+            reason = "REJECTED" if code == Code.UNAVAILABLE else "OTHER"
         counters = self.counters(response.timing[-1] if response.timing else "")
         counters.last = now = time.monotonic()
         counters.other["failed", reason] += 1

@@ -20,7 +20,7 @@ def model_ends() -> None:
 
 
 def since(started: float) -> tuple[float, float, float]:
-    """On the thread that executed: the seconds for the inputs, the model and the outputs."""
+    """The seconds spent on the inputs, the model and the outputs. Call it on the instance."""
     now = time.monotonic()
     began = max(_marks.began, started)
     ended = _marks.ended if _marks.ended >= began else now

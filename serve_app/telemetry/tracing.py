@@ -1,7 +1,7 @@
 """Traces, through OpenTelemetry.
 
 A request carries its parent span as a W3C `traceparent`. Whoever submits it makes its spans, those
-of the queue and the execution too, from the times that come back. The SDK loads with the first.
+of the queue and the execution too, from the times that come back. The SDK is imported lazily.
 """
 
 import asyncio
@@ -44,7 +44,7 @@ class Tracer:
         return owner, self.live.counts_set.get(owner, 0)
 
     def settings(self, model: str) -> dict[str, Any]:
-        """With the count that is left."""
+        """A model's trace settings, in which `trace_count` is how many traces are left."""
         settings = self.live.trace_settings(model)
         if settings["trace_count"] > 0:
             left = settings["trace_count"] - self._taken[self._budget(model)]
@@ -52,7 +52,10 @@ class Tracer:
         return settings
 
     def sample(self, model: str, traceparent: str) -> str:
-        """The `trace` of a client's request. A client that sends a parent has decided."""
+        """Decide whether to trace a client's request, and return its `trace`: "" for no.
+
+        A client that sends a `traceparent` has made the decision itself.
+        """
         settings = self.settings(model)
         if settings["trace_level"] == ["OFF"]:
             return ""
@@ -70,7 +73,8 @@ class Tracer:
         from opentelemetry import trace
         from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-        propagator, carrier = TraceContextTextMapPropagator(), {"traceparent": request.trace}
+        propagator = TraceContextTextMapPropagator()
+        carrier = {"traceparent": request.trace}
         attributes = {"triton.model_name": name, "triton.model_version": version}
         if request.id:
             attributes["triton.request_id"] = request.id[:256]
@@ -101,11 +105,14 @@ class Tracer:
             queue, *stages = (int(1e9 * seconds) for seconds in response.timing[:-1])
             # By this node's clock, with the same time taken for the way there and back.
             at = began + max(0, now - began - queue - sum(stages)) // 2
-            within, tracer = trace.set_span_in_context(span), self._tracer()
-            tracer.start_span("queue", within, start_time=at).end(at := at + queue)
+            tracer = self._tracer()
+            within = trace.set_span_in_context(span)
+            tracer.start_span("queue", within, start_time=at).end(at + queue)
+            at += queue
             compute = tracer.start_span("compute", within, start_time=at)
             for stage, took in zip(STAGES, stages, strict=True):
-                compute.add_event(f"{stage.upper()}_END", timestamp=(at := at + took))
+                at += took
+                compute.add_event(f"{stage.upper()}_END", timestamp=at)
             compute.end(at)
         span.end(now)
 
@@ -124,7 +131,7 @@ class Tracer:
 
 
 def _provider(config: TraceConfig) -> "TracerProvider":
-    """Not the global one, which is the model's to use."""
+    """Make Manta's own provider. The global one is left for models to use."""
     from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
     from opentelemetry.sdk.resources import Resource
     from opentelemetry.sdk.trace import TracerProvider

@@ -40,8 +40,9 @@ class _Repeat(NamedTuple):
 def curl_target(
     settings: Settings, restriction: Restriction | None, host_header: str
 ) -> CurlTarget:
-    """The name by which the page was reached also holds behind a tunnel, or for a certificate."""
-    host, named = settings.http_address, _HOST.fullmatch(host_header)
+    """Where curl should send. The page's own host name also suits a tunnel or a certificate."""
+    host = settings.http_address
+    named = _HOST.fullmatch(host_header)
     if host in _EVERY_INTERFACE:
         host = named[1] if named else "localhost"
     elif named and settings.metrics_address in (None, host):
@@ -63,7 +64,8 @@ def curl_target(
 
 def command(model: ServedModel, target: CurlTarget, with_version: bool) -> str:
     path = "/v2/models/" + quote(model.name, safe="", errors="surrogateescape")
-    path += f"/versions/{model.version}" * with_version
+    if with_version:
+        path += f"/versions/{model.version}"
     path += "/generate_stream" if model.decoupled else "/infer"
     flags = "-sSN" if model.decoupled else "-sS"
     curl = " ".join(["curl", flags, target.url + shlex.quote(path), *target.options])
@@ -98,7 +100,9 @@ def _body(model: ServedModel) -> Iterator[str | _Repeat]:
     yield "" if model.decoupled else "]"
     if (id := _sequence_id(model)) is not None:
         whole = json.dumps({"sequence_id": id, "sequence_start": True, "sequence_end": True})
-        yield ",\n  " * bool(inputs or not model.decoupled) + f'"parameters": {whole}'
+        if inputs or not model.decoupled:
+            yield ",\n  "
+        yield f'"parameters": {whole}'
     yield "}"
 
 
@@ -110,7 +114,7 @@ def _values(spec: TensorSpec, count: int) -> list[str | _Repeat]:
 
 
 def _sequence_id(model: ServedModel) -> int | str | None:
-    """An ensemble passes its request's sequence on to its steps."""
+    """A sequence id that the model, or one of an ensemble's steps, takes. None if none does."""
     if isinstance(model.servable, Ensemble):
         return next(filter(None, map(_sequence_id, model.servable.models.values())), None)
     if not model.config.HasField("sequence_batching"):

@@ -26,21 +26,21 @@ class Reporter:
         self._descriptions = WeakKeyDictionary()
 
     def report(self, snapshot: TelemetrySnapshot, target: CurlTarget) -> dict[str, Any]:
-        """The figures are totals. The page takes their differences."""
+        """The JSON that the page polls. Its counters are totals; the page works out the rates."""
         models = self._plane.models
         totals = by_model([*snapshot.counters.values(), *snapshot.gauges.values()])
         nodes: defaultdict[object, Counter[str]] = defaultdict(Counter)
         for replica in snapshot.replicas:
             nodes[replica.key.id, replica.key.version][replica.node] += 1
-        homes = Counter(id.name for id in {model.id for model in models})
+        namespaces = Counter(id.name for id in {model.id for model in models})
         versions = Counter(model.id for model in models)
         entries = []
         for model in models:
-            which = (model.id, int(model.version))
+            key = (model.id, int(model.version))
             entries.append(
-                self._description(model, target, homes[model.name] > 1, versions[model.id] > 1)
-                | _state(model, nodes[which].total())
-                | {"nodes": sorted(nodes[which].items()), "totals": _totals(totals.get(which, {}))}
+                self._description(model, target, namespaces[model.name] > 1, versions[model.id] > 1)
+                | _state(model, nodes[key].total())
+                | {"nodes": sorted(nodes[key].items()), "totals": _totals(totals.get(key, {}))}
             )
         served = {(model.name, int(model.version)) for model in models}
         for row in snapshot.rows:
@@ -68,11 +68,13 @@ class Reporter:
         self, model: ServedModel, target: CurlTarget, ambiguous: bool, with_version: bool
     ) -> dict[str, Any]:
         settings, config = self._plane.settings, model.config
-        obstacle, repository = "", None
+        why_no_curl, repository = "", None
         if not settings.allow_http:
-            obstacle = "This server takes gRPC only."
+            why_no_curl = "This server takes gRPC only."
         elif ambiguous:
-            obstacle = "Several repositories have a model of this name, so no client can call it."
+            why_no_curl = (
+                "Several repositories have a model of this name, so no client can call it."
+            )
         if ambiguous and model.id.namespace in settings.model_repository:
             repository = settings.model_repository.index(model.id.namespace) + 1  # Not its path.
         return {
@@ -90,8 +92,8 @@ class Reporter:
                 }
                 for step in config.ensemble_scheduling.step
             ],
-            "curl": "" if obstacle else command(model, target, with_version),
-            "note": obstacle or target.note,
+            "curl": "" if why_no_curl else command(model, target, with_version),
+            "note": why_no_curl or target.note,
         }
 
 
