@@ -11,7 +11,7 @@ from deployments.cli.supervisor import supervise
 from serve_app.config.live_settings import LiveSettings
 from serve_app.config.settings import Settings
 from serve_app.config.strict import suggest
-from serve_app.control.start_up_report import failure_summary, table
+from serve_app.control.start_up_report import failure_summary, format_table
 from serve_app.core.errors import LoadError, quote
 from serve_app.core.log import logger
 from serve_app.core.version import __version__
@@ -73,7 +73,8 @@ def _check_locally(settings: Settings) -> None:
     failed = {id.name: str(it) for id, it in found.items() if isinstance(it, LoadError)}
     if failed and settings.exit_on_error:
         logger.error(
-            "Models:\n%s", table(IndexEntry(n, None, "UNAVAILABLE", c) for n, c in failed.items())
+            "Models:\n%s",
+            format_table(IndexEntry(n, None, "UNAVAILABLE", c) for n, c in failed.items()),
         )
         raise LoadError(failure_summary(failed))
 

@@ -12,7 +12,7 @@ import uvloop
 
 from serve_app.config.settings import Settings
 from serve_app.control.local_host import LocalHost
-from serve_app.control.start_up_report import failure_summary, table
+from serve_app.control.start_up_report import failure_summary, format_table
 from serve_app.core.errors import LoadError
 from serve_app.core.garbage import collect_garbage
 from serve_app.core.log import logger
@@ -73,9 +73,9 @@ async def _start(host: LocalHost, frontends: Frontends) -> None:
     settings = host.data_plane.settings
     for warning in ignored_settings(settings):
         logger.warning("%s", warning)
-    logger.info("Models:\n%s", table(await host.controller.start_up()))
+    logger.info("Models:\n%s", format_table(await host.controller.start_up()))
     if host.routes.failed and settings.exit_on_error:
         raise LoadError(failure_summary(host.routes.failed))
-    host.controller.watch()
+    host.controller.start_polling()
     await frontends.start(owner=uuid.uuid4().hex)
     logger.info("%s", addresses(settings))

@@ -30,7 +30,7 @@ from serve_app.config.live_settings import LiveSettings
 from serve_app.config.settings import Settings
 from serve_app.control.catalog import Catalog
 from serve_app.control.controller import Controller
-from serve_app.control.start_up_report import failure_summary, table
+from serve_app.control.start_up_report import failure_summary, format_table
 from serve_app.core.errors import LoadError, describe
 from serve_app.core.log import logger
 from serve_app.core.tasks import spawn
@@ -156,7 +156,7 @@ class Manager:
                 logger.warning("The manager died; this one takes over its models")
             else:
                 state.fatal = await self._start_up(controller)
-            controller.watch()
+            controller.start_polling()
         except Exception as error:
             logger.debug("the start-up failed", exc_info=True)
             state.fatal = str(error) if isinstance(error, LoadError) else describe(error)
@@ -175,7 +175,7 @@ class Manager:
             rows = await controller.start_up()
         except LoadError as error:
             return f"{error} (as the head node, {ray.util.get_node_ip_address()}, sees it)"
-        self._log(logging.INFO, "Models:\n" + table(rows))
+        self._log(logging.INFO, "Models:\n" + format_table(rows))
         failed = self._state.catalog.routes().failed
         return failure_summary(failed) if self.settings.exit_on_error else ""
 
@@ -187,7 +187,7 @@ class Manager:
             for id, loaded in self.loaded_versions.items()
             if loaded.apps.keys() <= running.keys()
         }
-        catalog.forget_all_but(alive)
+        catalog.drop_lost_models(alive)
         for id in self.loaded_versions.keys() - catalog.load_ids():
             self.loaded_versions[id].stopping = True
             spawn(self.host.stop(id))

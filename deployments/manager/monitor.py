@@ -42,9 +42,9 @@ class Monitor:
         members = [each.member for each in self._registry.connections]
         ingresses = [member.host for member in members if member.accepts]
         targets = sorted(set(ingresses))
-        self.aggregator.note_absent({member.id for member in members})
+        self.aggregator.update_members({member.id for member in members})
         async with self._saving:
-            if self.aggregator.enter(targets):
+            if self.aggregator.merge_pending(targets):
                 await (
                     self._write()
                 )  # Before anyone sees them, so that a successor never shows less.

@@ -53,7 +53,7 @@ class Server(Client):
             raise LoadError("; ".join(dict.fromkeys(failures)))
         for failure in failures:
             logger.error("%s", failure)
-        self._host.controller.watch()
+        self._host.controller.start_polling()
 
     async def _release(self) -> None:
         await self._host.close()

@@ -23,7 +23,7 @@ class VersionEntry:
     """The config as the backend completed it."""
     draining: tuple[str, ...] = ()
     """The loaded versions that this one replaced and that have open sequences, newest first."""
-    takes_new: bool = True
+    starts_sequences: bool = True
     """Whether new sequences start here. False until every caller knows this loaded version."""
 
 
@@ -80,7 +80,7 @@ class Catalog:
     def load_ids(self) -> set[str]:
         return {load_id for each in self.loaded().values() for load_id in each.load_ids}
 
-    def forget_all_but(self, alive: set[str]) -> None:
+    def drop_lost_models(self, alive: set[str]) -> None:
         """Forget each model with a loaded version that was ended from outside: not `alive`."""
         lost = {id for id, each in self.loaded().items() if not each.load_ids <= alive}
         if lost and not alive:
@@ -166,4 +166,6 @@ def _routes(id: ModelId, entry: CatalogEntry) -> Iterator[Route]:
         else:
             version = loaded.versions[number]
             load_ids = (version.load_id, *version.draining)
-            yield Route(id, number, version.config, loaded.labels, load_ids, version.takes_new)
+            yield Route(
+                id, number, version.config, loaded.labels, load_ids, version.starts_sequences
+            )

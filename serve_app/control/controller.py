@@ -85,7 +85,7 @@ class Controller:
             listed and bool(id.namespace) == self._settings.model_namespacing
         )
 
-    def watch(self) -> None:
+    def start_polling(self) -> None:
         if period_s(self._settings):
             poller = Poller(self._settings, self._catalog, self._loader, self._tasks, self._log)
             self._tasks.spawn(poller.run())

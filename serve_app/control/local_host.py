@@ -73,13 +73,12 @@ class LocalHost:
             group.kind = Group.KIND_GPU if has_gpu else Group.KIND_CPU
         threads = backend.threaded and not config.HasField("sequence_batching")
         count = (group.count or 1) if threads else 1
-        unused = sorted(
-            _OPTIONS_OF_REPLICAS.intersection(source.options.model_dump(exclude_defaults=True))
-        )
+        given = source.options.model_dump(include=_OPTIONS_OF_REPLICAS, exclude_unset=True)
+        unused = sorted(name for name, value in given.items() if value)
         if len(config.instance_group) > 1 or group.count > count or set(group.gpus) - {0}:
             unused.append("the rest of instance_group")
-        if unused:
-            logger.warning("%s: in one process, %s has no effect", source.id, " and ".join(unused))
+        for name in unused:
+            logger.warning("%s: in one process, %s has no effect", source.id, name)
         kind: Any = Group.Kind.Name(group.kind).removeprefix("KIND_")
         group.count = count
         return Device(kind, tuple(f"{config.name}_0_{index}" for index in range(count)))

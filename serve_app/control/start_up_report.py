@@ -6,7 +6,7 @@ from serve_app.core.log import printable
 from serve_app.routing.management import IndexEntry
 
 
-def table(rows: Iterable[IndexEntry]) -> str:
+def format_table(rows: Iterable[IndexEntry]) -> str:
     cells = [("MODEL", "VERSION", "STATE", "REASON")]
     for model, version, state, failure in rows:
         reason = printable(" ".join(failure.split()))

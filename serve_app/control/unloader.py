@@ -28,7 +28,7 @@ class Unloader:
             # New sequences wait until every caller knows the successor, since a sequence that
             # one caller starts may go on through another.
             for successor in successors:
-                successor.takes_new = True
+                successor.starts_sequences = True
             await self._host.publish()
         for id, old in replaced.items():
             for number, version in old.versions.items():
@@ -42,7 +42,7 @@ class Unloader:
                 if state != "UNAVAILABLE":
                     entry.non_serving[number] = ("UNAVAILABLE", UNLOADED)
             for version in self._versions(id):
-                version.takes_new = True
+                version.starts_sequences = True
                 for load_id in version.draining:
                     self.tasks.spawn(self._retire(id, None, load_id))
 
@@ -70,7 +70,7 @@ class Unloader:
                 continue
             if all(each.config.HasField("sequence_batching") for each in (gone, successor)):
                 successor.draining += (gone.load_id, *gone.draining)
-                successor.takes_new = successor.load_id in old.load_ids
+                successor.starts_sequences = successor.load_id in old.load_ids
                 successors.append(successor)
         return successors
 

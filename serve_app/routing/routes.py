@@ -24,7 +24,7 @@ class Route:
     labels: dict[str, list[str]]
     load_ids: tuple[str, ...] = ()
     """What runs it and then, newest first, what ran it before and still has sequences."""
-    takes_new: bool = True
+    starts_sequences: bool = True
     """Whether new sequences start on the first run, and not on the second."""
     plan: Plan | None = None
     """What an ensemble has in place of runs."""
@@ -106,5 +106,7 @@ def _servable(
             ensemble.latest_in_sequence = before.servable.latest_in_sequence
         return ensemble
     if len(route.load_ids) > 1:
-        return SequenceHandover([servables[load_id] for load_id in route.load_ids], route.takes_new)
+        return SequenceHandover(
+            [servables[load_id] for load_id in route.load_ids], route.starts_sequences
+        )
     return servables[route.load_ids[0]]

@@ -21,9 +21,9 @@ class SequenceHandover:
     which keeps their order.
     """
 
-    def __init__(self, loaded_versions: Sequence[Servable], takes_new: bool) -> None:
+    def __init__(self, loaded_versions: Sequence[Servable], starts_sequences: bool) -> None:
         self._loaded_versions = loaded_versions
-        self._starts_at = 0 if takes_new else 1
+        self._starts_at = 0 if starts_sequences else 1
 
     @property
     def ready(self) -> bool:

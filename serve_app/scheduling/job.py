@@ -39,14 +39,14 @@ class Job(msgspec.Struct, eq=False):
     slot: int = 0
     """Its sequence's place in a batch."""
     timer: asyncio.TimerHandle | None = None
-    released: "Callable[[Job, Response | None], None] | None" = None
+    on_release: "Callable[[Job, Response | None], None] | None" = None
     """Called when the job leaves the scheduler, which a stream's responses may outlast."""
     stream: "ResponseStream | None" = None
-    excused_s: float = 0
+    reader_wait_s: float = 0
     """How long its response stream had waited for the reader, at the last check."""
-    overran: bool = False
+    timed_out: bool = False
     """Its execution has passed the timeout, and its client has been told."""
-    again: bool = False
+    reschedule: bool = False
     """Set by a model that wants the request in a later batch too."""
 
 

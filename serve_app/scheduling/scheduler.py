@@ -165,8 +165,8 @@ class Scheduler:
     def _release(self, job: Job, response: Response) -> None:
         """Answer a job that will not run."""
         self._running[job.request] = job
-        if job.released is not None:
-            job.released(job, response)
+        if job.on_release is not None:
+            job.on_release(job, response)
         self._answer(job, response)
 
     def _left_queue(self, job: Job) -> None:
@@ -205,8 +205,8 @@ class Scheduler:
         """Fail a batch that is past its timeout. Waiting for a stream's reader does not count."""
         for job in batch:
             if (stream := job.stream) is not None:
-                job.excused_s = stream.waited_s
-        excused = sum(job.excused_s for job in batch)
+                job.reader_wait_s = stream.waited_s
+        excused = sum(job.reader_wait_s for job in batch)
         left = batch[0].started + limit.seconds + excused - time.monotonic()
         if left > 0:
             check = partial(self._check_time, instance, batch, limit)
@@ -216,7 +216,7 @@ class Scheduler:
         logger.error("%s", cause)
         self._stuck.add(instance)
         for job in batch:
-            job.overran = True
+            job.timed_out = True
             job.request.cancel()
             self._answer(job, failure(cause, Code.UNAVAILABLE))
         while self._queued and not self.ready:
@@ -295,8 +295,8 @@ class Scheduler:
         self._log.counters.executed(self._rows(batch), took)
         answered = list(zip(batch, responses, strict=True))
         for job, response in answered:
-            if job.released is not None:
-                job.released(job, response)  # This queues the next request of its sequence.
+            if job.on_release is not None:
+                job.on_release(job, response)  # This queues the next request of its sequence.
         self._idle.append(instance)
         self._dispatch()
         for job, response in answered:
@@ -320,7 +320,7 @@ class Scheduler:
                 input, infer, output = job.stages or (0, time.monotonic() - job.started, 0)
                 response.timing = (job.started - job.arrived, input, infer, output, self._log.gpu)
             if job.stream is not None:  # It refers back to the job.
-                job.excused_s, job.stream = job.stream.waited_s, None
+                job.reader_wait_s, job.stream = job.stream.waited_s, None
             if siblings := self._siblings.get(job.request.root_request_id):
                 siblings.discard(job)
                 if not siblings:

@@ -194,21 +194,21 @@ class SequenceBatcher:
     def _run(self, sequence: _Sequence, job: Job) -> None:
         assert sequence.slot is not None
         sequence.current, job.slot = job, sequence.slot
-        job.released = partial(self._released, sequence)
+        job.on_release = partial(self._released, sequence)
         self._inputs.add_to(job.request, sequence.state)
         self._inner.enqueue(job)
 
     def _released(self, sequence: _Sequence, job: Job, response: Response | None) -> None:
-        job.released = sequence.current = None
+        job.on_release = sequence.current = None
         if response is not None:
             self._inputs.keep_state(response.outputs, sequence.state)
         if self._sequences.get(sequence.id) is not sequence:
             self._free_slot(sequence)  # It was ended meanwhile.
-        elif job.overran:
+        elif job.timed_out:
             why = "ended when one of its requests ran past the execution timeout"
             self._end(sequence, why, failure(f"the sequence {why}", Code.UNAVAILABLE))
-        elif job.again and response is None:
-            job.again, job.request.flags = False, 0
+        elif job.reschedule and response is None:
+            job.reschedule, job.request.flags = False, 0
             job.arrived = time.monotonic()
             self._run(sequence, job)
             if job.request.cancelled:

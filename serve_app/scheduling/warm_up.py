@@ -79,7 +79,7 @@ def _run(executor: Executor, requests: list[Request]) -> None:
     jobs = [Job(request, arrived.put, time.monotonic()) for request in requests]
     for response in filter(None, executor.execute(jobs, lambda job: arrived.put)):
         arrived.put(response)
-    unfinished = sum(not job.again for job in jobs)
+    unfinished = sum(not job.reschedule for job in jobs)
     while unfinished:
         response = arrived.get()
         if response.error is not None:

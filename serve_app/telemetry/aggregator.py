@@ -34,7 +34,7 @@ class MetricsAggregator:
         known.gauges = report.gauges
         known.absent_since = None
 
-    def note_absent(self, present: set[str]) -> None:
+    def update_members(self, present: set[str]) -> None:
         now = time.time()
         for id, process in list(self._processes.items()):
             if id not in present:
@@ -43,7 +43,7 @@ class MetricsAggregator:
                 if now - process.absent_since > _FORGET_AFTER_S and not process.pending:
                     del self._processes[id]
 
-    def enter(self, targets: list[str]) -> bool:
+    def merge_pending(self, targets: list[str]) -> bool:
         """Add the counts received so far to their targets. Returns whether there were any."""
         changed = [each for each in self._processes.values() if each.pending and targets]
         for process in changed:

@@ -57,7 +57,7 @@ class LocalServer:
             await self.host.close()
             sys.path[:] = self._path
             raise LoadError(failures[0])
-        self.host.controller.watch()
+        self.host.controller.start_polling()
         await self.frontends.start("tests")
 
     @property

@@ -121,8 +121,8 @@ class PythonBackend(Backend):
         """What to send for a request now. A response that cannot be sent fails only its own."""
         if request._release_flags == REQUEST_RELEASE_RESCHEDULE:
             owed = _close_sender(request)  # The next execution has a sender of its own.
-            job.again = owed and answer is None and self._iterative
-            if job.again or not owed:
+            job.reschedule = owed and answer is None and self._iterative
+            if job.reschedule or not owed:
                 return None
             cause = "rescheduling needs iterative_sequence, and None in place of the response"
         elif answer is None:
@@ -168,6 +168,7 @@ class PythonBackend(Backend):
                 with self._user_code():
                     self._loop.result(self._model.finalize())
         finally:
+            self._model = self._class = None  # In a shared process, this frees the weights.
             self._loop.stop()
             if self._package is not None:
                 self._package.unload()
@@ -238,8 +239,5 @@ def _run_forever(loop: asyncio.AbstractEventLoop) -> None:
         try:
             loop.run_forever()
             return
-        except (
-            SystemExit,
-            KeyboardInterrupt,
-        ):  # The task that raised it also has it as its result.
-            continue
+        except (SystemExit, KeyboardInterrupt):
+            continue  # The task that raised it also has it as its result.

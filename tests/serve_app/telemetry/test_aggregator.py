@@ -15,9 +15,9 @@ def test_no_target_falls_and_all_add_up_whatever_comes_and_goes():
         process = chance.choice(list(counted))
         counted[process] += chance.randrange(3)
         ledger.receive(process, process[0], MetricsReport({KEY: {"success": counted[process]}}, {}))
-        ledger.note_absent(set(chance.sample(list(counted), 3)))
+        ledger.update_members(set(chance.sample(list(counted), 3)))
         targets = sorted(chance.sample("ab", chance.randrange(3)))
-        ledger.enter(targets)
+        ledger.merge_pending(targets)
         ledger = pickle.loads(pickle.dumps(ledger))
         now = {node: counts[KEY]["success"] for node, counts in ledger.counters.items()}
         assert all(now[node] >= count for node, count in seen.items()) and "c" not in now
@@ -36,5 +36,5 @@ def test_gauges_end_with_their_process_and_the_last_set_wins():
     found = ledger.gauges(["a", "b"])
     assert [found["a"][key]["value"] for key in (added, last)] == [6, 3]
     assert (found["a"][KEY], found["b"]) == ({"pending": 2}, {KEY: {"pending": 1}})
-    ledger.note_absent({"a"})
+    ledger.update_members({"a"})
     assert [ledger.gauges(["a"])["a"][key]["value"] for key in (added, last)] == [2, 2]
