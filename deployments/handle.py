@@ -40,7 +40,7 @@ class Handle(Client):
 
     def __del__(self) -> None:
         """A task that is given one never closes it."""
-        if hasattr(self, "_way"):
+        if hasattr(self, "_service"):
             self._loop.call_soon_threadsafe(self._loop.stop)
 
     def _to_tensor(self, name: str, value: Any) -> Any:

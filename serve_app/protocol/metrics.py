@@ -26,7 +26,7 @@ _MACHINE = {
     "nv_cpu_utilization": "Share of the node's CPU time in use, from 0 to 1",
     "nv_cpu_memory_total_bytes": "The node's memory",
     "nv_cpu_memory_used_bytes": "The node's memory in use",
-    "nv_gpu_utilization": "Share of the time in model_key the GPU worked, from 0 to 1",
+    "nv_gpu_utilization": "Share of the time in which the GPU worked, from 0 to 1",
     "nv_gpu_memory_total_bytes": "The GPU's memory",
     "nv_gpu_memory_used_bytes": "The GPU's memory in use",
     "nv_gpu_power_usage": "Watts that the GPU draws",
