@@ -13,7 +13,7 @@ from deployments.ray_compat import ON_HEAD_NODE, ONE_EVENT_LOOP
 from deployments.replica.deployment import ModelReplica
 from serve_app.config.settings import Settings
 
-# Or glibc would hand each large buffer back, and fault the next one in page by page.
+# Without these, glibc would hand each large buffer back, and fault the next in page by page.
 _KEEP_FREED_MEMORY = {
     "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
     "MALLOC_TRIM_THRESHOLD_": str(128 * 2**20),

@@ -12,7 +12,7 @@ LOAD = "manta_load"
 
 
 def policy(context: AutoscalingContext) -> tuple[float, dict[str, Any]]:
-    """Serve rounds this up, and applies the bounds, factors and delays."""
+    """The replicas wanted. Serve rounds this up, and applies the bounds, factors and delays."""
     loads = (context.aggregated_metrics or {}).get(LOAD)
     return (sum(loads.values()) if loads else context.target_num_replicas), {}
 

@@ -25,11 +25,11 @@ def connect(application: str = "manta") -> "Handle":
 
 
 class Handle(Client):
-    """It can be passed to a task or a deployment."""
+    """A client of a running cluster. It can be passed to a Ray task or a deployment."""
 
     def __init__(self, application: str) -> None:
         try:
-            service = _ThroughServe(serve.get_app_handle(application))
+            service = _IngressStub(serve.get_app_handle(application))
         except RayServeException as error:
             raise RequestError(f"cannot reach {application!r}: {error}", Code.UNAVAILABLE) from None
         super().__init__(_EXIT_TIMEOUT_S)
@@ -39,7 +39,7 @@ class Handle(Client):
         return Handle, (self._application,)
 
     def __del__(self) -> None:
-        """A task that is given one never closes it."""
+        """Stop the handle's loop, since a task that is given a handle never closes it."""
         if hasattr(self, "_service"):
             self._loop.call_soon_threadsafe(self._loop.stop)
 
@@ -71,7 +71,7 @@ async def _resolve(inputs: dict[str, Any]) -> None:
             inputs[name] = _for_sending(name, value, reference)
 
 
-class _ThroughServe:
+class _IngressStub:
     def __init__(self, ingress: Any) -> None:
         self._call_method = ingress.call_method
         self._infer = ingress.options(stream=True).infer

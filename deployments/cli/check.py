@@ -23,11 +23,11 @@ SETTINGS = (
     "model_defaults",
     "cache_config",
 )
-"""Those that change the outcome."""
+"""The settings that can change what `manta check` reports."""
 
 
 def run(paths: list[str], settings: Settings) -> int:
-    """Gives the exit status."""
+    """Print a report on each model under these paths. Gives the exit status."""
     count = errors = warnings = 0
     for warning in ignored_settings(settings):
         print(f"warning: {printable(warning)}")
@@ -41,7 +41,7 @@ def run(paths: list[str], settings: Settings) -> int:
         errors += sum(kind == "error" for kind, _ in lines)
         warnings += sum(kind == "warning" for kind, _ in lines)
     counts = ((count, "model"), (errors, "error"), (warnings, "warning"))
-    print(", ".join(_some(number, noun) for number, noun in counts))
+    print(", ".join(_plural(number, noun) for number, noun in counts))
     return 1 if errors else 0
 
 
@@ -53,32 +53,39 @@ def _report(source: Outcome, settings: Settings) -> list[tuple[str, str]]:
         steps = dict.fromkeys(step.model_name for step in source.config.ensemble_scheduling.step)
         return [*lines, ("asks", f"nothing of its own; it runs {', '.join(steps)}")]
     try:
-        asks = _asks(source, ClusterResources([{}], [], expects_gpus=True), settings)
-        if all(group.kind != Group.KIND_GPU for group in source.config.instance_group):  # noqa: SIM102
-            if not source.options.ray_actor_options.num_gpus:
-                without = _asks(source, ClusterResources([{}], []), settings)
-                asks += f"; with no GPU, {without}" * (without != asks)
+        asks = _describe_placement(source, ClusterResources([{}], [], expects_gpus=True), settings)
+        needs_gpu = any(group.kind == Group.KIND_GPU for group in source.config.instance_group)
+        if not (needs_gpu or source.options.ray_actor_options.num_gpus):
+            without = _describe_placement(source, ClusterResources([{}], []), settings)
+            if without != asks:
+                asks += f"; with no GPU, {without}"
     except ConfigError as error:
         return [*lines, ("error", str(source.file.locate(error)))]
     versions = ", ".join(map(str, source.versions))
-    which = f" for version{'s' * (len(source.versions) > 1)} {versions}" if versions else ""
+    noun = "versions" if len(source.versions) > 1 else "version"
+    which = f" for {noun} {versions}" if versions else ""
     return [*lines, ("asks", f"{source.config.backend}{which}: {asks}")]
 
 
-def _asks(source: ModelSource, cluster: ClusterResources, settings: Settings) -> str:
-    unsettled = dataclasses.replace(source, config=copy.deepcopy(source.config), warnings=[])
-    return " plus ".join(_describe(spec, source) for spec in place(unsettled, cluster, settings))
+def _describe_placement(source: ModelSource, cluster: ClusterResources, settings: Settings) -> str:
+    scratch = dataclasses.replace(source, config=copy.deepcopy(source.config), warnings=[])
+    return " plus ".join(_describe(spec, source) for spec in place(scratch, cluster, settings))
 
 
 def _describe(spec: DeploymentSpec, source: ModelSource) -> str:
     most, threads = len(spec.replica_specs), len(spec.replica_specs[0].device.instances)
-    text = f"{spec.min_replicas} to " * (spec.min_replicas < most) + _some(most, "replica")
-    text += f" of {threads} threads" * (threads > 1)
+    text = _plural(most, "replica")
+    if spec.min_replicas < most:
+        text = f"{spec.min_replicas} to {text}"
+    if threads > 1:
+        text += f" of {threads} threads"
     wanted = describe_demand(demand(source.options, spec.num_gpus))
-    text += f", reserving {wanted or 'nothing'}" + " each" * bool(wanted and most > 1)
+    text += f", reserving {wanted or 'nothing'}"
+    if wanted and most > 1:
+        text += " each"
     labels = source.options.ray_actor_options.label_selector
     return text + (f", on nodes labelled {labels}" if labels else "")
 
 
-def _some(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+def _plural(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"

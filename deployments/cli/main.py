@@ -72,10 +72,8 @@ def _check_locally(settings: Settings) -> None:
             ports.check_free(endpoint)
     failed = {id.name: str(it) for id, it in found.items() if isinstance(it, LoadError)}
     if failed and settings.exit_on_error:
-        logger.error(
-            "Models:\n%s",
-            format_table(IndexEntry(n, None, "UNAVAILABLE", c) for n, c in failed.items()),
-        )
+        rows = (IndexEntry(name, None, "UNAVAILABLE", cause) for name, cause in failed.items())
+        logger.error("Models:\n%s", format_table(rows))
         raise LoadError(failure_summary(failed))
 
 

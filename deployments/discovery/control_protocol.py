@@ -44,7 +44,7 @@ class RoutingSnapshot:
     """By `load_id`."""
     ingresses: int
     started_with: Settings | None
-    """Once the start-up is over, the settings that it followed."""
+    """The settings that the manager started with. None until its start-up is over."""
     fatal: str
     """Why the server must not start, if it must not."""
 

@@ -78,10 +78,10 @@ class ManagerClient:
     def update(self, **changes: Any) -> asyncio.Future[None]:
         """Change this process's `Member`. Done when every caller knows, or there is no manager."""
         self.member = dataclasses.replace(self.member, **changes)
-        told = [self._rpc.call(ManagerApi.update, self.member)] if self._rpc else []
+        updates = [self._rpc.call(ManagerApi.update, self.member)] if self._rpc else []
 
         async def wait() -> None:
-            await asyncio.gather(*told, return_exceptions=True)
+            await asyncio.gather(*updates, return_exceptions=True)
 
         return spawn(wait())
 

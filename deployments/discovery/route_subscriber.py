@@ -53,8 +53,9 @@ class RouteSubscriber:
     async def apply_snapshot(self, snapshot: RoutingSnapshot) -> None:
         before, self._replica_sets = self._replica_sets, {}
         for id, info in snapshot.replica_sets.items():
-            self._replica_sets[id] = before.pop(id) if id in before else self._new(id, info)
-            self._replica_sets[id].set_replicas(info.replicas_by_rank)
+            replica_set = before.pop(id, None) or self._new_replica_set(id, info)
+            self._replica_sets[id] = replica_set
+            replica_set.set_replicas(info.replicas_by_rank)
         routes = snapshot.routes.routes
         self._keys = {id: ModelKey(x.id, x.version) for x in routes for id in x.load_ids}
         self._table.apply(snapshot.routes, self._replica_sets)
@@ -62,7 +63,7 @@ class RouteSubscriber:
             spawn(self._close_when_settled(list(before.values())))
         self._has_routes.set()
 
-    def _new(self, load_id: str, info: ReplicaSetInfo) -> ReplicaSet:
+    def _new_replica_set(self, load_id: str, info: ReplicaSetInfo) -> ReplicaSet:
         wake = partial(self.manager.call, ManagerApi.wake, load_id)
         return ReplicaSet(info, self.transport, self._eager, wake, self.data_plane.changed.notify)
 

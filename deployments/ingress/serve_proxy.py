@@ -66,9 +66,8 @@ class ProxiedResponse(Response):
             exchange.sent = Sent.HEAD
             lines = (line.partition(b": ") for line in headers.splitlines())
             pairs = [(name.lower(), value) for name, _, value in lines]
-            self._unsent.put_nowait(
-                {"type": "http.response.start", "status": status, "headers": pairs}
-            )
+            start = {"type": "http.response.start", "status": status, "headers": pairs}
+            self._unsent.put_nowait(start)
 
     async def stream(self, exchange: Exchange, data: bytes) -> None:
         self._write(data, more=True)

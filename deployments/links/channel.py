@@ -39,7 +39,7 @@ class Peer(Protocol):
     """The process at the other end of a channel, as an actor call reaches it."""
 
     async def deliver(self, id: str, frame: bytes | None, attachments: list[Attachment]) -> bool:
-        """Have it call `frame_by_call`. Raises ConnectionError if it has died."""
+        """Call `frame_by_call` in the peer. Raises ConnectionError if the peer has died."""
 
 
 class Transport(Protocol):

@@ -88,8 +88,7 @@ class Connection:
         if isinstance(message, Reply):
             call = self.calls.pop(message.call) if message.final else self.calls[message.call]
             if attachments or call.reading is not None:
-                response = read_response(message, attachments, self._lease())
-                self._deliver(call, response)
+                self._deliver(call, read_response(message, attachments, self._lease()))
             else:
                 call.respond(read_response(message, attachments, None))
             if self._retired:

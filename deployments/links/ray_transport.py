@@ -24,12 +24,12 @@ from serve_app.core.runtime_folder import runtime_folder
 from serve_app.core.tensors import Array, Buffer, Reference
 
 Accept = Callable[[Channel, Any], MessageHandler]
-"""Gets each channel that another process opens, with the greeting that this gave to `dial`."""
+"""Gets each channel that another process opens, with the greeting that it gave to `dial`."""
 
 
 class RayTransport:
     listening: ClassVar["RayTransport"]
-    """An actor call has no other way to find the one that listens in this process."""
+    """The transport that listens in this process. An actor call has no other way to find it."""
 
     def __init__(self) -> None:
         self.node: str = ray.get_runtime_context().get_node_id()
@@ -85,7 +85,7 @@ class RayTransport:
 
 
 class _Actor:
-    """A channel's `Peer`."""
+    """The `Peer` of a channel, reached through its Ray actor handle."""
 
     def __init__(self, handle: Any) -> None:
         self._handle = handle

@@ -134,9 +134,8 @@ class Frame:
     def add_response(self, call: int, response: Response) -> None:
         error = (response.error.code, str(response.error)) if response.error else None
         outputs = self._pack(response.outputs)
-        self.messages.append(
-            Reply(call, outputs, error, response.parameters, response.final, response.timing)
-        )
+        reply = Reply(call, outputs, error, response.parameters, response.final, response.timing)
+        self.messages.append(reply)
 
     def _pack(self, tensors: dict[str, Tensor]) -> list[_Packed]:
         packed = []
@@ -182,13 +181,8 @@ def read_request(message: Submit, attachments: Sequence[Attachment]) -> Request:
 
 def read_response(message: Reply, attachments: Sequence[Attachment], lease: object) -> Response:
     error = RequestError(message.error[1], message.error[0]) if message.error else None
-    return Response(
-        _unpack(message.outputs, attachments, lease),
-        error,
-        message.parameters,
-        message.final,
-        message.timing,
-    )
+    outputs = _unpack(message.outputs, attachments, lease)
+    return Response(outputs, error, message.parameters, message.final, message.timing)
 
 
 def _unpack(

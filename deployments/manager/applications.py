@@ -82,11 +82,11 @@ def _options(assignment: Assignment) -> dict[str, Any]:
     variables = inherited.get("env_vars", {}) | (own.get("env_vars") or {})
     actor["runtime_env"] = inherited | own | {"env_vars": variables}
     if source.environment is not None:
-        home = assignment.settings.model_cache / "environments" / source.environment.name
-        variables[ENVIRONMENT_VARIABLE] = str(home)
-        _prepend_path(variables, "PYTHONPATH", home)
+        folder = assignment.settings.model_cache / "environments" / source.environment.name
+        variables[ENVIRONMENT_VARIABLE] = str(folder)
+        _prepend_path(variables, "PYTHONPATH", folder)
         if isinstance(source.environment, Packed):
-            _prepend_path(variables, "LD_LIBRARY_PATH", home / LIBRARIES)
+            _prepend_path(variables, "LD_LIBRARY_PATH", folder / LIBRARIES)
         # Each replica may have to start a second time.
         replicas = scaling.first_replicas if scaling else options["num_replicas"]
         options["max_constructor_retry_count"] += replicas

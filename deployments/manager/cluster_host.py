@@ -32,24 +32,17 @@ _STRAGGLERS_S = 0.5
 _UNPLACED_DELETION_S = 3
 
 
+@dataclasses.dataclass(eq=False)
 class ClusterHost:
-    def __init__(
-        self,
-        settings: Settings,
-        store: StateStore,
-        registry: MemberRegistry,
-        loaded_versions: dict[str, LoadedVersion],
-        publish: Callable[[], Awaitable[None]],
-        log: Log,
-        replica_class: type,
-    ) -> None:
-        self._settings = settings
-        self._store = store
-        self._registry = registry
-        self._loaded_versions = loaded_versions
-        self._publish = publish
-        self._log = log
-        self.serve = applications.ServeClient(replica_class)
+    _settings: Settings
+    _store: StateStore
+    _registry: MemberRegistry
+    _loaded_versions: dict[str, LoadedVersion]
+    _publish: Callable[[], Awaitable[None]]
+    _log: Log
+    serve: applications.ServeClient
+
+    def __post_init__(self) -> None:
         self._placing_whole_gpus: set[str] = set()
         self._placed = Notifier()
 
@@ -69,9 +62,8 @@ class ClusterHost:
         if wants_whole_gpus(source):
             self._placing_whole_gpus.add(id)
         try:
-            loaded = self._loaded_versions[id] = self._place(
-                id, source, version, await self._cluster_resources(id)
-            )
+            cluster = await self._cluster_resources(id)
+            loaded = self._loaded_versions[id] = self._place(id, source, version, cluster)
             if isinstance(source.folder, Upload):
                 source.folder = await asyncio.to_thread(self._store.keep_upload, id, source.folder)
             for app, spec in loaded.apps.items():
@@ -102,9 +94,8 @@ class ClusterHost:
             for app, spec in loaded.apps.items():
                 cluster.gpus_promised += spec.num_gpus * spec.min_replicas
                 if spec.num_gpus >= 1:
-                    cluster.taken |= {
-                        gpu for x in self._registry.of([app]) for gpu in x.member.gpus
-                    }
+                    for connection in self._registry.of([app]):
+                        cluster.taken.update(connection.member.gpus)
         return cluster
 
     def _place(
@@ -122,9 +113,8 @@ class ClusterHost:
             applications.name(self._store.server, name, version, f"{id}{index or ''}"): spec
             for index, spec in enumerate(specs)
         }
-        return LoadedVersion(
-            name, apps, source.options, source.config.HasField("sequence_batching")
-        )
+        stateful = source.config.HasField("sequence_batching")
+        return LoadedVersion(name, apps, source.options, stateful)
 
     async def _await_replicas(
         self, id: str, loaded: LoadedVersion, waiting: Callable[[str], None]
@@ -140,11 +130,8 @@ class ClusterHost:
                 if cause := await self.serve.failure_of(loaded.apps):
                     raise LoadError(loaded.cause or cause)
                 if not placed:
-                    waiting(
-                        await self._pending_reason(
-                            loaded, slow=diagnosed - began > _SLOW_TO_PLACE_S
-                        )
-                    )
+                    slow = diagnosed - began > _SLOW_TO_PLACE_S
+                    waiting(await self._pending_reason(loaded, slow))
             if loaded.failures:
                 raise LoadError(loaded.cause)
             await self._registry.next_change(_DIAGNOSE_PERIOD_S / 2)
@@ -159,10 +146,8 @@ class ClusterHost:
         loaded = self._loaded_versions.get(id)
         if loaded is None or loaded.stopping:
             raise RequestError("the model was unloaded", Code.UNAVAILABLE)
-        failures, deadline = (
-            loaded.failures,
-            time.monotonic() + self._settings.model_load_timeout_secs,
-        )
+        failures = loaded.failures
+        deadline = time.monotonic() + self._settings.model_load_timeout_secs
         while not any(member.replica for member in self.members(loaded)):
             if loaded.stopping:
                 cause = "it was unloaded"
@@ -181,11 +166,10 @@ class ClusterHost:
 
     async def sequences_ended(self, id: str) -> None:
         await call_each(self._registry.subscribers, MemberApi.settled)
-        for _ in range(2):  # A request that starts one may have been on its way.
+        for _ in range(2):  # A request that starts a sequence may have been on its way.
             await asyncio.sleep(_STRAGGLERS_S)
-            await call_each(
-                self._registry.of(self._loaded_versions[id].apps), ReplicaApi.sequences_ended
-            )
+            replicas = self._registry.of(self._loaded_versions[id].apps)
+            await call_each(replicas, ReplicaApi.sequences_ended)
 
     async def stop(self, id: str) -> None:
         """Let the requests finish, and only then tell Serve, which would not wait for them."""

@@ -28,8 +28,8 @@ def cluster_resources(settings: Settings) -> ClusterResources:
 def pending_reason(options: ServeOptions, num_gpus: float, slow: bool) -> str:
     """What a replica that has not begun to load is waiting for, as far as can be told.
 
-    One that is starting already holds its resources, so their being taken tells only once it is
-    `slow`.
+    A replica that is starting already holds its resources, so a shortage of them is reported only
+    once the start is `slow`.
     """
     wanted, actor = demand(options, num_gpus), options.ray_actor_options
     nodes = [node for node in ray.nodes() if node["Alive"]]

@@ -21,9 +21,10 @@ from deployments.discovery.control_protocol import (
 from deployments.discovery.state_store import StateStore
 from deployments.links.channel import Channel, MessageHandler
 from deployments.links.ray_transport import RayTransport
+from deployments.manager.applications import ServeClient
 from deployments.manager.cluster_host import ClusterHost
 from deployments.manager.loaded_version import LoadedVersion
-from deployments.manager.members import MemberRegistry, call_each
+from deployments.manager.members import BROADCAST_TIMEOUT_S, MemberRegistry, call_each
 from deployments.manager.monitor import Monitor
 from deployments.manager.service import ManagerService
 from serve_app.config.live_settings import LiveSettings
@@ -39,8 +40,6 @@ from serve_app.routing.routes import Routes
 from serve_app.routing.wait_graph import WaitGraph
 
 _REJOIN_S = 10
-_BROADCAST_TIMEOUT_S = 5
-"""How long a snapshot waits for a caller that does not answer."""
 
 
 @dataclass
@@ -61,7 +60,7 @@ class Manager:
         self.settings = settings
         self._deployment = deployment
         self._quiet = quiet
-        self._lines: list[tuple[int, str]] = []
+        self._log_lines: list[tuple[int, str]] = []
         self._store = StateStore(serve.get_replica_context().app_name)
         self._state: _State = await asyncio.to_thread(self._store.state) or _State()
         self._saving = asyncio.Lock()
@@ -79,7 +78,7 @@ class Manager:
             self.loaded_versions,
             self._publish,
             self._log,
-            replica_class,
+            ServeClient(replica_class),
         )
         self.controller: asyncio.Future[Controller] = asyncio.get_running_loop().create_future()
         self._transport = RayTransport()
@@ -90,13 +89,13 @@ class Manager:
     async def progress(self, seen: int) -> StartUpProgress:
         """The start-up's log lines after the first `seen`, for `manta serve` to print."""
         await self.registry.changed.wait_until(
-            lambda: len(self._lines) > seen or self._has_started, timeout_s=0.5
+            lambda: len(self._log_lines) > seen or self._has_started, timeout_s=0.5
         )
-        return StartUpProgress(self._lines[seen:], self._has_started, self._state.fatal)
+        return StartUpProgress(self._log_lines[seen:], self._has_started, self._state.fatal)
 
     def _log(self, level: int, text: str) -> None:
         if self._quiet and not self._has_started:
-            self._lines.append((level, text))
+            self._log_lines.append((level, text))
             self.registry.changed.notify()
         else:
             logger.log(level, "%s", text)
@@ -120,27 +119,20 @@ class Manager:
     async def send_snapshot(self) -> None:
         if self._routes is None or self._replaced:
             return
-        loaded_versions = {
-            id: self.loaded_versions[id]
+        replica_sets = {
+            id: loaded.replica_set(self.host.members(loaded))
             for id in self._routes.load_ids
-            if id in self.loaded_versions
+            if (loaded := self.loaded_versions.get(id))
         }
         snapshot = RoutingSnapshot(
             self._routes,
-            {
-                id: loaded.replica_set(self.host.members(loaded))
-                for id, loaded in loaded_versions.items()
-            },
+            replica_sets,
             sum(each.member.accepts for each in self.registry.connections),
             self.settings if self._has_started else None,
             self._state.fatal,
         )
-        await call_each(
-            self.registry.subscribers,
-            MemberApi.apply_snapshot,
-            snapshot,
-            timeout_s=_BROADCAST_TIMEOUT_S,
-        )
+        callers = self.registry.subscribers
+        await call_each(callers, MemberApi.apply_snapshot, snapshot, timeout_s=BROADCAST_TIMEOUT_S)
 
     # The start-up.
 
@@ -182,26 +174,21 @@ class Manager:
     async def _take_over(self) -> None:
         """Keep what a predecessor had in service, and delete whatever else it left."""
         catalog, running = self._state.catalog, await self.host.own_applications()
-        alive = {
-            id
-            for id, loaded in self.loaded_versions.items()
-            if loaded.apps.keys() <= running.keys()
-        }
+        versions = self.loaded_versions
+        alive = {id for id, loaded in versions.items() if loaded.apps.keys() <= running.keys()}
         catalog.drop_lost_models(alive)
-        for id in self.loaded_versions.keys() - catalog.load_ids():
-            self.loaded_versions[id].stopping = True
+        for id in versions.keys() - catalog.load_ids():
+            versions[id].stopping = True
             spawn(self.host.stop(id))
-        known = {app for loaded in self.loaded_versions.values() for app in loaded.apps}
+        known = {app for loaded in versions.values() for app in loaded.apps}
         spawn(self.host.delete(list(running.keys() - known)))
         # Until its replicas have called, a model would seem to have none.
-        expected = {
-            app: running[app] for id in catalog.load_ids() for app in self.loaded_versions[id].apps
-        }
+        expected = {app: running[app] for id in catalog.load_ids() for app in versions[id].apps}
         await self.registry.changed.wait_until(
             lambda: all(len(self.registry.of([app])) >= n for app, n in expected.items()), _REJOIN_S
         )
 
-    # The end.
+    # The shutdown.
 
     async def __del__(self) -> None:
         """Remove the models with the application, but leave them to a successor on an update."""

@@ -25,7 +25,7 @@ class LoadedVersion:
     failures: int = 0
     """How many of its replicas have failed to load."""
     cause: str = ""
-    """Why the last of those failed."""
+    """Why a replica last failed to load."""
     early_deaths: int = 0
     """How many replicas in a row have died young, or failed to load in place of one."""
     _last_death: float = 0

@@ -10,6 +10,9 @@ from deployments.discovery.control_protocol import Member
 from deployments.links.rpc import RpcChannel
 from serve_app.core.tasks import Notifier
 
+BROADCAST_TIMEOUT_S = 5
+"""How long new routes or settings wait for a process that does not answer."""
+
 
 @dataclass(eq=False)
 class MemberConnection:
@@ -40,7 +43,8 @@ async def call_each(
     method: Callable[..., Any],
     *args: Any,
     timeout_s: float | None = None,
-) -> None:
+) -> list[asyncio.Future[Any]]:
     """Call a method of each process, and wait until each has answered or died."""
     if answers := [each.rpc.call(method, *args) for each in connections]:
         await asyncio.wait(answers, timeout=timeout_s)
+    return answers

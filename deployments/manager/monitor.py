@@ -5,7 +5,7 @@ import pickle
 
 from deployments.discovery.control_protocol import MemberApi
 from deployments.discovery.state_store import StateStore
-from deployments.manager.members import MemberRegistry, call_each
+from deployments.manager.members import BROADCAST_TIMEOUT_S, MemberRegistry, call_each
 from serve_app.config.live_settings import LiveSettings, SettingsChange
 from serve_app.config.settings import Settings
 from serve_app.routing.management import IndexEntry, RunningReplica, TelemetrySnapshot
@@ -13,8 +13,7 @@ from serve_app.telemetry.aggregator import MetricsAggregator
 from serve_app.telemetry.machine import NodeMetrics
 
 _ANSWER_S = 0.5
-"""A process that takes longer is shown as it last reported."""
-_BROADCAST_TIMEOUT_S = 5
+"""How long a process has to send its metrics. A slower one is shown as it last reported."""
 
 
 class Monitor:
@@ -35,7 +34,7 @@ class Monitor:
         self._closed = False
 
     async def snapshot(
-        self, here: str, rows: list[IndexEntry], machines: bool
+        self, node: str, rows: list[IndexEntry], machines: bool
     ) -> TelemetrySnapshot:
         flushed = call_each(self._registry.connections, MemberApi.flush, timeout_s=_ANSWER_S)
         sampled, _ = await asyncio.gather(self._machines(machines), flushed)
@@ -45,37 +44,27 @@ class Monitor:
         self.aggregator.update_members({member.id for member in members})
         async with self._saving:
             if self.aggregator.merge_pending(targets):
-                await (
-                    self._write()
-                )  # Before anyone sees them, so that a successor never shows less.
-        replicas = [
-            RunningReplica(each.key, each.host) for each in members if each.key and each.replica
-        ]
+                # Save before anyone sees the counts, so that a successor never shows less.
+                await self._write()
+        serving = (member for member in members if member.replica)
+        replicas = [RunningReplica(member.key, member.host) for member in serving if member.key]
         gauges = self.aggregator.gauges(targets)
         return TelemetrySnapshot(
-            here, targets, self.aggregator.counters, gauges, replicas, ingresses, rows, sampled
+            node, targets, self.aggregator.counters, gauges, replicas, ingresses, rows, sampled
         )
 
     async def _machines(self, wanted: bool) -> list[NodeMetrics]:
-        """Each from the process that has been on it longest."""
-        lines = {
-            each.member.host: each.rpc for each in reversed(self._registry.connections) if wanted
-        }
-        answers = [rpc.call(MemberApi.machine) for rpc in lines.values()]
-        if answers:
-            await asyncio.wait(answers, timeout=2 * _ANSWER_S)
+        """Each node's metrics, from the process that has been on that node longest."""
+        oldest = {each.member.host: each for each in reversed(self._registry.connections) if wanted}
+        answers = await call_each(oldest.values(), MemberApi.machine, timeout_s=2 * _ANSWER_S)
         return [each.result() for each in answers if each.done() and not each.exception()]
 
     async def change(self, change: SettingsChange) -> None:
         self.live = self.live.changed(change)
         self.live.configure_logging()
         await self.save()
-        await call_each(
-            self._registry.connections,
-            MemberApi.apply_settings,
-            self.live,
-            timeout_s=_BROADCAST_TIMEOUT_S,
-        )
+        members = self._registry.connections
+        await call_each(members, MemberApi.apply_settings, self.live, timeout_s=BROADCAST_TIMEOUT_S)
 
     async def save(self) -> None:
         async with self._saving:
@@ -87,6 +76,5 @@ class Monitor:
 
     async def _write(self) -> None:
         if not self._closed:
-            await asyncio.to_thread(
-                self._store.set_metrics, pickle.dumps((self.aggregator, self.live))
-            )
+            pickled = pickle.dumps((self.aggregator, self.live))
+            await asyncio.to_thread(self._store.set_metrics, pickled)

@@ -61,11 +61,11 @@ def wants_whole_gpus(source: ModelSource) -> bool:
 def place(
     source: ModelSource, cluster: ClusterResources, settings: Settings
 ) -> list[DeploymentSpec]:
-    """The pools of each version. This settles the config's groups, and may add warnings."""
+    """The deployments of each version. This completes the config's groups, and may add warnings."""
     asked = source.options.ray_actor_options.num_gpus
     instances: dict[bool, list[_Instance]] = {}
     for group in source.config.instance_group:
-        _settle(group, source, cluster, settings)
+        _complete_group(group, source, cluster, settings)
         if not group.passive:
             uses_gpu = group.kind != Group.KIND_CPU and cluster.has_gpus and asked != 0
             instances.setdefault(uses_gpu, []).extend(_instances(group, source, cluster))
@@ -76,10 +76,8 @@ def place(
         source.warnings.append("num_gpus has no effect, since the model runs on the CPU")
     specs, scaling = [], source.options.autoscaling_config
     for uses_gpu, found in instances.items():
-        replica_specs, num_gpus = (
-            _replica_specs(found, source),
-            (asked or DEFAULT_GPU_FRACTION) * uses_gpu,
-        )
+        replica_specs = _replica_specs(found, source)
+        num_gpus = (asked or DEFAULT_GPU_FRACTION) if uses_gpu else 0.0
         min_replicas = scaling.min_replicas if scaling else len(replica_specs)
         specs.append(DeploymentSpec(replica_specs, num_gpus, min_replicas, cluster.only_node))
         if not cluster.expects_gpus:
@@ -87,10 +85,12 @@ def place(
     return specs
 
 
-def _settle(
+def _complete_group(
     group: Group, source: ModelSource, cluster: ClusterResources, settings: Settings
 ) -> None:
-    def fault(cause: str, *path: str) -> ConfigError:
+    """Fill in an instance group's kind, GPUs and count. Raises ConfigError if it cannot run."""
+
+    def group_error(cause: str, *path: str) -> ConfigError:
         message = f"instance group {group.name!r} {cause}; {USE_CPU_INSTEAD}"
         return ConfigError(message, "instance_group", *path)
 
@@ -107,16 +107,15 @@ def _settle(
     if group.kind != Group.KIND_GPU:
         del group.gpus[:]
     elif asked == 0:
-        raise fault("is KIND_GPU, but num_gpus is 0", "KIND_GPU")
+        raise group_error("is KIND_GPU, but num_gpus is 0", "KIND_GPU")
     elif not free:
         cause = f"the cluster has no GPU; {_OR_WAIT}"
         if pinned:
             cause = "other models have every GPU to themselves"
-        raise fault(f"needs a GPU, but {cause}", "KIND_GPU")
+        raise group_error(f"needs a GPU, but {cause}", "KIND_GPU")
     elif absent:
-        raise fault(
-            f"asks for GPU {absent[0]}, but those on offer are {cluster.shared_gpus}", "gpus"
-        )
+        cause = f"asks for GPU {absent[0]}, but those on offer are {cluster.shared_gpus}"
+        raise group_error(cause, "gpus")
     elif pinned and not group.gpus:
         group.gpus.extend(cluster.shared_gpus)
     elif not pinned and group.gpus:
@@ -148,15 +147,13 @@ def _replica_specs(instances: list[_Instance], source: ModelSource) -> tuple[Rep
     threaded = BACKENDS[runs_on(source.config)].threaded and not stateful
     replicas: dict[object, list[_Instance]] = {}
     for number, instance in enumerate(instances):
-        replicas.setdefault((instance.kind, instance.gpu) if threaded else number, []).append(
-            instance
-        )
+        key = (instance.kind, instance.gpu) if threaded else number
+        replicas.setdefault(key, []).append(instance)
     planned = list(replicas.values())
     replica_specs = []
     scaling = source.options.autoscaling_config
-    for rank in range(
-        scaling.max_replicas if scaling else source.options.num_replicas or len(planned)
-    ):
+    count = scaling.max_replicas if scaling else source.options.num_replicas or len(planned)
+    for rank in range(count):
         lap, index = divmod(rank, len(planned))
         names = tuple(f"{each.name}_{lap}" if lap else each.name for each in planned[index])
         first = planned[index][0]
@@ -165,7 +162,7 @@ def _replica_specs(instances: list[_Instance], source: ModelSource) -> tuple[Rep
 
 
 def _reserve(spec: DeploymentSpec, cluster: ClusterResources) -> None:
-    """Ray would wait forever for GPUs that it lacks."""
+    """Promise a deployment its GPUs, or refuse it: Ray would wait forever for ones it lacks."""
     need = spec.num_gpus * spec.min_replicas
     left = round(cluster.gpus - cluster.gpus_promised, 4)
     most = max(node.get("GPU", 0) for node in cluster.nodes)
@@ -179,7 +176,7 @@ def _reserve(spec: DeploymentSpec, cluster: ClusterResources) -> None:
 
 
 def demand(options: ServeOptions, num_gpus: float) -> dict[str, float]:
-    """Of one replica, under Ray's names."""
+    """The resources that one replica reserves, under Ray's names for them."""
     actor = options.ray_actor_options
     wanted = {"CPU": actor.num_cpus, "GPU": num_gpus, "memory": actor.memory or 0}
     if actor.accelerator_type:

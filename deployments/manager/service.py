@@ -1,4 +1,4 @@
-"""What the manager does for the process at the other end of one line."""
+"""What the manager does for the process at the other end of one connection."""
 
 import math
 import time
@@ -21,14 +21,14 @@ if TYPE_CHECKING:
 
 
 class ManagerService:
-    """A `ManagerSide`."""
+    """Implements `ManagerApi` for one ingress or replica, and notes when that process dies."""
 
     def __init__(self, manager: "Manager", channel: Channel, member: Member) -> None:
         self._manager = manager
-        self._reported = False
-        self._came = time.time()
+        self._exit_announced = False
+        self._joined_at = time.time()
         self._serving_since = 0.0 if member.replica else math.inf
-        rpc = RpcChannel(self, self._left)
+        rpc = RpcChannel(self, self._disconnected)
         rpc.channel = channel
         self.connection = MemberConnection(member, rpc)
         manager.registry.connections.append(self.connection)
@@ -38,34 +38,30 @@ class ManagerService:
     @property
     def _loaded_version(self) -> LoadedVersion | None:
         app = self.connection.member.app
-        return next(
-            (loaded for loaded in self._manager.loaded_versions.values() if app in loaded.apps),
-            None,
-        )
+        versions = self._manager.loaded_versions.values()
+        return next((loaded for loaded in versions if app in loaded.apps), None)
 
     async def _changed(self) -> None:
         self._manager.registry.changed.notify()
         await self._manager.send_snapshot()
 
-    def _left(self) -> None:
+    def _disconnected(self) -> None:
         self._manager.registry.connections.remove(self.connection)
         member, loaded = self.connection.member, self._loaded_version
         if loaded is not None and not loaded.stopping:
             if member.replica is not None:
                 logger.warning("A replica of %s died on %s", printable(loaded.model), member.host)
-                loaded.note_death(self._came, time.monotonic() - self._serving_since)
-            elif member.config is None and not self._reported:
-                loaded.note_death(self._came, 0)
-                loaded.fail(
-                    "its process died while loading: it crashed, exited or ran out of memory"
-                )
+                loaded.note_death(self._joined_at, time.monotonic() - self._serving_since)
+            elif member.config is None and not self._exit_announced:
+                loaded.note_death(self._joined_at, 0)
+                cause = "its process died while loading: it crashed, exited or ran out of memory"
+                loaded.fail(cause)
         spawn(self._changed())
         spawn(self._manager.monitor.save())
 
     async def report(self, report: MetricsReport) -> None:
-        self._manager.monitor.aggregator.receive(
-            self.connection.member.id, self.connection.member.host, report
-        )
+        member = self.connection.member
+        self._manager.monitor.aggregator.receive(member.id, member.host, report)
 
     async def snapshot(self, machines: bool) -> TelemetrySnapshot:
         rows = (await self._manager.controller).states()
@@ -82,24 +78,23 @@ class ManagerService:
         await self._changed()
 
     async def load_failed(self, reason: str) -> None:
-        self._reported = True
+        self._exit_announced = True
         if (loaded := self._loaded_version) is not None:
             if loaded.has_served and reason != loaded.cause:
                 what = printable(f"a new replica of {loaded.model} failed to load: {reason}")
                 logger.error("%s", what)
             loaded.fail(reason)
-            loaded.note_death(self._came, 0)
+            loaded.note_death(self._joined_at, 0)
             self._manager.registry.changed.notify()
 
     async def restarting(self) -> None:
-        self._reported = True
+        self._exit_announced = True
 
     async def pause_before_loading(self) -> float:
         if (loaded := self._loaded_version) is None or not loaded.pause_s:
             return 0
-        logger.warning(
-            "%s keeps dying; it loads again in %g s", printable(loaded.model), loaded.pause_s
-        )
+        model = printable(loaded.model)
+        logger.warning("%s keeps dying; it loads again in %g s", model, loaded.pause_s)
         return loaded.pause_s
 
     async def has_served(self) -> bool:

@@ -4,13 +4,15 @@ import asyncio
 import contextlib
 import os
 import sys
+from functools import partial
+from pathlib import Path
 
 import ray
 import threadpoolctl
 from ray import serve
 
 from deployments.autoscaling import LoadMeter
-from deployments.discovery.assignment import Assignment
+from deployments.discovery.assignment import ENVIRONMENT_VARIABLE, Assignment
 from deployments.discovery.control_protocol import ManagerApi
 from deployments.discovery.route_subscriber import RouteSubscriber
 from deployments.links.ray_transport import put_in_store
@@ -18,13 +20,15 @@ from deployments.links.replica_set import Replica
 from deployments.links.sessions import Sessions
 from deployments.ray_compat import node_environment
 from deployments.replica import watchdog
-from deployments.replica.environment import enter_environment
 from serve_app.config.live_settings import LiveSettings
 from serve_app.control.model_runner import ModelRunner, load
 from serve_app.core import tensors
 from serve_app.core.errors import LoadError, describe
 from serve_app.core.garbage import collect_garbage
+from serve_app.core.log import logger
 from serve_app.core.tasks import spawn
+from serve_app.repository.environments.building import provide
+from serve_app.repository.environments.entering import enter
 from serve_app.scheduling.sequences import SequenceBatcher
 from serve_app.telemetry.counts import ModelKey
 
@@ -49,7 +53,7 @@ class ModelReplica(RouteSubscriber):
             _share_cores(spec.min_replicas if spec.node else 1)
         try:
             await asyncio.sleep(await self.manager.call(ManagerApi.pause_before_loading))
-            await enter_environment(source, assignment.version, settings, self.manager)
+            await self._enter_environment(assignment)
             model = await load(source, assignment.version, replica_spec.device, settings, self)
         except Exception as error:
             cause = str(error) if isinstance(error, LoadError) else describe(error)
@@ -69,6 +73,23 @@ class ModelReplica(RouteSubscriber):
             spawn(watchdog.exit_if_frozen(limit_s))
         replica = Replica(context.replica_tag, address, model.backend.has_readiness)
         self.manager.update(config=model.config, replica=replica, key=model.key)
+
+    async def _enter_environment(self, assignment: Assignment) -> None:
+        """Make the model's Python environment and enter it. A process older than it may exit.
+
+        It comes through the `env_vars` of a `runtime_env`. Ray's `pip` field would copy the
+        server's whole venv each time, and could not reach the wheels in a remote model's folder.
+        """
+        source = assignment.source
+        if source.environment is None:
+            return
+        folder = Path(os.environ[ENVIRONMENT_VARIABLE])
+        fetch = partial(source.folder.localize, assignment.settings.model_cache, assignment.version)
+        await asyncio.to_thread(provide, source.environment, folder, fetch, __name__)
+        if not enter(source.environment, folder):
+            logger.info("starting again, to import the environment's packages and not the server's")
+            await self.manager.call(ManagerApi.restarting)
+            os._exit(0)
 
     def pending(self) -> list[tuple[ModelKey, int]]:
         own = [(self._model.key, self._model.servable.pending)] if self._model else []

@@ -53,12 +53,16 @@ class Call(Future[Result]):
 
     def __await__(self) -> Generator[Any, None, Result]:
         own: Future[Result] = Future()
-        Future.add_done_callback(self, lambda _: _copy(self, own))
-        own.add_done_callback(lambda _: own.cancelled() and self.cancel())
+        Future.add_done_callback(self, lambda _: _copy_outcome(self, own))
+        own.add_done_callback(self._cancel_with)
         return asyncio.wrap_future(own).__await__()
 
+    def _cancel_with(self, awaited: Future[Result]) -> None:
+        if awaited.cancelled():
+            self.cancel()
 
-def _copy(done: Future[Result], other: Future[Result]) -> None:
+
+def _copy_outcome(done: Future[Result], other: Future[Result]) -> None:
     with contextlib.suppress(InvalidStateError):
         if done.cancelled():
             other.cancel()
@@ -68,8 +72,8 @@ def _copy(done: Future[Result], other: Future[Result]) -> None:
             other.set_result(done.result())
 
 
-class Inbox:
-    """A stream's responses. It is apart from the stream so that dropping that can be noticed."""
+class ResponseQueue:
+    """A stream's responses. The sender holds only this, so a dropped `Stream` is noticed."""
 
     def __init__(self) -> None:
         self._lock = Lock()
@@ -99,15 +103,15 @@ class Inbox:
 class Stream:
     """The results of one request, for `for` or `async for`. A slow reader slows the model."""
 
-    def __init__(self, request: Request, inbox: Inbox, on_loop: OnLoop) -> None:
+    def __init__(self, request: Request, responses: ResponseQueue, on_loop: OnLoop) -> None:
         self._request = request
-        self._inbox = inbox
+        self._responses = responses
         self._on_loop = on_loop
-        self._over = False
+        self._finished = False
 
     def _take(self, response: Response) -> Result | None:
-        self._inbox.drop_first()
-        self._over = response.final
+        self._responses.drop_first()
+        self._finished = response.final
         if not response.final:
             self._on_loop(self._request.acknowledge)
         return None if response.is_bare_end else to_result(response, None)
@@ -116,7 +120,7 @@ class Stream:
         return self
 
     def __next__(self) -> Result:
-        if self._over or (result := self._take(self._inbox.first().result())) is None:
+        if self._finished or (result := self._take(self._responses.first().result())) is None:
             raise StopIteration
         return result
 
@@ -124,16 +128,16 @@ class Stream:
         return self
 
     async def __anext__(self) -> Result:
-        if not self._over:
-            result = self._take(await asyncio.wrap_future(self._inbox.first()))
+        if not self._finished:
+            result = self._take(await asyncio.wrap_future(self._responses.first()))
             if result is not None:
                 return result
         raise StopAsyncIteration
 
     def cancel(self) -> None:
-        """Dropping the stream does the same."""
-        if not self._over:
-            self._over = True
+        """Cancel the request. Dropping the stream does so too."""
+        if not self._finished:
+            self._finished = True
             self._on_loop(self._request.cancel)
 
     __del__ = cancel

@@ -1,7 +1,6 @@
 """The calls of the Python API, the same for a server in this process and for a cluster."""
 
 import asyncio
-import contextlib
 import json
 import threading
 from collections.abc import Callable, Coroutine, Mapping
@@ -10,7 +9,7 @@ from typing import Any, Protocol, Self, TypeVar
 
 import uvloop
 
-from serve_app.api.calls import Call, Inbox, Stream
+from serve_app.api.calls import Call, ResponseQueue, Stream
 from serve_app.api.values import Request, Result, buffers_of, to_array, to_message
 from serve_app.core import messages
 from serve_app.core.errors import Code, RequestError
@@ -22,7 +21,7 @@ T = TypeVar("T")
 
 
 class ServiceStub(Protocol):
-    """To a `Door`. Both are called on the client's loop."""
+    """An `InferenceService`, or a proxy for one. Its methods are called on the client's loop."""
 
     def submit(
         self, name: str, version: str, request: messages.Request, stream: bool, respond: Respond
@@ -84,11 +83,11 @@ class Client:
         request = as_request(request, inputs, fields)
         if request.into:
             raise RequestError("a stream takes no buffers: each result would overwrite the last")
-        message, inbox = to_message(request, self._to_tensor), Inbox()
-        self._send(request, message, True, inbox.receive)
-        return Stream(message, inbox, self._on_loop)
+        message, responses = to_message(request, self._to_tensor), ResponseQueue()
+        self._send(request, message, True, responses.receive)
+        return Stream(message, responses, self._on_loop)
 
-    # The rest. Each gives what the HTTP route of that name does.
+    # Metadata and model control. Each gives what the HTTP route of that name does.
 
     def is_ready(self, model: str = "", version: int | str = "") -> bool:
         """Whether a model is ready or, with no name, the server."""
@@ -114,15 +113,15 @@ class Client:
     ) -> None:
         """Load or reload a model. `files` are by their paths in the model's folder."""
         given: dict[str, object] = {f"file:{path}": data for path, data in (files or {}).items()}
-        self._call_method(
-            "load", model, given | ({} if config is None else {"config": json.dumps(config)})
-        )
+        if config is not None:
+            given["config"] = json.dumps(config)
+        self._call_method("load", model, given)
 
     def unload(self, model: str, dependents: bool = False) -> None:
         self._call_method("unload", model, dependents)
 
     def close(self) -> None:
-        """The calls in progress get `exit_timeout_secs` to finish, and then fail."""
+        """Close the client. Calls in progress get `exit_timeout_secs` to finish, and then fail."""
         with self._closing:
             closed, self._closed = self._closed, True
         if not closed:
@@ -149,11 +148,11 @@ class Client:
             raise RequestError("it has been closed", Code.UNAVAILABLE)
 
     def _run(self, work: Coroutine[Any, Any, T]) -> T:
-        with self._closing, contextlib.ExitStack() as unless_started:
-            unless_started.callback(work.close)
+        with self._closing:
+            if self._closed:
+                work.close()  # Python warns of a coroutine that is dropped unstarted.
             self._check_open()
             outcome = asyncio.run_coroutine_threadsafe(work, self._loop)
-            unless_started.pop_all()
         return outcome.result()
 
     def _call_method(self, method: str, *args: Any) -> Any:
@@ -185,7 +184,7 @@ class Client:
         await asyncio.gather(*others, return_exceptions=True)
 
     async def _release(self) -> None:
-        pass
+        """Free what a subclass holds. It runs on the loop, after the last call has ended."""
 
 
 def as_request(

@@ -23,7 +23,7 @@ from serve_app.routing.data_plane import ServedModel
 from serve_app.scheduling.scheduler import Scheduler
 
 _Path = str | os.PathLike[str]
-_OF_PROCESSES_AND_PORTS = (
+_SERVE_ONLY_PREFIXES = (
     *("allow_", "grpc_", "http_", "ingress_", "log_", "metrics_", "reuse_"),
     *("local_link", "serve_proxy", "wait_for_gpus"),
     *("max_connections", "idle_timeout_secs", "client_timeout_secs"),
@@ -32,9 +32,9 @@ _OF_PROCESSES_AND_PORTS = (
 
 class Server(Client):
     def __init__(self, model_repository: _Path | Sequence[_Path] = (), **settings: Any) -> None:
-        """It returns when the models have loaded. Raises LoadError if they cannot."""
+        """Load the models, and return when they are ready. Raises LoadError if they cannot load."""
         given = _read_settings({"model_repository": model_repository, **settings})
-        self._plain: WeakKeyDictionary[ServedModel, bool] = WeakKeyDictionary()
+        self._inline: WeakKeyDictionary[ServedModel, bool] = WeakKeyDictionary()
         super().__init__(given.exit_timeout_secs)
         try:
             self._run(self._start(given))
@@ -66,15 +66,16 @@ class Server(Client):
         timeout: float | None = None,
         **fields: Any,
     ) -> Result:
-        """An idle model runs on the calling thread, which spares it four hand-offs."""
+        """Wait for a result. An idle model runs on the calling thread, to spare four hand-offs."""
         request = as_request(request, inputs, fields)
         self._check_open()
         model = self._host.data_plane.find(request.model, str(request.version))
         scheduler = model.servable
         needs_loop = timeout is not None or CLASSIFICATION in (request.parameters or ())
-        if needs_loop or not (isinstance(scheduler, Scheduler) and self._is_plain(model)):
+        if needs_loop or not (isinstance(scheduler, Scheduler) and self._can_run_inline(model)):
             return super().infer(request, timeout=timeout)
-        message, buffers = to_message(request, to_array), request.into and buffers_of(request)
+        message = to_message(request, to_array)
+        buffers = buffers_of(request) if request.into else None
         for name, tensor in message.inputs.items():
             model.signature.check_tensor(name, tensor)
         if (instance := scheduler.borrow_instance()) is None:
@@ -86,19 +87,19 @@ class Server(Client):
             scheduler.return_instance(instance)
         return to_result(answers[0], buffers)
 
-    def _is_plain(self, model: ServedModel) -> bool:
+    def _can_run_inline(self, model: ServedModel) -> bool:
         """Whether nothing on a request's way needs the loop, or the instance's own thread."""
-        if (plain := self._plain.get(model)) is None:
+        if (inline := self._inline.get(model)) is None:
             config, batching = model.config, model.config.dynamic_batching
             waits = batching.max_queue_delay_microseconds or batching.preserve_ordering
             threaded = runs_on(config) in BACKENDS and BACKENDS[runs_on(config)].threaded
-            plain = self._plain[model] = threaded and not (waits or model.cached)
-        return plain and not model.tracer.on
+            inline = self._inline[model] = threaded and not (waits or model.cached)
+        return inline and not model.tracer.on
 
 
 def _read_settings(given: dict[str, Any]) -> Settings:
     for name in given:
-        if name.startswith(_OF_PROCESSES_AND_PORTS):
+        if name.startswith(_SERVE_ONLY_PREFIXES):
             raise LoadError(f"{name} is a setting of `manta serve`; a Server has no use for it")
     try:
         return Settings.model_validate(given)

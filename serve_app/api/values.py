@@ -18,14 +18,14 @@ from serve_app.core.tensors import DATATYPES, LARGE_TENSOR_BYTES, Array, Tensor
 
 @dataclass
 class Request:
-    """It can be edited and sent again. Its arrays must not change while a call has them."""
+    """An inference request, which may be reused. Its arrays must not change during a call."""
 
     model: str
     inputs: dict[str, Any] = field(default_factory=dict)
     outputs: Iterable[str] = ()
     """The outputs to return; by default all."""
     into: Mapping[str, Any] | None = None
-    """Arrays of the caller's, for those outputs to be written to."""
+    """The caller's own arrays, by output name, for the outputs to be written to."""
     parameters: Parameters | None = None
     """With the protocol's reserved names, such as sequence_id, priority and classification."""
     version: int | str = ""
@@ -39,17 +39,15 @@ class Result(dict[str, Array]):
 
 
 def to_array(name: str, value: Any) -> Array:
-    """It is the same memory, unless that is on a GPU or not contiguous."""
+    """A caller's value as an array, with no copy unless it is on a GPU or not contiguous."""
     if type(value) is not np.ndarray:
         try:
-            speaks = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
-            is_dlpack = speaks or type(value).__name__ == "PyCapsule"
-            is_text = isinstance(value, list | tuple) and np.asarray(value).dtype.kind in "SU"
-            value = (
-                dlpack.to_array(value)
-                if is_dlpack
-                else np.asarray(value, object if is_text else None)
-            )
+            has_dlpack = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
+            if has_dlpack or type(value).__name__ == "PyCapsule":
+                value = dlpack.to_array(value)
+            else:
+                is_text = isinstance(value, list | tuple) and np.asarray(value).dtype.kind in "SU"
+                value = np.asarray(value, object if is_text else None)
         except (TritonModelException, BufferError, RuntimeError, ValueError) as error:
             raise RequestError(f"{name!r} is no tensor: {describe(error)}") from None
     array: Array = value
@@ -62,11 +60,11 @@ def to_array(name: str, value: Any) -> Array:
 
 def to_message(request: Request, convert: Callable[[str, Any], Tensor]) -> messages.Request:
     inputs = {name: convert(name, value) for name, value in request.inputs.items()}
-    wanted = request.outputs
-    outputs = (
-        (wanted,) if isinstance(wanted, str) else tuple(dict.fromkeys(wanted)) if wanted else ()
-    )
-    message = messages.Request(inputs, outputs, request.id)
+    message = messages.Request(inputs, (), request.id)
+    if isinstance(request.outputs, str):
+        message.outputs = (request.outputs,)
+    elif request.outputs:
+        message.outputs = tuple(dict.fromkeys(request.outputs))
     if request.parameters:
         reserved.apply_to_request(message, request.parameters)
     return message
@@ -74,17 +72,20 @@ def to_message(request: Request, convert: Callable[[str, Any], Tensor]) -> messa
 
 def buffers_of(request: Request) -> dict[str, Array]:
     buffers = {}
-    for name, given in (request.into or {}).items():
-        on_cpu = getattr(given, "__dlpack_device__", tuple)()[:1] == dlpack.CPU_DEVICE[:1]
-        buffer = given if isinstance(given, np.ndarray) else on_cpu and dlpack.to_array(given)
-        if buffer is False or not (buffer.flags.c_contiguous and buffer.flags.writeable):
+    for name, buffer in (request.into or {}).items():
+        on_cpu = getattr(buffer, "__dlpack_device__", tuple)()[:1] == dlpack.CPU_DEVICE[:1]
+        if on_cpu and not isinstance(buffer, np.ndarray):
+            buffer = dlpack.to_array(buffer)
+        if not (
+            isinstance(buffer, np.ndarray) and buffer.flags.c_contiguous and buffer.flags.writeable
+        ):
             raise RequestError(f"the buffer for {name!r} must be contiguous, writable CPU memory")
         buffers[name] = buffer
     return buffers
 
 
 def to_result(response: Response, buffers: Mapping[str, Array] | None) -> Result:
-    """Raises the response's error."""
+    """A response's outputs, copied into the caller's `buffers` if any. Raises its error."""
     if response.error is not None:
         raise RequestError(str(response.error), response.error.code)
     result = Result(response.outputs)  # type: ignore[arg-type]
@@ -92,11 +93,12 @@ def to_result(response: Response, buffers: Mapping[str, Array] | None) -> Result
     for name, output in result.items():
         if not output.flags.writeable and output.nbytes < LARGE_TENSOR_BYTES:
             result[name] = output.copy()
-    for name, buffer in buffers.items() if buffers else ():
+    if not buffers:
+        return result
+    for name, buffer in buffers.items():
         if (array := result.get(name)) is None:
-            raise RequestError(
-                f"there is a buffer for {name!r}, but the response has no such output"
-            )
+            cause = f"there is a buffer for {name!r}, but the response has no such output"
+            raise RequestError(cause)
         if buffer.dtype != array.dtype or buffer.size < array.size:
             raise RequestError(
                 f"output {name!r} is {array.dtype} of shape {list(array.shape)}, but its buffer "

@@ -51,7 +51,7 @@ class ModelRunner:
             await self.servable.sequences_ended()
 
     async def unload(self, settings: Settings) -> None:
-        """Call this when no request is left. A model that does not stop in time is abandoned."""
+        """Close the backend, once no request is left. One that takes too long is abandoned."""
         timeout_s = max(1, settings.exit_timeout_secs)
         try:
             await asyncio.wait_for(_run_on(self._instances[0], self.backend.close), timeout_s)
@@ -82,9 +82,8 @@ async def load(
         backend = await _run_on(instances[0], lambda: _start(context, completes))
         gpu = await asyncio.to_thread(own_gpu) if device.kind == "GPU" else ""
         key = ModelKey(source.id, version, gpu)
-        counters = ExecutionCounters(
-            calls.recorder.model_counters[key], gpu, config.max_batch_size > 0
-        )
+        batched = config.max_batch_size > 0
+        counters = ExecutionCounters(calls.recorder.model_counters[key], gpu, batched)
         limit = None
         if seconds := source.options.execution_timeout_s:
             limit = TimeLimit(seconds, server.model_is_stuck, server.data_plane.changed.notify)

@@ -9,9 +9,12 @@ from serve_app.core.messages import Request, Response, Servable
 async def response_to(request: Request, servable: Servable) -> Response:
     """The one response of a model that is not decoupled. Cancelling this cancels the request."""
     answer: asyncio.Future[Response] = asyncio.get_running_loop().create_future()
-    servable.submit(
-        request, lambda response: None if answer.done() else answer.set_result(response)
-    )
+
+    def respond(response: Response) -> None:
+        if not answer.done():
+            answer.set_result(response)
+
+    servable.submit(request, respond)
     try:
         return await answer
     except asyncio.CancelledError:

@@ -7,7 +7,7 @@ _PERIOD_S = 5
 
 
 async def collect_garbage(generation: int) -> None:
-    """Start this once the process is ready. Older objects are left to the collector's own pace."""
+    """Collect up to `generation` periodically, from when the process is ready; not older ones."""
     gc.freeze()  # What exists by now stays, so collections need not walk it again.
     gc.set_threshold(20_000)  # Above what the requests in flight hold, which is no garbage.
     while True:

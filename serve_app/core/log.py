@@ -29,12 +29,12 @@ _NAME_IN_QUOTES = r"""[^\n/'"]+"""
 
 @functools.cache
 def _paths() -> re.Pattern[str]:
-    """Those below one of this machine's top folders. Routes and URLs are not."""
+    """Matches the paths below this machine's top-level folders, and so no route or URL."""
     top = f"/(?:{'|'.join(map(re.escape, os.listdir('/')))})"
     quoted = rf"""(?<=['"]){top}(?:/+({_NAME_IN_QUOTES})){{1,64}}+(?=/?['"])"""
     return re.compile(rf"{quoted}|(?<![\w.~-])(?<!:/){top}(?:/+({_NAME}))+")
 
 
 def without_paths(text: str) -> str:
-    """Each keeps only its last name."""
+    """Shorten each file path in a message to its last part, to hide the server's folders."""
     return _paths().sub(r".../\1\2", text)

@@ -72,7 +72,7 @@ class Response(msgspec.Struct):
     error: RequestError | None = None
     parameters: Parameters | None = None
     final: bool = True
-    """Only a decoupled model sends responses that are not."""
+    """Whether it is the request's last. Only a decoupled model sends more than one."""
     timing: Timing | None = None
     """On the final response of a request that a model ran."""
 
@@ -98,7 +98,7 @@ Respond: TypeAlias = Callable[[Response], None]
 
 
 class Servable(Protocol):
-    """Takes requests for one model version: a scheduler, a link, an ensemble, or a wrapper.
+    """Takes requests for one model version: a scheduler, a replica set, an ensemble or a wrapper.
 
     `submit` is called on the event loop and neither blocks nor raises. It calls `respond` on that
     loop, possibly before it returns, for each response up to exactly one that is final. Callbacks
@@ -116,8 +116,21 @@ class Servable(Protocol):
     def submit(self, request: Request, respond: Respond) -> None: ...
 
 
+class Wrapper:
+    """The base of a servable that stands before another, and is ready whenever that one is."""
+
+    _inner: Servable
+
+    @property
+    def ready(self) -> bool:
+        return self._inner.ready
+
+    async def probe(self) -> bool:
+        return await self._inner.probe()
+
+
 class Holder(Protocol):
-    """Both methods may be called for a request that has had its final response."""
+    """Whatever has a request now. It may still be called after the request's final response."""
 
     def cancel(self, request: Request) -> None: ...
 

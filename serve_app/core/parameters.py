@@ -20,9 +20,9 @@ def apply_to_request(request: Request, given: dict[str, Any]) -> None:
         if name == "sequence_id":
             request.correlation_id = correlation_id(value)
         elif name == "sequence_start":
-            request.flags |= SEQUENCE_START * switch(name, value)
+            request.flags |= SEQUENCE_START if switch(name, value) else 0
         elif name == "sequence_end":
-            request.flags |= SEQUENCE_END * switch(name, value)
+            request.flags |= SEQUENCE_END if switch(name, value) else 0
         elif name == "priority":
             request.priority = unsigned(name, value)
         elif name == "timeout":
@@ -45,7 +45,7 @@ def classes_wanted(given: dict[str, Any]) -> int:
 
 
 def of_tensor(given: dict[str, Any]) -> Parameters:
-    # Triton passes over those of other types, so clients exist that send them.
+    # Triton ignores a tensor's parameters that are not scalars, so some clients send such ones.
     return {
         name: scalar(name, value)
         for name, value in given.items()

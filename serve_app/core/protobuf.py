@@ -6,9 +6,9 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 
 def declare(**messages: dict[str, tuple[int, str]]) -> dict[str, Any]:
-    """Each field has a number and a type, which ends in [] if it is repeated.
+    """Make message classes. A field is a number and a type, which ends in [] if it is repeated.
 
-    They get a pool of their own, so their names clash with nobody's.
+    The messages get a pool of their own, so their names clash with nobody's.
     """
     file = descriptor_pb2.FileDescriptorProto(name="declared.proto", syntax="proto3")
     for name, fields in messages.items():

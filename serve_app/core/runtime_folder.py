@@ -9,7 +9,7 @@ from serve_app.core.errors import LoadError
 
 
 def runtime_folder() -> Path:
-    """Whoever can open a socket here can run a model unchecked, so nobody else may."""
+    """Make the folder, and keep it private: its sockets let anyone run a model unchecked."""
     folder = Path(tempfile.gettempdir()) / f"manta-{os.getuid()}"
     folder.mkdir(mode=0o700, exist_ok=True)
     info = folder.lstat()

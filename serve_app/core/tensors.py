@@ -60,7 +60,7 @@ class Stored:
     nbytes: int
     reference: Reference
     lease: object = None
-    """What stored it stays up for as long as this object lives."""
+    """The replica that stored the tensor stays up for as long as this object lives."""
 
     def reshape(self, shape: Sequence[int]) -> "Stored":
         return dataclasses.replace(self, shape=tuple(shape))
@@ -77,14 +77,14 @@ Tensor: TypeAlias = Array | Stored
 LARGE_TENSOR_BYTES = 2**20
 """From this size on, a tensor goes through the store, unless a socket can take it."""
 HUGE_TENSOR_BYTES = 8 * 2**20
-"""From this size on it always does. Below it, the store's bookkeeping costs more than copies."""
+"""From this size on, a tensor always goes through the store. Below it, copies cost less."""
 
 put_in_store: Callable[[Array], Reference] | None = None
-"""Set in a process whose outputs all go to others."""
+"""Puts bytes in the shared store. Set only in a process whose outputs all go to others."""
 
 
 def snapshot(array: Array) -> Tensor:
-    """The numbers that an array has now. A huge one is copied straight into the store."""
+    """A copy of an array's present values. A huge one is copied straight into the store."""
     if array.nbytes < HUGE_TENSOR_BYTES or put_in_store is None:
         return np.array(array, order="C")
     data = np.frombuffer(to_buffer(array), np.uint8)
@@ -102,7 +102,7 @@ def read(tensor: Tensor) -> Array:
 
 
 async def read_all(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The same tensors, none of them `Stored`."""
+    """These tensors as arrays, with each `Stored` one read from the store."""
     arrays = dict(tensors)
     for name, tensor in tensors.items():
         if isinstance(tensor, Stored):
@@ -147,7 +147,7 @@ def to_buffer(array: Array) -> Buffer:
 
 
 def from_buffer(name: str, dtype: DType, shape: Sequence[int], data: Buffer) -> Array:
-    """The reverse of `to_buffer`. Numbers are read in place."""
+    """An array from its binary form. Numbers are read in place."""
     count = math.prod(shape)
     if dtype.hasobject:
         return strings(_split_strings(name, count, data), shape)

@@ -42,9 +42,9 @@ def from_json(name: str, dtype: DType, shape: Sequence[int], data: list[Any]) ->
         except msgspec.ValidationError:
             if not any(type(item) is list for item in data):
                 wrong = [item for item in data if type(item) not in allowed]
-                cause = (
-                    f"takes {wanted}, not {quote(wrong[0])}" if wrong else "has too large a value"
-                )
+                cause = "has too large a value"
+                if wrong:
+                    cause = f"takes {wanted}, not {quote(wrong[0])}"
                 raise RequestError(f"input {name!r} is {DATATYPES[dtype]} and {cause}") from None
             data = [leaf for item in data for leaf in (item if type(item) is list else (item,))]
     else:

@@ -21,7 +21,7 @@ class Headers(Protocol):
         """The value of the header with this name, which is given in lower case."""
 
     def all_headers(self) -> Iterable[tuple[bytes, bytes]]:
-        """With their names as the client spelled them, where that is known."""
+        """Every header, with its name as the client spelled it, where that is known."""
 
 
 class Restriction:
@@ -59,11 +59,11 @@ class AccessControl:
         self._forwarded = read_pattern(pattern) if pattern else None
 
     def restriction(self, category: Category) -> Restriction | None:
-        """Routes look theirs up once, so that an open one costs a request nothing."""
+        """A category's restriction. Routes look it up once, so an open route costs nothing."""
         return self._restrictions.get(Category(category))
 
     def apply_headers(self, request: Request, model: ServedModel, headers: Headers) -> None:
-        """Every inference calls this, between decoding and submitting. Raises RequestError."""
+        """Apply trace and forwarded headers to every decoded request. Raises RequestError."""
         if model.tracer.on:
             parent = headers.header(b"traceparent") or b""
             request.trace = model.tracer.sample(model.name, parent.decode("latin-1"))
@@ -73,7 +73,6 @@ class AccessControl:
                     continue
                 if self._forwarded.search(name := spelled.decode("latin-1")):
                     if is_reserved(name):
-                        raise RequestError(
-                            f"header {quote(name)} cannot be forwarded: that parameter is reserved"
-                        )
+                        cause = "cannot be forwarded: that parameter is reserved"
+                        raise RequestError(f"header {quote(name)} {cause}")
                     request.parameters[name] = value.decode(errors="backslashreplace")

@@ -69,31 +69,31 @@ def check_free(endpoint: Endpoint) -> None:
 def claim(endpoint: Endpoint, owner: str, folder: Path) -> IO[bytes]:
     """Check that a port is free, or held by `owner`. The claim lasts while the file is open."""
     stem = hashlib.sha256(f"{owner} {endpoint.port}".encode()).hexdigest()[:16]
-    members = (folder / f"{stem}.port").open("wb")
+    claim_file = (folder / f"{stem}.port").open("wb")
     with (folder / "ports.lock").open("wb") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         try:
-            fcntl.flock(members, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(claim_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             check_free(endpoint)
         except BlockingIOError:
             pass  # A sibling holds it.
         except LoadError:
-            members.close()
+            claim_file.close()
             raise
-        fcntl.flock(members, fcntl.LOCK_SH)
-    return members
+        fcntl.flock(claim_file, fcntl.LOCK_SH)
+    return claim_file
 
 
-def release(members: IO[bytes]) -> bool:
+def release(claim_file: IO[bytes]) -> bool:
     """End a claim. Gives whether a sibling still holds the port."""
-    with members, Path(members.name).with_name("ports.lock").open("wb") as lock:
+    with claim_file, Path(claim_file.name).with_name("ports.lock").open("wb") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         try:
-            fcntl.flock(members, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(claim_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             return True
         finally:
-            fcntl.flock(members, fcntl.LOCK_UN)
+            fcntl.flock(claim_file, fcntl.LOCK_UN)
     return False
 
 

@@ -108,14 +108,13 @@ def decode(
         if name in request.inputs:
             raise RequestError(f"input {name!r} is given twice")
         if given.parameters:
-            options = _read_parameters(given.parameters)
+            options = read_parameters(given.parameters)
             if shared := shared_tensors.REGION in options:
                 _check_raw_count(message, len(raw))
                 if given.contents.ListFields():
                     raise RequestError(f"input {name!r} is in shared memory, and has contents too")
-                request.inputs[name] = shared_tensors.read_input(
-                    registry, name, dtype, shape, options
-                )
+                tensor = shared_tensors.read_input(registry, name, dtype, shape, options)
+                request.inputs[name] = tensor
             if options:
                 parameters.apply_to_input(request, name, options)
             if shared:
@@ -128,7 +127,7 @@ def decode(
             request.inputs[name] = from_buffer(name, dtype, shape, raw[index])
             index += 1
     if message.parameters:
-        given = _read_parameters(message.parameters)
+        given = read_parameters(message.parameters)
         given.pop(_BARE_END, None)
         parameters.apply_to_request(request, given)
     format = PLAIN
@@ -136,7 +135,7 @@ def decode(
         request.outputs = tuple({output.name: None for output in outputs})
         for output in outputs:
             if output.parameters:
-                given = _read_parameters(output.parameters)
+                given = read_parameters(output.parameters)
                 format = ResponseFormat({}, {}) if format is PLAIN else format
                 if shared_tensors.REGION in given:
                     place = shared_tensors.output_slice(registry, output.name, given)
@@ -164,9 +163,10 @@ def _from_contents(name: str, dtype: DType, shape: Sequence[int], contents: Any)
     return values.from_values(name, dtype, shape, getattr(contents, expected)[:])
 
 
-def _read_parameters(given: Any) -> dict[str, Any]:
-    choices = {name: value.WhichOneof("parameter_choice") for name, value in given.items()}
-    return {name: choice and getattr(given[name], choice) for name, choice in choices.items()}
+def read_parameters(given: Any) -> dict[str, Any]:
+    """A map of protobuf parameters as Python values. One with no value set gives None."""
+    kinds = {name: value.WhichOneof("parameter_choice") for name, value in given.items()}
+    return {name: getattr(given[name], kind) if kind else None for name, kind in kinds.items()}
 
 
 def wants_bare_end(message: InferRequest) -> bool:

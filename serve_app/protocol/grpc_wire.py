@@ -38,7 +38,7 @@ def without_raw_inputs(data: bytes) -> tuple[bytes, Sequence[Buffer] | None]:
 
 
 def _read_length(data: memoryview, start: int) -> tuple[int, int | None]:
-    """Where it ends, and its value."""
+    """Read a varint length. Gives where it ends, and its value or None if it is malformed."""
     value = 0
     for index, byte in enumerate(data[start : start + 5]):
         value |= (byte & 0x7F) << 7 * index

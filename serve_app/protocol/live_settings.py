@@ -5,6 +5,7 @@ from typing import Any
 from serve_app.config.live_settings import log_change, trace_change
 from serve_app.core.tensors import Buffer
 from serve_app.protocol import json_text
+from serve_app.protocol.grpc_infer import read_parameters
 from serve_app.routing.data_plane import DataPlane
 
 _decode = json_text.Decoder(dict[str, Any]).decode
@@ -18,7 +19,7 @@ async def log_settings(plane: DataPlane, given: dict[str, Any]) -> dict[str, Any
 
 
 async def trace_settings(plane: DataPlane, model: str, given: dict[str, Any]) -> dict[str, Any]:
-    """Of one model or, with no name, of the server. Triton gives numbers as strings here."""
+    """Change and read a model's trace settings, or the server's. Triton gives them as strings."""
     if model:
         plane.versions(model)
     if given:
@@ -33,8 +34,7 @@ def from_json(text: Buffer) -> dict[str, Any]:
 
 
 def log_from_grpc(message: Any) -> dict[str, Any]:
-    kinds = {name: it.WhichOneof("parameter_choice") for name, it in message.settings.items()}
-    return {name: getattr(message.settings[name], kind) for name, kind in kinds.items() if kind}
+    return {name: it for name, it in read_parameters(message.settings).items() if it is not None}
 
 
 def log_to_grpc(settings: dict[str, Any]) -> dict[str, Any]:

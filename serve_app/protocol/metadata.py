@@ -32,10 +32,10 @@ def model_metadata(plane: DataPlane, name: str, version: str) -> dict[str, Any]:
         "name": model.name,
         "versions": [model.version] if version else list(plane.versions(name)),
         "platform": model.config.platform or model.config.backend,
-        "inputs": [_tensor(spec) for spec in model.signature.inputs.values()],
-        "outputs": [_tensor(spec) for spec in model.signature.outputs.values()],
+        "inputs": [tensor_metadata(spec) for spec in model.signature.inputs.values()],
+        "outputs": [tensor_metadata(spec) for spec in model.signature.outputs.values()],
     }
 
 
-def _tensor(spec: TensorSpec) -> dict[str, Any]:
+def tensor_metadata(spec: TensorSpec) -> dict[str, Any]:
     return {"name": spec.name, "datatype": spec.datatype, "shape": list(spec.shape)}

@@ -21,6 +21,7 @@ from serve_app.telemetry.counts import (
 )
 from serve_app.telemetry.recorder import FIRST_RESPONSE, first_response_bounds
 
+_Labels = Mapping[str, str]
 _DURATIONS = {"request": "success_s", "queue": "queue"} | {stage: stage for stage in STAGES}
 _MACHINE = {
     "nv_cpu_utilization": "Share of the node's CPU time in use, from 0 to 1",
@@ -43,13 +44,7 @@ class _Exposition:
         self._families: dict[str, tuple[str, str, dict[str, float]]] = {}
 
     def add(
-        self,
-        name: str,
-        kind: str,
-        about: str,
-        labels: Mapping[str, str],
-        value: float,
-        suffix: str = "",
+        self, name: str, kind: str, about: str, labels: _Labels, value: float, suffix: str = ""
     ) -> None:
         """Add a sample. Values of one series add up, and a family keeps its first kind."""
         known, _, series = self._families.setdefault(name, (kind, about, {}))
@@ -62,7 +57,7 @@ class _Exposition:
         self,
         name: str,
         about: str,
-        labels: Mapping[str, str],
+        labels: _Labels,
         bounds: Iterable[float],
         counts: Mapping[float | str, float],
         total: float,
@@ -93,9 +88,9 @@ def _number(value: float) -> str:
 
 def render(plane: DataPlane, snapshot: TelemetrySnapshot) -> bytes:
     out = _Exposition()
-    here = snapshot.here
-    targets = snapshot.targets or [here]
-    counters, gauges = snapshot.counters.get(here, {}), snapshot.gauges.get(here, {})
+    own_node = snapshot.here
+    targets = snapshot.targets or [own_node]
+    counters, gauges = snapshot.counters.get(own_node, {}), snapshot.gauges.get(own_node, {})
     pending = by_model([gauges])
     # A series that is there from the start, at 0, lets rate() see its first requests.
     series: dict[tuple[object, int], dict[str, Values]] = {}
@@ -105,7 +100,7 @@ def render(plane: DataPlane, snapshot: TelemetrySnapshot) -> bytes:
     replicas = Counter(
         (each.key.id, each.key.version)
         for each in snapshot.replicas
-        if target_of(each.node, targets) == here
+        if target_of(each.node, targets) == own_node
     )
     for model in plane.models:
         model_key = (model.id, int(model.version))
@@ -120,10 +115,10 @@ def render(plane: DataPlane, snapshot: TelemetrySnapshot) -> bytes:
             about = "Replicas that take requests"
             out.add("manta_model_replicas", "gauge", about, labels, replicas[model_key])
     about = "Processes that accept requests"
-    out.add("manta_ingress_replicas", "gauge", about, {}, snapshot.ingresses.count(here))
+    out.add("manta_ingress_replicas", "gauge", about, {}, snapshot.ingresses.count(own_node))
     for machine in snapshot.machines:
-        if target_of(machine.node, targets) == here:
-            node = {} if machine.node == here else {"node": machine.node}
+        if target_of(machine.node, targets) == own_node:
+            node = {} if machine.node == own_node else {"node": machine.node}
             gpus = [(node | {"gpu_uuid": gpu}, found) for gpu, found in machine.gpus.items()]
             for labels, readings in [(node, machine.cpu), *gpus]:
                 for name, value in readings.items():

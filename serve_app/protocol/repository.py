@@ -9,6 +9,7 @@ from serve_app.core import parameters
 from serve_app.core.errors import Code, RequestError, quote
 from serve_app.core.tensors import Buffer
 from serve_app.protocol import json_text
+from serve_app.protocol.grpc_infer import read_parameters
 from serve_app.repository.load_override import LoadOverride, read_override
 from serve_app.routing.management import IndexEntry
 
@@ -46,10 +47,7 @@ def http_override(text: Buffer) -> LoadOverride | None:
 
 def grpc_parameters(message: Any) -> dict[str, Any]:
     check_repository_name(message.repository_name)
-    return {
-        key: getattr(value, kind) if (kind := value.WhichOneof("parameter_choice")) else None
-        for key, value in message.parameters.items()
-    }
+    return read_parameters(message.parameters)
 
 
 def check_repository_name(name: str) -> None:

@@ -17,8 +17,8 @@ _MAX_INPUT_BYTES = 2**31  # As over gRPC. A sparse file of any size costs its cl
 def read_input(
     registry: RegionRegistry, name: str, dtype: DType, shape: Sequence[int], given: dict[str, Any]
 ) -> Array:
-    """A copy, which the client cannot change under the model. Its parameters leave `given`."""
-    place = _take_place(registry, given)
+    """Copy an input out of the client's reach. Its region's parameters are popped from `given`."""
+    place = _pop_slice(registry, given)
     needed = math.prod(shape) * dtype.itemsize
     if not dtype.hasobject and place.byte_size != needed:
         raise RequestError(
@@ -31,8 +31,8 @@ def read_input(
 
 
 def output_slice(registry: RegionRegistry, name: str, given: dict[str, Any]) -> RegionSlice:
-    """Checked now as well as at the write, so that a wrong request does not run the model."""
-    place = _take_place(registry, given)
+    """Where an output goes. It is checked now too, so that a wrong request runs no model."""
+    place = _pop_slice(registry, given)
     for other in ("classification", "binary_data"):
         if given.get(other):
             raise RequestError(f"output {quote(name)} has both {REGION} and {other}")
@@ -40,7 +40,7 @@ def output_slice(registry: RegionRegistry, name: str, given: dict[str, Any]) -> 
     return place
 
 
-def _take_place(registry: RegionRegistry, given: dict[str, Any]) -> RegionSlice:
+def _pop_slice(registry: RegionRegistry, given: dict[str, Any]) -> RegionSlice:
     region = given.pop(REGION)
     if not isinstance(region, str):
         raise RequestError(f"parameter {REGION!r} must be a string, not {quote(region)}")

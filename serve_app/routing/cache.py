@@ -7,14 +7,22 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from serve_app.core.messages import FROM_CACHE, Parameters, Request, Respond, Response, Servable
+from serve_app.core.messages import (
+    FROM_CACHE,
+    Parameters,
+    Request,
+    Respond,
+    Response,
+    Servable,
+    Wrapper,
+)
 from serve_app.core.tensors import Array, Stored, Tensor, byte_size, to_buffer
 from serve_app.telemetry.recorder import RequestCounter
 
 _ENTRY_BYTES = 512
 _OUTPUT_BYTES = 256
 _STRING_BYTES = 40
-"""What Python spends on each, beyond the data."""
+"""What Python spends on an entry, an output and a string, beyond their data."""
 
 
 class _Entry(NamedTuple):
@@ -25,7 +33,7 @@ class _Entry(NamedTuple):
 
 
 class ResponseCache:
-    """One process's, for all models. The least recently used entry goes first."""
+    """The cache that all models of one process share. The least recently used entry goes first."""
 
     def __init__(self, capacity: Callable[[], int]) -> None:
         self.capacity = capacity
@@ -49,24 +57,18 @@ class ResponseCache:
 
     def keep_only(self, owners: "set[CachedModel]") -> None:
         gone, self._owners = self._owners - owners, owners
-        for key in [key for key in self._entries if key[0] in gone] if gone else ():
-            self.used -= self._entries.pop(key).size
+        if gone:
+            for key in [key for key in self._entries if key[0] in gone]:
+                self.used -= self._entries.pop(key).size
 
 
-class CachedModel:
-    """One load of one version, behind the cache."""
+class CachedModel(Wrapper):
+    """Answers from the cache where it can, and otherwise from one loaded version."""
 
     def __init__(self, cache: ResponseCache, meter: RequestCounter, inner: Servable) -> None:
         self._cache = cache
         self._meter = meter
         self._inner = inner
-
-    @property
-    def ready(self) -> bool:
-        return self._inner.ready
-
-    async def probe(self) -> bool:
-        return await self._inner.probe()
 
     def submit(self, request: Request, respond: Respond) -> None:
         began = time.monotonic()
@@ -84,7 +86,7 @@ class CachedModel:
             name: array for name, array in entry.outputs.items() if name in asked
         }
         self._count("cache_hit", time.monotonic() - began)
-        parameters = entry.parameters and dict(entry.parameters)
+        parameters = dict(entry.parameters) if entry.parameters else None
         respond(Response(outputs, parameters=parameters, timing=FROM_CACHE))
 
     def _keep(
@@ -103,7 +105,7 @@ class CachedModel:
             copies = {name: array.copy() for name, array in arrays.items()}
             for array in copies.values():
                 array.flags.writeable = False
-            parameters = response.parameters and dict(response.parameters)
+            parameters = dict(response.parameters) if response.parameters else None
             self._cache.put(self, key, _Entry(asked, copies, parameters, size))
         self._count("cache_miss", lookup_s + time.monotonic() - began)
         respond(response)
@@ -115,11 +117,12 @@ class CachedModel:
 
 
 def _size(array: Array) -> int:
-    return _OUTPUT_BYTES + byte_size(array) + _STRING_BYTES * array.size * array.dtype.hasobject
+    strings = array.size if array.dtype.hasobject else 0
+    return _OUTPUT_BYTES + byte_size(array) + _STRING_BYTES * strings
 
 
 def _key(request: Request) -> bytes | None:
-    """None if an input lies in the object store, where it stays unread."""
+    """A digest of a request's inputs; None if one lies in the object store, and stays unread."""
     digest = hashlib.sha256()
     for name, tensor in sorted(request.inputs.items()):
         if isinstance(tensor, Stored):

@@ -19,12 +19,12 @@ from serve_app.telemetry.recorder import Recorder, RequestCounter
 from serve_app.telemetry.tracing import Tracer
 
 Submit = Callable[[Request, Respond], None]
+_ByNameNamespaceAndVersion = dict[str, dict[str, dict[str, "ServedModel"]]]
 
 
 def cycle_error(labels: Sequence[str]) -> RequestError:
-    return RequestError(
-        f"the models call one another in a cycle: {' -> '.join([*labels, labels[0]])}"
-    )
+    path = " -> ".join([*labels, labels[0]])
+    return RequestError(f"the models call one another in a cycle: {path}")
 
 
 class ServedModel:
@@ -63,7 +63,7 @@ class ServedModel:
         return self.ready and await self.servable.probe()
 
     def submit(self, request: Request, respond: Respond, via: Submit | None = None) -> None:
-        """`via` stands in for the servable."""
+        """Check, trace and count a request, and pass it to the servable, or to `via` if given."""
         try:
             if self.label in request.callers:
                 raise cycle_error(request.callers[request.callers.index(self.label) :])
@@ -105,20 +105,17 @@ class DataPlane:
         self.changed = Notifier()
         """Notified when the set of models changes, or the readiness of one or of the server."""
         self.models: list[ServedModel] = []
-        self._models: dict[
-            str, dict[str, dict[str, ServedModel]]
-        ] = {}  # By name, namespace and version.
+        self._models: _ByNameNamespaceAndVersion = {}
         self._highest: dict[str, ServedModel] = {}  # Of the names that only one namespace has.
         self._failed: frozenset[str] = frozenset()
 
     def update(self, models: Iterable[ServedModel], failed: Iterable[str] = ()) -> None:
         """Replace the set of models. `failed` names those that the server is unready without."""
-        table: dict[str, dict[str, dict[str, ServedModel]]] = {}
+        table: _ByNameNamespaceAndVersion = {}
         self.models = sorted(models, key=lambda model: (model.id, int(model.version)))
         for model in self.models:
-            table.setdefault(model.name, {}).setdefault(model.id.namespace, {})[model.version] = (
-                model
-            )
+            versions = table.setdefault(model.name, {}).setdefault(model.id.namespace, {})
+            versions[model.version] = model
         self._models, self._failed = table, frozenset(failed)
         self._highest = {each.name: each for each in self.models if len(table[each.name]) == 1}
         self.cache.keep_only({model.cached for model in self.models if model.cached})
@@ -135,30 +132,30 @@ class DataPlane:
     def unready(self) -> frozenset[str]:
         return self._failed | {model.name for model in self.models if not model.ready}
 
-    async def is_ready(self, name: str, version: str = "", near: str = "") -> bool:
+    async def is_ready(self, name: str, version: str = "", namespace: str = "") -> bool:
         try:
-            return not self.stopping and await self.find(name, version, near).probe()
+            return not self.stopping and await self.find(name, version, namespace).probe()
         except RequestError:
             return False
 
-    def versions(self, name: str, near: str = "") -> dict[str, ServedModel]:
-        """A model's loaded versions, lowest first. One in the namespace `near` is preferred."""
-        homes = self._models.get(name)
-        if homes is None:
+    def versions(self, name: str, namespace: str = "") -> dict[str, ServedModel]:
+        """A model's loaded versions, lowest first. A model in `namespace` is preferred."""
+        by_namespace = self._models.get(name)
+        if by_namespace is None:
             failed = name in self._failed
             why = "failed to load; see the server's log" if failed else "is unknown, or not loaded"
             raise RequestError(f"model {quote(name)} {why}", Code.NOT_FOUND)
-        if near in homes:
-            return homes[near]
-        if len(homes) > 1:
-            raise RequestError(f"{len(homes)} repositories each have a model {quote(name)}")
-        return next(iter(homes.values()))
+        if namespace in by_namespace:
+            return by_namespace[namespace]
+        if len(by_namespace) > 1:
+            raise RequestError(f"{len(by_namespace)} repositories each have a model {quote(name)}")
+        return next(iter(by_namespace.values()))
 
-    def find(self, name: str, version: str = "", near: str = "") -> ServedModel:
+    def find(self, name: str, version: str = "", namespace: str = "") -> ServedModel:
         """The named version of a model, or its highest."""
         if (model := self._highest.get(name)) is not None and version in ("", model.version):
             return model
-        versions = self.versions(name, near)
+        versions = self.versions(name, namespace)
         if not version:
             return next(reversed(versions.values()))
         model = versions.get(version.lstrip("0") or "0")

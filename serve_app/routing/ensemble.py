@@ -19,7 +19,7 @@ class Ensemble:
         """`models` has one for each step, and never changes, so no request meets two loads."""
         self.models = models
         self.latest_in_sequence: dict[int | str, asyncio.Future[None]] = {}
-        """The `handed_on` of each sequence's latest request. A reloaded ensemble shares these."""
+        """By sequence, done when its next request may go on. A reloaded ensemble shares these."""
         self._graph_for = lru_cache(maxsize=64)(partial(StepGraph, label, config, plan, models))
         self._stateful = plan.stateful
         self._executions: dict[Request, EnsembleExecution] = {}

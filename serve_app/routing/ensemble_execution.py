@@ -32,7 +32,7 @@ class _Scope(msgspec.Struct, eq=False):
     unsent: dict[int, frozenset[int]]
     """Each step that is yet to be sent, with the steps that feed it."""
     results: dict[int, StepResult]
-    """Those of its own steps, and of the scopes around it."""
+    """The results of its own steps, and of the scopes around it."""
     parent: "_Stream | None" = None
     is_last: bool = True
     """False while its decoupled step may still open another scope."""
@@ -245,7 +245,7 @@ class EnsembleExecution:
     # Ending.
 
     def _cancel(self) -> None:
-        """Not before its sequences have the request, or they would go on as if it never came."""
+        """Cancel, but only once its sequence models have the request, or they would skip it."""
         if not (self._request.correlation_id and self._owes_sequences()):
             self._finish(cancellation())
 
@@ -264,7 +264,7 @@ class EnsembleExecution:
     def _fail(self, error: RequestError) -> None:
         if self._final is not None and OUTPUTS not in self._graph.scopes[INPUTS]:
             self._send_early(self._final)  # It is one of a stream's responses like any other.
-        self._finish(self._graph.failure(error))
+        self._finish(Response(error=self._graph.ensemble_error(error)))
 
     def _finish(self, response: Response) -> None:
         respond, self._respond, self._final = self._respond, None, None

@@ -9,21 +9,12 @@ from serve_app.config.model_config import ModelConfig
 from serve_app.config.signature import Signature, TensorSpec, fits
 from serve_app.core import parameters
 from serve_app.core.errors import RequestError
-from serve_app.core.messages import (
-    SEQUENCE_END,
-    SEQUENCE_START,
-    Parameters,
-    Request,
-    Response,
-    failure,
-)
+from serve_app.core.messages import SEQUENCE_END, SEQUENCE_START, Parameters, Request, Response
 from serve_app.core.tensors import Stored, Tensor
 from serve_app.repository.ensemble_plan import INPUTS, Plan, Step, TensorSource
 from serve_app.routing.data_plane import ServedModel
 
 _SEQUENCE_PARAMETERS = ("sequence_id", "sequence_start", "sequence_end")
-
-
 OUTPUTS = -2
 """Stands where a step's index does, for the making of the ensemble's own response."""
 _DEFAULT_MAX_INFLIGHT = 64
@@ -121,8 +112,8 @@ class StepGraph:
     def step_error(self, index: int, error: RequestError) -> RequestError:
         return RequestError(f"step {self.models[index].name!r}: {error}", error.code)
 
-    def failure(self, error: RequestError) -> Response:
-        return failure(f"in ensemble {self._signature.model!r}, {error}", error.code)
+    def ensemble_error(self, error: RequestError) -> RequestError:
+        return RequestError(f"in ensemble {self._signature.model!r}, {error}", error.code)
 
 
 def _steps_needed(plan: Plan, outputs: list[TensorSource]) -> dict[int, Step]:
@@ -137,7 +128,7 @@ def _steps_needed(plan: Plan, outputs: list[TensorSource]) -> dict[int, Step]:
 
 
 def _read_only(tensor: Tensor) -> Tensor:
-    """In one process, a step that wrote to its input would change that of the others."""
+    """A read-only view, since in one process a step's write would change other steps' inputs."""
     if isinstance(tensor, Stored):
         return tensor
     view = tensor.view()
@@ -146,7 +137,7 @@ def _read_only(tensor: Tensor) -> Tensor:
 
 
 def _adapt(tensor: Tensor, origin: StepResult, spec: TensorSpec) -> Tensor:
-    """Between a model that batches and one that does not, a batch of one is implied."""
+    """Add or drop a batch dimension of 1, between a model that batches and one that does not."""
     batched = len(spec.shape) > len(spec.dims)
     if batched == origin.batched:
         return tensor

@@ -21,7 +21,7 @@ class IndexEntry(NamedTuple):
 
 
 class ModelControl(Protocol):
-    """Each raises RequestError. When one returns, the whole server has seen its effect."""
+    """The repository API. A call raises RequestError, or returns once the whole server knows."""
 
     async def index(self, ready_only: bool) -> list[IndexEntry]: ...
 
@@ -44,18 +44,18 @@ class TelemetrySnapshot:
     targets: list[str]
     """The nodes that have an ingress."""
     counters: dict[str, Counts]
-    """By target, as are the gauges."""
+    """By the node, among `targets`, that reports them. So are the gauges."""
     gauges: dict[str, Counts]
     replicas: list[RunningReplica]
     ingresses: list[str]
-    """The node of each."""
+    """The node of each ingress."""
     rows: list[IndexEntry]
     machines: list[NodeMetrics]
 
 
 class Monitoring(Protocol):
     async def snapshot(self, machines: bool) -> TelemetrySnapshot:
-        """It has every request that was answered before the call."""
+        """The server's metrics, which count every request that was answered before the call."""
 
     async def change(self, change: SettingsChange) -> None:
-        """Returns when every process has it."""
+        """Change the log or trace settings. Returns when every process has the change."""

@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from functools import partial
 
-from serve_app.core.messages import Request, Respond, Response, Servable
+from serve_app.core.messages import Request, Respond, Response, Servable, Wrapper
 
 
 @dataclass(slots=True, eq=False)
@@ -37,21 +37,13 @@ class ResponseOrder:
             first.respond(due)
 
 
-class InOrder:
+class InOrder(Wrapper):
     """Wraps the whole model, so that the order holds across its instances and replicas."""
 
     def __init__(self, inner: Servable) -> None:
         self._inner = inner
-        self._turns = ResponseOrder(
-            errors_wait=False
-        )  # A refusal must not wait for the full queue.
-
-    @property
-    def ready(self) -> bool:
-        return self._inner.ready
-
-    async def probe(self) -> bool:
-        return await self._inner.probe()
+        # A refusal must not wait for the full queue.
+        self._turns = ResponseOrder(errors_wait=False)
 
     def submit(self, request: Request, respond: Respond) -> None:
         self._inner.submit(request, self._turns.take(respond))

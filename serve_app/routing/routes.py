@@ -23,11 +23,11 @@ class Route:
     config: ModelConfig
     labels: dict[str, list[str]]
     load_ids: tuple[str, ...] = ()
-    """What runs it and then, newest first, what ran it before and still has sequences."""
+    """Its current load and then, newest first, the earlier loads that still have sequences."""
     starts_sequences: bool = True
-    """Whether new sequences start on the first run, and not on the second."""
+    """Whether new sequences start on the first of `load_ids`, and not on the second."""
     plan: Plan | None = None
-    """What an ensemble has in place of runs."""
+    """An ensemble's steps. An ensemble has no `load_ids`."""
 
 
 @dataclass(frozen=True)
@@ -40,9 +40,8 @@ class Routes:
         return {load_id for route in self.routes for load_id in route.load_ids}
 
     def of_step(self, step: Step) -> Route:
-        found = (
-            x for x in self.routes if x.id == step.model and step.version in ("", str(x.version))
-        )
+        named = (route for route in self.routes if route.id == step.model)
+        found = (route for route in named if step.version in ("", str(route.version)))
         return max(found, key=lambda route: route.version)
 
     def steps_of(self, label: str) -> Iterator[str]:
@@ -62,7 +61,7 @@ class RouteTable:
         self._unfinished: set[asyncio.Task[None]] = set()
 
     def apply(self, routes: Routes, servables: Mapping[str, Servable]) -> None:
-        """`servables` has one for each run."""
+        """Update the data plane to these routes. `servables` has one for each `load_id`."""
         before, self._built = self._built, {}
 
         def model_for(route: Route) -> ServedModel:
@@ -106,7 +105,6 @@ def _servable(
             ensemble.latest_in_sequence = before.servable.latest_in_sequence
         return ensemble
     if len(route.load_ids) > 1:
-        return SequenceHandover(
-            [servables[load_id] for load_id in route.load_ids], route.starts_sequences
-        )
+        loaded_versions = [servables[load_id] for load_id in route.load_ids]
+        return SequenceHandover(loaded_versions, route.starts_sequences)
     return servables[route.load_ids[0]]

@@ -11,11 +11,12 @@ from serve_app.core.messages import (
     Respond,
     Response,
     Servable,
+    Wrapper,
 )
 
 
-class SequenceHandover:
-    """A request asks each run in turn, newest first, until one has its sequence.
+class SequenceHandover(Wrapper):
+    """Offers a request to each loaded version, newest first, until one has its sequence.
 
     So no caller needs to know where a sequence started, and all its requests take the same way,
     which keeps their order.
@@ -23,14 +24,8 @@ class SequenceHandover:
 
     def __init__(self, loaded_versions: Sequence[Servable], starts_sequences: bool) -> None:
         self._loaded_versions = loaded_versions
+        self._inner = loaded_versions[0]
         self._starts_at = 0 if starts_sequences else 1
-
-    @property
-    def ready(self) -> bool:
-        return self._loaded_versions[0].ready
-
-    async def probe(self) -> bool:
-        return await self._loaded_versions[0].probe()
 
     def submit(self, request: Request, respond: Respond) -> None:
         self._ask(0, request, respond)
@@ -39,12 +34,10 @@ class SequenceHandover:
         starts_here = request.flags & SEQUENCE_START and index == self._starts_at
         if starts_here or not request.correlation_id or index == len(self._loaded_versions) - 1:
             request.flags &= ~ONLY_IF_OPEN
-            self._loaded_versions[index].submit(request, respond)
         else:
             request.flags |= ONLY_IF_OPEN
-            self._loaded_versions[index].submit(
-                request, partial(self._answered, index, request, respond)
-            )
+            respond = partial(self._answered, index, request, respond)
+        self._loaded_versions[index].submit(request, respond)
 
     def _answered(self, index: int, request: Request, respond: Respond, response: Response) -> None:
         if response.error is not None and response.error.code == Code.NOT_OPEN_HERE:

@@ -11,7 +11,7 @@ class WaitGraph:
         self._last_seen: dict[tuple[str, str], float] = {}
 
     def add(self, caller: str, callee: str, since: float, now: float) -> list[str]:
-        """Gives the cycle that this wait closes with those seen since it began; or nothing."""
+        """Record a wait. Gives the cycle that it closes with waits seen since it began, if any."""
         waits = [wait for wait, seen in self._last_seen.items() if seen > since]
         paths, reached = deque([[caller, callee]]), {callee}
         while paths:

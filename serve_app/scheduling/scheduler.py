@@ -43,7 +43,7 @@ class ExecutionCounters(NamedTuple):
 
 
 class TimeLimit(NamedTuple):
-    """The execution timeout. The thread of one that overruns it cannot be stopped, only left."""
+    """The execution timeout. A thread that overruns it cannot be stopped, only abandoned."""
 
     seconds: float
     overrun: Callable[[], None]
@@ -61,7 +61,7 @@ class Scheduler:
         log: ExecutionCounters,
         limit: TimeLimit | None = None,
     ) -> None:
-        self._log = log
+        self._stats = log
         self._limit = limit
         self._deadlines: dict[Instance, asyncio.TimerHandle] = {}
         self._loop = asyncio.get_running_loop()
@@ -116,7 +116,7 @@ class Scheduler:
                 raise RequestError(_STUCK, Code.UNAVAILABLE)
             timeout_s = self._queue.push(job)
         except RequestError as error:
-            self._release(job, Response(error=error.with_traceback(None)))
+            self._reject(job, Response(error=error.with_traceback(None)))
             return
         self._queued[job.request] = job
         if job.request.root_request_id:
@@ -159,10 +159,10 @@ class Scheduler:
 
     def _drop(self, job: Job, response: Response) -> None:
         self._left_queue(job)
-        self._release(job, response)
+        self._reject(job, response)
         self._dispatch_soon()
 
-    def _release(self, job: Job, response: Response) -> None:
+    def _reject(self, job: Job, response: Response) -> None:
         """Answer a job that will not run."""
         self._running[job.request] = job
         if job.on_release is not None:
@@ -245,7 +245,7 @@ class Scheduler:
             del self._running[request]
             raise
         job.stages = stages.since(now)
-        self._log.counters.executed(self._rows([job]), job.stages)
+        self._stats.counters.executed(self._rows([job]), job.stages)
         assert response is not None
         self._answer(job, response)
 
@@ -267,17 +267,15 @@ class Scheduler:
 
     def _execute(self, instance: Instance, batch: list[Job]) -> None:
         responses = self._responses(batch, BaseException)  # Nothing may end the thread.
-        self._loop.call_soon_threadsafe(
-            self._executed, instance, batch, responses, stages.since(batch[0].started)
-        )
+        took = stages.since(batch[0].started)
+        self._loop.call_soon_threadsafe(self._executed, instance, batch, responses, took)
 
     def _open_stream(self, job: Job) -> Send:
         stream = job.stream
         if stream is None:
             deliver = partial(self._loop.call_soon_threadsafe, partial(self._answer, job))
-            stream = job.stream = ResponseStream(
-                job.request, deliver, partial(self._has_siblings, job.request)
-            )
+            has_siblings = partial(self._has_siblings, job.request)
+            stream = job.stream = ResponseStream(job.request, deliver, has_siblings)
         return stream.send
 
     def _executed(
@@ -292,7 +290,7 @@ class Scheduler:
         if self._limit is not None and instance in self._stuck:
             self._stuck.remove(instance)
             self._limit.readiness_changed()
-        self._log.counters.executed(self._rows(batch), took)
+        self._stats.counters.executed(self._rows(batch), took)
         answered = list(zip(batch, responses, strict=True))
         for job, response in answered:
             if job.on_release is not None:
@@ -305,7 +303,7 @@ class Scheduler:
                 self._answer(job, response)
 
     def _rows(self, batch: list[Job]) -> int:
-        if len(batch) > 1 or not self._log.batched:
+        if len(batch) > 1 or not self._stats.batched:
             return sum([job.rows for job in batch])
         return batch[0].request.rows
 
@@ -318,7 +316,7 @@ class Scheduler:
             del self._running[job.request]
             if job.started:
                 input, infer, output = job.stages or (0, time.monotonic() - job.started, 0)
-                response.timing = (job.started - job.arrived, input, infer, output, self._log.gpu)
+                response.timing = (job.started - job.arrived, input, infer, output, self._stats.gpu)
             if job.stream is not None:  # It refers back to the job.
                 job.reader_wait_s, job.stream = job.stream.waited_s, None
             if siblings := self._siblings.get(job.request.root_request_id):

@@ -22,6 +22,7 @@ from serve_app.core.messages import (
     Request,
     Respond,
     Response,
+    Wrapper,
     cancellation,
     failure,
 )
@@ -49,7 +50,9 @@ class _Sequence:
     """Its idle expiry or, in the backlog, its first request's timeout."""
 
 
-class SequenceBatcher:
+class SequenceBatcher(Wrapper):
+    _inner: Scheduler
+
     def __init__(
         self, config: ModelConfig, options: ServeOptions, inputs: SequenceInputs, inner: Scheduler
     ) -> None:
@@ -70,13 +73,9 @@ class SequenceBatcher:
         self._slots_made = 0
         self._sequences: dict[int | str, _Sequence] = {}
         self._backlog: OrderedDict[_Sequence, None] = OrderedDict()
-        self._ends: OrderedDict[int | str, str] = OrderedDict()
+        self._end_reasons: OrderedDict[int | str, str] = OrderedDict()
         self._count = self._bytes = 0
         self._changed = Notifier()
-
-    @property
-    def ready(self) -> bool:
-        return self._inner.ready
 
     @property
     def pending(self) -> int:
@@ -94,9 +93,6 @@ class SequenceBatcher:
             await self._changed.wait_until(lambda: not self._count)
             await self._inner.drained()
 
-    async def probe(self) -> bool:
-        return await self._inner.probe()
-
     def submit(self, request: Request, respond: Respond) -> None:
         nbytes = sum(map(byte_size, request.inputs.values()))
         try:
@@ -108,7 +104,7 @@ class SequenceBatcher:
         sequence.accepting = not request.flags & SEQUENCE_END
         respond = partial(self._respond, sequence, request, request.outputs, respond)
         job = Job(request, respond, time.monotonic(), nbytes=nbytes)
-        self._wait(sequence, job)
+        self._push_job(sequence, job)
         if sequence.slot is not None:
             self._advance(sequence)
         elif sequence not in self._backlog:
@@ -141,7 +137,7 @@ class SequenceBatcher:
             )
         too_large = self._count and self._bytes + nbytes > self._options.max_queued_bytes
         full = too_large or self._count >= self._options.max_queued_requests
-        # One that has a slot passes, or a full backlog would keep it from ever giving that up.
+        # A sequence that has a slot is let in, or a full backlog would keep it from ever ending.
         if full and not (sequence and sequence.slot is not None and not sequence.waiting):
             raise RequestError(f"the queue of {self._model!r} is full", Code.UNAVAILABLE)
         return sequence or self._sequences.setdefault(id, _Sequence(id))
@@ -149,18 +145,18 @@ class SequenceBatcher:
     def _why_not_open(self, id: int | str) -> str:
         if id in self._sequences:
             return "has ended"
-        if id in self._ends:
-            return self._ends[id]
+        if id in self._end_reasons:
+            return self._end_reasons[id]
         if self.is_replacement:
             return "is not open: its replica died, and its state was lost, unless it never started"
         return "was never started"
 
-    def _wait(self, sequence: _Sequence, job: Job) -> None:
+    def _push_job(self, sequence: _Sequence, job: Job) -> None:
         sequence.waiting.append(job)
         self._count += 1
         self._bytes += job.nbytes
 
-    def _next(self, sequence: _Sequence) -> Job:
+    def _pop_job(self, sequence: _Sequence) -> Job:
         job = sequence.waiting.popleft()
         self._count -= 1
         self._bytes -= job.nbytes
@@ -184,7 +180,7 @@ class SequenceBatcher:
         if sequence.timer is not None:
             sequence.timer.cancel()
         if sequence.waiting:
-            self._run(sequence, self._next(sequence))
+            self._run(sequence, self._pop_job(sequence))
         elif sequence.accepting:
             why = f"expired after {self._idle_s:g} s idle (max_sequence_idle_microseconds)"
             self._end_in(self._idle_s, sequence, why, None)
@@ -253,14 +249,14 @@ class SequenceBatcher:
         del self._sequences[sequence.id]
         self._changed.notify()
         self._backlog.pop(sequence, None)
-        self._ends.pop(sequence.id, None)
-        self._ends[sequence.id] = why
-        if len(self._ends) > _REMEMBERED_ENDS:
-            self._ends.popitem(last=False)
+        self._end_reasons.pop(sequence.id, None)
+        self._end_reasons[sequence.id] = why
+        if len(self._end_reasons) > _REMEMBERED_ENDS:
+            self._end_reasons.popitem(last=False)
         if sequence.timer is not None:
             sequence.timer.cancel()
         while for_waiting is not None and sequence.waiting:
-            self._next(sequence).respond(Response(error=for_waiting.error))
+            self._pop_job(sequence).respond(Response(error=for_waiting.error))
         if sequence.current is None:
             self._free_slot(sequence)
 

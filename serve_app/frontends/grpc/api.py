@@ -19,13 +19,12 @@ from serve_app.frontends.access import AccessControl
 from serve_app.frontends.grpc.access import Metadata, RestrictedServices, Table
 from serve_app.frontends.grpc.errors import set_status
 from serve_app.frontends.grpc.quiesce import Quiescer
-from serve_app.frontends.grpc.shared_memory import SharedMemoryMethods
 from serve_app.frontends.grpc.stream import InferStream
 from serve_app.protocol import grpc_infer, live_settings, metadata, repository
 from serve_app.protocol.statistics import model_statistics
 from serve_app.repository.load_override import read_override
 from serve_app.routing.data_plane import DataPlane, ServedModel
-from serve_app.storage.shared_memory.registry import RegionRegistry
+from serve_app.storage.shared_memory.registry import RegionRegistry, refuse_cuda
 
 SERVICE = "inference.GRPCInferenceService"
 HEALTH_SERVICE = "grpc.health.v1.Health"
@@ -41,21 +40,15 @@ class GrpcApi:
 
     def handler(self) -> RestrictedServices:
         health = health_pb2.HealthCheckRequest
+        check = self._unary(health, self._check_health)
+        watch = grpc.unary_stream_rpc_method_handler(self._watch_health, health.FromString)
         services: dict[str, Table] = {
             SERVICE: self._table(),
-            HEALTH_SERVICE: {
-                Category.HEALTH: {
-                    "Check": self._unary(health, self._check_health),
-                    "Watch": grpc.unary_stream_rpc_method_handler(
-                        self._watch_health, health.FromString
-                    ),
-                }
-            },
+            HEALTH_SERVICE: {Category.HEALTH: {"Check": check, "Watch": watch}},
         }
+        servicer = reflection.aio.ReflectionServicer([*services, reflection.SERVICE_NAME])
         reflect = grpc.stream_stream_rpc_method_handler(
-            reflection.aio.ReflectionServicer(
-                [*services, reflection.SERVICE_NAME]
-            ).ServerReflectionInfo,
+            servicer.ServerReflectionInfo,
             reflection_pb2.ServerReflectionRequest.FromString,
             reflection_pb2.ServerReflectionResponse.SerializeToString,
         )
@@ -63,7 +56,7 @@ class GrpcApi:
         return RestrictedServices(self._access, services)
 
     def _table(self) -> Table:
-        memory, unary = SharedMemoryMethods(self._registry), self._by_name
+        unary = self._by_name
         return {
             Category.HEALTH: unary(
                 ServerLive=self._live, ServerReady=self._ready, ModelReady=self._model_ready
@@ -85,12 +78,12 @@ class GrpcApi:
             Category.TRACE: unary(TraceSetting=self._trace),
             Category.LOGGING: unary(LogSettings=self._logging),
             Category.SHARED_MEMORY: unary(
-                SystemSharedMemoryStatus=memory.status,
-                SystemSharedMemoryRegister=memory.register,
-                SystemSharedMemoryUnregister=memory.unregister,
-                CudaSharedMemoryStatus=memory.cuda_status,
-                CudaSharedMemoryRegister=memory.cuda_register,
-                CudaSharedMemoryUnregister=memory.cuda_unregister,
+                SystemSharedMemoryStatus=self._memory_status,
+                SystemSharedMemoryRegister=self._register_memory,
+                SystemSharedMemoryUnregister=self._unregister_memory,
+                CudaSharedMemoryStatus=self._cuda_status,
+                CudaSharedMemoryRegister=self._register_cuda,
+                CudaSharedMemoryUnregister=self._unregister_cuda,
             ),
         }
 
@@ -133,9 +126,8 @@ class GrpcApi:
         return pb.ServerMetadataResponse(**metadata.server_metadata(self._plane))
 
     async def _model_ready(self, message: Any) -> Any:
-        return pb.ModelReadyResponse(
-            ready=await self._plane.is_ready(message.name, message.version)
-        )
+        ready = await self._plane.is_ready(message.name, message.version)
+        return pb.ModelReadyResponse(ready=ready)
 
     async def _model_metadata(self, message: Any) -> Any:
         fields = metadata.model_metadata(self._plane, message.name, message.version)
@@ -171,6 +163,27 @@ class GrpcApi:
     async def _logging(self, message: Any) -> Any:
         now = await live_settings.log_settings(self._plane, live_settings.log_from_grpc(message))
         return pb.LogSettingsResponse(settings=live_settings.log_to_grpc(now))
+
+    async def _memory_status(self, message: Any) -> Any:
+        regions = {each["name"]: each for each in self._registry.status(message.name)}
+        return pb.SystemSharedMemoryStatusResponse(regions=regions)
+
+    async def _register_memory(self, message: Any) -> Any:
+        await self._registry.register(message.name, message.key, message.offset, message.byte_size)
+        return pb.SystemSharedMemoryRegisterResponse()
+
+    async def _unregister_memory(self, message: Any) -> Any:
+        await self._registry.unregister(message.name)
+        return pb.SystemSharedMemoryUnregisterResponse()
+
+    async def _cuda_status(self, message: Any) -> Any:
+        return pb.CudaSharedMemoryStatusResponse()
+
+    async def _register_cuda(self, message: Any) -> Any:
+        refuse_cuda()
+
+    async def _unregister_cuda(self, message: Any) -> Any:
+        return pb.CudaSharedMemoryUnregisterResponse()
 
     async def _infer(self, data: bytes, context: Any) -> bytes:
         message, raw = grpc_infer.parse_request(data)

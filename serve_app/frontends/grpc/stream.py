@@ -102,7 +102,7 @@ class InferStream:
     def _submit(self, data: bytes) -> None:
         entry = _Entry()
         self._unfinished.add(entry)
-        respond: Respond = partial(self._arrived, entry)
+        respond: Respond = partial(self._queue_response, entry)
         try:
             message, raw = grpc_infer.parse_request(data)
             entry.id, entry.wants_bare_end = message.id, grpc_infer.wants_bare_end(message)
@@ -116,7 +116,7 @@ class InferStream:
         else:
             model.submit(entry.request, respond if model.decoupled else self._order.take(respond))
 
-    def _arrived(self, entry: _Entry, response: Response) -> None:
+    def _queue_response(self, entry: _Entry, response: Response) -> None:
         self._largest = max(self._largest, 1 + sum(map(byte_size, response.outputs.values())))
         self._unwritten.put_nowait((entry, response))
 
@@ -135,7 +135,7 @@ class InferStream:
             set_status(self._context, error)
             return False
         if entry.wants_bare_end or not (model and model.decoupled and response.is_bare_end):
-            await self._context.write(_wrapped(body, entry.id, error, response.final))
+            await self._context.write(_stream_response(body, entry.id, error, response.final))
         if response.final:
             self._unfinished.discard(entry)
         elif entry.request is not None:
@@ -143,7 +143,7 @@ class InferStream:
         return True
 
 
-def _wrapped(body: list[Buffer], id: str, error: RequestError | None, final: bool) -> bytes:
+def _stream_response(body: list[Buffer], id: str, error: RequestError | None, final: bool) -> bytes:
     """A serialized `ModelStreamInferResponse`."""
     cause = b""
     if error is not None:

@@ -14,10 +14,12 @@ from serve_app.core.messages import Request, Response
 from serve_app.core.tensors import Buffer
 from serve_app.frontends.access import AccessControl, Restriction
 from serve_app.frontends.http.exchange import JSON, Exchange, answer_json, fail, in_background
-from serve_app.frontends.http.generate import answer_once, answer_with_events
-from serve_app.frontends.http.repository import RepositoryRoutes
-from serve_app.frontends.http.shared_memory import SharedMemoryRoutes
-from serve_app.frontends.http.telemetry import TelemetryRoutes
+from serve_app.frontends.http.extensions import (
+    RepositoryRoutes,
+    SharedMemoryRoutes,
+    TelemetryRoutes,
+)
+from serve_app.frontends.http.generate import Answer, answer_once, answer_with_events
 from serve_app.protocol import compression, generate, http_infer, metadata
 from serve_app.protocol.http_infer import ResponseFormat
 from serve_app.routing.data_plane import DataPlane, ServedModel
@@ -53,6 +55,8 @@ class HttpApi:
         """Every route. In a path, {model} stands for a name, with or without a version."""
         control, memory = RepositoryRoutes(self._plane.control), SharedMemoryRoutes(self._registry)
         telemetry = TelemetryRoutes(self._plane)
+        generate_once = functools.partial(self._generate, answer_once)
+        generate_stream = functools.partial(self._generate, answer_with_events)
         return {
             Category.HEALTH: {
                 "/v2/health/live": (GET, self._live),
@@ -66,8 +70,8 @@ class HttpApi:
             Category.MODEL_CONFIG: {"/v2/models/{model}/config": (GET, self._model_config)},
             Category.INFERENCE: {
                 "/v2/models/{model}/infer": (POST, self._infer),
-                "/v2/models/{model}/generate": (POST, self._generate),
-                "/v2/models/{model}/generate_stream": (POST, self._generate_stream),
+                "/v2/models/{model}/generate": (POST, generate_once),
+                "/v2/models/{model}/generate_stream": (POST, generate_stream),
             },
             Category.MODEL_REPOSITORY: {
                 "/v2/repository/index": (POST, control.index),
@@ -134,10 +138,8 @@ class HttpApi:
                 fail(exchange, error)
 
     async def _decompress_and_handle(self, exchange: Exchange, coding: bytes) -> None:
-        limit = self._plane.settings.http_max_input_size
-        exchange.body = await asyncio.to_thread(
-            compression.decompress, coding, exchange.body, limit
-        )
+        body, limit = exchange.body, self._plane.settings.http_max_input_size
+        exchange.body = await asyncio.to_thread(compression.decompress, coding, body, limit)
         exchange.headers = exchange.headers | {b"content-encoding": b"identity"}
         self.handle(exchange)
 
@@ -187,17 +189,11 @@ class HttpApi:
         header_length = exchange.headers.get(http_infer.HEADER_LENGTH)
         return http_infer.decode(model.signature, exchange.body, header_length, self._registry)
 
-    def _generate(self, exchange: Exchange, name: str, version: str) -> None:
+    def _generate(self, answer: Answer, exchange: Exchange, name: str, version: str) -> None:
         model = self._plane.find(name, version)
         request = generate.decode(model.signature, exchange.body)
         self.access.apply_headers(request, model, exchange)
-        in_background(exchange, answer_once(exchange, model, request))
-
-    def _generate_stream(self, exchange: Exchange, name: str, version: str) -> None:
-        model = self._plane.find(name, version)
-        request = generate.decode(model.signature, exchange.body)
-        self.access.apply_headers(request, model, exchange)
-        in_background(exchange, answer_with_events(exchange, model, request))
+        in_background(exchange, answer(exchange, model, request))
 
 
 def _send_outputs(
@@ -219,7 +215,7 @@ def _send_outputs(
         return
     headers = _BINARY % len(parts[0]) if len(parts) > 1 else JSON
     accepted = exchange.headers.get(b"accept-encoding")
-    coding = accepted and compression.choose(accepted)
+    coding = compression.choose(accepted) if accepted else None
     if not coding:
         exchange.respond(200, parts, headers)
         return

@@ -1,6 +1,7 @@
 """The routes `generate` and `generate_stream`."""
 
 import contextlib
+from collections.abc import Callable, Coroutine
 
 from serve_app.core.awaiting import responses_to
 from serve_app.core.errors import RequestError
@@ -9,11 +10,12 @@ from serve_app.frontends.http.exchange import Exchange, error_body, fail, status
 from serve_app.protocol import generate
 from serve_app.routing.data_plane import ServedModel
 
+Answer = Callable[[Exchange, ServedModel, Request], Coroutine[None, None, None]]
 _EVENTS = b"Content-Type: text/event-stream; charset=utf-8\r\nCache-Control: no-cache\r\n"
 
 
 async def answer_once(exchange: Exchange, model: ServedModel, request: Request) -> None:
-    """A decoupled model may serve this route too, by sending one response."""
+    """Answer `generate`. A decoupled model may serve it too, by sending one response."""
     replies = []
     async with contextlib.aclosing(responses_to(request, model)) as responses:
         async for response in responses:
@@ -33,7 +35,7 @@ async def answer_once(exchange: Exchange, model: ServedModel, request: Request) 
 
 
 async def answer_with_events(exchange: Exchange, model: ServedModel, request: Request) -> None:
-    """The first response sets the status. A later error is an event like any other."""
+    """Answer `generate_stream`. The first response sets the status; a later error is an event."""
     connection = exchange.connection
     async with contextlib.aclosing(responses_to(request, model)) as responses:
         async for response in responses:

@@ -33,6 +33,6 @@ class Port:
             self.known_heads[head] = len(exchange.body), blank
 
     def has_room(self, more: int, own: int) -> bool:
-        """Whether `more` bytes fit. They always do if the caller's `own` are all there are."""
+        """Whether `more` bytes fit. They always do if only the caller's `own` are in flight."""
         limit = self.settings.http_max_bytes_in_flight
         return self.in_flight + more <= limit or self.in_flight == own

@@ -31,7 +31,7 @@ class StallTimer:
 
 
 def time_out_readers(listener: Any, settings: Settings) -> None:
-    """Only the kernel sees whether a client takes what is sent. Connections inherit the option."""
+    """Have the kernel, which alone sees it, drop this listener's clients that stop reading."""
     if sys.platform == "linux":
         milliseconds = min(2**31 - 1, max(1, round(1000 * settings.client_timeout_secs)))
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)

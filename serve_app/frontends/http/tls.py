@@ -18,9 +18,9 @@ def transport_options(tls: Tls | None) -> dict[str, Any]:
 
 
 def skip_close_notify(transport: asyncio.Transport) -> None:
-    """A closed transport waits for the client's close_notify, and an idle client sends none.
+    """Stop a closed transport waiting for a close_notify, which an idle client never sends.
 
-    The end of its input ends that wait, and unlike an abort loses nothing that is still unsent.
+    Ending its input ends that wait, and unlike an abort loses nothing that is still unsent.
     """
     sock = transport.get_extra_info("socket")
     if sock is not None and sock.fileno() >= 0 and not transport.get_write_buffer_size():
@@ -32,7 +32,7 @@ def skip_close_notify(transport: asyncio.Transport) -> None:
 
 
 def write_in_pieces(transport: asyncio.Transport, parts: list[Buffer]) -> None:
-    """TLS passes one write on whole, and then neither pauses the writer nor counts those bytes."""
+    """Write in pieces, since TLS passes one write on whole, uncounted and with no pause."""
     for part in parts:
         for start in range(0, len(part), _PIECE_BYTES):
             transport.write(memoryview(part)[start : start + _PIECE_BYTES])

@@ -2,14 +2,13 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from serve_app.config.signature import TensorSpec
 from serve_app.control.catalog import UNLOADED
 from serve_app.core.version import __version__
 from serve_app.frontends.status.curl import CurlTarget, command
+from serve_app.protocol.metadata import tensor_metadata
 from serve_app.routing.data_plane import DataPlane, ServedModel
 from serve_app.routing.management import IndexEntry, TelemetrySnapshot
 from serve_app.telemetry.counts import Values, by_label, by_model
@@ -82,8 +81,8 @@ class Reporter:
             "version": model.version,
             "repository": repository,
             "backend": config.backend or config.platform,
-            "inputs": _tensors(model.signature.inputs.values()),
-            "outputs": _tensors(model.signature.outputs.values()),
+            "inputs": list(map(tensor_metadata, model.signature.inputs.values())),
+            "outputs": list(map(tensor_metadata, model.signature.outputs.values())),
             "steps": [
                 {
                     "model": step.model_name,
@@ -95,10 +94,6 @@ class Reporter:
             "curl": "" if why_no_curl else command(model, target, with_version),
             "note": why_no_curl or target.note,
         }
-
-
-def _tensors(specs: Iterable[TensorSpec]) -> list[dict[str, Any]]:
-    return [{"name": each.name, "datatype": each.datatype, "shape": each.shape} for each in specs]
 
 
 def _state(model: ServedModel, replicas: int) -> dict[str, str]:
