@@ -1,21 +1,22 @@
 """The Ray driver of `manta serve`: it deploys the application, reports, waits and removes it."""
 
+import io
 import json
 import logging
 import os
 import socket
 import sys
 import threading
-from typing import Any
+from typing import Any, TextIO
 
 import ray
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from deployments.application import application
-from deployments.cli.output import Output
 from deployments.discovery.control_protocol import StartUpProgress
-from deployments.ray_compat import begin_deploying, deploy_failure
+from deployments.manager.applications import name_prefix
+from deployments.ray_compat import begin_deploying, deploy_failure, split_forwarded
 from serve_app.config.live_settings import LiveSettings
 from serve_app.config.settings import Settings
 from serve_app.core.errors import LoadError
@@ -44,6 +45,38 @@ def main() -> None:
         sys.exit(f"manta: {error}")
     finally:
         ray.shutdown()
+
+
+class Output(io.TextIOBase):
+    """Shows the lines that Ray forwards under their model's name, and Ray's own if `verbose`."""
+
+    def __init__(self, stream: TextIO, server: str, verbose: bool) -> None:
+        self._stream = stream
+        self._server = server
+        self._verbose = verbose
+        self._partial = threading.local()
+
+    def write(self, text: str) -> int:
+        *lines, self._partial.text = (getattr(self._partial, "text", "") + text).split("\n")
+        shown = "".join(map(self._shown, lines))
+        try:
+            self._stream.write(shown)
+            self._stream.flush()
+        except OSError:  # A closed terminal must not get in the way of stopping.
+            pass
+        return len(text)
+
+    def _shown(self, line: str) -> str:
+        forwarded = split_forwarded(line)
+        if forwarded is None:
+            return line + "\n"
+        app, deployment, text = forwarded
+        if app == self._server or app.startswith(name_prefix(self._server)):
+            return f"[{deployment}] {text}\n"
+        return line + "\n" if self._verbose and not app else ""
+
+    def fileno(self) -> int:
+        return self._stream.fileno()
 
 
 class _Stop(threading.Event):

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 
 import ray
 from ray import serve
-from ray.serve.schema import ApplicationStatusOverview
 
 from deployments.discovery.control_protocol import (
     Member,
@@ -198,7 +197,8 @@ class Manager:
         self._starting.cancel()
         if self.controller.done():
             await self.controller.result().close()
-        while (own := await self._own_status()) is not None and own.status == "DELETING":
+        serve_client, name = self.host.serve, self._store.server
+        while (own := (await serve_client.statuses()).get(name)) and own.status == "DELETING":
             ingress = own.deployments.get("ingress")
             if ingress is None or not any(ingress.replica_states.values()):
                 for loaded in self.loaded_versions.values():
@@ -211,6 +211,3 @@ class Manager:
         self._replaced = True
         await self.monitor.close()
         self._transport.stop_listening()
-
-    async def _own_status(self) -> ApplicationStatusOverview | None:
-        return (await self.host.serve.statuses()).get(self._store.server)

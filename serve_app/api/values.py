@@ -76,9 +76,8 @@ def buffers_of(request: Request) -> dict[str, Array]:
         on_cpu = getattr(buffer, "__dlpack_device__", tuple)()[:1] == dlpack.CPU_DEVICE[:1]
         if on_cpu and not isinstance(buffer, np.ndarray):
             buffer = dlpack.to_array(buffer)
-        if not (
-            isinstance(buffer, np.ndarray) and buffer.flags.c_contiguous and buffer.flags.writeable
-        ):
+        is_array = isinstance(buffer, np.ndarray)
+        if not (is_array and buffer.flags.c_contiguous and buffer.flags.writeable):
             raise RequestError(f"the buffer for {name!r} must be contiguous, writable CPU memory")
         buffers[name] = buffer
     return buffers

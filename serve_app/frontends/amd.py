@@ -155,7 +155,7 @@ class AmdGrpcApi(GrpcApi):
         return request, _GrpcFormat(*msgspec.structs.astuple(format)) if counts_bytes else format
 
 
-class _GrpcFormat(grpc_infer.ResponseFormat):
+class _GrpcFormat(grpc_infer.ResponseFormat, frozen=True):
     """Gives a lone string the shape of its length, since the client reads that many bytes."""
 
     def encode_typed(self, model: ServedModel, request_id: str, response: Response) -> list[Buffer]:

@@ -17,9 +17,8 @@ def decompress(coding: bytes, body: Buffer, limit: int) -> bytes:
     except zlib.error as error:
         raise RequestError(f"the body is not valid {coding.decode()} data: {error}") from None
     if len(data) > limit:
-        raise RequestError(
-            f"decompressed, the body exceeds the limit of {limit} bytes (http_max_input_size)"
-        )
+        cause = f"the body exceeds the limit of {limit} bytes (http_max_input_size)"
+        raise RequestError(f"decompressed, {cause}")
     if not stream.eof or stream.unused_data:
         raise RequestError(f"the body is not exactly one whole {coding.decode()} stream")
     return data

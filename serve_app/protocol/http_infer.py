@@ -152,9 +152,8 @@ def _decode_input(
         if shared := shared_tensors.REGION in given.parameters:
             if size is not None or given.data is not None:
                 raise RequestError(f"input {name!r} is in shared memory, and has data as well")
-            request.inputs[name] = shared_tensors.read_input(
-                registry, name, dtype, shape, given.parameters
-            )
+            tensor = shared_tensors.read_input(registry, name, dtype, shape, given.parameters)
+            request.inputs[name] = tensor
         if given.parameters:
             parameters.apply_to_input(request, name, given.parameters)
         if shared:

@@ -44,8 +44,6 @@ def _pop_slice(registry: RegionRegistry, given: dict[str, Any]) -> RegionSlice:
     region = given.pop(REGION)
     if not isinstance(region, str):
         raise RequestError(f"parameter {REGION!r} must be a string, not {quote(region)}")
-    offset, byte_size = (
-        parameters.unsigned(name, given.pop(name, 0))
-        for name in ("shared_memory_offset", "shared_memory_byte_size")
-    )
-    return registry.place(region, offset, byte_size)
+    offset = parameters.unsigned("shared_memory_offset", given.pop("shared_memory_offset", 0))
+    size = parameters.unsigned("shared_memory_byte_size", given.pop("shared_memory_byte_size", 0))
+    return registry.place(region, offset, size)

@@ -82,9 +82,7 @@ class CachedModel(Wrapper):
             lookup_s = time.monotonic() - began
             self._inner.submit(request, partial(self._keep, key, asked, lookup_s, respond))
             return
-        outputs: dict[str, Tensor] = {
-            name: array for name, array in entry.outputs.items() if name in asked
-        }
+        outputs: dict[str, Tensor] = {name: t for name, t in entry.outputs.items() if name in asked}
         self._count("cache_hit", time.monotonic() - began)
         parameters = dict(entry.parameters) if entry.parameters else None
         respond(Response(outputs, parameters=parameters, timing=FROM_CACHE))

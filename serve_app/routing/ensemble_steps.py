@@ -45,9 +45,8 @@ class StepGraph:
         self._plan = plan
         self.models = models
         self.batched: bool = config.max_batch_size > 0
-        self.max_inflight: int = (
-            config.ensemble_scheduling.max_inflight_requests or _DEFAULT_MAX_INFLIGHT
-        )
+        scheduling = config.ensemble_scheduling
+        self.max_inflight: int = scheduling.max_inflight_requests or _DEFAULT_MAX_INFLIGHT
         self.scopes: dict[int, dict[int, frozenset[int]]] = {INPUTS: {}}
         """For the request and each decoupled step: the steps that follow, with their feeders."""
         sources = [plan.outputs[name] for name in outputs]

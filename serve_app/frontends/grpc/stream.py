@@ -107,9 +107,8 @@ class InferStream:
             message, raw = grpc_infer.parse_request(data)
             entry.id, entry.wants_bare_end = message.id, grpc_infer.wants_bare_end(message)
             model = entry.model = self._plane.find(message.model_name, message.model_version)
-            entry.request, entry.format = grpc_infer.decode(
-                model.signature, message, raw, self._registry
-            )
+            decoded = grpc_infer.decode(model.signature, message, raw, self._registry)
+            entry.request, entry.format = decoded
             self._access.apply_headers(entry.request, model, self._headers)
         except Exception as error:
             self._order.take(respond)(Response(error=for_client(error)))

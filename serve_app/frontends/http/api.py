@@ -13,12 +13,8 @@ from serve_app.core.errors import Code, RequestError, quote
 from serve_app.core.messages import Request, Response
 from serve_app.core.tensors import Buffer
 from serve_app.frontends.access import AccessControl, Restriction
+from serve_app.frontends.http import extensions
 from serve_app.frontends.http.exchange import JSON, Exchange, answer_json, fail, in_background
-from serve_app.frontends.http.extensions import (
-    RepositoryRoutes,
-    SharedMemoryRoutes,
-    TelemetryRoutes,
-)
 from serve_app.frontends.http.generate import Answer, answer_once, answer_with_events
 from serve_app.protocol import compression, generate, http_infer, metadata
 from serve_app.protocol.http_infer import ResponseFormat
@@ -53,8 +49,9 @@ class HttpApi:
 
     def _table(self) -> RouteTable:
         """Every route. In a path, {model} stands for a name, with or without a version."""
-        control, memory = RepositoryRoutes(self._plane.control), SharedMemoryRoutes(self._registry)
-        telemetry = TelemetryRoutes(self._plane)
+        control = extensions.RepositoryRoutes(self._plane.control)
+        memory = extensions.SharedMemoryRoutes(self._registry)
+        telemetry = extensions.TelemetryRoutes(self._plane)
         generate_once = functools.partial(self._generate, answer_once)
         generate_stream = functools.partial(self._generate, answer_with_events)
         return {

@@ -86,9 +86,8 @@ class TelemetryRoutes:
         answer_json(exchange, find)
 
     def trace(self, exchange: Exchange, name: str, version: str) -> None:
-        answer_json(
-            exchange, lambda: live_settings.trace_settings(self._plane, name, _changes(exchange))
-        )
+        plane = self._plane
+        answer_json(exchange, lambda: live_settings.trace_settings(plane, name, _changes(exchange)))
 
     def logging(self, exchange: Exchange, name: str, version: str) -> None:
         answer_json(exchange, lambda: live_settings.log_settings(self._plane, _changes(exchange)))

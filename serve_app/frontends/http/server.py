@@ -92,9 +92,8 @@ class HttpServer:
             await self._stop_listening()
             self.ask_clients_to_reconnect()
             # A connection joins the set only after its TLS handshake, so then all that time passes.
-            await closed.wait_until(
-                lambda: not (self._connections or self._tls), min(grace_s, _IDLE_GRACE_S)
-            )
+            idle_grace_s = min(grace_s, _IDLE_GRACE_S)
+            await closed.wait_until(lambda: not (self._connections or self._tls), idle_grace_s)
         else:
             await asyncio.sleep(0)  # For those just accepted to join the set.
             self._handle = _refuse
