@@ -102,21 +102,20 @@ class InferStream:
     def _submit(self, data: bytes) -> None:
         entry = _Entry()
         self._unfinished.add(entry)
-        respond: Respond = partial(self._arrived, entry)
+        respond: Respond = partial(self._queue_response, entry)
         try:
             message, raw = grpc_infer.parse_request(data)
             entry.id, entry.wants_bare_end = message.id, grpc_infer.wants_bare_end(message)
             model = entry.model = self._plane.find(message.model_name, message.model_version)
-            entry.request, entry.format = grpc_infer.decode(
-                model.signature, message, raw, self._registry
-            )
+            decoded = grpc_infer.decode(model.signature, message, raw, self._registry)
+            entry.request, entry.format = decoded
             self._access.apply_headers(entry.request, model, self._headers)
         except Exception as error:
             self._order.take(respond)(Response(error=for_client(error)))
         else:
             model.submit(entry.request, respond if model.decoupled else self._order.take(respond))
 
-    def _arrived(self, entry: _Entry, response: Response) -> None:
+    def _queue_response(self, entry: _Entry, response: Response) -> None:
         self._largest = max(self._largest, 1 + sum(map(byte_size, response.outputs.values())))
         self._unwritten.put_nowait((entry, response))
 
@@ -135,7 +134,7 @@ class InferStream:
             set_status(self._context, error)
             return False
         if entry.wants_bare_end or not (model and model.decoupled and response.is_bare_end):
-            await self._context.write(_wrapped(body, entry.id, error, response.final))
+            await self._context.write(_stream_response(body, entry.id, error, response.final))
         if response.final:
             self._unfinished.discard(entry)
         elif entry.request is not None:
@@ -143,7 +142,7 @@ class InferStream:
         return True
 
 
-def _wrapped(body: list[Buffer], id: str, error: RequestError | None, final: bool) -> bytes:
+def _stream_response(body: list[Buffer], id: str, error: RequestError | None, final: bool) -> bytes:
     """A serialized `ModelStreamInferResponse`."""
     cause = b""
     if error is not None:
