@@ -1,4 +1,4 @@
-"""The settings that restrict APIs and forward headers, from their text."""
+"""Parsing the settings that restrict APIs and that forward headers."""
 
 import enum
 import os
@@ -9,7 +9,7 @@ from serve_app.core.errors import LoadError
 
 _RULE = re.compile(r"([^:]+):([\w!#$%&'*+.^`|~-]+)=(.+)", re.ASCII)
 _VARIABLE = re.compile(r"\$\{(\w+)\}", re.ASCII)
-_CASE_MATTERS = "(?-i)"
+_CASE_MATTERS = "(?-i)"  # Python's `re` lacks this switch.
 
 
 class Category(enum.StrEnum):
@@ -29,7 +29,7 @@ class Rule(NamedTuple):
     secret: str
 
     def resolved(self) -> str:
-        """The secret, or that in the variable which it names. Raises LoadError if there is none."""
+        """The secret, with ${NAME} read from the environment. Raises LoadError if it is unset."""
         if (found := _VARIABLE.fullmatch(self.secret)) is None:
             return self.secret
         if secret := os.environ.get(found[1], "").strip():
@@ -43,7 +43,7 @@ class Rule(NamedTuple):
 
 
 def read_rules(texts: list[Any]) -> dict[Category, Rule]:
-    """Its errors quote nothing: in a malformed rule, any part might be the secret."""
+    """Parse rules of restriction. Errors quote nothing, since any part might be the secret."""
     rules: dict[Category, Rule] = {}
     for number, text in enumerate(texts, 1):
         found = _RULE.fullmatch(text) if isinstance(text, str) else None
@@ -69,7 +69,7 @@ def checked_rules(value: Any) -> list[str]:
 
 
 def read_pattern(text: str) -> re.Pattern[str]:
-    """Case is ignored unless it starts with RE2's switch for that, which Python lacks."""
+    """Compile a header pattern. It ignores case unless it starts with RE2's `(?-i)`."""
     if "[:" in text and ":]" in text:  # Python would take it for something else.
         raise ValueError("classes such as [:alpha:] are not supported; list the characters")
     flags = re.NOFLAG if text.startswith(_CASE_MATTERS) else re.IGNORECASE

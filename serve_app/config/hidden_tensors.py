@@ -1,4 +1,4 @@
-"""The tensors that a model takes and gives but clients do not: controls, state, batch inputs."""
+"""A model's tensors that clients never see: sequence controls, state and batch inputs."""
 
 import copy
 from typing import Any, NamedTuple
@@ -16,39 +16,38 @@ class ControlInput(NamedTuple):
     """START, END, READY or CORRID."""
     dtype: DType
     values: tuple[Any, ...]
-    """For false and for true. CORRID has none."""
+    """The values that stand for false and for true. CORRID has none."""
 
 
 def controls(config: ModelConfig) -> list[ControlInput]:
-    """Raises ConfigError for one that is wrong."""
+    """A sequence model's control inputs. Raises ConfigError for an invalid one."""
     found: dict[str, ControlInput] = {}
     for entry in config.sequence_batching.control_input:
-        for given in entry.control:
-            control = _control(entry.name, given)
+        for control_config in entry.control:
+            control = _control(entry.name, control_config)
             if control.kind in found:
                 raise ConfigError(f"there are two {control.kind} controls", f'"{entry.name}"')
             found[control.kind] = control
     return list(found.values())
 
 
-def _control(name: str, given: Any) -> ControlInput:
-    kind = given.Kind.Name(given.kind).removeprefix("CONTROL_SEQUENCE_")
-    pairs = [
-        (field, tuple(getattr(given, field))) for field in _VALUE_FIELDS if getattr(given, field)
-    ]
+def _control(name: str, control_config: Any) -> ControlInput:
+    kind = control_config.Kind.Name(control_config.kind).removeprefix("CONTROL_SEQUENCE_")
+    fields = [field for field in _VALUE_FIELDS if getattr(control_config, field)]
     if kind == "CORRID":
-        if not pairs and datatype_of(given) in _ID_TYPES:
-            return ControlInput(name, kind, DTYPES[datatype_of(given)], ())
+        if not fields and datatype_of(control_config) in _ID_TYPES:
+            return ControlInput(name, kind, DTYPES[datatype_of(control_config)], ())
         needs = "a data_type that is TYPE_STRING or an integer of 32 or 64 bits, and no values"
-    elif len(pairs) == 1 and len(pairs[0][1]) == 2:
-        return ControlInput(name, kind, DTYPES[_VALUE_FIELDS[pairs[0][0]]], pairs[0][1])
     else:
+        values = tuple(getattr(control_config, fields[0])) if len(fields) == 1 else ()
+        if len(values) == 2:
+            return ControlInput(name, kind, DTYPES[_VALUE_FIELDS[fields[0]]], values)
         needs = f"two values in exactly one of {', '.join(_VALUE_FIELDS)}"
     raise ConfigError(f"control input {name!r} needs {needs}", "control_input", f'"{name}"')
 
 
 def with_hidden_tensors(config: ModelConfig) -> ModelConfig:
-    """The config with those of sequences among its inputs and outputs, as the model sees it."""
+    """A copy of the config whose inputs and outputs include sequence controls and state."""
     full = copy.deepcopy(config)
     for control in controls(config):
         data_type = data_type_for(DATATYPES[control.dtype])
@@ -66,5 +65,5 @@ def batch_inputs(config: ModelConfig) -> dict[str, Any]:
 
 
 def scattered_outputs(config: ModelConfig) -> dict[str, str]:
-    """Each `batch_output`, and the input whose shape it is given."""
+    """The name of each `batch_output`, mapped to the input whose shape it takes."""
     return {name: each.source_input[0] for each in config.batch_output for name in each.target_name}

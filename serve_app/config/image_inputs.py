@@ -12,7 +12,7 @@ _BACKENDS = ("openvino", "onnxruntime")
 
 
 class InputBounds(NamedTuple):
-    """What a config's dims cannot say of an input."""
+    """The sizes and layouts that an input accepts, beyond what a config's dims can say."""
 
     bounds: tuple[tuple[int, int], ...]
     """The least and the greatest size of each dimension."""
@@ -30,14 +30,14 @@ class InputBounds(NamedTuple):
 
 @runtime_checkable
 class HasInputBounds(Protocol):
-    """A backend that does, once it has started."""
+    """A backend that knows the bounds of its inputs once it has started."""
 
     input_bounds: dict[str, InputBounds]
 
 
 def decodes_images(config: ModelConfig) -> bool:
-    given = config.parameters[PARAMETER].string_value if PARAMETER in config.parameters else ""
-    return says_yes(given) and runs_on(config) in _BACKENDS
+    value = config.parameters[PARAMETER].string_value if PARAMETER in config.parameters else ""
+    return says_yes(value) and runs_on(config) in _BACKENDS
 
 
 def image_inputs(config: ModelConfig) -> set[str]:

@@ -18,31 +18,31 @@ _FILES = ("log_file", "trace_file")
 class SettingsChange(NamedTuple):
     log: Mapping[str, Any] = {}
     trace: Mapping[str, Any] = {}
-    """None for a value puts back the start-up's or, for a model, the server's."""
+    """A value of None restores the start-up setting or, for a model, the server-wide one."""
     model: str = ""
 
 
 @dataclass(frozen=True)
 class LiveSettings:
     settings: Settings
-    """The start-up's."""
+    """The settings that the server started with."""
     log: dict[str, Any] = field(default_factory=dict)
     trace: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """By model, and under "" for all."""
+    """Changed trace settings by model name. Those under "" apply to all models."""
     counts_set: dict[str, int] = field(default_factory=dict)
-    """How often each trace_count was set. Each time, it starts anew."""
+    """How often each model's trace_count was set. Setting it restarts the count."""
 
     def changed(self, change: SettingsChange) -> Self:
-        own = self.trace.get(change.model, {}) | dict(change.trace)
-        trace = self.trace | {change.model: {k: v for k, v in own.items() if v is not None}}
+        merged = self.trace.get(change.model, {}) | dict(change.trace)
+        trace = self.trace | {change.model: {k: v for k, v in merged.items() if v is not None}}
         counts_set = dict(self.counts_set)
         if "trace_count" in change.trace:
             counts_set[change.model] = counts_set.get(change.model, 0) + 1
         return type(self)(self.settings, self.log | dict(change.log), trace, counts_set)
 
     def log_settings(self) -> dict[str, Any]:
-        given = {name: getattr(self.settings, name) for name in (*_SWITCHES, "log_format")}
-        return {"log_file": "", "log_verbose_level": self.settings.log_verbose} | given | self.log
+        flags = {name: getattr(self.settings, name) for name in (*_SWITCHES, "log_format")}
+        return {"log_file": "", "log_verbose_level": self.settings.log_verbose} | flags | self.log
 
     def configure_logging(self) -> None:
         """Send this process's log to standard error, at the levels that are set now."""
@@ -55,7 +55,8 @@ class LiveSettings:
         }
         formatter = logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S")
         if current["log_format"] == "ISO8601":
-            formatter.datefmt, formatter.converter = "%Y-%m-%dT%H:%M:%SZ", time.gmtime
+            formatter.datefmt = "%Y-%m-%dT%H:%M:%SZ"
+            formatter.converter = time.gmtime
         handler = logging.StreamHandler()
         handler.setFormatter(formatter)
         handler.addFilter(lambda record: enabled.get(record.levelno, True))
@@ -67,8 +68,8 @@ class LiveSettings:
         return self.settings.traces.sampling | self.trace.get("", {}) | self.trace.get(model, {})
 
 
-def log_change(given: Mapping[str, Any]) -> SettingsChange:
-    for name, value in given.items():
+def log_change(requested: Mapping[str, Any]) -> SettingsChange:
+    for name, value in requested.items():
         _refuse_file(name)
         if name in _SWITCHES:
             fits, wanted = type(value) is bool, "true or false"
@@ -80,12 +81,12 @@ def log_change(given: Mapping[str, Any]) -> SettingsChange:
             raise RequestError(f"there is no log setting {quote(name)}")
         if not fits:
             raise RequestError(f"{name} must be {wanted}, not {quote(value)}")
-    return SettingsChange(log=given)
+    return SettingsChange(log=requested)
 
 
-def trace_change(given: Mapping[str, Any], model: str) -> SettingsChange:
+def trace_change(requested: Mapping[str, Any], model: str) -> SettingsChange:
     values = {}
-    for name, value in given.items():
+    for name, value in requested.items():
         _refuse_file(name)
         try:
             values[name] = trace_value(name, value)

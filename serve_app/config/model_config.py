@@ -7,7 +7,7 @@ models import too: a second copy of the `inference.*` messages would clash with 
 import copyreg
 import io
 import re
-from pathlib import PurePath
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from google.protobuf import text_format
@@ -34,7 +34,7 @@ copyreg.pickle(
 
 
 class ConfigError(LoadError):
-    """A fault in a config. `path` leads to it: patterns for field names, and names in quotes."""
+    """An error in a config. `path` locates it: patterns for field names, and names in quotes."""
 
     def __init__(self, message: str, *path: str) -> None:
         super().__init__(message)
@@ -44,7 +44,7 @@ class ConfigError(LoadError):
 class ConfigFile(NamedTuple):
     path: str
     text: str | None
-    """None if the model has no config. The path is then its folder's."""
+    """None if the model has no config, in which case `path` is the model's folder."""
 
     @classmethod
     def of(cls, path: str, data: bytes) -> "ConfigFile":
@@ -68,11 +68,12 @@ class ConfigFile(NamedTuple):
             raise LoadError(f"{self.path}: {str(error)[:500]}") from None
 
     def locate(self, error: ConfigError) -> LoadError:
-        """The same fault, under the file's name and line."""
+        """Turn a ConfigError into a LoadError that starts with this file's name and the line."""
         if self.text is None:
             return LoadError(f"{self.path} has no {CONFIG_FILE}, and {error}")
         text = re.sub(r"#.*", "", self.text)
-        position, line = -1, ""
+        position = -1
+        line = ""
         for step in error.path:
             word = rf"[\"']{re.escape(step[1:-1])}[\"']" if step[0] == '"' else rf"\b{step}\b"
             if found := re.compile(word).search(text, position + 1):
@@ -108,18 +109,18 @@ def datatype_of(entry: Any) -> str:
 
 
 def data_type_for(datatype: str) -> int:
-    """The reverse of `datatype_of`."""
+    """The config's `data_type` for one of the protocol's datatype names."""
     name = "TYPE_STRING" if datatype == "BYTES" else f"TYPE_{datatype}"
     return int(model_config_pb2.DataType.Value(name))
 
 
 def says_yes(parameter: str) -> bool:
-    """For the parameters that are written as OpenVINO's switches are."""
+    """Whether a model parameter is YES or TRUE, as OpenVINO spells its switches."""
     return parameter.strip().upper() in ("YES", "TRUE")
 
 
 def runs_on(config: ModelConfig) -> str:
-    """Which of Manta's backends runs a model that has been read. A user's own runs on Python."""
+    """The name of the built-in backend that runs a model: "python" for a custom backend."""
     return "python" if config.backend and config.runtime == PYTHON_RUNTIME else str(config.backend)
 
 
@@ -139,10 +140,10 @@ def choose_backend(config: ModelConfig, files: set[str]) -> None:
     if not matches:
         return
     # Of a backend's formats: the one that the platform names, or else the one whose file is there.
-    suffix = PurePath(config.default_model_filename).suffix
+    suffix = Path(config.default_model_filename).suffix
     named = [match for match in matches if config.platform and match.platform == config.platform]
-    there = [m for m in matches if m.filename in names or PurePath(m.filename).suffix == suffix]
-    known = (named or there or matches)[0]
+    present = [m for m in matches if m.filename in names or Path(m.filename).suffix == suffix]
+    known = (named or present or matches)[0]
     if known.platform and config.platform not in ("", known.platform):
         raise ConfigError(
             f"platform {config.platform!r} does not go with backend {config.backend!r}", "platform"
@@ -176,7 +177,6 @@ def apply_defaults(config: ModelConfig) -> None:
 
 def is_cached(config: ModelConfig) -> bool:
     """Whether a model asks for the response cache, and is of a kind that can use it."""
-    stateless = not (
-        config.HasField("sequence_batching") or config.model_transaction_policy.decoupled
-    )
-    return bool(config.response_cache.enable and stateless)
+    stateful = config.HasField("sequence_batching")
+    decoupled = config.model_transaction_policy.decoupled
+    return bool(config.response_cache.enable) and not (decoupled or stateful)

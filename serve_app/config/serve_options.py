@@ -50,7 +50,7 @@ class Autoscaling(StrictModel):
 
     @property
     def first_replicas(self) -> int:
-        """At least one, to find out whether the model loads, and to complete its config."""
+        """The replicas to start with: at least one, to prove the load and complete the config."""
         return self.initial_replicas or max(1, self.min_replicas)
 
     @model_validator(mode="after")
@@ -107,7 +107,8 @@ class ServeOptions(StrictModel):
             case {"ray_actor_options": {"runtime_env": {"pip": str(file), **rest}, **actor}}:
                 if values.get("requirements") not in (None, file):
                     raise ValueError("requirements and runtime_env.pip name different files")
-                actor |= {"runtime_env": rest} if rest else {}
+                if rest:
+                    actor["runtime_env"] = rest
                 return values | {"requirements": file, "ray_actor_options": actor}
         return values
 
@@ -126,13 +127,13 @@ class ServeOptions(StrictModel):
 
     def over(self, defaults: Self) -> Self:
         """These options, with `defaults` for those not given."""
-        mine, base = self.model_dump(exclude_unset=True), defaults.model_dump(exclude_unset=True)
-        actor = base.get("ray_actor_options", {}) | mine.get("ray_actor_options", {})
-        if self.num_replicas or self.autoscaling_config:  # The two are one choice.
-            base = {
-                k: v for k, v in base.items() if k not in ("num_replicas", "autoscaling_config")
-            }
-        return self.model_validate(base | mine | {"ray_actor_options": actor})
+        explicit = self.model_dump(exclude_unset=True)
+        base = defaults.model_dump(exclude_unset=True)
+        actor = base.get("ray_actor_options", {}) | explicit.get("ray_actor_options", {})
+        if self.num_replicas or self.autoscaling_config:  # Either one replaces both defaults.
+            base.pop("num_replicas", None)
+            base.pop("autoscaling_config", None)
+        return self.model_validate(base | explicit | {"ray_actor_options": actor})
 
 
 def parse_options(text: str | bytes, source: str) -> ServeOptions:

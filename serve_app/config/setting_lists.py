@@ -10,24 +10,27 @@ from typing import Any
 from serve_app.core.errors import quote
 
 _LEVELS = ("OFF", "TIMESTAMPS", "TENSORS")
-_LEAST = {"trace_rate": 0, "trace_count": -1, "log_frequency": 0}
+_MINIMUMS = {"trace_rate": 0, "trace_count": -1, "log_frequency": 0}
 _BATCHING = {
     "bsp_max_queue_size": "max_queue_size",
     "bsp_schedule_delay": "schedule_delay_millis",
     "bsp_max_export_batch_size": "max_export_batch_size",
 }
-_SWITCHES = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
+SWITCHES = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 
 
 def as_texts(value: Any) -> Any:
-    """YAML may have one text, a list of them, or a mapping such as {local: {size: 1}}."""
+    """Turn YAML's forms of a setting (a string, a list, or {local: {size: 1}}) into a list."""
     if not isinstance(value, dict):
         return [value] if isinstance(value, str) else value
-    return [
-        f"{name},{text}" if isinstance(given, dict) else f"{name}={text}"
-        for name, given in value.items()
-        for text in (as_texts(given) if isinstance(given, dict | list) else [given])
-    ]
+    texts: list[str] = []
+    for name, entry in value.items():
+        if isinstance(entry, dict):
+            texts += [f"{name},{text}" for text in as_texts(entry)]
+        else:
+            items = entry if isinstance(entry, list) else [entry]
+            texts += [f"{name}={item}" for item in items]
+    return texts
 
 
 def _pairs(texts: list[str]) -> Iterator[tuple[str, str]]:
@@ -48,13 +51,13 @@ def _number(name: str, value: Any, least: int) -> int:
 
 
 def trace_value(name: str, value: Any) -> Any:
-    """One of the settings of the trace extension. None stays None."""
-    if name not in ("trace_level", *_LEAST):
+    """Check and normalize the value of a trace setting. None is passed through."""
+    if name not in ("trace_level", *_MINIMUMS):
         raise ValueError(f"{quote(name)} is no trace setting that can be changed")
     if value is None:
         return None
-    if name in _LEAST:
-        return _number(name, value, _LEAST[name])
+    if name in _MINIMUMS:
+        return _number(name, value, _MINIMUMS[name])
     levels = [str(level).upper() for level in (value if isinstance(value, list) else [value])]
     if not levels or set(levels) - set(_LEVELS) or ("OFF" in levels and len(set(levels)) > 1):
         raise ValueError(f"trace_level must be OFF or TIMESTAMPS, not {quote(value)}")
@@ -73,9 +76,10 @@ class TraceConfig:
 
     @classmethod
     def read(cls, texts: list[str]) -> "TraceConfig":
-        traces, levels = cls(), []
+        traces = cls()
+        levels = []
         for name, value in _pairs(texts):
-            group, _, own = name.rpartition(",")
+            group, _, key = name.rpartition(",")
             if name == "level":
                 levels.append("OFF" if value == "False" else value)  # As YAML reads OFF.
             elif name in ("rate", "count"):
@@ -85,12 +89,13 @@ class TraceConfig:
             elif name == "opentelemetry,resource":
                 attribute, _, text = value.partition("=")
                 traces.resource[attribute] = text
-            elif group == "opentelemetry" and own in _BATCHING:
-                traces.batching[_BATCHING[own]] = _number(name, value, 1)
+            elif group == "opentelemetry" and key in _BATCHING:
+                traces.batching[_BATCHING[key]] = _number(name, value, 1)
             elif (name, value.lower()) != ("mode", "opentelemetry"):
                 traces.ignored.append(f"mode={value}" if name == "mode" else name)
         traces.sampling["trace_level"] = trace_value("trace_level", levels or ["OFF"])
-        traces.ignored += ["level=TENSORS"] * ("TENSORS" in traces.sampling["trace_level"])
+        if "TENSORS" in traces.sampling["trace_level"]:
+            traces.ignored.append("level=TENSORS")
         return traces
 
 
@@ -106,10 +111,10 @@ class MetricsConfig:
         for name, value in _pairs(texts):
             if name not in ("counter_latencies", "histogram_latencies"):
                 metrics.ignored.append(name)
-            elif value.lower() not in _SWITCHES:
+            elif value.lower() not in SWITCHES:
                 raise ValueError(f"{name} must be true or false, not {quote(value)}")
             else:
-                setattr(metrics, name, _SWITCHES[value.lower()])
+                setattr(metrics, name, SWITCHES[value.lower()])
         return metrics
 
 

@@ -20,7 +20,7 @@ from pydantic import (
 from serve_app.config import setting_lists
 from serve_app.config.access_rules import checked_pattern, checked_rules
 from serve_app.config.serve_options import IngressOptions, ServeOptions
-from serve_app.config.store_url import is_url, parse_url
+from serve_app.config.store_url import normalize_location
 from serve_app.config.strict import StrictModel
 from serve_app.config.tls import Tls, tls_of
 from serve_app.core.errors import LoadError, quote
@@ -33,6 +33,7 @@ GrpcSeconds = Annotated[float, Field(ge=1, le=2_000_000)]
 PemFile = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 Rules = Annotated[list[str], BeforeValidator(checked_rules)]
 Pattern = Annotated[str, AfterValidator(checked_pattern)]
+TextList = Annotated[list[str], BeforeValidator(setting_lists.as_texts)]
 
 
 class Settings(StrictModel):
@@ -86,7 +87,7 @@ class Settings(StrictModel):
     http_server_cert: PemFile | None = None
     """The server's certificate for HTTP, followed by its chain."""
     http_server_key: PemFile | None = None
-    """That certificate's private key."""
+    """The private key of the server's certificate for HTTP."""
     http_root_cert: PemFile | None = None
     """The authorities that sign the certificates of HTTP clients."""
     http_restricted_api: Rules = Field(default_factory=list, repr=False)
@@ -119,7 +120,7 @@ class Settings(StrictModel):
     grpc_max_connection_age: GrpcNumber | None = None
     """Milliseconds after which a client is asked to reconnect."""
     grpc_max_connection_age_grace: GrpcNumber | None = None
-    """Milliseconds that calls then get to finish."""
+    """Milliseconds that calls get to finish once their connection has reached its maximum age."""
     grpc_use_ssl: bool = False
     """Serve gRPC over TLS."""
     grpc_use_ssl_mutual: bool = False
@@ -127,7 +128,7 @@ class Settings(StrictModel):
     grpc_server_cert: PemFile | None = None
     """The server's certificate for gRPC, followed by its chain."""
     grpc_server_key: PemFile | None = None
-    """That certificate's private key."""
+    """The private key of the server's certificate for gRPC."""
     grpc_root_cert: PemFile | None = None
     """The authorities that sign the certificates of gRPC clients."""
     grpc_restricted_protocol: Rules = Field(default_factory=list, repr=False)
@@ -138,31 +139,31 @@ class Settings(StrictModel):
     log_verbose: NonNegativeInt = 0
     """Above 0, show verbose lines and Ray's own logs."""
     log_info: bool = True
-    """Show info lines."""
+    """Show info lines in the log."""
     log_warning: bool = True
     """Show warnings."""
     log_error: bool = True
     """Show errors."""
     log_format: Literal["default", "ISO8601"] = "default"
-    """How a line gives its time."""
+    """How a log line gives its time."""
 
     allow_metrics: bool = True
     """Serve Prometheus metrics and the status page."""
     metrics_address: str | None = None
-    """Their address; by default that of HTTP."""
+    """The address for metrics and the status page; by default that of HTTP."""
     metrics_port: Port = 8002
-    """Their port."""
+    """The port for metrics and the status page."""
     allow_cpu_metrics: bool = True
-    """Include each node's CPU and memory."""
+    """Include each node's CPU and memory in the metrics."""
     allow_gpu_metrics: bool = True
-    """Include each node's GPUs."""
+    """Include each node's GPUs in the metrics."""
     metrics_interval_ms: PositiveFloat = 2000
-    """How long a reading of those is used."""
-    metrics_config: list[str] = Field(default_factory=list)
+    """How long a reading of CPU, memory and GPU metrics is reused."""
+    metrics_config: TextList = Field(default_factory=list)
     """counter_latencies=BOOL or histogram_latencies=BOOL."""
-    trace_config: list[str] = Field(default_factory=list)
+    trace_config: TextList = Field(default_factory=list)
     """A setting of traces, such as level=TIMESTAMPS, rate=N or opentelemetry,url=URL."""
-    cache_config: list[str] = Field(default_factory=list)
+    cache_config: TextList = Field(default_factory=list)
     """local,size=BYTES turns the response cache on."""
 
     # Manta's own.
@@ -190,7 +191,7 @@ class Settings(StrictModel):
     ingress_replicas: PositiveInt = 1
     """How many processes accept requests."""
     ingress_options: IngressOptions = Field(default_factory=IngressOptions)
-    """Where they run, and how they scale: ray_actor_options and autoscaling_config."""
+    """Where ingresses run, and how they scale: ray_actor_options and autoscaling_config."""
     ingress_drain_secs: NonNegativeInt = 0
     """How long a node's last ingress serves on after /-/healthz has begun to fail."""
     serve_proxy: bool = False
@@ -200,7 +201,7 @@ class Settings(StrictModel):
     model_load_timeout_secs: PositiveInt = 1800
     """How long a model may take to be placed and loaded."""
     model_defaults: ServeOptions = Field(default_factory=ServeOptions)
-    """Defaults for every model's serve.yaml, in the same form."""
+    """Defaults for every model's serve.yaml, written as that file is."""
 
     @field_validator("model_repository", "load_model", mode="before")
     @classmethod
@@ -212,12 +213,11 @@ class Settings(StrictModel):
 
     @field_validator("model_repository")
     @classmethod
-    def _in_full(cls, locations: list[str]) -> list[str]:
+    def _normalize_locations(cls, locations: list[str]) -> list[str]:
         if "" in locations:
             raise ValueError("'' is not the path of a folder")
-        full = (x if "://" in x else str(Path(x).expanduser().absolute()) for x in locations)
         try:
-            return list(dict.fromkeys(parse_url(x).location if is_url(x) else x for x in full))
+            return list(dict.fromkeys(map(normalize_location, locations)))
         except LoadError as error:
             raise ValueError(str(error)) from None
 
@@ -231,11 +231,9 @@ class Settings(StrictModel):
     @field_validator("backend_directory", "model_cache_directory", "ovms_config")
     @classmethod
     def _absolute(cls, path: Path | None) -> Path | None:
-        return path and path.expanduser().absolute()
+        return path.expanduser().absolute() if path else None
 
-    @field_validator(
-        "model_control_mode", "grpc_infer_response_compression_level", mode="before"
-    )  # fmt: skip
+    @field_validator("model_control_mode", "grpc_infer_response_compression_level", mode="before")
     @classmethod
     def _any_case(cls, value: Any) -> Any:
         return value.lower() if isinstance(value, str) else value
@@ -247,11 +245,11 @@ class Settings(StrictModel):
 
     @field_validator("backend_config", mode="before")
     @classmethod
-    def _as_flags_spell_it(cls, value: Any) -> Any:
+    def _parse_backend_config(cls, value: Any) -> Any:
         if isinstance(value, dict):
             return {
-                backend: {k: str(v) for k, v in given.items()} if isinstance(given, dict) else given
-                for backend, given in value.items()
+                backend: {k: str(v) for k, v in entry.items()} if isinstance(entry, dict) else entry
+                for backend, entry in value.items()
             }
         by_backend: dict[str, dict[str, str]] = {}
         for text in value if isinstance(value, list) else [value]:
@@ -261,11 +259,6 @@ class Settings(StrictModel):
                 raise ValueError(f"expected BACKEND,NAME=VALUE, not {quote(text)}")
             by_backend.setdefault(backend.strip(), {})[name.strip()] = setting
         return by_backend
-
-    @field_validator("metrics_config", "trace_config", "cache_config", mode="before")
-    @classmethod
-    def _as_texts(cls, value: Any) -> Any:
-        return setting_lists.as_texts(value)
 
     @field_validator("metrics_config", "trace_config", "cache_config")
     @classmethod
@@ -281,8 +274,9 @@ class Settings(StrictModel):
             raise ValueError("allow_http and allow_grpc are both false, so nothing would be served")
         if self.opens_http_port and self.allow_grpc and self.http_port == self.grpc_port:
             raise ValueError(f"http_port and grpc_port are both {self.http_port}")
-        others = {self.opens_http_port and self.http_port, self.allow_grpc and self.grpc_port}
-        if self.allow_metrics and self.metrics_port in others:
+        clashes_with_http = self.opens_http_port and self.metrics_port == self.http_port
+        clashes_with_grpc = self.allow_grpc and self.metrics_port == self.grpc_port
+        if self.allow_metrics and (clashes_with_http or clashes_with_grpc):
             raise ValueError(f"metrics_port is {self.metrics_port}, as another port is")
         if self.load_model and self.model_control_mode != "explicit":
             raise ValueError("load_model needs model_control_mode explicit")

@@ -12,7 +12,7 @@ from serve_app.core.tensors import BYTES, DATATYPES, DTYPES, DType, Tensor
 
 # NumPy cannot describe a larger array, even one that a zero dimension leaves empty.
 _MAX_ELEMENTS = 2**59
-# Each becomes a Python object, on a loop that other requests wait for.
+# Each string becomes a Python object, on an event loop that other requests wait for.
 _MAX_STRINGS = 2_000_000
 
 
@@ -26,12 +26,12 @@ class TensorSpec:
         self.dtype = DTYPES[self.datatype]
         self.dims: tuple[int, ...] = tuple(entry.dims)
         self.shape = (*batch, *self.dims)
-        """As clients see it."""
+        """The shape as clients see it."""
         self.reshaped: bool = entry.HasField("reshape")
         self.model_shape = (*batch, *entry.reshape.shape) if self.reshaped else self.shape
-        """As the model sees it."""
+        """The shape as the model sees it."""
         self.last_accepted: Sequence[int] | None = None
-        """Most requests repeat the shape of the one before, which needs no second check."""
+        """The last shape that passed. Most requests repeat it, and need no second check."""
 
 
 def fits(shape: Sequence[int], pattern: Sequence[int]) -> bool:
@@ -58,7 +58,7 @@ def _check_strings(name: str, shape: Sequence[int]) -> None:
 
 
 def _check_images(name: str, shape: Sequence[int]) -> DType:
-    """The rest is for the replica, which decodes them."""
+    """Check the shape of an input of encoded images. The replica checks them as it decodes."""
     if len(shape) != 1 or shape[0] < 1:
         raise RequestError(
             f"input {name!r} is sent as BYTES, so its shape must be [N], for N images, "
@@ -101,7 +101,7 @@ class Signature:
         return spec.dtype
 
     def check_tensor(self, name: str, tensor: Tensor) -> None:
-        """The same, for an input that comes from another model."""
+        """Check the name, datatype and shape of an input that is already a tensor."""
         self.check_input(name, DATATYPES[tensor.dtype], tensor.shape)
 
     def _check_shape(self, spec: TensorSpec, shape: Sequence[int]) -> None:
@@ -131,12 +131,13 @@ class Signature:
             missing = sorted(self._required - inputs.keys())
             raise RequestError(f"the request lacks inputs that {self.model!r} needs: {missing}")
         rows = 0
-        for tensor in inputs.values() if self.max_batch_size else ():
-            if not rows:
-                rows = tensor.shape[0]
-            elif tensor.shape[0] != rows:
-                sizes = {name: tensor.shape[0] for name, tensor in inputs.items()}
-                raise RequestError(f"the inputs differ in batch size: {sizes}")
+        if self.max_batch_size:
+            for tensor in inputs.values():
+                if not rows:
+                    rows = tensor.shape[0]
+                elif tensor.shape[0] != rows:
+                    sizes = {name: tensor.shape[0] for name, tensor in inputs.items()}
+                    raise RequestError(f"the inputs differ in batch size: {sizes}")
         for name in request.outputs:
             if name not in self.outputs:
                 raise RequestError(
@@ -146,7 +147,7 @@ class Signature:
         return rows or 1
 
     def prepare(self, request: Request) -> int:
-        """The same, and reshape it for the model."""
+        """Check a request and reshape its inputs for the model. Gives its batch size, or 1."""
         rows = self.check(request)
         inputs = request.inputs
         request.outputs = request.outputs or self._all_outputs

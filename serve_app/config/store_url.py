@@ -1,6 +1,7 @@
 """Triton's URLs for object stores."""
 
 import re
+from pathlib import Path
 from typing import NamedTuple
 
 from serve_app.core.errors import LoadError, quote
@@ -23,10 +24,10 @@ _FORMS = {
 class StoreUrl(NamedTuple):
     scheme: str
     server: str
-    """As written: S3's endpoint, if it has one, or Azure's account."""
+    """S3's endpoint, if the URL has one, or Azure's account, as the user wrote it."""
     bucket: str
     key: str
-    """With no / at either end."""
+    """The path within the bucket, with no / at either end."""
 
     @property
     def location(self) -> str:
@@ -38,7 +39,7 @@ def is_url(location: str) -> bool:
 
 
 def parse_url(location: str) -> StoreUrl:
-    """A path is literal text, as in Triton: % escapes nothing."""
+    """Parse an s3://, gs:// or as:// URL. As in Triton, its path is literal: % escapes nothing."""
     scheme, _, rest = location.partition("://")
     if scheme not in _PATTERNS:
         raise _malformed(location, "a URL must start with s3://, gs:// or as://")
@@ -48,12 +49,20 @@ def parse_url(location: str) -> StoreUrl:
     if not (match := re.fullmatch(_PATTERNS[scheme], rest.lstrip("/"), re.ASCII)):
         raise _malformed(location, f"write it as {_FORMS[scheme]}")
     server = match.groupdict().get("server") or ""
-    if (port := re.search(r":(\d+)$", server)) and not 0 < int(port[1][:9]) < 65536:
+    port = re.search(r":(\d+)$", server)
+    if port and not 0 < int(port[1][:9]) < 65536:
         raise _malformed(location, "its port must be from 1 to 65535")
     parts = [part for part in (match["key"] or "").split("/") if part]
     if {".", ".."} & set(parts) or re.search(r"[\0-\x1f\x7f\ud800-\udfff]", rest):
         raise _malformed(location, "its path cannot hold ., .. or a control character")
     return StoreUrl(scheme, server, match["bucket"], "/".join(parts))
+
+
+def normalize_location(location: str) -> str:
+    """A repository's URL in its canonical form, or its path made absolute."""
+    if is_url(location):
+        return parse_url(location).location
+    return location if "://" in location else str(Path(location).expanduser().absolute())
 
 
 def _malformed(location: str, advice: str) -> LoadError:

@@ -22,16 +22,12 @@ class StrictModel(BaseModel):
     def _known_names(cls, values: Any) -> Any:
         if not isinstance(values, dict):
             return values
-        check_names(values, cls.model_fields)
+        for name in values:
+            if name not in cls.model_fields:
+                hint = suggest(str(name), cls.model_fields)
+                raise ValueError(f"unknown setting {quote(name)}{hint}")
         # A YAML key whose value or entries are commented out reads as null.
         return {name: value for name, value in values.items() if value is not None}
-
-
-def check_names(names: Iterable[object], known: Iterable[str]) -> None:
-    known = list(known)
-    for name in names:
-        if name not in known:
-            raise ValueError(f"unknown setting {quote(name)}{suggest(str(name), known)}")
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
@@ -55,7 +51,7 @@ def explain(error: ValidationError) -> str:
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, of which PyYAML would silently keep the last."""
+    """A YAML loader that refuses a repeated key, where PyYAML would silently keep the last."""
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         try:
@@ -66,9 +62,11 @@ class _Loader(yaml.SafeLoader):
             problem = f"this is not a valid {node.tag.rpartition(':')[2]}"
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
+        if not isinstance(node, yaml.MappingNode):
+            return super().construct_mapping(node, deep)  # This raises PyYAML's own error.
         seen = set()
-        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
+        for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
                     problem = f"{key.value!r} is given twice"

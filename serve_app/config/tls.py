@@ -14,11 +14,11 @@ class Tls(NamedTuple):
     cert: Path
     key: Path
     clients_root: Path | None
-    """What must have signed a client's certificate. Without it, none is asked for."""
+    """The authorities that sign clients' certificates. If None, clients need no certificate."""
 
     def context(self) -> ssl.SSLContext:
-        """Raises LoadError. It checks gRPC's files too, of which gRPC says only that it failed."""
-        self._certificates(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), "server-cert", self.cert)
+        """Load the files, or raise LoadError. This checks gRPC's too, as gRPC gives no cause."""
+        self._load_certificates(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), "server-cert", self.cert)
         self.read("server-key", self.key)
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.set_alpn_protocols(["http/1.1"])
@@ -32,7 +32,7 @@ class Tls(NamedTuple):
                 self._fail("server-key", self.key, "holds no private key in PEM form")
             self._fail("server-cert", self.cert, f"is refused by OpenSSL: {reason}")
         if self.clients_root is not None:
-            self._certificates(context, "root-cert", self.clients_root)
+            self._load_certificates(context, "root-cert", self.clients_root)
             context.verify_mode = ssl.CERT_REQUIRED
         return context
 
@@ -42,7 +42,7 @@ class Tls(NamedTuple):
         except OSError as error:
             self._fail(flag, path, f"cannot be read: {error.strerror}")
 
-    def _certificates(self, context: ssl.SSLContext, flag: str, path: Path) -> None:
+    def _load_certificates(self, context: ssl.SSLContext, flag: str, path: Path) -> None:
         self.read(flag, path)
         try:
             context.load_verify_locations(path)
@@ -50,15 +50,15 @@ class Tls(NamedTuple):
             self._fail(flag, path, "holds no certificate in PEM form")
 
     def _refuse_passphrase(self) -> NoReturn:
-        """OpenSSL would ask the terminal for it."""
+        """Fail on an encrypted key, for whose passphrase OpenSSL would ask the terminal."""
         self._fail("server-key", self.key, "is encrypted; give the key without a passphrase")
 
-    def _fail(self, flag: str, path: Path, fault: str) -> NoReturn:
-        raise LoadError(f"--{self.protocol}-{flag}: {path} {fault}") from None
+    def _fail(self, flag: str, path: Path, cause: str) -> NoReturn:
+        raise LoadError(f"--{self.protocol}-{flag}: {path} {cause}") from None
 
 
 def tls_of(settings: BaseModel, protocol: str) -> Tls | None:
-    """Raises ValueError if the settings are at odds."""
+    """A protocol's TLS files, or None if TLS is off. Raises ValueError if settings conflict."""
     on, mutual, cert, key, root = (
         getattr(settings, f"{protocol}_{name}")
         for name in ("use_ssl", "use_ssl_mutual", "server_cert", "server_key", "root_cert")

@@ -56,13 +56,14 @@ def validate_complete(config: ModelConfig) -> None:
 
 
 def _validate_enums(message: Any) -> None:
-    """Protobuf takes any number in place of a name."""
+    """Refuse enum values that have no name, since protobuf takes any number in place of one."""
     for field, value in message.ListFields():
         if not (field.enum_type or field.message_type):
             continue
         if isinstance(value, Mapping):
             value = value.values()
-        for item in value if isinstance(value, Iterable) else [value]:
+        items = value if isinstance(value, Iterable) else [value]
+        for item in items:
             if isinstance(item, Message):
                 _validate_enums(item)
             elif field.enum_type and item not in field.enum_type.values_by_number:
@@ -71,53 +72,53 @@ def _validate_enums(message: Any) -> None:
 
 
 def _validate_group(group: Group, backend: str) -> None:
-    def fault(cause: str, field: str) -> ConfigError:
+    def invalid(cause: str, field: str) -> ConfigError:
         return ConfigError(f"instance group {group.name!r} {cause}", "instance_group", field)
 
     if group.gpus and group.kind in (Group.KIND_CPU, Group.KIND_MODEL):
-        raise fault(f"is {Group.Kind.Name(group.kind)}, so it cannot list gpus", "gpus")
+        raise invalid(f"is {Group.Kind.Name(group.kind)}, so it cannot list gpus", "gpus")
     if any(gpu < 0 for gpu in group.gpus):
-        raise fault("lists a negative GPU number", "gpus")
+        raise invalid("lists a negative GPU number", "gpus")
     if group.profile and backend != "tensorrt":
-        raise fault("has a profile, which only TensorRT models can", "profile")
+        raise invalid("has a profile, which only TensorRT models can", "profile")
     if not all(name.isascii() and name.isdigit() for name in group.profile):
-        raise fault("has a profile that is not a number from 0", "profile")
+        raise invalid("has a profile that is not a number from 0", "profile")
     if group.kind == Group.KIND_CPU and backend == "tensorrt":
-        raise fault("is on the CPU, but TensorRT runs only on a GPU", "KIND_CPU")
+        raise invalid("is on the CPU, but TensorRT runs only on a GPU", "KIND_CPU")
 
 
 def _validate_tensor(kind: str, entry: Any, config: ModelConfig) -> None:
-    def fault(cause: str, *field: str) -> ConfigError:
+    def invalid(cause: str, *field: str) -> ConfigError:
         return ConfigError(f"{kind} {entry.name!r} {cause}", kind, f'"{entry.name}"', *field)
 
     if not entry.name:
         raise ConfigError(f"an {kind} has no name", kind)
     if not entry.data_type:
-        raise fault("has no data_type")
+        raise invalid("has no data_type")
     if not entry.dims:
-        raise fault("has no dims; for a scalar, give dims: [1]")
+        raise invalid("has no dims; for a scalar, give dims: [1]")
     for field, shape in (("dims", entry.dims), ("reshape", entry.reshape.shape)):
         if any(size < 1 and size != -1 for size in shape):
-            raise fault(f"has {field} {list(shape)}; a size is positive, or -1 for any", field)
+            raise invalid(f"has {field} {list(shape)}; a size is positive, or -1 for any", field)
         if len(shape) > _MAX_RANK:
-            raise fault(f"has more than {_MAX_RANK} dimensions", field)
+            raise invalid(f"has more than {_MAX_RANK} dimensions", field)
     if entry.HasField("reshape"):
         if not entry.reshape.shape and not config.max_batch_size:
-            raise fault("has an empty reshape, which needs max_batch_size above 0", "reshape")
+            raise invalid("has an empty reshape, which needs max_batch_size above 0", "reshape")
         if _fixed_runs(entry.dims) != _fixed_runs(entry.reshape.shape):
-            raise fault(
+            raise invalid(
                 f"cannot be reshaped from {list(entry.dims)} to {list(entry.reshape.shape)}",
                 "reshape",
             )
     if kind == "input" and entry.format and len(entry.dims) != 3:
-        raise fault("has an image format, which needs three dims")
+        raise invalid("has an image format, which needs three dims")
     for field in ("is_shape_tensor", "is_non_linear_format_io"):
         if getattr(entry, field) and config.backend != "tensorrt":
-            raise fault(f"sets {field}, which only TensorRT models can", field)
+            raise invalid(f"sets {field}, which only TensorRT models can", field)
     if entry.is_non_linear_format_io:
-        raise fault("sets is_non_linear_format_io, which Manta lacks", "is_non_linear_format_io")
+        raise invalid("sets is_non_linear_format_io, which Manta lacks", "is_non_linear_format_io")
     if entry.is_shape_tensor and config.max_batch_size:
-        raise fault("sets is_shape_tensor, which needs max_batch_size 0 here", "is_shape_tensor")
+        raise invalid("sets is_shape_tensor, which needs max_batch_size 0 here", "is_shape_tensor")
 
 
 def _fixed_runs(shape: Sequence[int]) -> list[int]:
@@ -166,20 +167,21 @@ def _validate_sequences(config: ModelConfig) -> None:
 
 
 def _validate_state(state: Any) -> None:
-    def fault(cause: str) -> ConfigError:
+    def invalid(cause: str) -> ConfigError:
         return ConfigError(f"state {state.input_name!r} {cause}", f'"{state.input_name}"')
 
     if not state.output_name:
-        raise fault("has no output_name")
+        raise invalid("has no output_name")
     if len(state.initial_state) > 1:
-        raise fault("has more than one initial_state")
+        raise invalid("has more than one initial_state")
     for initial in state.initial_state:
         if initial.data_type != state.data_type:
-            raise fault("differs in data_type from its initial_state")
+            raise invalid("differs in data_type from its initial_state")
         if not fits(initial.dims, state.dims) or min(initial.dims) < 0:
-            raise fault(f"has dims {state.dims}, which its initial_state's {initial.dims} must fix")
+            cause = f"has dims {state.dims}, which its initial_state's {initial.dims} must fix"
+            raise invalid(cause)
         if not initial.WhichOneof("state_data"):
-            raise fault("needs zero_data or data_file in its initial_state")
+            raise invalid("needs zero_data or data_file in its initial_state")
 
 
 def _validate_preferred_sizes(batching: Any, max_batch_size: int) -> None:
