@@ -1,4 +1,4 @@
-"""Finding the faults in models without loading them."""
+"""What `manta check` does: finding the errors in models without loading them."""
 
 import ast
 import copy
@@ -9,6 +9,7 @@ from pathlib import Path
 
 from serve_app.backends import BACKENDS
 from serve_app.config.model_config import (
+    CONFIG_FILE,
     ConfigError,
     ConfigFile,
     ModelConfig,
@@ -23,38 +24,78 @@ from serve_app.core.errors import LoadError
 from serve_app.core.model_id import ModelId, candidates
 from serve_app.repository import lfs
 from serve_app.repository.ensembles import plan_ensembles
-from serve_app.repository.given_paths import sort_paths
+from serve_app.repository.formats import other_servers
 from serve_app.repository.scan import Found, Repositories
-from serve_app.repository.source import OPTIONS_FILE, ModelSource, read_model, settle_config
+from serve_app.repository.source import OPTIONS_FILE, ModelSource, prepare_config, read_model
 from serve_app.repository.support import missing_runtimes
 from serve_app.scheduling.padding import Padding
 from serve_app.storage.folder import LocalFolder
+from serve_app.storage.roots import Root, is_one_model, model_names, open_root
 
 Outcome = ModelSource | LoadError
 _LARGEST_BATCH = 2**31 - 1
 
 
 def check(paths: list[str], settings: Settings) -> Iterator[tuple[str, Outcome]]:
-    """Each model under a title. The repositories and folders are taken as those of one server."""
-    given, found, loose = sort_paths(paths, settings), Found(), set()
-    yield from given.faults.items()
-    for path in given.configs:
-        yield path, _checked(_read_lone(path, settings), weights=False)
-    for folder in given.models:
+    """Yield a title and an outcome for each model. All paths are taken as one server's."""
+    listings = {root.location: root for root in other_servers.followed_roots(settings)}
+    roots: dict[str, Root] = {}  # By location, so that none counts twice.
+    folders = []
+    configs = []
+    for path in dict.fromkeys([*paths, *listings]):
+        try:
+            target = _classify(path, listings)
+        except (LoadError, OSError) as error:
+            yield path, LoadError(str(error))
+            continue
+        if target is None:
+            configs.append(path)
+        elif isinstance(target, LocalFolder):
+            folders.append(target)
+        else:
+            roots[target.location] = target
+    for path in paths:
+        if path in configs:
+            yield path, _checked(_read_config_alone(path, settings), with_files=False)
+    found: Found = {}
+    for folder in folders:
         id = ModelId(folder.name, os.path.dirname(folder.location))
-        loose.add(id)
         try:
             found[id] = read_model(folder, settings, id.namespace)
         except LoadError as error:
             found[id] = error
-    repositories = Repositories(settings, given.roots.values())
+    standalone = set(found)
+    repositories = Repositories(settings, roots.values())
     found |= repositories.read(repositories.homes)
-    found = {id: _checked(outcome, weights=True) for id, outcome in found.items()}
-    for id, outcome in (found | _faults_of_ensembles(found, loose)).items():
-        yield id.name if id in loose else str(id), outcome
+    found = {id: _checked(outcome, with_files=True) for id, outcome in found.items()}
+    for id, outcome in (found | _ensemble_errors(found, standalone)).items():
+        yield id.name if id in standalone else str(id), outcome
 
 
-def _read_lone(path: str, settings: Settings) -> Outcome:
+def _classify(path: str, listings: dict[str, Root]) -> Root | LocalFolder | None:
+    """The repository or the model's folder that a path names, or None for a config on its own."""
+    if listing := listings.get(path) or other_servers.listing_at(path):
+        if not listing.names():
+            raise LoadError("this file lists no model")
+        return listing
+    folder = LocalFolder(os.path.abspath(path))
+    if os.path.isfile(path):
+        return other_servers.model_of_config(folder.location)
+    if os.path.isdir(path):
+        has_config = Path(path, CONFIG_FILE).is_file()
+        if has_config or is_one_model(Path(folder.location)) or other_servers.is_model(folder):
+            return folder
+    try:
+        (location,) = Settings.model_validate({"model_repository": path}).model_repository
+    except ValueError:
+        raise LoadError("this is neither a path nor the URL of a repository") from None
+    root = open_root(location)
+    if not model_names(root):
+        raise LoadError("this folder holds no model")
+    return root
+
+
+def _read_config_alone(path: str, settings: Settings) -> Outcome:
     try:
         file = ConfigFile.of(path, Path(path).read_bytes())
         config = file.parse()
@@ -66,7 +107,7 @@ def _read_lone(path: str, settings: Settings) -> Outcome:
         if not (config.backend or config.platform):
             source.warnings.append("the model's file will decide the backend; this assumes Python")
         choose_backend(config, {"model.py"})
-        settle_config(source, settings)
+        prepare_config(source, settings)
     except ConfigError as error:
         return file.locate(error)
     except (LoadError, OSError) as error:
@@ -74,16 +115,16 @@ def _read_lone(path: str, settings: Settings) -> Outcome:
     return source
 
 
-def _checked(source: Outcome, weights: bool) -> Outcome:
+def _checked(source: Outcome, with_files: bool) -> Outcome:
     if isinstance(source, LoadError) or source.is_ensemble:
         return source
     for command in missing_runtimes(source.config):
         source.warnings.append(f"its runtime is not installed here: {command}")
     try:
         _validate(source)
-        for version in source.versions if weights else ():
-            _check_file(source, version)
-        if weights:
+        if with_files:
+            for version in source.versions:
+                _check_file(source, version)
             _check_data_files(source)
     except ConfigError as error:
         return source.file.locate(error)
@@ -93,7 +134,7 @@ def _checked(source: Outcome, weights: bool) -> Outcome:
 
 
 def _validate(source: ModelSource) -> None:
-    """A fault counts only if no completion by the backend could mend it."""
+    """Validate a config, ignoring the errors that its backend could fix by completing it."""
     config, options = source.config, source.options
     try:
         validate_complete(config)
@@ -106,7 +147,7 @@ def _validate(source: ModelSource) -> None:
             entry.data_type = entry.data_type or data_type_for("FP32")
             entry.dims[:] = list(entry.dims) or [-1]
         validate_complete(completed)
-    if (options.padding or options.trim) and _is_whole(config) and config.max_batch_size:
+    if (options.padding or options.trim) and _declares_tensors(config) and config.max_batch_size:
         try:
             Padding(config, options, on_cpu=False)
         except LoadError as error:
@@ -116,13 +157,18 @@ def _validate(source: ModelSource) -> None:
 def _check_file(source: ModelSource, version: int) -> None:
     config = copy.deepcopy(source.config)
     source.folder.adapt(config, version)
-    folder, relative = source.folder, f"{version}/{config.default_model_filename}"
+    folder = source.folder
+    relative = f"{version}/{config.default_model_filename}"
     if source.custom_backend:
-        folder, relative = source.custom_backend.place(folder, version)
+        script = source.custom_backend.script(version)
+        relative = str(script)
+        if script.is_absolute():
+            folder = LocalFolder(str(script.parent))
+            relative = script.name
     within, _, name = relative.rpartition("/")
     if name != "." and not {name, name + "/"} & folder.children(within):
         raise LoadError(f"the model's file {folder.path(relative)} does not exist")
-    # With what lies in it, ONNX's external data, and OpenVINO's weights.
+    # The model is its file or folder, ONNX's external data, and OpenVINO's weights.
     parts = (relative.removesuffix("."), relative.removesuffix(".xml") + ".bin")
     for path, cause in lfs.pointers(folder, version).items():
         if path.startswith(parts):
@@ -134,8 +180,10 @@ def _check_file(source: ModelSource, version: int) -> None:
             with warnings.catch_warnings(action="ignore"):
                 ast.parse(folder.read(relative))
         except (SyntaxError, ValueError) as error:
-            line, what = getattr(error, "lineno", None) or 1, getattr(error, "msg", error)
-            raise LoadError(f"{folder.path(relative)}:{line}: {what}") from None
+            line = getattr(error, "lineno", None) or 1
+            raise LoadError(
+                f"{folder.path(relative)}:{line}: {getattr(error, 'msg', error)}"
+            ) from None
 
 
 def _check_data_files(source: ModelSource) -> None:
@@ -153,33 +201,32 @@ def _check_data_files(source: ModelSource) -> None:
             raise ConfigError(cause, f'"{name}"') from None
 
 
-def _is_whole(config: ModelConfig) -> bool:
+def _declares_tensors(config: ModelConfig) -> bool:
     typed = all(entry.data_type and entry.dims for entry in (*config.input, *config.output))
     return bool(config.input and config.output and typed)
 
 
-def _faults_of_ensembles(found: Found, loose: set[ModelId]) -> dict[ModelId, LoadError]:
+def _ensemble_errors(found: Found, standalone: set[ModelId]) -> dict[ModelId, LoadError]:
     sources = {id: each for id, each in found.items() if isinstance(each, ModelSource)}
 
-    def unknowable(id: ModelId, seen: frozenset[ModelId]) -> str:
-        """A step, at any depth, of which too little is known."""
+    def uncheckable_step(id: ModelId, seen: frozenset[ModelId]) -> str:
+        """The name of a step's model, at any depth, whose tensors are unknown; or an empty name."""
         for step in sources[id].config.ensemble_scheduling.step:
-            meant = candidates(step.model_name, id.namespace, found)
-            if not meant and id in loose:
+            matches = candidates(step.model_name, id.namespace, found)
+            if not matches and id in standalone:
                 return str(step.model_name)
-            for other in (sources.keys() & meant) - seen:
-                if not _is_whole(sources[other].config):
+            for other in (sources.keys() & matches) - seen:
+                if not _declares_tensors(sources[other].config):
                     return other.name
-                if deeper := unknowable(other, seen | {other}):
+                if deeper := uncheckable_step(other, seen | {other}):
                     return deeper
         return ""
 
     ensembles = []
     for id, source in sources.items():
-        if step := unknowable(id, frozenset()):
-            source.warnings.append(
-                f"its steps are not checked, for want of the tensors of {step!r}"
-            )
+        if step := uncheckable_step(id, frozenset()):
+            reason = f"for want of the tensors of {step!r}"
+            source.warnings.append(f"its steps are not checked, {reason}")
         elif source.is_ensemble:
             ensembles.append(source)
     models: dict[ModelId, dict[int, ModelConfig] | str] = dict.fromkeys(found, "it has an error")

@@ -10,8 +10,8 @@ from serve_app.storage.folder import of_other_version, stays_inside
 _FIELD = "model_repository_agents"
 
 
-def wanted(config: ModelConfig) -> dict[str, str]:
-    """The MD5 sum that each file must have."""
+def expected_sums(config: ModelConfig) -> dict[str, str]:
+    """The MD5 sum that each file must have. Raises ConfigError for any other agent."""
     sums = {}
     for agent in config.model_repository_agents.agents:
         if agent.name != "checksum":  # To skip it could be to skip a check, or a decryption.
@@ -27,7 +27,7 @@ def wanted(config: ModelConfig) -> dict[str, str]:
 
 
 def verify(config: ModelConfig, directory: Path, version: int) -> None:
-    for relative, expected in wanted(config).items():
+    for relative, expected in expected_sums(config).items():
         if not of_other_version(relative, version):
             with (directory / relative).open("rb") as file:
                 found = hashlib.file_digest(file, "md5").hexdigest()

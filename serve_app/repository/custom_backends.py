@@ -15,39 +15,33 @@ _ENVIRONMENT = f"pb_exec_env_{PYTHON_RUNTIME}.tar.gz"
 @dataclass(frozen=True)
 class CustomBackend:
     home: Path | None
-    """Its folder in the backend directory, if that has a `model.py`."""
-    copies: dict[int, str] = field(default_factory=dict)
-    """The versions that have one of their own, and its path in the model's folder."""
+    """The backend's folder in the backend directory, if that folder has a `model.py`."""
+    scripts: dict[int, str] = field(default_factory=dict)
+    """The path, in the model's folder, of the `model.py` of each version that brings its own."""
 
     def require(self, versions: Iterable[int]) -> None:
-        if self.home is None and (lacking := set(versions) - self.copies.keys()):
+        lacking = set(versions) - self.scripts.keys()
+        if lacking and self.home is None:
             cause = f"has no {PYTHON_RUNTIME}, nor has the backend directory one for it"
             raise ConfigError(f"version {min(lacking)} {cause}", "backend")
 
     def script(self, version: int) -> Path:
-        """Absolute, or within the model's folder."""
-        return Path(self.copies.get(version) or f"{self.home}/{PYTHON_RUNTIME}")
-
-    def place(self, model: Folder, version: int) -> tuple[Folder, str]:
-        """A folder from which to read the script, and its path in there."""
-        script = self.script(version)
-        if script.is_absolute():
-            return LocalFolder(str(script.parent)), script.name
-        return model, str(script)
+        """The path of a version's `model.py`: absolute, or relative to the model's folder."""
+        return Path(self.scripts.get(version) or f"{self.home}/{PYTHON_RUNTIME}")
 
     def stamps(self) -> dict[str, Stamp]:
         return LocalFolder(str(self.home)).stamps() if self.home else {}
 
     def environment(self) -> str:
-        """The archive for those of its models that name no environment, if it has one."""
-        there = self.home is not None and os.path.isfile(self.home / _ENVIRONMENT)
-        return f"{self.home}/{_ENVIRONMENT}" if there else ""
+        """The backend's packed environment, for models that name none. Empty if it has none."""
+        exists = self.home is not None and os.path.isfile(self.home / _ENVIRONMENT)
+        return f"{self.home}/{_ENVIRONMENT}" if exists else ""
 
 
 def find(
     config: ModelConfig, folder: Folder, versions: Iterable[int], directory: Path | None
 ) -> CustomBackend | None:
-    """None if one of Manta's backends runs the model."""
+    """The custom backend that a config names, or None if a built-in backend runs the model."""
     name = config.backend
     if name in ("", "python") or (name in BACKENDS and config.runtime != PYTHON_RUNTIME):
         return None
@@ -59,24 +53,26 @@ def find(
             f"a backend of your own is a {PYTHON_RUNTIME}",
             "runtime",
         )
-    copies = {version: path for version in versions if (path := _copy(folder, version))}
-    home = directory and directory / name
-    if home is not None and not os.path.isfile(home / PYTHON_RUNTIME):
-        home = None
-    if copies or home:
-        return CustomBackend(home, copies)
+    scripts = {version: path for version in versions if (path := _script_in_model(folder, version))}
+    home = None
+    if directory and os.path.isfile(directory / name / PYTHON_RUNTIME):
+        home = directory / name
+    if scripts or home:
+        return CustomBackend(home, scripts)
     if name in BACKENDS:
         return None
-    hint = f"{directory / name / PYTHON_RUNTIME} does not exist" if directory else ""
-    raise ConfigError(
-        f"Manta has no backend {name!r}; it has {', '.join(BACKENDS)}. For one of your own, "
-        + (hint or f"set --backend-directory to a folder with {name}/{PYTHON_RUNTIME}"),
-        "backend",
-    )
+    hint = f"set --backend-directory to a folder with {name}/{PYTHON_RUNTIME}"
+    if directory:
+        hint = f"{directory / name / PYTHON_RUNTIME} does not exist"
+    cause = f"Manta has no backend {name!r}; it has {', '.join(BACKENDS)}."
+    raise ConfigError(f"{cause} For one of your own, {hint}", "backend")
 
 
-def _copy(folder: Folder, version: int) -> str:
-    """A `model.py` without the class is the model's data, such as a network for its backend."""
+def _script_in_model(folder: Folder, version: int) -> str:
+    """The path of a backend's `model.py` in a model's folder, or "".
+
+    A `model.py` without the class is the model's data, such as a network for its backend.
+    """
     for within in (str(version), ""):
         path = f"{within}/{PYTHON_RUNTIME}".lstrip("/")
         if PYTHON_RUNTIME in folder.children(within) and b"TritonPythonModel" in folder.read(path):

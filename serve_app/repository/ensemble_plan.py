@@ -1,16 +1,17 @@
 """Checking an ensemble's graph against the models of its steps, and planning how to run it."""
 
 import graphlib
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from serve_app.config.model_config import ConfigError, ModelConfig
 from serve_app.config.signature import Signature, TensorSpec
 from serve_app.core.model_id import ModelId
 
 INPUTS = -1
-"""Stands where a step's index does, for the ensemble's own inputs and for its outermost scope."""
+"""In place of a step's index, this means the ensemble's inputs, or its outermost scope."""
 
 
 class TensorSource(NamedTuple):
@@ -28,15 +29,15 @@ class Step:
     outputs: tuple[str, ...]
     decoupled: bool
     stateful: bool
-    """Whether it runs sequences, so that the order of its requests matters."""
+    """Whether the step's model runs sequences, so that the order of its requests matters."""
     scope: int
-    """The decoupled step for each of whose responses it runs, or INPUTS if it runs once."""
+    """The step runs once per response of this decoupled step, or just once if this is INPUTS."""
 
 
 @dataclass(frozen=True)
 class Plan:
     steps: dict[int, Step]
-    """By their index in the config, each after those that feed it."""
+    """The steps by their index in the config, each after those that feed it."""
     outputs: dict[str, TensorSource]
 
     @property
@@ -53,7 +54,10 @@ class Plan:
         deepest = max(lineages, key=len, default=[])
         for lineage in lineages:
             if lineage != deepest[: len(lineage)]:
-                raise ValueError(*(self.steps[each[-1]].model.name for each in (lineage, deepest)))
+                one, other = (self.steps[each[-1]].model.name for each in (lineage, deepest))
+                raise ValueError(
+                    f"mixes the streams of {one!r} and {other!r}, whose responses cannot be paired"
+                )
         return deepest[-1] if deepest else INPUTS
 
     def _lineage(self, index: int) -> list[int]:
@@ -61,7 +65,8 @@ class Plan:
         if index == INPUTS:
             return []
         step = self.steps[index]
-        return self._lineage(step.scope) + [index] * step.decoupled
+        upstream = self._lineage(step.scope)
+        return [*upstream, index] if step.decoupled else upstream
 
 
 class StepModel(NamedTuple):
@@ -70,14 +75,14 @@ class StepModel(NamedTuple):
     plan: Plan | None = None
 
 
-def _title(config: ModelConfig, index: int) -> str:
+def _step_label(config: ModelConfig, index: int) -> str:
     return f"step {index + 1} ({config.ensemble_scheduling.step[index].model_name})"
 
 
-def _fault(config: ModelConfig, index: int, cause: str, *path: str) -> ConfigError:
+def _step_error(config: ModelConfig, index: int, cause: str, *path: str) -> ConfigError:
     model = config.ensemble_scheduling.step[index].model_name
     where = ["ensemble_scheduling", *["model_name"] * (index + 1), f'"{model}"', *path]
-    return ConfigError(f"{_title(config, index)} {cause}", *where)
+    return ConfigError(f"{_step_label(config, index)} {cause}", *where)
 
 
 def _producers(config: ModelConfig) -> dict[str, TensorSource]:
@@ -85,15 +90,15 @@ def _producers(config: ModelConfig) -> dict[str, TensorSource]:
     for index, step in enumerate(config.ensemble_scheduling.step):
         for name, tensor in sorted(step.output_map.items()):
             if (other := found.get(tensor)) is not None:
-                origin = "the client" if other.step == INPUTS else _title(config, other.step)
+                origin = "the client" if other.step == INPUTS else _step_label(config, other.step)
                 cause = f"gives tensor {tensor!r}, which already comes from {origin}"
-                raise _fault(config, index, cause, f'"{tensor}"')
+                raise _step_error(config, index, cause, f'"{tensor}"')
             found[tensor] = TensorSource(index, name)
     return found
 
 
 def order_steps(config: ModelConfig) -> list[int]:
-    """Each step's index after those that feed it. This checks all that needs no other model."""
+    """The steps' indices in running order. This checks everything that needs no other model."""
     steps = config.ensemble_scheduling.step
     if not steps:
         raise ConfigError("the ensemble has no step", "ensemble_scheduling")
@@ -101,11 +106,11 @@ def order_steps(config: ModelConfig) -> list[int]:
     feeders: dict[int, dict[int, str]] = {}
     for index, step in enumerate(steps):
         if not (step.model_name and step.input_map and step.output_map):
-            raise _fault(config, index, "needs a model_name, an input_map and an output_map")
+            raise _step_error(config, index, "needs a model_name, an input_map and an output_map")
         for tensor in sorted(step.input_map.values()):
             if tensor not in producers:
                 cause = f"takes tensor {tensor!r}, which is no input, and which no step gives"
-                raise _fault(config, index, cause, f'"{tensor}"')
+                raise _step_error(config, index, cause, f'"{tensor}"')
             feeders.setdefault(index, {})[producers[tensor].step] = tensor
     for entry in config.output:
         if producers.get(entry.name, TensorSource(INPUTS, "")).step == INPUTS:
@@ -113,96 +118,89 @@ def order_steps(config: ModelConfig) -> list[int]:
     try:
         return [i for i in graphlib.TopologicalSorter(feeders).static_order() if i != INPUTS]
     except graphlib.CycleError as error:
-        first, *rest = cycle = error.args[1]
-        links = zip(cycle, rest, strict=False)
-        way = " ".join(f"-> {feeders[b][a]!r} -> {_title(config, b)}" for a, b in links)
-        raise _fault(config, first, f"is in a cycle: {_title(config, first)} {way}") from None
+        cycle = error.args[1]
+        way = _step_label(config, cycle[0])
+        for feeder, index in itertools.pairwise(cycle):
+            way += f" -> {feeders[index][feeder]!r} -> {_step_label(config, index)}"
+        raise _step_error(config, cycle[0], f"is in a cycle: {way}") from None
 
 
 def plan_ensemble(config: ModelConfig, find: Callable[[str, str], StepModel]) -> Plan:
-    """`find` gives a model by name and version, or raises LookupError with the reason."""
-    producers, own = _producers(config), Signature(config)
-    plan = Plan({}, {name: producers[name] for name in own.outputs})
-    offered = {name: (spec, "the ensemble's input") for name, spec in own.inputs.items()}
+    """Plan an ensemble. `find` gives a model by name and version, or raises LookupError."""
+    producers = _producers(config)
+    ensemble = Signature(config)
+    plan = Plan({}, {name: producers[name] for name in ensemble.outputs})
+    offered = {name: (spec, "the ensemble's input") for name, spec in ensemble.inputs.items()}
     for index in order_steps(config):
-        given = config.ensemble_scheduling.step[index]
-        version = "" if given.model_version == -1 else str(given.model_version)
+        step = config.ensemble_scheduling.step[index]
+        version = "" if step.model_version == -1 else str(step.model_version)
         try:
-            model = find(given.model_name, version)
+            model = find(step.model_name, version)
         except LookupError as error:
-            raise _fault(config, index, f"cannot run: {error.args[0]}") from None
+            raise _step_error(config, index, f"cannot run: {error.args[0]}") from None
         signature = _check_step(config, index, model.config)
-        for name, tensor in given.input_map.items():
-            if name in signature.image_inputs and offered[tensor][0].datatype == "BYTES":
-                cause = _mismatch_of_images(tensor, *offered[tensor])
-            else:
-                cause = _mismatch(tensor, signature.inputs[name], *offered[tensor])
-            if cause:
-                raise _fault(config, index, f"takes {cause}", f'"{tensor}"')
-        for name, tensor in given.output_map.items():
-            offered[tensor] = (signature.outputs[name], _title(config, index))
-        inputs = {name: producers[tensor] for name, tensor in given.input_map.items()}
+        for name, tensor in step.input_map.items():
+            takes_images = name in signature.image_inputs
+            if cause := _mismatch(tensor, signature.inputs[name], *offered[tensor], takes_images):
+                raise _step_error(config, index, f"takes {cause}", f'"{tensor}"')
+        for name, tensor in step.output_map.items():
+            offered[tensor] = (signature.outputs[name], _step_label(config, index))
+        inputs = {name: producers[tensor] for name, tensor in step.input_map.items()}
         try:
             scope = plan.scope_of(list(inputs.values()))
         except ValueError as error:
-            raise _fault(config, index, _unpaired(error)) from None
+            raise _step_error(config, index, str(error)) from None
         plan.steps[index] = Step(
             model.id,
             version,
             inputs,
-            tuple(given.output_map),
+            tuple(step.output_map),
             model.plan.decoupled if model.plan else model.config.model_transaction_policy.decoupled,
             model.plan.stateful if model.plan else model.config.HasField("sequence_batching"),
             scope,
         )
-    for name, spec in own.outputs.items():
+    for name, spec in ensemble.outputs.items():
         if cause := _mismatch(name, spec, *offered[name]):
             raise ConfigError(f"the ensemble gives {cause}", "output", f'"{name}"')
     try:
         plan.scope_of(list(plan.outputs.values()))
     except ValueError as error:
-        raise ConfigError(f"the ensemble's output {_unpaired(error)}", "output") from None
+        raise ConfigError(f"the ensemble's output {error}", "output") from None
     return plan
 
 
-def _unpaired(error: ValueError) -> str:
-    return "mixes the streams of {!r} and {!r}, whose responses cannot be paired".format(
-        *error.args
-    )
-
-
 def _check_step(config: ModelConfig, index: int, model: ModelConfig) -> Signature:
-    given, signature = config.ensemble_scheduling.step[index], Signature(model)
-    sides: list[tuple[str, Any, dict[str, TensorSpec]]] = [
-        ("input", given.input_map, signature.inputs),
-        ("output", given.output_map, signature.outputs),
-    ]
-    for kind, mapped, specs in sides:
+    step = config.ensemble_scheduling.step[index]
+    signature = Signature(model)
+    for kind, specs in (("input", signature.inputs), ("output", signature.outputs)):
+        mapped = getattr(step, f"{kind}_map")
         for name in sorted(mapped.keys() - specs.keys()):
             cause = f"has no {kind} {name!r} for tensor {mapped[name]!r}; it has {list(specs)}"
-            raise _fault(config, index, cause, f'"{name}"')
+            raise _step_error(config, index, cause, f'"{name}"')
     for entry in model.input:
-        if not entry.optional and entry.name not in given.input_map:
-            raise _fault(config, index, f"needs input {entry.name!r}, which nothing feeds")
+        if not entry.optional and entry.name not in step.input_map:
+            raise _step_error(config, index, f"needs input {entry.name!r}, which nothing feeds")
     if 0 < model.max_batch_size < config.max_batch_size:
         cause = f"has max_batch_size {model.max_batch_size}, below the ensemble's"
-        raise _fault(config, index, f"{cause} {config.max_batch_size}")
+        raise _step_error(config, index, f"{cause} {config.max_batch_size}")
     return signature
 
 
-def _mismatch(tensor: str, taken: TensorSpec, given: TensorSpec, origin: str) -> str:
-    """Models that batch can feed those that do not, and the reverse, so either shape may agree."""
-    if taken.datatype != given.datatype:
-        return f"tensor {tensor!r} as {taken.datatype}, but {origin} has it as {given.datatype}"
-    if _agree(taken.shape, given.shape) or _agree(taken.dims, given.dims):
+def _mismatch(
+    tensor: str, taken: TensorSpec, produced: TensorSpec, origin: str, takes_images: bool = False
+) -> str:
+    """Say how the two ends of a tensor disagree, or give "" if they agree."""
+    but = f"but {origin} has"
+    if takes_images and produced.datatype == "BYTES":
+        if len(produced.dims) == 1:
+            return ""
+        return f"tensor {tensor!r} as N images in shape [N], {but} {list(produced.shape)}"
+    if taken.datatype != produced.datatype:
+        return f"tensor {tensor!r} as {taken.datatype}, {but} it as {produced.datatype}"
+    # Models that batch can feed those that do not, and the reverse, so either shape may agree.
+    if _agree(taken.shape, produced.shape) or _agree(taken.dims, produced.dims):
         return ""
-    return f"tensor {tensor!r} in shape {list(taken.shape)}, but {origin} has {list(given.shape)}"
-
-
-def _mismatch_of_images(tensor: str, given: TensorSpec, origin: str) -> str:
-    if len(given.dims) == 1:
-        return ""
-    return f"tensor {tensor!r} as N images in shape [N], but {origin} has {list(given.shape)}"
+    return f"tensor {tensor!r} in shape {list(taken.shape)}, {but} {list(produced.shape)}"
 
 
 def _agree(a: Sequence[int], b: Sequence[int]) -> bool:

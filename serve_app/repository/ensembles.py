@@ -13,14 +13,14 @@ from serve_app.repository.source import ModelSource
 def plan_ensembles(
     sources: Iterable[ModelSource], models: Mapping[ModelId, Mapping[int, ModelConfig] | str]
 ) -> dict[ModelId, Plan | LoadError]:
-    """`models` has the loaded versions of each other model, or why there is none."""
+    """Plan each ensemble. `models` has every other model's loaded versions, or why it has none."""
     ensembles = {source.id: source for source in sources}
     outcomes: dict[ModelId, Plan | LoadError] = {}
-    within: list[ModelId] = []
+    in_progress: list[ModelId] = []
 
     def versions_of(id: ModelId) -> dict[int, StepModel]:
-        if id in within:
-            cycle = " -> ".join(each.name for each in [*within[within.index(id) :], id])
+        if id in in_progress:
+            cycle = " -> ".join(each.name for each in [*in_progress[in_progress.index(id) :], id])
             raise LookupError(f"the ensembles contain one another: {cycle}")
         if id in ensembles:
             plan = outcome(id)
@@ -32,12 +32,12 @@ def plan_ensembles(
         return {number: StepModel(id, config) for number, config in loaded.items()}
 
     def find(namespace: str, name: str, version: str) -> StepModel:
-        meant = candidates(name, namespace, {*ensembles, *models})
-        if not meant:
+        matches = candidates(name, namespace, {*ensembles, *models})
+        if not matches:
             raise LookupError("no such model is in the repository")
-        if len(meant) > 1:
-            raise LookupError(f"{len(meant)} other repositories each have a model of this name")
-        versions = versions_of(meant[0])
+        if len(matches) > 1:
+            raise LookupError(f"{len(matches)} other repositories each have a model of this name")
+        versions = versions_of(matches[0])
         if version and int(version) not in versions:
             raise LookupError(
                 f"its model_version is {version}, but those loaded are {sorted(versions)}; "
@@ -47,12 +47,12 @@ def plan_ensembles(
 
     def outcome(id: ModelId) -> Plan | LoadError:
         if id not in outcomes:
-            within.append(id)
+            in_progress.append(id)
             try:
                 outcomes[id] = plan_ensemble(ensembles[id].config, partial(find, id.namespace))
             except ConfigError as error:
                 outcomes[id] = ensembles[id].file.locate(error)
-            within.pop()
+            in_progress.pop()
         return outcomes[id]
 
     return {id: outcome(id) for id in ensembles}

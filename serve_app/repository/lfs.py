@@ -10,7 +10,7 @@ _MAX_BYTES = 300
 
 
 def pointers(folder: Folder, version: int) -> dict[str, str]:
-    """What to say of each one that this version may read, by its path."""
+    """An error message for each Git LFS pointer that this version may read, by its path."""
     found = {}
     with contextlib.suppress(OSError):
         for path, stamp in sorted(folder.stamps().items()):
@@ -25,5 +25,8 @@ def pointers(folder: Folder, version: int) -> dict[str, str]:
 def explain(error: LoadError, folder: Folder, version: int) -> LoadError:
     """A failed load's error, with the pointer that may be its cause."""
     causes = pointers(folder, version)
-    first = min(causes, key=lambda path: not path.startswith(f"{version}/"), default=None)
-    return error if first is None else LoadError(f"{causes[first]}; {error}")
+    if not causes:
+        return error
+    in_version = [path for path in causes if path.startswith(f"{version}/")]
+    first = (in_version or list(causes))[0]
+    return LoadError(f"{causes[first]}; {error}")

@@ -33,7 +33,7 @@ def check_name(name: str) -> None:
 
 
 def read_override(parameters: Mapping[str, object]) -> LoadOverride | None:
-    """From a load's parameters: `config` as JSON text, and each `file:PATH` as bytes."""
+    """Read a load's parameters: `config` as JSON text, and each `file:PATH` as bytes."""
     if len(parameters) > MAX_UPLOAD_FILES + 1:
         raise RequestError(f"a load brings at most {MAX_UPLOAD_FILES} files")
     files = {}
@@ -46,8 +46,9 @@ def read_override(parameters: Mapping[str, object]) -> LoadOverride | None:
     if sum(map(len, files.values())) > MAX_UPLOAD_BYTES:
         raise RequestError(f"a load brings at most {MAX_UPLOAD_BYTES} bytes of files")
     for path in files:
-        if clash := next((up for up in PurePosixPath(path).parents if str(up) in files), None):
-            raise RequestError(f"{quote(str(clash))} is given both as a file and as a folder")
+        for parent in map(str, PurePosixPath(path).parents):
+            if parent in files:
+                raise RequestError(f"{quote(parent)} is given both as a file and as a folder")
     if "config" in parameters:
         return LoadOverride(_parse_config(str(parameters["config"])), files)
     if files:
@@ -81,7 +82,7 @@ def _parse_config(text: str) -> ModelConfig:
 
 
 def _paths_in(config: ModelConfig) -> Iterator[tuple[str, str]]:
-    """A repository's own config may point anywhere, but not one that came over the network."""
+    """Each field that holds a path. In a config from the network, none may leave the folder."""
     yield "default_model_filename", config.default_model_filename
     for output in config.output:
         yield "label_filename", output.label_filename

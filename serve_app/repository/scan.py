@@ -1,4 +1,4 @@
-"""Finding models in a set of repositories. All of it blocks."""
+"""Finding the models in a set of repositories. Everything here may block on I/O."""
 
 from collections.abc import Iterable
 from typing import TypeAlias
@@ -17,22 +17,20 @@ Found: TypeAlias = dict[ModelId, ModelSource | LoadError]
 
 
 class Repositories:
-    """The models that they held when this was made. Raises LoadError if one cannot be read."""
+    """A snapshot of which models the repositories hold. Raises LoadError if one is unreadable."""
 
     def __init__(self, settings: Settings, roots: Iterable[Root] | None = None) -> None:
-        """`roots` stand in for those that the settings name."""
+        """List `roots`, or by default the repositories that the settings name."""
         self._settings = settings
         self.homes: dict[ModelId, list[Root]] = {}
         self.public_names: dict[str, str] = {}
-        """For the paths that lie outside every `model_repository`."""
+        """What clients are told in place of each path that lies outside every repository."""
         if roots is None:
-            roots = [
-                *map(open_root, settings.model_repository),
-                *other_servers.followed_roots(settings),
-            ]
-        for root, names, public_names in map(other_servers.contents, roots):
+            roots = [open_root(location) for location in settings.model_repository]
+            roots += other_servers.followed_roots(settings)
+        for root, names in map(other_servers.list_models, roots):
             namespace = root.location if settings.model_namespacing else ""
-            self.public_names |= public_names
+            self.public_names |= other_servers.public_names(root)
             for name in names:
                 self.homes.setdefault(ModelId(name, namespace), []).append(root)
 
@@ -47,12 +45,14 @@ class Repositories:
         return [id for name in names for id in self.named(name) or [ModelId(name)]]
 
     def folder(self, id: ModelId) -> Folder:
-        homes = self.homes.get(id, [])
-        if len(homes) != 1:
-            places = " and ".join(root.location for root in homes) or "no repository"
-            hint = "; to serve both, set --model-namespacing true" * bool(homes)
-            raise LoadError(f"a model of this name is in {places}{hint}")
-        return homes[0].folder(id.name)
+        roots = self.homes.get(id)
+        if not roots:
+            raise LoadError("a model of this name is in no repository")
+        if len(roots) > 1:
+            places = " and ".join(root.location for root in roots)
+            hint = "to serve both, set --model-namespacing true"
+            raise LoadError(f"a model of this name is in {places}; {hint}")
+        return roots[0].folder(id.name)
 
     def read(self, ids: Iterable[ModelId], override: ModelConfig | None = None) -> Found:
         found: Found = {}
@@ -64,13 +64,14 @@ class Repositories:
         return found
 
     def with_steps(self, found: Found) -> Found:
-        """Those, and at any depth the models that the ensembles among them run."""
-        found, unseen = dict(found), list(found.values())
+        """`found`, plus the models that the steps of its ensembles run, at any depth."""
+        found = dict(found)
+        unseen = list(found.values())
         while unseen:
             if isinstance(source := unseen.pop(), ModelSource):
                 for step in source.config.ensemble_scheduling.step:
-                    meant = candidates(step.model_name, source.id.namespace, self.homes)
-                    more = self.read(id for id in meant if id not in found)
+                    matches = candidates(step.model_name, source.id.namespace, self.homes)
+                    more = self.read(id for id in matches if id not in found)
                     found |= more
                     unseen += more.values()
         return found

@@ -1,5 +1,6 @@
 """Reading a model's folder: its config, its options, and which of its versions to load."""
 
+import copy
 import functools
 import math
 import re
@@ -14,6 +15,7 @@ from serve_app.config.model_config import (
     ModelConfig,
     apply_defaults,
     choose_backend,
+    runs_on,
 )
 from serve_app.config.serve_options import ServeOptions, parse_options
 from serve_app.config.settings import Settings
@@ -22,13 +24,15 @@ from serve_app.core.errors import LoadError
 from serve_app.core.model_id import ModelId
 from serve_app.repository import checksums, custom_backends, support
 from serve_app.repository.ensemble_plan import order_steps
-from serve_app.repository.environments.reading import read_environment
+from serve_app.repository.environments.packed import PARAMETER, read_packed
+from serve_app.repository.environments.requirements_file import read_requirements
 from serve_app.repository.environments.spec import EnvironmentSpec
 from serve_app.repository.formats import other_servers
-from serve_app.storage.folder import VERSION, Folder
+from serve_app.storage.folder import Folder, require_versions, versions_among
 
 OPTIONS_FILE = "serve.yaml"
 _MISNAMED = re.compile(r"(config\.pbtxt|serve\.ya?ml)(\.txt)?", re.IGNORECASE)
+_ANOTHER_PYTHON = {"pip", "uv", "conda", "py_executable", "container", "image_uri"}
 
 
 @dataclass
@@ -55,22 +59,28 @@ class ModelSource:
 def read_model(
     folder: Folder, settings: Settings, namespace: str = "", override: ModelConfig | None = None
 ) -> ModelSource:
-    """`override` stands in for the folder's config."""
+    """Read and check a model's folder. `override` replaces its config. Raises LoadError."""
     try:
         warnings: list[str] = []
-        own = functools.cache(functools.partial(_config_file, folder, settings))
-        translated = None if override is not None else other_servers.translate(folder, own)
+        triton_config = functools.cache(lambda: _config_file(folder, settings))
+        translated = other_servers.translate(folder, triton_config) if override is None else None
         if translated:
             folder, file, config, warnings = translated
         elif override is None:
-            file, config = own(), _parse(folder, own(), settings)
+            file = triton_config()
+            if file.text is None and settings.disable_auto_complete_config:
+                path = folder.path(CONFIG_FILE)
+                raise LoadError(f"{path} is missing, and disable_auto_complete_config is set")
+            config = file.parse()
         else:
-            file, config = ConfigFile(f"the config given for {folder.name}", ""), ModelConfig()
-            config.CopyFrom(override)
+            file = ConfigFile(f"the config given for {folder.name}", "")
+            config = copy.deepcopy(override)
         children = folder.children()
         if translated and config.HasField("ensemble_scheduling"):
-            children -= {OPTIONS_FILE}  # It is that of the steps, which share the folder.
-        options = _read_options(folder, children)
+            children -= {OPTIONS_FILE}  # It belongs to the steps, which share the folder.
+        options = ServeOptions()
+        if OPTIONS_FILE in children:
+            options = parse_options(folder.read(OPTIONS_FILE), folder.path(OPTIONS_FILE))
         source = ModelSource(ModelId(folder.name, namespace), folder, file, config, options)
         source.overridden = override is not None
         misnamed = _misnamed(folder, children)
@@ -86,26 +96,12 @@ def read_model(
 
 
 def _config_file(folder: Folder, settings: Settings) -> ConfigFile:
-    children, chosen = folder.children(), f"{settings.model_config_name}.pbtxt"
-    if settings.model_config_name and "configs/" in children:  # noqa: SIM102
-        if chosen in folder.children("configs"):
-            return ConfigFile.of(folder.path(f"configs/{chosen}"), folder.read(f"configs/{chosen}"))
-    if CONFIG_FILE in children:
-        return ConfigFile.of(folder.path(CONFIG_FILE), folder.read(CONFIG_FILE))
-    return ConfigFile(folder.location, None)
-
-
-def _parse(folder: Folder, file: ConfigFile, settings: Settings) -> ModelConfig:
-    if file.text is None and settings.disable_auto_complete_config:
-        path = folder.path(CONFIG_FILE)
-        raise LoadError(f"{path} is missing, and disable_auto_complete_config is set")
-    return file.parse()
-
-
-def _read_options(folder: Folder, children: set[str]) -> ServeOptions:
-    if OPTIONS_FILE not in children:
-        return ServeOptions()
-    return parse_options(folder.read(OPTIONS_FILE), folder.path(OPTIONS_FILE))
+    """The file that Triton would read as the model's config."""
+    children = folder.children()
+    name = settings.model_config_name
+    if name and "configs/" in children and f"{name}.pbtxt" in folder.children("configs"):
+        return folder.read_config(f"configs/{name}.pbtxt")
+    return folder.default_config(children)
 
 
 def _misnamed(folder: Folder, children: set[str]) -> list[str]:
@@ -125,33 +121,30 @@ def _interpret(source: ModelSource, children: set[str], settings: Settings) -> N
         message = f"the name {config.name!r} differs from the folder's, {folder.name!r}"
         raise ConfigError(message, "name")
     config.name = folder.name
-    present = sorted(int(child[:-1]) for child in children if VERSION.fullmatch(child))
     files: set[str] = set()
     if config.HasField("ensemble_scheduling"):
-        present = present or [1]  # Its version's folder is empty, and git keeps no such folder.
-    elif present:
-        files = {child.rstrip("/") for child in folder.children(str(present[-1]))}
+        # Its version's folder is empty, and git keeps no such folder.
+        present = versions_among(children) or [1]
     else:
-        cause = "has no version: put the model's file in a folder named 1"
-        raise LoadError(f"{folder.location} {cause}")
+        present = require_versions(folder, children)
+        files = {child.rstrip("/") for child in folder.children(str(present[-1]))}
     choose_backend(config, files)
-    settle_config(source, settings, present)
+    prepare_config(source, settings, present)
     if source.is_ensemble and OPTIONS_FILE in children:
         source.warnings.append(f"{OPTIONS_FILE} has no effect: an ensemble has no replicas")
     _choose_versions(source, present)
     if source.custom_backend:
         source.custom_backend.require(source.versions)
     _read_labels(source)
-    shared = source.custom_backend.environment() if source.custom_backend else ""
-    source.environment = read_environment(folder, config, source.options, source.warnings, shared)
+    source.environment = read_environment(source)
 
 
-def settle_config(source: ModelSource, settings: Settings, versions: Iterable[int] = ()) -> None:
-    """Check and fill in what needs no file but a backend's own."""
+def prepare_config(source: ModelSource, settings: Settings, versions: Iterable[int] = ()) -> None:
+    """Check a config and fill in its defaults. This reads no file but a custom backend's."""
     config = source.config
     validate_model(config)
-    _settle_runtime(source, settings, versions)
-    checksums.wanted(config)
+    _resolve_custom_backend(source, settings, versions)
+    checksums.expected_sums(config)
     for name in dict.fromkeys(support.ignored_fields(config, settings)):
         source.warnings.append(f"{source.file.path}: {name} has no effect in Manta")
     apply_defaults(config)
@@ -169,15 +162,19 @@ def settle_config(source: ModelSource, settings: Settings, versions: Iterable[in
         source.options = source.options.model_copy(update={"autoscaling_config": None})
 
 
-def _settle_runtime(source: ModelSource, settings: Settings, versions: Iterable[int]) -> None:
-    """From here on, `runtime` is set for a user's own backend, and for no other."""
+def _resolve_custom_backend(
+    source: ModelSource, settings: Settings, versions: Iterable[int]
+) -> None:
+    """Find the model's custom backend. Afterwards `runtime` is set only if it has one."""
     config = source.config
     found = custom_backends.find(config, source.folder, versions, settings.backend_directory)
     if config.runtime and not found:
-        seeks = config.runtime == PYTHON_RUNTIME and config.backend not in ("", "python")
-        why = f" (--backend-directory has no {config.backend}/{PYTHON_RUNTIME})" * seeks
+        why = ""
+        if config.runtime == PYTHON_RUNTIME and config.backend not in ("", "python"):
+            why = f" (--backend-directory has no {config.backend}/{PYTHON_RUNTIME})"
         source.warnings.append(f"{source.file.path}: runtime{why} has no effect in Manta")
-    source.custom_backend, config.runtime = found, PYTHON_RUNTIME if found else ""
+    source.custom_backend = found
+    config.runtime = PYTHON_RUNTIME if found else ""
 
 
 def _choose_versions(source: ModelSource, present: list[int]) -> None:
@@ -203,8 +200,9 @@ def _read_labels(source: ModelSource) -> None:
         try:
             text = source.folder.read(output.label_filename).decode("utf-8-sig")
         except (OSError, ValueError) as error:
-            is_os = isinstance(error, OSError)
-            cause = getattr(error, "strerror", None) or error if is_os else "it is not UTF-8 text"
+            cause = "it is not UTF-8 text"
+            if isinstance(error, OSError):
+                cause = error.strerror or str(error)
             raise ConfigError(
                 f"the labels of output {output.name!r} cannot be read from {file}: {cause}",
                 f'"{output.label_filename}"',
@@ -217,3 +215,26 @@ def _read_labels(source: ModelSource) -> None:
             source.warnings.append(
                 f"{file} has {len(lines)} lines, but output {output.name!r} has {classes} classes"
             )
+
+
+def read_environment(source: ModelSource) -> EnvironmentSpec | None:
+    """The environment that a model names, or else that of its custom backend, if any."""
+    folder, config, options = source.folder, source.config, source.options
+    if source.is_ensemble:
+        return None
+    shared = source.custom_backend.environment() if source.custom_backend else ""
+    packed = ""
+    if runs_on(config) == "python" and PARAMETER in config.parameters:
+        packed = config.parameters[PARAMETER].string_value.strip()
+    spec: EnvironmentSpec
+    if options.requirements:
+        if packed:  # So one folder can serve both Triton and Manta.
+            source.warnings.append(f"{options.requirements} is used in place of {PARAMETER}")
+        spec = read_requirements(folder, options.requirements)
+    elif packed or shared:
+        spec = read_packed(folder, packed or shared)
+    else:
+        return None
+    if others := _ANOTHER_PYTHON & (options.ray_actor_options.runtime_env or {}).keys():
+        raise spec.error(f"it cannot be combined with runtime_env.{min(others)}")
+    return spec

@@ -1,4 +1,4 @@
-"""Which config fields and settings Manta acts on. Each of the others is warned of."""
+"""Finding the config fields and settings that Manta ignores, and the runtimes that are missing."""
 
 import importlib.metadata
 import importlib.util
@@ -11,15 +11,16 @@ from serve_app.config.setting_lists import READERS
 from serve_app.config.settings import Settings
 from serve_app.telemetry.recorder import FIRST_RESPONSE
 
-_IGNORED = ("cc_model_filenames",)
 _BY_BACKEND = ("model_operations", "batch_input", "batch_output")
+_IGNORED_IN_ENSEMBLES = (*_BY_BACKEND, "parameters", "model_warmup")
 _IGNORED_IN_GROUPS = ("rate_limiter", "secondary_devices", "host_policy")
 
 
 def ignored_fields(config: ModelConfig, settings: Settings) -> Iterator[str]:
     """The fields that a config sets, as its author wrote it, to no effect."""
-    given = _given(config)
-    yield from (field for field in _IGNORED if field in given)
+    fields = _fields_set(config)
+    if "cc_model_filenames" in fields:
+        yield "cc_model_filenames"
     if config.response_cache.enable and not is_cached(config):
         yield "response_cache (the model streams, or runs sequences)"
     elif config.response_cache.enable and not settings.cache.size:
@@ -28,9 +29,7 @@ def ignored_fields(config: ModelConfig, settings: Settings) -> Iterator[str]:
         if control.metric_identifier.family != FIRST_RESPONSE:
             yield f"model_metrics for {control.metric_identifier.family!r}"
     if config.platform == "ensemble":
-        yield from (
-            field for field in given if field in (*_BY_BACKEND, "parameters", "model_warmup")
-        )
+        yield from (field for field in fields if field in _IGNORED_IN_ENSEMBLES)
         if any(entry.HasField("reshape") for entry in (*config.input, *config.output)):
             yield "reshape"
         if any(step.model_namespace for step in config.ensemble_scheduling.step):
@@ -39,13 +38,14 @@ def ignored_fields(config: ModelConfig, settings: Settings) -> Iterator[str]:
             yield "model_repository_agents"
         return
     backend = BACKENDS[runs_on(config)]
-    yield from (field for field in given if field in _BY_BACKEND and field not in backend.fields)
+    yield from (field for field in fields if field in _BY_BACKEND and field not in backend.fields)
     for state in config.sequence_batching.state:
-        yield from (f"state.{name}" for name in _given(state) if name.startswith("use_"))
-    for name in _given(config.optimization):
-        # As a served config has it, which clients send back with their changes.
+        yield from (f"state.{name}" for name in _fields_set(state) if name.startswith("use_"))
+    for name in _fields_set(config.optimization):
+        # Pinned memory is on in every served config, which clients send back with their changes.
         by_default = name.endswith("_pinned_memory") and getattr(config.optimization, name).enable
-        if (field := f"optimization.{name}") in backend.fields or by_default:
+        field = f"optimization.{name}"
+        if field in backend.fields or by_default:
             continue
         if name == "execution_accelerators":
             unknown = accelerators.requested(config).keys() - backend.accelerators
@@ -53,9 +53,9 @@ def ignored_fields(config: ModelConfig, settings: Settings) -> Iterator[str]:
         else:
             yield field
     for group in config.instance_group:
-        yield from (
-            f"instance_group.{name}" for name in _given(group) if name in _IGNORED_IN_GROUPS
-        )
+        for name in _fields_set(group):
+            if name in _IGNORED_IN_GROUPS:
+                yield f"instance_group.{name}"
         if group.passive:
             yield "instance_group.passive (the group is not started)"
     for key in sorted(config.parameters):
@@ -83,14 +83,14 @@ def ignored_settings(settings: Settings) -> Iterator[str]:
         yield f"backend_directory {settings.backend_directory} is not a folder on this machine"
     for setting, read in READERS.items():
         for name in read(getattr(settings, setting)).ignored:
-            hint = ", which traces through OpenTelemetry alone" * ("triton" in name)
+            hint = ", which traces through OpenTelemetry alone" if "triton" in name else ""
             yield f"{setting} {name!r} has no effect in Manta{hint}"
-    for name, given in settings.backend_config.items():
+    for name, keys in settings.backend_config.items():
         backends = [info for known, info in BACKENDS.items() if name in ("", known)]
-        for key in given:
+        for key in keys:
             if not any(key in info.settings for info in backends):
                 yield f"backend_config {f'{name},{key}'.lstrip(',')!r} has no effect in Manta"
 
 
-def _given(message: ModelConfig) -> list[str]:
+def _fields_set(message: ModelConfig) -> list[str]:
     return [field.name for field, _ in message.ListFields()]

@@ -3,17 +3,17 @@
 import abc
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import ClassVar, NamedTuple
 
-from serve_app.config.model_config import ModelConfig
+from serve_app.config.model_config import CONFIG_FILE, ConfigFile, ModelConfig
 from serve_app.core.errors import LoadError
 from serve_app.storage import node_cache
 
 IGNORED = "__pycache__"
-VERSION = re.compile(r"(0|[1-9][0-9]{0,17})/")
+_VERSION = re.compile(r"(0|[1-9][0-9]{0,17})/")
 
 
 class Stamp(NamedTuple):
@@ -23,30 +23,30 @@ class Stamp(NamedTuple):
 
     @classmethod
     def of(cls, info: os.stat_result) -> "Stamp":
-        """A copy can keep the time of modification, but not of change."""
+        """A file's stamp. It uses ctime, since a copy can preserve mtime."""
         return cls(info.st_size, str(info.st_ctime_ns))
 
 
 @dataclass(frozen=True)
 class Folder(abc.ABC):
-    """Every method may block, and raises OSError for what it cannot read."""
+    """A model's folder. Every method may block, and raises OSError for what it cannot read."""
 
     location: str
     """A path or a URL, which ends in the model's name."""
     lists_no_tensors: ClassVar[bool] = False
-    """Whether its format leaves them to the backend, even where auto-completion is off."""
+    """Whether the backend must supply inputs and outputs, even where auto-completion is off."""
 
     @property
     def name(self) -> str:
         return self.location.rpartition("/")[2]
 
     def path(self, relative: str) -> str:
-        """For messages."""
+        """The full path or URL of a file in the folder, for messages."""
         return f"{self.location}/{relative}"
 
     @abc.abstractmethod
     def children(self, relative: str = "") -> set[str]:
-        """The names in one of its folders. Those of folders end in /."""
+        """The names directly within a subfolder. Those of folders end in /."""
 
     @abc.abstractmethod
     def stamps(self) -> dict[str, Stamp]:
@@ -62,14 +62,23 @@ class Folder(abc.ABC):
         It may lack the other versions.
         """
 
+    def read_config(self, relative: str) -> ConfigFile:
+        return ConfigFile.of(self.path(relative), self.read(relative))
+
+    def default_config(self, children: set[str]) -> ConfigFile:
+        """The folder's `config.pbtxt`, whose text is None if it is not among `children`."""
+        if CONFIG_FILE in children:
+            return self.read_config(CONFIG_FILE)
+        return ConfigFile(self.location, None)
+
     def adapt(self, config: ModelConfig, version: int) -> None:  # noqa: B027
-        """Set what differs between versions, where its format allows. This may raise LoadError."""
+        """Adjust a config to one version, in formats where versions differ. May raise LoadError."""
 
 
 class LocalFolder(Folder):
     def children(self, relative: str = "") -> set[str]:
         folder = Path(self.location, relative)
-        return {path.name + "/" * path.is_dir() for path in folder.iterdir()}
+        return {f"{path.name}/" if path.is_dir() else path.name for path in folder.iterdir()}
 
     def stamps(self) -> dict[str, Stamp]:
         return dict(_walk(self.location, "", frozenset()))
@@ -86,16 +95,16 @@ class LocalFolder(Folder):
         return Path(self.location)
 
 
-def _walk(folder: str, prefix: str, within: frozenset[str]) -> Iterator[tuple[str, Stamp]]:
-    """This follows links, as a load does, but not around in a circle."""
+def _walk(folder: str, prefix: str, ancestors: frozenset[str]) -> Iterator[tuple[str, Stamp]]:
+    """Stamp everything in a folder. Links are followed, as a load does, but not in a cycle."""
     real = os.path.realpath(folder)
-    if real in within:
+    if real in ancestors:
         return
     for entry in list(os.scandir(folder)):
         try:
             if entry.is_dir() and entry.name != IGNORED:
                 yield f"{prefix}{entry.name}/", Stamp(0, "")
-                yield from _walk(entry.path, f"{prefix}{entry.name}/", within | {real})
+                yield from _walk(entry.path, f"{prefix}{entry.name}/", ancestors | {real})
             elif entry.is_file():
                 yield prefix + entry.name, Stamp.of(entry.stat())
         except (FileNotFoundError, PermissionError):
@@ -104,13 +113,13 @@ def _walk(folder: str, prefix: str, within: frozenset[str]) -> Iterator[tuple[st
 
 @dataclass(frozen=True)
 class ListedFolder(Folder):
-    """One that is on no disk: its files are those of a listing, taken once."""
+    """A folder that is on no local disk. Its files are those of a listing, taken once."""
 
     listing: dict[str, Stamp]
-    """No path in it leaves the folder. A folder need be listed only if it is empty."""
+    """The stamps by path. No path leaves the folder. A subfolder need be listed only if empty."""
 
     def children(self, relative: str = "") -> set[str]:
-        prefix = relative and relative + "/"
+        prefix = f"{relative}/" if relative else ""
         inside = (path.removeprefix(prefix) for path in self.listing if path.startswith(prefix))
         return {"".join(path.partition("/")[:2]) for path in inside if path}
 
@@ -125,8 +134,41 @@ class ListedFolder(Folder):
         return node_cache.fetch(cache, self.location, needed, self.download)
 
 
+@dataclass(frozen=True)
+class AliasFolder(Folder):
+    """The files of another folder, under a different model name."""
+
+    base: Folder
+
+    def path(self, relative: str) -> str:
+        return self.base.path(relative)
+
+    def children(self, relative: str = "") -> set[str]:
+        return self.base.children(relative)
+
+    def stamps(self) -> dict[str, Stamp]:
+        return self.base.stamps()
+
+    def read(self, relative: str) -> bytes:
+        return self.base.read(relative)
+
+    def localize(self, cache: Path, version: int) -> Path:
+        return self.base.localize(cache, version)
+
+
+def versions_among(children: Iterable[str]) -> list[int]:
+    """The version numbers among the children of a model's folder, lowest first."""
+    return sorted(int(child[:-1]) for child in children if _VERSION.fullmatch(child))
+
+
+def require_versions(folder: Folder, children: Iterable[str]) -> list[int]:
+    if versions := versions_among(children):
+        return versions
+    raise LoadError(f"{folder.location} has no version: put the model's file in a folder named 1")
+
+
 def of_other_version(relative: str, version: int) -> bool:
-    found = VERSION.match(relative)
+    found = _VERSION.match(relative)
     return found is not None and int(found[1]) != version
 
 

@@ -30,36 +30,38 @@ _held: dict[Path, int] = {}
 
 
 def fetch(cache: Path, location: str, listing: Listing, download: Download) -> Path:
-    """A folder with the listed files, named as the last part of `location`."""
+    """A local folder with the listed files, downloaded if need be. It is named as the model."""
     name = location.rpartition("/")[2]
     for path in (name, *listing):
         if "\0" in path or {"", ".", ".."} & set(path.removesuffix("/").split("/")):
             raise OSError(f"{location}: {path!r} is not a path within a folder")
-    place = cache.absolute() / _digest(location)
+    location_dir = cache.absolute() / _digest(location)
     cache.mkdir(mode=0o700, parents=True, exist_ok=True)
-    place.mkdir(mode=0o700, exist_ok=True)
+    location_dir.mkdir(mode=0o700, exist_ok=True)
 
     # A copy that is there need not wait for the download of another.
-    if not (copy := _find(place, name, listing)):
-        with _alone(place):
-            if not (copy := _find(place, name, listing)):
-                copy = _make(place, name, listing, download)
-                _delete_unused(place)
+    if not (copy := _find_copy(location_dir, name, listing)):
+        with exclusive_lock(location_dir / "lock"):
+            if not (copy := _find_copy(location_dir, name, listing)):
+                copy = _make_copy(location_dir, name, listing, download)
+                for other in _copies(location_dir):
+                    delete_if_unused(other, marker="manifest")
     return copy / "files" / name
 
 
-def _find(place: Path, name: str, listing: Listing) -> Path | None:
-    """A whole copy, now held. A model, or a cleaner of temporary files, may have spoiled one."""
+def _find_copy(location_dir: Path, name: str, listing: Listing) -> Path | None:
+    """Find and hold an intact copy. A model or a temp-file cleaner may have damaged one."""
     prefix = _digest(sorted(listing.items()))
-    for copy in _copies(place):
-        if copy.name.startswith(prefix) and _intact(copy, name) == dict(listing) and _hold(copy):
+    for copy in _copies(location_dir):
+        intact = copy.name.startswith(prefix) and _intact_files(copy, name) == dict(listing)
+        if intact and _hold(copy):
             return copy
     return None
 
 
-def _make(place: Path, name: str, listing: Listing, download: Download) -> Path:
-    partial = place / "partial"
-    shutil.rmtree(partial, ignore_errors=True)  # That of a process that was killed.
+def _make_copy(location_dir: Path, name: str, listing: Listing, download: Download) -> Path:
+    partial = location_dir / "partial"
+    shutil.rmtree(partial, ignore_errors=True)  # Left by a process that was killed.
     folder = partial / "files" / name
     try:
         folder.mkdir(parents=True)
@@ -67,14 +69,18 @@ def _make(place: Path, name: str, listing: Listing, download: Download) -> Path:
             (folder / path.rpartition("/")[0]).mkdir(parents=True, exist_ok=True)
         older = {
             path: copy / "files" / name / path
-            for copy in _copies(place)
-            for path, stamp in _intact(copy, name).items()
+            for copy in _copies(location_dir)
+            for path, stamp in _intact_files(copy, name).items()
             if listing.get(path) == stamp
         }
         _fill(folder, listing, older, download)
-        manifest = {path: [*stamp, _state(folder, path)] for path, stamp in listing.items()}
+        manifest = {
+            path: [*stamp, _size_and_mtime(folder, path)] for path, stamp in listing.items()
+        }
         (partial / "manifest").write_text(json.dumps(manifest))
-        copy = partial.rename(place / f"{_digest(sorted(listing.items()))}-{uuid.uuid4().hex[:8]}")
+        copy = partial.rename(
+            location_dir / f"{_digest(sorted(listing.items()))}-{uuid.uuid4().hex[:8]}"
+        )
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     _hold(copy)
@@ -82,7 +88,7 @@ def _make(place: Path, name: str, listing: Listing, download: Download) -> Path:
 
 
 def _fill(folder: Path, listing: Listing, older: Mapping[str, Path], download: Download) -> None:
-    def bring(path: str) -> None:
+    def fetch_file(path: str) -> None:
         target = folder / path
         if path not in older:
             download(path, target)
@@ -97,13 +103,13 @@ def _fill(folder: Path, listing: Listing, older: Mapping[str, Path], download: D
     pool = ThreadPoolExecutor(PARALLEL_FILES, "download")
     try:
         files = [path for path in listing if not path.endswith("/")]
-        for future in as_completed([pool.submit(bring, path) for path in files]):
+        for future in as_completed([pool.submit(fetch_file, path) for path in files]):
             future.result()
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _intact(copy: Path, name: str) -> dict[str, tuple[int, str]]:
+def _intact_files(copy: Path, name: str) -> dict[str, tuple[int, str]]:
     """The part of a copy's listing that is still as it was downloaded."""
     try:
         manifest = json.loads((copy / "manifest").read_text())
@@ -112,54 +118,56 @@ def _intact(copy: Path, name: str) -> dict[str, tuple[int, str]]:
     found = {}
     for path, (size, tag, state) in manifest.items():
         with contextlib.suppress(OSError):
-            if _state(copy / "files" / name, path) == state:
+            if _size_and_mtime(copy / "files" / name, path) == state:
                 found[path] = (size, tag)
     return found
 
 
-def _state(folder: Path, path: str) -> list[int]:
-    """A folder need only exist, since Python adds its __pycache__."""
+def _size_and_mtime(folder: Path, path: str) -> list[int]:
+    """What shows that a file has changed. A folder has none, since Python adds __pycache__."""
     info = (folder / path).stat()
     return [] if path.endswith("/") else [info.st_size, info.st_mtime_ns]
 
 
 def _hold(copy: Path) -> bool:
-    """False if the copy was deleted first."""
+    """Keep a copy from deletion until this process ends. False if it was deleted first."""
     try:
         descriptor = os.open(copy, os.O_RDONLY)
     except FileNotFoundError:
         return False
     fcntl.flock(descriptor, fcntl.LOCK_SH)
     exists = (copy / "manifest").exists()
+    # Another thread, or an earlier call, may hold the copy already.
     if not exists or _held.setdefault(copy, descriptor) != descriptor:
         os.close(descriptor)
     return exists
 
 
-def _delete_unused(place: Path) -> None:
-    for copy in _copies(place):
-        descriptor = os.open(copy, os.O_RDONLY)
-        try:
-            with contextlib.suppress(BlockingIOError):
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                (copy / "manifest").unlink(missing_ok=True)  # Now nobody takes it for a copy.
-                shutil.rmtree(copy, ignore_errors=True)
-        finally:
-            os.close(descriptor)
+def delete_if_unused(folder: Path, marker: str) -> None:
+    """Delete a folder unless a process has a shared lock on it. `marker` marks it as complete."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            (folder / marker).unlink(missing_ok=True)  # First, so that nobody uses the remains.
+            shutil.rmtree(folder, ignore_errors=True)
+    finally:
+        os.close(descriptor)
 
 
 @contextlib.contextmanager
-def _alone(place: Path) -> Iterator[None]:
-    with (place / "lock").open("a") as lock:
+def exclusive_lock(path: Path) -> Iterator[int]:
+    """Wait for the lock on a file, and hold it for the block. Yields the file's descriptor."""
+    with path.open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         try:
-            yield
+            yield lock.fileno()
         finally:
             fcntl.flock(lock, fcntl.LOCK_UN)  # A child forked meanwhile would keep it past a close.
 
 
-def _copies(place: Path) -> list[Path]:
-    return sorted(path for path in place.iterdir() if "-" in path.name)
+def _copies(location_dir: Path) -> list[Path]:
+    return sorted(path for path in location_dir.iterdir() if "-" in path.name)
 
 
 def _digest(value: object) -> str:

@@ -13,8 +13,7 @@ from serve_app.config.store_url import StoreUrl, parse_url
 from serve_app.core.errors import LoadError
 from serve_app.core.log import logger, printable
 from serve_app.storage.folder import IGNORED, Folder, ListedFolder, Stamp, stays_inside
-from serve_app.storage.store_client import Store, client_for
-from serve_app.storage.store_errors import CHANGED, explained
+from serve_app.storage.store_client import CHANGED, Store, client_for, explained
 
 if TYPE_CHECKING:
     from obstore import GetOptions
@@ -36,8 +35,8 @@ class RemoteRoot:
                 found = store.list_with_delimiter(url.key or None)
             if url.key and not (found["common_prefixes"] or found["objects"]):
                 raise OSError("no object has that prefix")
-        names = [_within(url.key, prefix) for prefix in found["common_prefixes"]]
-        files = {_within(url.key, item["path"]) for item in found["objects"]}
+        names = [_relative_key(url.key, prefix) for prefix in found["common_prefixes"]]
+        files = {_relative_key(url.key, item["path"]) for item in found["objects"]}
         if "config.pbtxt" in files and any(name.isdigit() for name in names):
             raise LoadError(
                 f"{self.location} is one model; the repository is the folder that holds it"
@@ -49,7 +48,7 @@ class RemoteRoot:
         with _reading(location):
             if "/" in name or not stays_inside(name):
                 raise OSError("that is not the name of a folder")
-            url = _below(self.location, name)
+            url = _child_url(self.location, name)
             store = client_for(url)
             with explained(url):
                 return RemoteFolder(location, _listing(store, url))
@@ -70,17 +69,18 @@ class RemoteFolder(ListedFolder):
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), self.path(relative))
         root, _, name = self.location.rpartition("/")
         try:
-            for chunk in _chunks(_below(root, f"{name}/{relative}"), self.listing[relative]):
+            for chunk in _chunks(_child_url(root, f"{name}/{relative}"), self.listing[relative]):
                 file.write(chunk)
         except OSError as error:
             raise OSError(printable(f"{self.path(relative)} cannot be read: {error}")) from None
 
 
 def _chunks(url: StoreUrl, stamp: Stamp) -> Iterator[memoryview]:
-    """A transfer that breaks goes on from where it was, as long as each try gets further."""
+    """Stream an object. A broken transfer is resumed, as long as each try gets further."""
     done = 0
     while True:
-        store, start = client_for(url), done
+        store = client_for(url)
+        start = done
         options: GetOptions = {} if stamp.tag.startswith(_NO_ETAG) else {"if_match": stamp.tag}
         if start:
             options["range"] = (start, stamp.size)
@@ -107,7 +107,7 @@ def _listing(store: Store, url: StoreUrl) -> dict[str, Stamp]:
         raise OSError("no object has that prefix")
     files = {}
     for item in objects:
-        path = _within(url.key, item["path"])
+        path = _relative_key(url.key, item["path"])
         if stays_inside(path):
             files[path] = Stamp(item["size"], item["e_tag"] or f"{_NO_ETAG}{item['last_modified']}")
     folders = {path[:end] for path in files for end, char in enumerate(path) if char == "/"}
@@ -117,7 +117,7 @@ def _listing(store: Store, url: StoreUrl) -> dict[str, Stamp]:
     unsure = [path for path, stamp in files.items() if not stamp.size and path not in folders]
     for parent in {f"{url.key}/{path}".rpartition("/")[0] for path in unsure}:
         prefixes = store.list_with_delimiter(parent)["common_prefixes"]
-        folders |= {_within(url.key, prefix) for prefix in prefixes}
+        folders |= {_relative_key(url.key, prefix) for prefix in prefixes}
 
     for path in folders & files.keys():
         if files.pop(path).size:
@@ -127,15 +127,15 @@ def _listing(store: Store, url: StoreUrl) -> dict[str, Stamp]:
     return dict(sorted((files | {f"{path}/": Stamp(0, "") for path in kept}).items()))
 
 
-def _below(root: str, path: str) -> StoreUrl:
-    """Only the root is parsed, because a name may hold what means something in a URL."""
+def _child_url(root: str, path: str) -> StoreUrl:
+    """The URL of a path in a repository. `path` is not parsed: it may hold URL syntax."""
     url = parse_url(root)
     return url._replace(key=f"{url.key}/{path}".removeprefix("/"))
 
 
-def _within(prefix: str, key: str) -> str:
-    """Empty for the prefix itself, and for a key outside it."""
-    start = prefix and prefix + "/"
+def _relative_key(prefix: str, key: str) -> str:
+    """A key relative to a prefix. Empty for the prefix itself, and for a key outside it."""
+    start = f"{prefix}/" if prefix else ""
     return key.removeprefix(start) if key.startswith(start) else ""
 
 

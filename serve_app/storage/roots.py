@@ -12,16 +12,16 @@ from serve_app.storage.folder import IGNORED, Folder, LocalFolder
 
 
 class Root(Protocol):
-    """Both methods may block, and raise LoadError if the repository cannot be read."""
+    """A model repository. Its methods may block, and raise LoadError if it cannot be read."""
 
     @property
     def location(self) -> str: ...
 
     def names(self) -> list[str]:
-        """Of the folders directly within it."""
+        """The names of the folders directly within the repository."""
 
     def folder(self, name: str) -> Folder:
-        """One of `names`, as it is now."""
+        """The folder of one model, as it is now."""
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,9 @@ class LocalRoot:
 
 
 def is_one_model(folder: Path) -> bool:
-    """It has a config or a version with files, and no folder that is a model itself."""
-    versions, has_config = _versions(folder), os.path.isfile(folder / CONFIG_FILE)
+    """Whether a folder has a config or a version with files, and no subfolder that is a model."""
+    versions = _versions(folder)
+    has_config = os.path.isfile(folder / CONFIG_FILE)
     if has_config and versions:
         return True
     if not (has_config or any(any(version.glob("*")) for version in versions)):
@@ -63,7 +64,7 @@ def _versions(folder: Path) -> list[Path]:
 
 
 def open_root(location: str) -> Root:
-    """This reads nothing. It raises LoadError for a URL that names no repository."""
+    """The repository at a path or URL, not yet read. Raises LoadError for a malformed URL."""
     if not is_url(location):
         return LocalRoot(location)
     url = parse_url(location)

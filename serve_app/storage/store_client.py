@@ -1,11 +1,14 @@
-"""This process's clients of object stores, made from its own environment."""
+"""This process's clients of object stores, made from its own environment, and their errors."""
 
+import contextlib
 import functools
 import os
+import re
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
-from obstore.exceptions import BaseError
+from obstore.exceptions import BaseError, InvalidPathError
 from obstore.store import AzureStore, GCSStore, S3Store
 
 from serve_app.config.store_url import StoreUrl
@@ -18,7 +21,7 @@ Store = S3Store | GCSStore | AzureStore
 TIMEOUTS = {
     "connect_timeout": timedelta(seconds=3),
     "read_timeout": timedelta(seconds=10),
-    # That of the whole request cannot be turned off, and a large file would meet it.
+    # The whole request's timeout cannot be turned off, and must not cut off a large file.
     "timeout": timedelta(days=7),
 }
 RETRIES = {"max_retries": 3, "retry_timeout": timedelta(seconds=5)}
@@ -40,10 +43,27 @@ _OTHER_AZURE_CREDENTIALS = {
 }
 
 _Pairs = frozenset[tuple[str, str]]
+CHANGED = "it changed after it was listed; load the model again"
+
+_NO_CREDENTIALS = {
+    "s3": "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_SKIP_SIGNATURE=true for a "
+    "public bucket",
+    "gs": "check GOOGLE_APPLICATION_CREDENTIALS, or set GOOGLE_SKIP_SIGNATURE=true for a public "
+    "bucket",
+    "as": "set AZURE_STORAGE_KEY, or AZURE_USE_AZURE_CLI=true for the login of az",
+}
+_NETWORK = {
+    "ConnectionRefused": "the connection was refused",
+    "dns error": "its name does not resolve",
+    "InvalidCertificate": "its certificate is not trusted; see SSL_CERT_FILE",
+    "InvalidMessage": "it does not speak TLS",
+    "TimedOut": "it timed out",
+    "kind: Timeout": "it timed out",
+}
 
 
 def client_for(url: StoreUrl) -> Store:
-    """Of the whole bucket. It is kept, with its connections and tokens, until its inputs change."""
+    """The bucket's client, reused with its connections and tokens until inputs change."""
     prefix = _PREFIXES[url.scheme]
     variables = frozenset(item for item in os.environ.items() if item[0].startswith(prefix))
     return _client(url._replace(key=""), frozenset(credentials_for(url).items()), variables)
@@ -51,7 +71,7 @@ def client_for(url: StoreUrl) -> Store:
 
 @functools.lru_cache(maxsize=64)
 def _client(url: StoreUrl, credentials: _Pairs, variables: _Pairs) -> Store:
-    """obstore reads the `variables` itself."""
+    """Make a client. obstore reads `variables` itself; they are passed to key the cache."""
     if os.environ.get(_MOUNTS[url.scheme]):
         logger.warning("%s is ignored: set model_cache_directory", _MOUNTS[url.scheme])
     config = {"s3": _s3, "gs": _gs, "as": _azure}[url.scheme](url, dict(credentials))
@@ -66,43 +86,44 @@ def _client(url: StoreUrl, credentials: _Pairs, variables: _Pairs) -> Store:
         raise OSError(_invalid(url, config, str(error))) from None
 
 
-def _s3(url: StoreUrl, found: Credentials) -> dict[str, Any]:
+def _s3(url: StoreUrl, credentials: Credentials) -> dict[str, Any]:
     config: dict[str, Any] = {}
     if url.server:
         # This one outranks every variable that names an endpoint.
-        config["aws_endpoint_url_s3"] = (
-            url.server if "://" in url.server else f"http://{url.server}"
-        )
-    if "region" in found:
-        config["region"] = found["region"]
-    if "key_id" in found:
+        endpoint = url.server if "://" in url.server else f"http://{url.server}"
+        config["aws_endpoint_url_s3"] = endpoint
+    if "region" in credentials:
+        config["region"] = credentials["region"]
+    if "key_id" in credentials:
         # As plain settings, these keys would be sent with the session token of the environment.
         config["credential_provider"] = lambda: {
-            "access_key_id": found["key_id"],
-            "secret_access_key": found["secret_key"],
-            "token": found.get("session_token"),
+            "access_key_id": credentials["key_id"],
+            "secret_access_key": credentials["secret_key"],
+            "token": credentials.get("session_token"),
             "expires_at": None,
         }
     return config
 
 
-def _gs(url: StoreUrl, found: Credentials) -> dict[str, Any]:
-    return {"application_credentials": found["path"]} if "path" in found else {}
+def _gs(url: StoreUrl, credentials: Credentials) -> dict[str, Any]:
+    return {"application_credentials": credentials["path"]} if "path" in credentials else {}
 
 
-def _azure(url: StoreUrl, found: Credentials) -> dict[str, Any]:
+def _azure(url: StoreUrl, credentials: Credentials) -> dict[str, Any]:
     # As in Triton, the credentials' account outranks the URL's.
-    config: dict[str, Any] = {"account_name": found.get("account_str", url.server.split(".")[0])}
-    match found.get("auth_type", "key"):
+    config: dict[str, Any] = {
+        "account_name": credentials.get("account_str", url.server.split(".")[0])
+    }
+    match credentials.get("auth_type", "key"):
         case "managed_identity":
             federated = "AZURE_FEDERATED_TOKEN_FILE" in os.environ  # As in a pod on AKS.
             config["credential_type"] = "workload_identity" if federated else "managed_identity"
-            if "client_id" in found:
-                config["client_id"] = found["client_id"]
+            if "client_id" in credentials:
+                config["client_id"] = credentials["client_id"]
         case "default":
             pass
-        case "key" if "account_key" in found:
-            config |= {"credential_type": "access_key", "account_key": found["account_key"]}
+        case "key" if "account_key" in credentials:
+            config |= {"credential_type": "access_key", "account_key": credentials["account_key"]}
         case "key":
             if not _OTHER_AZURE_CREDENTIALS & os.environ.keys():
                 config["skip_signature"] = True
@@ -115,7 +136,7 @@ def _azure(url: StoreUrl, found: Credentials) -> dict[str, Any]:
 
 
 def _invalid(url: StoreUrl, config: dict[str, Any], complaint: str) -> str:
-    """obstore's own complaint can quote the secret."""
+    """Say which setting is invalid. obstore's own complaint is not shown: it can quote a secret."""
     if path := config.get("application_credentials"):
         if "Unable to open" in complaint:
             return f"cannot read {path} (GOOGLE_APPLICATION_CREDENTIALS)"
@@ -126,3 +147,52 @@ def _invalid(url: StoreUrl, config: dict[str, Any], complaint: str) -> str:
     if "InvalidAccessKey" in complaint:
         return "the account's key (AZURE_STORAGE_KEY) is not valid base64"
     return f"one of the {_PREFIXES[url.scheme]}* variables is not valid"
+
+
+@contextlib.contextmanager
+def explained(url: StoreUrl) -> Iterator[None]:
+    """Turn what obstore raises into an OSError with only the cause, on one line.
+
+    obstore's own text is long, and can hold a token or a signature.
+    """
+    try:
+        yield
+    except (BaseError, FileNotFoundError, ValueError) as error:
+        raise OSError(_cause(url, error)) from None
+    except BaseException as error:
+        if type(error).__name__ != "PanicException":  # Rust's, which cannot be imported.
+            raise
+        raise OSError("its endpoint, region or credentials cannot be put in a request") from None
+
+
+def _cause(url: StoreUrl, error: Exception) -> str:
+    text = str(error)
+    if isinstance(error, InvalidPathError | ValueError):
+        key = re.search(r'path: "(.*)",\n', text)
+        which = f"the key {quote(key[1])}" if key else "a key"
+        return f"{which} is not a path within a folder"
+    request = re.search(r"Error performing (GET|PUT|POST) (\S+)", text)
+    is_for_credentials = request and (request[1] != "GET" or url.bucket not in request[2])
+    if "TokenRequest" in text or is_for_credentials:
+        return f"no credentials could be obtained; {_NO_CREDENTIALS[url.scheme]}"
+    match = re.search(r"<Code>([A-Za-z]{1,64})</Code>", text)
+    code = match[1] if match else ""
+    if "BareRedirect" in text or code in ("AuthorizationHeaderMalformed", "PermanentRedirect"):
+        return "the bucket is in another region; set AWS_DEFAULT_REGION"
+    if status := re.search(r"status code: (\d+)", text):
+        return _refusal(url, int(status[1]), code, isinstance(error, FileNotFoundError))
+    if "HttpError" in text:
+        why = next((f": {why}" for sign, why in _NETWORK.items() if sign in text), "")
+        return f"the server is unreachable{why}"
+    return f"the server's answer is not that of an object store ({type(error).__name__})"
+
+
+def _refusal(url: StoreUrl, status: int, code: str, of_object: bool) -> str:
+    detail = f"({code or f'HTTP {status}'})"
+    if code in ("NoSuchBucket", "ContainerNotFound") or (status == 404 and not of_object):
+        return f"the {'container' if url.scheme == 'as' else 'bucket'} {url.bucket} does not exist"
+    if status in (404, 412):
+        return CHANGED
+    if status in (401, 403):
+        return f"access is denied {detail}"
+    return f"the server refused the request {detail}"

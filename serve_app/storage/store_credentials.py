@@ -13,7 +13,7 @@ from serve_app.config.store_url import StoreUrl
 from serve_app.core.errors import quote
 
 Credentials = dict[str, str]
-"""Under the names of Triton's credential file. None is empty."""
+"""Values by their names in Triton's credential file. No value is empty."""
 
 FILE = "TRITON_CLOUD_CREDENTIAL_PATH"
 
@@ -43,20 +43,19 @@ _UNSUPPORTED_IN_PROFILE = ("role_arn", "credential_process", "sso_session", "sso
 
 
 def credentials_for(url: StoreUrl) -> Credentials:
-    """They are read anew each time, so a file's keys can be rotated."""
+    """The credentials for a URL. They are read anew each time, so a file's keys can be rotated."""
     names = _VARIABLES[url.scheme]
-    ambient = _clean({name: os.environ.get(variable, "") for name, variable in names.items()})
-    found = _from_file(url) if os.environ.get(FILE) else ambient
-    return _complete_s3(found, ambient) if url.scheme == "s3" else found
+    from_env = _clean({name: os.environ.get(variable, "") for name, variable in names.items()})
+    found = _from_file(url) if os.environ.get(FILE) else from_env
+    return _complete_s3(found, from_env) if url.scheme == "s3" else found
 
 
 def _from_file(url: StoreUrl) -> Credentials:
     file = f"{os.environ[FILE]} ({FILE})"
     try:
         entries = json.loads(Path(os.environ[FILE]).read_bytes()).get(url.scheme, {})
-        names = [
-            name for name in entries if _squeeze(url.location + "/").startswith(_squeeze(name))
-        ]
+        location = _single_slashes(url.location + "/")
+        names = [name for name in entries if location.startswith(_single_slashes(name))]
         if names:
             entry = entries[max(names, key=len)]
             return _clean({"path": entry} if url.scheme == "gs" else entry)
@@ -67,11 +66,11 @@ def _from_file(url: StoreUrl) -> Credentials:
     raise OSError(f"no entry in {file} matches it")
 
 
-def _complete_s3(found: Credentials, ambient: Credentials) -> Credentials:
-    """An entry without keys leaves them to its profile, the variables, then the usual profile."""
+def _complete_s3(found: Credentials, from_env: Credentials) -> Credentials:
+    """Fill in missing S3 keys from the entry's profile, the variables, or the default profile."""
     if not _has_keys(found) and "profile" not in found:
-        found = ambient | _only(found, "region")
-    region = _clean({"region": os.environ.get("AWS_REGION", "")}) | _only(ambient, "region")
+        found = from_env | _only(found, "region")
+    region = _clean({"region": os.environ.get("AWS_REGION", "")}) | _only(from_env, "region")
     region |= _only(found, "region")
     if _has_keys(found):
         return region | found
@@ -83,13 +82,14 @@ def _complete_s3(found: Credentials, ambient: Credentials) -> Credentials:
 def _from_profile(name: str) -> Credentials:
     config = _read_ini("AWS_CONFIG_FILE", "~/.aws/config")
     keys = _read_ini("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials")
-    sections = [config.get("default") if name == "default" else None]
-    sections += [config.get(f"profile {name}"), keys.get(name)]
-    if name != "default" and all(section is None for section in sections):
+    sections = [config.get(f"profile {name}"), keys.get(name)]
+    if name == "default":
+        sections.insert(0, config.get("default"))
+    elif sections == [None, None]:
         raise OSError(
             f"the AWS profile {quote(name)} is in neither ~/.aws/credentials nor ~/.aws/config"
         )
-    profile = {key: value for section in sections for key, value in (section or {}).items()}
+    profile = {key: value for section in sections if section for key, value in section.items()}
     for setting in _UNSUPPORTED_IN_PROFILE:
         if setting in profile:
             raise OSError(
@@ -111,7 +111,7 @@ def _read_ini(variable: str, default: str) -> dict[str, dict[str, str]]:
 
 
 def _clean(values: dict[str, str]) -> Credentials:
-    """A secret that was mounted from a file often ends in a line break."""
+    """Drop empty values and strip the rest: a secret mounted from a file may end in a newline."""
     return {name: value.strip() for name, value in values.items() if value and value.strip()}
 
 
@@ -123,5 +123,5 @@ def _only(found: Credentials, name: str) -> Credentials:
     return {name: found[name]} if name in found else {}
 
 
-def _squeeze(url: str) -> str:
+def _single_slashes(url: str) -> str:
     return re.sub("/+", "/", url)

@@ -1,4 +1,4 @@
-"""A model's folder that came with a load."""
+"""A model's folder whose files a client sent with its request to load."""
 
 import hashlib
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from serve_app.storage.folder import ListedFolder, Stamp
 
 UPLOADS = "(upload)"
-"""Stands where a repository's location does."""
+"""Takes the place of a repository's location in the paths of uploaded models."""
 
 
 @dataclass(frozen=True)

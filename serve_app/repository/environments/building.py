@@ -1,13 +1,12 @@
 """This node's environments. Each is made once, by the first replica that needs it.
 
-CACHE/environments/OWNER.lock        exclusive, while one of the owner's is made or deleted
+CACHE/environments/OWNER.lock        exclusive, while an environment of OWNER is made or deleted
 CACHE/environments/OWNER-CONTENT/    with a shared lock from each process that uses it
     prefix/                          the environment, or a link to it
     libraries/                       for LD_LIBRARY_PATH
-    sitecustomize.py                 for PYTHONPATH; it comes last, and marks it as whole
+    sitecustomize.py                 for PYTHONPATH; written last, it marks the folder as complete
 """
 
-import contextlib
 import fcntl
 import inspect
 import os
@@ -30,56 +29,57 @@ from serve_app.repository.environments.entering import (
     shadowed,
 )
 from serve_app.repository.environments.spec import EnvironmentSpec
+from serve_app.storage.node_cache import delete_if_unused, exclusive_lock
 
 _CXX = "libstdc++.so.6"
 
 
-def provide(spec: EnvironmentSpec, home: Path, model: Callable[[], Path], replica: str) -> None:
-    """Make it unless it is there, and keep it for as long as this process lives.
+def provide(spec: EnvironmentSpec, env_dir: Path, model: Callable[[], Path], replica: str) -> None:
+    """Build an environment unless it exists, and keep it for as long as this process lives.
 
     `model` gives the model's folder. `replica` is the module that must still be importable.
     """
-    owner = home.name.partition("-")[0]
+    owner = env_dir.name.partition("-")[0]
     try:
-        home.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        home.parent.mkdir(mode=0o700, exist_ok=True)
-        with (home.parent / f"{owner}.lock").open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if not ((home / STARTUP).exists() and packages_of(home).exists()):
-                _make(spec, home, model(), replica, lock.fileno())
-                for other in set(home.parent.glob(f"{owner}-*")) - {home}:
-                    _delete_if_unused(other)
-            fcntl.flock(os.open(home, os.O_RDONLY), fcntl.LOCK_SH)
+        env_dir.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        env_dir.parent.mkdir(mode=0o700, exist_ok=True)
+        with exclusive_lock(env_dir.parent / f"{owner}.lock") as lock:
+            if not ((env_dir / STARTUP).exists() and packages_of(env_dir).exists()):
+                _make(spec, env_dir, model(), replica, lock)
+                for other in set(env_dir.parent.glob(f"{owner}-*")) - {env_dir}:
+                    delete_if_unused(other, marker=STARTUP)
+            fcntl.flock(os.open(env_dir, os.O_RDONLY), fcntl.LOCK_SH)
     except OSError as error:
-        raise spec.fault(f"it cannot be set up on this node: {error}") from None
+        raise spec.error(f"it cannot be set up on this node: {error}") from None
 
 
-def _make(spec: EnvironmentSpec, home: Path, model: Path, replica: str, lock: int) -> None:
+def _make(spec: EnvironmentSpec, env_dir: Path, model: Path, replica: str, lock: int) -> None:
     logger.info("setting up the environment of %s", spec.origin)
-    shutil.rmtree(home, ignore_errors=True)  # That of a process that was killed.
-    home.mkdir()
+    shutil.rmtree(env_dir, ignore_errors=True)  # Left by a process that was killed.
+    env_dir.mkdir()
     try:
-        prefix = spec.make(model, home / PREFIX, lock)
-        if prefix != home / PREFIX:
-            (home / PREFIX).symlink_to(prefix)
-        packages = packages_of(home)
+        prefix = spec.make(model, env_dir / PREFIX, lock)
+        if prefix != env_dir / PREFIX:
+            (env_dir / PREFIX).symlink_to(prefix)
+        packages = packages_of(env_dir)
         if unmet := needs.unmet(needs.packages_in([str(packages)])):
-            raise spec.fault(f"it has {'; and '.join(unmet[:5])}")
-        _link_cxx(prefix, home / LIBRARIES)
-        draft = home / "draft.py"
+            raise spec.error(f"it has {'; and '.join(unmet[:5])}")
+        _link_cxx(prefix, env_dir / LIBRARIES)
+        draft = env_dir / "draft.py"
         draft.write_text(f"{inspect.getsource(startup)}\nstart({str(packages)!r}, {sys.version!r})")
-        if shadowed(packages) or (home / LIBRARIES).exists():
-            _try_out(spec, draft, replica)
-        draft.rename(home / STARTUP)
+        if shadowed(packages) or (env_dir / LIBRARIES).exists():
+            _check_replica_starts(spec, draft, replica)
+        draft.rename(env_dir / STARTUP)
     except BaseException:
-        shutil.rmtree(home, ignore_errors=True)
+        shutil.rmtree(env_dir, ignore_errors=True)
         raise
 
 
 def _link_cxx(prefix: Path, libraries: Path) -> None:
-    """A process has one C++ library, and conda's packages need theirs if it is the newer.
+    """Link the environment's libstdc++ into `libraries`, if it is newer than the server's.
 
-    They find their other libraries by themselves. All of lib/ would replace the server's libpython.
+    A process has one C++ library, and conda's packages need the newer. They find their other
+    libraries by themselves, and linking all of lib/ would replace the server's libpython.
     """
 
     def version(path: str) -> list[int]:
@@ -93,8 +93,11 @@ def _link_cxx(prefix: Path, libraries: Path) -> None:
                 (libraries / name).symlink_to(prefix / "lib" / name)
 
 
-def _try_out(spec: EnvironmentSpec, draft: Path, replica: str) -> None:
-    """A worker that dies of its imports tells nobody why, and Ray starts another without end."""
+def _check_replica_starts(spec: EnvironmentSpec, draft: Path, replica: str) -> None:
+    """Import the replica's module in the environment, in a child process, or raise LoadError.
+
+    A Ray worker that dies of its imports tells nobody why, and Ray starts another without end.
+    """
     code = f"import sys; sys.path += {sys.path!r}; __file__ = {str(draft)!r}"
     libraries = [str(draft.parent / LIBRARIES), os.environ.get("LD_LIBRARY_PATH")]
     done = subprocess.run(
@@ -105,18 +108,9 @@ def _try_out(spec: EnvironmentSpec, draft: Path, replica: str) -> None:
     )
     if done.returncode:
         packages = re.escape(str(packages_of(draft.parent)))
-        culprit = "".join(f" (in {x})" for x in re.findall(rf"{packages}/(\w+)", done.stderr)[-1:])
+        in_traceback = re.findall(rf"{packages}/(\w+)", done.stderr)
+        culprit = f" (in {in_traceback[-1]})" if in_traceback else ""
         errors = re.findall(r"(?m)^[\w.]+(?:Error|Exception)\b.*", done.stderr)
-        said = (errors or done.stderr.splitlines() or [f"exit status {done.returncode}"])[-1]
-        raise spec.fault(f"Ray and Manta cannot start with its packages{culprit}: {said[:400]}")
-
-
-def _delete_if_unused(home: Path) -> None:
-    descriptor = os.open(home, os.O_RDONLY)
-    try:
-        with contextlib.suppress(BlockingIOError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            (home / STARTUP).unlink(missing_ok=True)
-            shutil.rmtree(home, ignore_errors=True)
-    finally:
-        os.close(descriptor)
+        lines = errors or done.stderr.splitlines()
+        cause = lines[-1][:400] if lines else f"exit status {done.returncode}"
+        raise spec.error(f"Ray and Manta cannot start with its packages{culprit}: {cause}")

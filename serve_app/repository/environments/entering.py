@@ -11,38 +11,41 @@ import psutil
 from serve_app.repository.environments import startup
 from serve_app.repository.environments.spec import SITE_PACKAGES, EnvironmentSpec
 
-PREFIX, LIBRARIES, STARTUP = "prefix", "libraries", "sitecustomize.py"
+PREFIX = "prefix"
+LIBRARIES = "libraries"
+STARTUP = "sitecustomize.py"
 _CLOCK_SLACK_S = 2
 
 _entered: set[str] = set()
 
 
-def packages_of(home: Path) -> Path:
-    return (home / PREFIX / SITE_PACKAGES).resolve()
+def packages_of(env_dir: Path) -> Path:
+    return (env_dir / PREFIX / SITE_PACKAGES).resolve()
 
 
-def enter(spec: EnvironmentSpec, home: Path) -> bool:
-    """False if only a new process can, because this one began before the environment was there."""
-    packages = packages_of(home)
-    if getattr(sys.modules.get("sitecustomize"), "__file__", None) != str(home / STARTUP):
-        if shadowed(packages) or (home / LIBRARIES).exists():
-            if psutil.Process().create_time() > (home / STARTUP).stat().st_ctime + _CLOCK_SLACK_S:
-                raise spec.fault("another sitecustomize keeps a replica from starting in it")
+def enter(spec: EnvironmentSpec, env_dir: Path) -> bool:
+    """Switch this process to an environment. False if it began too early, and must restart."""
+    packages = packages_of(env_dir)
+    if getattr(sys.modules.get("sitecustomize"), "__file__", None) != str(env_dir / STARTUP):
+        if shadowed(packages) or (env_dir / LIBRARIES).exists():
+            built_at = (env_dir / STARTUP).stat().st_ctime
+            if psutil.Process().create_time() > built_at + _CLOCK_SLACK_S:
+                raise spec.error("another sitecustomize keeps a replica from starting in it")
             return False
         startup.put_first(str(packages))
     elif stale := shadowed(packages):
-        raise spec.fault(f"a replica imports the server's {stale[0]} before it can use this one")
+        raise spec.error(f"a replica imports the server's {stale[0]} before it can use this one")
     importlib.invalidate_caches()
-    programs = [str((home / PREFIX / "bin").resolve()), os.environ.get("PATH", os.defpath)]
+    programs = [str((env_dir / PREFIX / "bin").resolve()), os.environ.get("PATH", os.defpath)]
     os.environ["PATH"] = os.pathsep.join(programs)
     _entered.add(spec.name)
     return True
 
 
 def require_entered(spec: EnvironmentSpec | None) -> None:
-    """Or the model would get the server's packages, unawares."""
+    """Raise LoadError if a model's environment is not active, lest it use the server's packages."""
     if spec and spec.name not in _entered:
-        raise spec.fault("a model with an environment needs a process of its own")
+        raise spec.error("a model with an environment needs a process of its own")
 
 
 def shadowed(packages: Path) -> list[str]:

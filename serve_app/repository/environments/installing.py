@@ -17,7 +17,7 @@ from serve_app.repository.environments.pip_output import cause_in, without_crede
 from serve_app.repository.environments.spec import SITE_PACKAGES, EnvironmentSpec
 
 MODEL_URL = "\0"
-"""Stands for the model's folder, which is elsewhere on each node."""
+"""A placeholder for the URL of the model's folder, which differs from node to node."""
 
 
 @dataclass(frozen=True)
@@ -30,10 +30,10 @@ class Requirements(EnvironmentSpec):
         servers = [*site.getsitepackages(), site.getusersitepackages()]
         visible = "".join(f"{path}\n" for path in sys.path if path in servers)
         (target / SITE_PACKAGES / "manta-server.pth").write_text(visible)
-        # With these pip passes over the versions of a dependency that would break the replica.
-        bounds = [f"{need.name}{need.versions}" for need in needs.firm_needs()]
+        # These constraints make pip skip the versions of a dependency that would break the replica.
+        bounds = [f"{need.name}{need.versions}" for need in needs.direct_needs()]
         files = {target / "wanted.txt": self.wanted, target / "c.txt": self.constraints + bounds}
-        command = [str(target / "bin/python"), *_pip(), "install", "--no-input", "--no-user"]
+        command = [str(target / "bin/python"), _pip(), "install", "--no-input", "--no-user"]
         command += ["--disable-pip-version-check", "--no-color", "-r", "wanted.txt", "-c", "c.txt"]
         try:
             for file, lines in files.items():
@@ -54,13 +54,14 @@ class Requirements(EnvironmentSpec):
                 file.unlink(missing_ok=True)  # They may hold credentials.
         logger.debug("pip said:\n%s", without_credentials(done.stdout))
         if done.returncode:
-            raise self.fault(f"pip could not install it: {cause_in(done.stdout)}")
+            raise self.error(f"pip could not install it: {cause_in(done.stdout)}")
         return target
 
 
-def _pip() -> list[str]:
-    """A venv that uv made has no pip. Ray Serve depends on virtualenv, which carries one."""
+def _pip() -> str:
+    """The path from which to run pip: the server's, or virtualenv's copy if it has none."""
     if spec := importlib.util.find_spec("pip"):
-        return [os.path.dirname(str(spec.origin))]
+        return os.path.dirname(str(spec.origin))
+    # A venv that uv made has no pip. Ray Serve depends on virtualenv, which carries one.
     wheels = importlib.import_module("virtualenv.seed.wheels.embed")
-    return [f"{wheels.get_embed_wheel('pip', sysconfig.get_python_version()).path}/pip"]
+    return f"{wheels.get_embed_wheel('pip', sysconfig.get_python_version()).path}/pip"

@@ -28,7 +28,7 @@ class Need(NamedTuple):
 
 
 def packages_in(path: Iterable[str] | None = None) -> Packages:
-    """By default the server's."""
+    """The packages installed in these folders by name, or by default the server's."""
     found = metadata.distributions() if path is None else metadata.distributions(path=list(path))
     named = [(each.metadata["Name"], each) for each in found]
     return {canonicalize_name(name): each for name, each in reversed(named) if name}
@@ -40,36 +40,39 @@ def server_packages() -> Packages:
 
 
 @functools.cache
-def firm_needs() -> list[Need]:
-    """Those of Ray and Manta themselves. The others change with the versions that a model picks."""
-    firm = ("the running Ray", "the running Manta", *_OURS.values())
-    return [need for need in _needs({}) if need.by in firm and need.versions]
+def direct_needs() -> list[Need]:
+    """The version bounds of Ray and Manta themselves. Indirect ones vary with a model's picks."""
+    direct = ("the running Ray", "the running Manta", *_OURS.values())
+    return [need for need in _needs({}) if need.by in direct and need.versions]
 
 
 def clash(name: str, versions: SpecifierSet) -> Need | None:
     """The need that none of these versions of a package meets."""
-    needs = (need for need in firm_needs() if need.name == canonicalize_name(name))
+    needs = (need for need in direct_needs() if need.name == canonicalize_name(name))
     return next((need for need in needs if not _possible(need.versions & versions)), None)
 
 
-def unmet(own: Packages) -> list[str]:
+def unmet(model_packages: Packages) -> list[str]:
     """What breaks when these packages come before the server's."""
     broken = {
-        need.name: f"{need.name} {own[need.name].version}, but {need}"
-        for need in reversed(list(_needs(own)))
-        if need.name in own and not need.versions.contains(own[need.name].version, prereleases=True)
+        need.name: f"{need.name} {model_packages[need.name].version}, but {need}"
+        for need in reversed(list(_needs(model_packages)))
+        if need.name in model_packages
+        and not need.versions.contains(model_packages[need.name].version, prereleases=True)
     }
     return sorted(broken.values())
 
 
-def _needs(own: Packages) -> Iterator[Need]:
+def _needs(model_packages: Packages) -> Iterator[Need]:
     server = server_packages()
     for name in _OURS.keys() & server.keys():
         yield Need(name, SpecifierSet(f"=={server[name].version}"), f"the running {_OURS[name]}")
-    packages = server | {name: each for name, each in own.items() if name not in _OURS}
+    packages = server | {name: each for name, each in model_packages.items() if name not in _OURS}
     wanted = [("manta-serve", ""), ("ray", ""), ("ray", "serve")]
-    for name, extra in wanted:  # It grows.
-        for text in (packages[name].requires or []) if name in packages else []:
+    for name, extra in wanted:  # The loop appends each dependency that it finds.
+        if name not in packages:
+            continue
+        for text in packages[name].requires or []:
             with contextlib.suppress(InvalidRequirement):
                 needed = Requirement(text)
                 other = canonicalize_name(needed.name)
@@ -80,7 +83,7 @@ def _needs(own: Packages) -> Iterator[Need]:
 
 
 def _possible(versions: SpecifierSet) -> bool:
-    """If any version fits, then so does one at a bound, or just above one."""
+    """Whether any version fits. If one does, so does one at a bound, or just above a bound."""
     tries = [Version("0")]
     for specifier in versions:
         try:

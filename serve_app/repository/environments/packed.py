@@ -25,15 +25,15 @@ _INSTEAD = (
 @dataclass(frozen=True)
 class Packed(EnvironmentSpec):
     path: str
-    """Absolute, or within the model's folder."""
-    lasting: bool
-    """Whether it stays where it is, unlike a node's copy of a remote model."""
+    """The archive or folder: an absolute path, or one relative to the model's folder."""
+    stays_put: bool
+    """Whether the path is permanent, unlike a node's copy of a remote model."""
 
     def make(self, model: Path, target: Path, lock: int) -> Path:
         source = (model / self.path).absolute()
         if not source.is_dir():
             self._unpack(source, target)
-        elif self.lasting:
+        elif self.stays_put:
             target = source
         else:
             shutil.copytree(source, target, copy_function=os.link)
@@ -42,23 +42,23 @@ class Packed(EnvironmentSpec):
             # conda adds a python3.1 that is a link to python3.1x.
             theirs = max((path.name.removeprefix("python") for path in found), key=len, default="")
             if not theirs:
-                raise self.fault("it is not an environment: it has no lib/python*/site-packages")
+                raise self.error("it is not an environment: it has no lib/python*/site-packages")
             ours = sysconfig.get_python_version()
-            raise self.fault(f"it has Python {theirs}, but Ray runs every replica on {ours}")
+            raise self.error(f"it has Python {theirs}, but Ray runs every replica on {ours}")
         return target
 
-    def fault(self, cause: str) -> LoadError:
-        return super().fault(f"{cause}; {_INSTEAD}")
+    def error(self, cause: str) -> LoadError:
+        return super().error(f"{cause}; {_INSTEAD}")
 
     def _unpack(self, archive: Path, target: Path) -> None:
         if not hasattr(tarfile, "data_filter"):
-            raise self.fault("Python before 3.11.4 cannot unpack it safely")
+            raise self.error("Python before 3.11.4 cannot unpack it safely")
         try:
             with tarfile.open(archive) as tar:
                 tar.extractall(target, filter=_contained)
         except (tarfile.TarError, EOFError, KeyError, zlib.error) as error:
             cause = str(error).splitlines()[0].rstrip(":")
-            raise self.fault(f"it cannot be unpacked as a tar archive: {cause}") from None
+            raise self.error(f"it cannot be unpacked as a tar archive: {cause}") from None
 
 
 def _contained(member: tarfile.TarInfo, target: str) -> tarfile.TarInfo | None:
@@ -71,26 +71,28 @@ def _contained(member: tarfile.TarInfo, target: str) -> tarfile.TarInfo | None:
 
 
 def read_packed(folder: Folder, value: str) -> Packed:
-    def wrong(cause: str) -> ConfigError:
+    def invalid(cause: str) -> ConfigError:
         return ConfigError(f"{PARAMETER} {value!r} {cause}; or {_INSTEAD}", f'"{PARAMETER}"')
 
-    lasting = isinstance(folder, LocalFolder) or not value.startswith(_MODEL)
+    stays_put = isinstance(folder, LocalFolder) or not value.startswith(_MODEL)
     if value.startswith(_MODEL):
         path = posixpath.normpath(value.removeprefix(_MODEL).lstrip("/"))
         place = folder.path(path)
-        if not (lasting or stays_inside(path)):
-            raise wrong("must stay inside the model's folder")
+        if not (stays_put or stays_inside(path)):
+            raise invalid("must stay inside the model's folder")
     elif "://" in value:
-        raise wrong(f"must be a local path, or start with {_MODEL}")
+        raise invalid(f"must be a local path, or start with {_MODEL}")
     else:
         path = place = os.path.abspath(value)
-    content: object
-    if not lasting:
+    content: object = None  # What changes whenever the environment does.
+    if not stays_put:
         content = sorted(x for x in folder.stamps().items() if f"{x[0]}/".startswith(f"{path}/"))
-    elif os.path.isdir(place := os.path.realpath(place)):
-        content = [place, *sorted(Path(place).glob(f"{SITE_PACKAGES}/*-info"))]
     else:
-        content = os.path.isfile(place) and os.stat(place).st_ctime_ns
+        place = os.path.realpath(place)
+        if os.path.isdir(place):
+            content = [place, *sorted(Path(place).glob(f"{SITE_PACKAGES}/*-info"))]
+        elif os.path.isfile(place):
+            content = os.stat(place).st_ctime_ns
     if not content:
-        raise wrong(f"must name an archive or a folder, but {place} does not exist")
-    return Packed(f"{PARAMETER} {place}", name_for(place, content), path, lasting)
+        raise invalid(f"must name an archive or a folder, but {place} does not exist")
+    return Packed(f"{PARAMETER} {place}", name_for(place, content), path, stays_put)

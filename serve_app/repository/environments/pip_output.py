@@ -12,7 +12,7 @@ _UNREACHABLE = re.compile(r"Retrying .* after connection broken by '(.+)': \S*$"
 
 
 def without_credentials(text: str) -> str:
-    """A token may be a URL's user, its password, or in its query."""
+    """Hide the user, password and query of each URL in a text, since any may be a token."""
     text = re.sub(r"(?<=://)\S*@", "****@", text)
     return re.sub(r"(://[^\s?]*\?)\S+", r"\1****", text)
 
@@ -25,8 +25,11 @@ def cause_in(output: str) -> str:
     if unreachable:
         reason = re.sub(r"<.*?>[:,] ?", "", unreachable[-1])
         found.append(f"an index could not be reached: {reason}")
-    short = (re.sub(r"(\(from versions: ).{60,}?(, .{1,60}\))", r"\1...\2", x) for x in found)
-    cause = "; ".join(dict.fromkeys(" ".join(x.split()).rstrip(".") for x in short))
+    shortened = []
+    for text in found:
+        text = re.sub(r"(\(from versions: ).{60,}?(, .{1,60}\))", r"\1...\2", text)
+        shortened.append(" ".join(text.split()).rstrip("."))
+    cause = "; ".join(dict.fromkeys(shortened))
     cause = re.sub(r"-r wanted\.txt \(line \d+\)", "a requirement", cause)  # Not the user's line.
     cause = cause.replace("The user requested (constraint)", "the server or a constraint needs")
     return (cause or "".join(lines[-1:]))[:_MOST_CHARACTERS]

@@ -40,20 +40,20 @@ def read_requirements(folder: Folder, relative: str) -> Requirements:
 
 
 class _Reader:
-    """Its methods raise ValueError for a fault, which the caller gives its place."""
+    """Collects the lines for pip. Errors are ValueError until `read` adds the file and line."""
 
     def __init__(self, folder: Folder) -> None:
         self.wanted: list[str] = []
         self.constraints: list[str] = []
         self.stamps: list[object] = []
-        """Of the files that pip will read."""
+        """The stamps of the local files that pip will read."""
         self._folder = folder
         self._listing = folder.stamps()
-        self._open: list[str] = []
+        self._reading: list[str] = []
 
     def read(self, file: str, into: list[str]) -> None:
         path = self._folder.path(file)
-        if file in self._open:
+        if file in self._reading:
             raise ValueError(f"{path} includes itself")
         try:
             text = _decode(self._folder.read(file))
@@ -61,7 +61,7 @@ class _Reader:
             raise ValueError(f"{path} cannot be read: {error.strerror or error}") from None
         except UnicodeError:
             raise ValueError(f"{path} is not UTF-8 text") from None
-        self._open.append(file)
+        self._reading.append(file)
         for number, line in _lines(text):
             try:
                 if line.startswith("-"):
@@ -71,13 +71,16 @@ class _Reader:
             except (ValueError, RecursionError) as error:
                 cause = f"{line.partition(' --hash')[0][:300]}: {str(error).splitlines()[0]}"
                 raise LoadError(without_credentials(f"{path}:{number}: {cause}")) from None
-        self._open.pop()
+        self._reading.pop()
 
     def _options(self, line: str, into: list[str]) -> None:
         words = shlex.split(line)
         while words:
             word = words.pop(0)
-            name, value = word.partition("=")[::2] if word[:2] == "--" else (word[:2], word[2:])
+            if word.startswith("--"):
+                name, _, value = word.partition("=")
+            else:
+                name, value = word[:2], word[2:]
             name = _SHORT.get(name, name)
             if name in _SWITCHES:
                 self.wanted.append(name)
@@ -86,43 +89,49 @@ class _Reader:
                 raise ValueError(f"an editable install {_BUILD_IT}")
             if name not in _WITH_VALUE:
                 raise ValueError(f"{name} is not an option for a requirements file")
-            if not (value := value or (words.pop(0) if words else "")):
+            if words and not value:
+                value = words.pop(0)
+            if not value:
                 raise ValueError(f"{name} needs a value")
             if name in ("--requirement", "--constraint"):
                 lines = into if name == "--requirement" else self.constraints
-                self.read(_inside(value, self._open[-1]), lines)
+                self.read(_inside(value, self._reading[-1]), lines)
             else:
                 value = self._url(value) if name == "--find-links" else value
                 self.wanted.append(f"{name} {shlex.quote(value)}")
 
     def _requirement(self, line: str) -> str:
         text, *options = re.split(r"\s+(?=--)", line, maxsplit=1)
-        has_url = "://" in text  # In which a semicolon may stand.
-        what, *marker = map(str.strip, re.split(r";\s|\s;" if has_url else ";", text, maxsplit=1))
-        named = re.fullmatch(r"([\w.-]+\s*(?:\[.*?\])?)\s*@\s*(.+)", what)
-        place = named[2] if named else what
+        has_url = "://" in text  # A semicolon within a URL starts no marker.
+        separator = r";\s|\s;" if has_url else ";"
+        target, *marker = map(str.strip, re.split(separator, text, maxsplit=1))
+        named = re.fullmatch(r"([\w.-]+\s*(?:\[.*?\])?)\s*@\s*(.+)", target)
+        place = named[2] if named else target
         archive = _ARCHIVE.fullmatch(place)
         applies = not marker or _applies(marker[0])
         if archive or _URL.match(place):
-            place, extras = (archive[1], archive[2] or "") if archive else (place, "")
             if not applies:
                 return ""  # Its file need not be there.
-            what = self._url(place)
+            extras = ""
+            if archive:
+                place, extras = archive.groups(default="")
+            url = self._url(place)
+            package = named[1].strip() if named else ""
             if place.endswith(".whl"):
                 name, version, *_ = parse_wheel_filename(unquote(posixpath.basename(place)))
                 _check(name, SpecifierSet(f"=={version}"))
-                what = what if named else f"{name}{extras} @ {what}"
-            what = f"{named[1].strip()} @ {what}" if named else what
+                package = package or f"{name}{extras}"
+            target = f"{package} @ {url}" if package else url
         elif named or place.startswith(".") or "/" in place:
             raise ValueError(f"installing a folder {_BUILD_IT}")
-        elif "${" not in what:
-            requirement = Requirement(what)
+        elif "${" not in target:
+            requirement = Requirement(target)
             if applies:
                 _check(requirement.name, requirement.specifier)
-        return " ".join([" ; ".join([what, *marker]), *options])
+        return " ".join([" ; ".join([target, *marker]), *options])
 
     def _url(self, place: str) -> str:
-        """Of a file or a folder. pip would look for a relative one in its working directory."""
+        """The URL of a file or folder, as pip would look for a path in its working directory."""
         if _URL.match(place):
             return place
         place = place.removeprefix("file:")
@@ -132,7 +141,7 @@ class _Reader:
             elif os.path.exists(place):
                 self.stamps.append(os.stat(place).st_ctime_ns)
             return f"file://{quote(place)}"
-        path = _inside(place, self._open[-1])
+        path = _inside(place, self._reading[-1])
         prefix = "" if path == "." else f"{path}/"
         found = [x for x in self._listing.items() if x[0] == path or x[0].startswith(prefix)]
         if not found:
@@ -161,7 +170,7 @@ def _inside(path: str, beside: str) -> str:
 
 
 def _decode(data: bytes) -> str:
-    """`pip freeze >` writes UTF-16 in PowerShell. Comments come in any encoding."""
+    """Decode a file: UTF-16, as PowerShell writes it, or UTF-8 with comments in any encoding."""
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return data.decode("utf-16")
     if b"\0" in data:
@@ -170,10 +179,11 @@ def _decode(data: bytes) -> str:
 
 
 def _lines(text: str) -> Iterator[tuple[int, str]]:
-    """Joined where they continue, and without comments, each with the number of its start."""
-    start, joined = 0, ""
+    """Each logical line and its number, with continuations joined and comments removed."""
+    joined = ""
     for number, line in enumerate([*re.split(r"\r\n?|\n", text), ""], 1):
-        start = start if joined else number
+        if not joined:
+            start = number
         line = re.sub(r"(^|\s)#.*", "", line).rstrip()
         joined += line.removesuffix("\\")
         if not line.endswith("\\"):

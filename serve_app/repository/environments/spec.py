@@ -1,4 +1,4 @@
-"""How to make an environment. It is read with the model's folder, and followed on each node."""
+"""The recipe of an environment. It is read from the model's folder, and built on each node."""
 
 import abc
 import hashlib
@@ -15,24 +15,26 @@ SITE_PACKAGES = f"lib/python{sys.version_info.major}.{sys.version_info.minor}/si
 @dataclass(frozen=True)
 class EnvironmentSpec(abc.ABC):
     origin: str
-    """For messages."""
+    """The file or parameter that asks for the environment, for messages."""
     name: str
-    """From `name_for`."""
+    """The name of the environment's folder, from `name_for`."""
 
     @abc.abstractmethod
     def make(self, model: Path, target: Path, lock: int) -> Path:
-        """Gives the folder that holds SITE_PACKAGES, which is `target` unless there is one already.
+        """Build the environment in `target`, unless it exists elsewhere. Returns its folder.
 
         A process that writes to `target` inherits `lock`, since it may outlive this one.
         """
 
-    def fault(self, cause: str) -> LoadError:
+    def error(self, cause: str) -> LoadError:
         return LoadError(f"{self.origin}: {cause}")
 
 
 def name_for(owner: str, content: object) -> str:
-    """An environment supersedes the others of its owner. It is good for one set of the server's
-    packages, because it builds on them and is checked against them."""
+    """Name an environment as OWNER-CONTENT. A new one supersedes the others of its owner.
+
+    The name covers the server's packages, since an environment builds on them.
+    """
     server = sorted((name, each.version) for name, each in server_packages().items())
     return f"{_digest(owner)}-{_digest((content, sys.version, sys.prefix, server))}"
 

@@ -12,7 +12,7 @@ import sys
 
 
 class _Finder:
-    """Ray puts its own copies of a few packages, such as psutil, at the start of the path."""
+    """Finds the environment's packages ahead of Ray's own copies, such as its psutil."""
 
     def __init__(self, packages: str) -> None:
         self._packages = packages

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 from serve_app.config.model_config import ConfigFile, ModelConfig
@@ -14,63 +15,64 @@ from serve_app.storage.folder import Folder, LocalFolder
 from serve_app.storage.roots import Root, model_names
 
 
-class Contents(NamedTuple):
-    root: Root
-    """It has a folder for each of the names."""
-    names: list[str]
-    public_names: dict[str, str]
-    """What clients are told in place of the paths that lie outside it."""
-
-
 class Translation(NamedTuple):
     folder: Folder
-    """The one that has the model's versions."""
+    """The folder that holds the model's versions."""
     file: ConfigFile
     config: ModelConfig
     warnings: list[str]
 
 
 def followed_roots(settings: Settings) -> list[Root]:
-    """Those whose changes are followed in every mode, as their own server would."""
+    """The repositories that are polled in every control mode, as their own server would."""
     return [OvmsRoot(str(settings.ovms_config))] if settings.ovms_config else []
 
 
 def listing_at(path: str) -> Root | None:
-    """The repository, if the path is of a file that lists models."""
+    """The repository that a path names, if it is a JSON file that lists models."""
     lists = path.lower().endswith(".json") and not os.path.isdir(path)
     return OvmsRoot(os.path.abspath(path)) if lists else None
 
 
-def contents(root: Root) -> Contents:
+def list_models(root: Root) -> tuple[Root, list[str]]:
+    """A repository's model names, chains' stages included, and a root with a folder for each."""
     if isinstance(root, OvmsRoot):
-        return Contents(root, sorted(root.names()), root.public_names())
+        return root, sorted(root.names())
     root = chains.with_stages(root)
-    return Contents(root, model_names(root), {})
+    return root, model_names(root)
 
 
-def translate(folder: Folder, own: Callable[[], ConfigFile]) -> Translation | None:
-    """None for a model in Triton's format. `own` reads the config that Triton would."""
+def public_names(root: Root) -> dict[str, str]:
+    """What clients are told in place of each path that lies outside the repository."""
+    return root.public_names() if isinstance(root, OvmsRoot) else {}
+
+
+def translate(folder: Folder, triton_config: Callable[[], ConfigFile]) -> Translation | None:
+    """Translate a model's config, or give None if it is Triton's, which `triton_config` reads."""
     if isinstance(folder, OvmsFolder):
-        place, config, warnings = folder.description()
-        return Translation(folder, ConfigFile(place, ""), config, warnings)
-    found = finding.find(folder, folder.children(), own())
-    return Translation(*found, *translating.translate(*found)) if found else None
+        return Translation(folder, *folder.translate())
+    found = finding.find(folder, folder.children(), triton_config())
+    if found is None:
+        return None
+    folder, file = found
+    return Translation(folder, file, *translating.translate(folder, file))
 
 
 def is_model(folder: Folder) -> bool:
-    """Whether it has another server's config, and is not a repository with a namesake in it."""
+    """Whether a folder is another server's model, and not a repository that holds a namesake."""
     children = folder.children()
     found = finding.find(folder, children, ConfigFile(folder.location, None))
-    if found is None or found[0] is folder:
-        return found is not None
-    return sum(name.endswith("/") and name[0] != "." for name in children) == 1
+    if found is None:
+        return False
+    subfolders = [name for name in children if name.endswith("/") and not name.startswith(".")]
+    return found[0] is folder or len(subfolders) == 1
 
 
 def model_of_config(path: str) -> LocalFolder | None:
-    """The model's folder, if the file is another server's config, which says too little alone."""
-    folder, name = LocalFolder(os.path.dirname(path)), os.path.basename(path)
-    if finding.is_config(ConfigFile.of(path, folder.read(name))):
+    """If a file is another server's config, its model's folder: the file alone says too little."""
+    folder = LocalFolder(os.path.dirname(path))
+    if finding.is_config(ConfigFile.of(path, Path(path).read_bytes())):
         return folder
-    if name.endswith(".toml"):
+    if path.endswith(".toml"):
         raise LoadError("this is no config of AMD Inference Server: it has no platform or models")
     return None

@@ -19,7 +19,7 @@ from serve_app.core.tensors import Buffer
 
 _FOLDER = "/dev/shm"
 _RESERVED = ("plasma", "sem.", "triton_python_backend_shm_region_")
-"""Ray's object store, semaphores, and the memory of a Triton that runs beside Manta."""
+"""Keys that clients may not use: Ray's object store, semaphores, and a neighbouring Triton's."""
 
 
 class Region(msgspec.Struct, frozen=True, array_like=True):
@@ -49,7 +49,8 @@ class RegionSlice(NamedTuple):
 
     def read(self) -> Buffer:
         with self._opened(os.O_RDONLY) as (file, start):
-            data, done = np.empty(self.byte_size, np.uint8).data, 0
+            data = np.empty(self.byte_size, np.uint8).data
+            done = 0
             while done < len(data):
                 if not (count := os.preadv(file, [data[done:]], start + done)):
                     raise _error(self.region.name, "shrank while it was being read")
@@ -67,13 +68,14 @@ class RegionSlice(NamedTuple):
                 f"but its shared_memory_byte_size is {self.byte_size}"
             )
         with self._opened(os.O_WRONLY) as (file, start):
-            view, done = memoryview(data), 0
+            view = memoryview(data)
+            done = 0
             while done < len(view):
                 done += os.pwrite(file, view[done:], start + done)
 
     @contextlib.contextmanager
     def _opened(self, mode: int) -> Iterator[tuple[int, int]]:
-        """The file, and where in it this place starts."""
+        """Open and check the region's file. Yields its descriptor and this slice's offset."""
         region = self.region
         start = region.offset + self.offset
         with _opened(region.name, region.key, mode) as (file, info):
@@ -106,5 +108,5 @@ def _opened(name: str, key: str, mode: int) -> Iterator[tuple[int, os.stat_resul
         raise _error(name, f"cannot use the key {quote(key)} on this node: {cause}") from None
 
 
-def _error(name: str, fault: str) -> RequestError:
-    return RequestError(f"shared memory region {quote(name)} {fault}")
+def _error(name: str, cause: str) -> RequestError:
+    return RequestError(f"shared memory region {quote(name)} {cause}")

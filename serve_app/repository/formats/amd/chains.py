@@ -2,43 +2,26 @@
 
 import contextlib
 from dataclasses import dataclass
-from pathlib import Path
 
-from serve_app.config.model_config import CONFIG_FILE, ConfigError, ConfigFile, ModelConfig
+from serve_app.config.model_config import ConfigError, ModelConfig
 from serve_app.core.errors import LoadError
 from serve_app.repository.formats.amd import finding
 from serve_app.repository.formats.amd.parsing import Stage, parse
-from serve_app.storage.folder import Folder, ListedFolder, Stamp
+from serve_app.storage.folder import AliasFolder, Folder, ListedFolder
 from serve_app.storage.roots import LocalRoot, Root
 
 
 @dataclass(frozen=True)
-class StageFolder(Folder):
+class StageFolder(AliasFolder):
     """The chain's folder, under the name of one of its stages."""
 
-    chain: Folder
     stage: str
 
-    def among(self, stages: list[Stage]) -> Stage:
+    def find_stage(self, stages: list[Stage]) -> Stage:
         for stage in stages:
             if stage.name == self.stage:
                 return stage
         raise ConfigError(f"the chain no longer has a model {self.stage!r}")
-
-    def path(self, relative: str) -> str:
-        return self.chain.path(relative)
-
-    def children(self, relative: str = "") -> set[str]:
-        return self.chain.children(relative)
-
-    def stamps(self) -> dict[str, Stamp]:
-        return self.chain.stamps()
-
-    def read(self, relative: str) -> bytes:
-        return self.chain.read(relative)
-
-    def localize(self, cache: Path, version: int) -> Path:
-        return self.chain.localize(cache, version)
 
 
 class _WithStages:
@@ -60,7 +43,7 @@ class _WithStages:
 
 
 def with_stages(root: Root) -> Root:
-    """An object store is left alone: looking into each model would slow every index and load."""
+    """Add chains' stages to a local repository. In a store, the search would slow every load."""
     return _WithStages(root) if isinstance(root, LocalRoot) else root
 
 
@@ -68,32 +51,30 @@ def _stages(folder: Folder) -> list[StageFolder]:
     children = folder.children()
     if not any(name.endswith(".toml") or name == f"{folder.name}/" for name in children):
         return []
-    own = ConfigFile(folder.location, None)
-    if CONFIG_FILE in children:
-        own = ConfigFile.of(folder.path(CONFIG_FILE), folder.read(CONFIG_FILE))
-    if (found := finding.find(folder, children, own)) is None:
+    if (found := finding.find(folder, children, folder.default_config(children))) is None:
         return []
-    names = [stage.name for stage in parse(found[1])[0] if "/" not in stage.name]
-    stages = [StageFolder(f"{folder.location}.{name}", found[0], name) for name in names]
+    chain, file = found
+    names = [stage.name for stage in parse(file)[0] if "/" not in stage.name]
+    stages = [StageFolder(f"{folder.location}.{name}", chain, name) for name in names]
     return stages if len(stages) > 1 else []
 
 
 def ensemble(folder: Folder, stages: list[Stage], configs: list[ModelConfig]) -> ModelConfig:
-    """The client feeds the first stage, and gets what the last one gives."""
+    """A chain as an ensemble: the client feeds the first stage, and gets what the last gives."""
     _check(folder, stages)
-    whole = ModelConfig(
+    result = ModelConfig(
         name=stages[0].name,
         input=configs[0].input,
         output=configs[-1].output,
         version_policy=configs[0].version_policy,
     )
-    for entry in (*whole.input, *whole.output):
+    for entry in (*result.input, *result.output):
         entry.ClearField("reshape")
     by_id: dict[str, str] = {}
-    offered = [entry.name for entry in whole.input]
+    offered = [entry.name for entry in result.input]
     for stage, config in zip(stages, configs, strict=True):
         name = f"{folder.name}.{stage.name}"
-        step = whole.ensemble_scheduling.step.add(model_name=name, model_version=-1)
+        step = result.ensemble_scheduling.step.add(model_name=name, model_version=-1)
         for index, (tensor, entry) in enumerate(zip(stage.inputs, config.input, strict=True)):
             # AMD's server hands tensors on in order, so ids that match nothing are in use.
             if tensor.id not in by_id and index >= len(offered):
@@ -102,19 +83,23 @@ def ensemble(folder: Folder, stages: list[Stage], configs: list[ModelConfig]) ->
             step.input_map[entry.name] = by_id.get(tensor.id) or offered[index]
         prefix = "" if stage is stages[-1] else f"{stage.name}/"
         offered = [prefix + entry.name for entry in config.output]
-        for tensor, entry, joint in zip(stage.outputs, config.output, offered, strict=True):
-            step.output_map[entry.name] = joint
+        for tensor, entry, ensemble_tensor in zip(
+            stage.outputs, config.output, offered, strict=True
+        ):
+            step.output_map[entry.name] = ensemble_tensor
             if tensor.id:
-                by_id[tensor.id] = joint
-    return whole
+                by_id[tensor.id] = ensemble_tensor
+    return result
 
 
 def _check(folder: Folder, stages: list[Stage]) -> None:
-    if isinstance(folder.outer if isinstance(folder, finding.Doubled) else folder, ListedFolder):
+    if isinstance(folder, finding.NestedFolder):
+        folder = folder.outer
+    if isinstance(folder, ListedFolder):
         raise ConfigError("a chain loads only from a repository on disk", "models")
     names = [stage.name for stage in stages]
     for name in names:
         if names.count(name) > 1:
-            raise ConfigError(f"the chain has two models named {name!r}", *[f'"{name}"'] * 2)
+            raise ConfigError(f"the chain has two models named {name!r}", f'"{name}"', f'"{name}"')
         if "/" in name:
             raise ConfigError(f"{name!r} cannot be a model's name", f'"{name}"')

@@ -6,15 +6,15 @@ from pathlib import Path
 
 from serve_app.config.model_config import CONFIG_FILE, ConfigFile
 from serve_app.core.errors import LoadError
-from serve_app.storage.folder import VERSION, Folder, Stamp
+from serve_app.storage.folder import Folder, Stamp, versions_among
 
 _TOML = re.compile(r"^\s*(platform\s*=|\[\[\s*(models|inputs)\s*\]\])", re.MULTILINE)
 _PBTXT = re.compile(r"^[^#\n]*\bdatatype\s*:", re.MULTILINE)
 
 
 @dataclass(frozen=True)
-class Doubled(Folder):
-    """NAME/NAME, as KServe's downloads leave it. It keeps its place in the repository."""
+class NestedFolder(Folder):
+    """A model that lies in NAME/NAME, as KServe's downloads leave it, presented as NAME."""
 
     outer: Folder
 
@@ -25,10 +25,9 @@ class Doubled(Folder):
         return self.outer.children(f"{self.name}/{relative}".rstrip("/"))
 
     def stamps(self) -> dict[str, Stamp]:
-        prefix, stamps = f"{self.name}/", self.outer.stamps().items()
-        return {
-            k.removeprefix(prefix): v for k, v in stamps if k.startswith(prefix) and k != prefix
-        }
+        prefix = f"{self.name}/"
+        inside = {k: v for k, v in self.outer.stamps().items() if k.startswith(prefix)}
+        return {k.removeprefix(prefix): v for k, v in inside.items() if k != prefix}
 
     def read(self, relative: str) -> bytes:
         return self.outer.read(f"{self.name}/{relative}")
@@ -37,14 +36,16 @@ class Doubled(Folder):
         return self.outer.localize(cache, version) / self.name
 
 
-def find(folder: Folder, children: set[str], own: ConfigFile) -> tuple[Folder, ConfigFile] | None:
-    """AMD's config, and the folder that it is in. `own` is what Triton would read, and wins."""
-    if own.text is not None and not _is_pbtxt(own):
+def find(
+    folder: Folder, children: set[str], triton: ConfigFile
+) -> tuple[Folder, ConfigFile] | None:
+    """Find AMD's config and its folder. None if `triton`, the file Triton reads, is Triton's."""
+    if triton.text is not None and not _is_pbtxt(triton):
         return None
     if file := _config_in(folder, children):
         return folder, file
-    if f"{folder.name}/" in children and not any(map(VERSION.fullmatch, children)):
-        inner = Doubled(folder.location, folder)
+    if f"{folder.name}/" in children and not versions_among(children):
+        inner = NestedFolder(folder.location, folder)
         if file := _config_in(inner, inner.children()):
             return inner, file
     return None
@@ -55,10 +56,10 @@ def is_config(file: ConfigFile) -> bool:
 
 
 def _config_in(folder: Folder, children: set[str]) -> ConfigFile | None:
-    """It can have any name, and TOML comes first."""
+    """AMD's config among a folder's children. It can have any name, and TOML comes first."""
     for suffix in (".toml", ".pbtxt"):
         names = sorted(name for name in children if name.endswith(suffix) and name[0] != ".")
-        files = {name: ConfigFile.of(folder.path(name), folder.read(name)) for name in names}
+        files = {name: folder.read_config(name) for name in names}
         names = [name for name in names if is_config(files[name])]
         if not names or _is_python(folder, children):
             continue
@@ -71,7 +72,7 @@ def _config_in(folder: Folder, children: set[str]) -> ConfigFile | None:
 
 
 def _is_python(folder: Folder, children: set[str]) -> bool:
-    versions = (child[:-1] for child in children if VERSION.fullmatch(child))
+    versions = map(str, versions_among(children))
     return CONFIG_FILE not in children and any("model.py" in folder.children(v) for v in versions)
 
 

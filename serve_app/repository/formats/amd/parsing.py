@@ -36,9 +36,9 @@ class Tensor(msgspec.Struct):
     name: str
     datatype: str
     shape: list[Annotated[int, msgspec.Meta(ge=-1, lt=2**62)]] = []
-    """Of one sample: the server adds the batch."""
+    """The shape of one sample: the server adds the batch."""
     id: str = ""
-    """What joins the stages of a chain."""
+    """In a chain, an input is fed by the earlier output that has the same id."""
 
 
 class Stage(msgspec.Struct):
@@ -55,16 +55,19 @@ class _Chain(msgspec.Struct):
 
 
 def parse(file: ConfigFile) -> tuple[list[Stage], list[str]]:
-    """The models that it lists, and the keys that mean nothing."""
+    """The models that an AMD config lists, and the keys in it that Manta does not know."""
     if "\0" in (file.text or ""):
         raise LoadError(f"{file.path}: this is not UTF-8 text")
-    table = _toml(file) if file.path.endswith(".toml") else _pbtxt(file)
+    if file.path.endswith(".toml"):
+        table = _toml(file)
+    else:
+        table = json_format.MessageToDict(file.parse_into(_Config()))
     try:
         parsed: Any = msgspec.convert(table, _Chain if "models" in table else Stage)
     except msgspec.ValidationError as error:
-        raise file.locate(ConfigError(str(error), *_way_to(str(error)))) from None
+        raise file.locate(ConfigError(str(error), *_error_path(str(error)))) from None
     stages = parsed.models if isinstance(parsed, _Chain) else [parsed]
-    return stages, list(dict.fromkeys(_unread(table, msgspec.to_builtins(parsed), "")))
+    return stages, list(dict.fromkeys(_unknown_keys(table, msgspec.to_builtins(parsed), "")))
 
 
 def _toml(file: ConfigFile) -> dict[str, Any]:
@@ -72,27 +75,25 @@ def _toml(file: ConfigFile) -> dict[str, Any]:
         return tomllib.loads(file.text or "")
     except (ValueError, RecursionError) as error:
         found = re.fullmatch(r"(.*) \(at line (\d+), column (\d+)\)", str(error), re.DOTALL)
-        fault = f":{found[2]}:{found[3]}: {found[1]}" if found else f": {error}"
-        raise LoadError(file.path + fault) from None
+        cause = f":{found[2]}:{found[3]}: {found[1]}" if found else f": {error}"
+        raise LoadError(file.path + cause) from None
 
 
-def _pbtxt(file: ConfigFile) -> dict[str, Any]:
-    return dict(json_format.MessageToDict(file.parse_into(_Config())))
-
-
-def _way_to(message: str) -> Iterator[str]:
+def _error_path(message: str) -> Iterator[str]:
     """From msgspec's `$.inputs[1].shape` to the words that lead there in the text."""
     for key, index in re.findall(r"\.(\w+)(?:\[(\d+)\])?", message.partition("`$")[2]):
         word = r"models(?=\s*\])" if key == "models" else key
-        yield from [word] * (int(index) + 1 if index and key != "shape" else 1)
+        occurrences = int(index) + 1 if index and key != "shape" else 1
+        yield from [word] * occurrences
 
 
-def _unread(given: Any, read: Any, prefix: str) -> Iterator[str]:
-    if isinstance(given, list):
-        for pair in zip(given, read, strict=True):
-            yield from _unread(pair[0], pair[1], prefix)
-    elif isinstance(given, dict):
-        for key, value in given.items():
-            yield from (
-                _unread(value, read[key], f"{prefix}{key}.") if key in read else [prefix + key]
-            )
+def _unknown_keys(written: Any, read: Any, prefix: str) -> Iterator[str]:
+    if isinstance(written, list):
+        for item, read_item in zip(written, read, strict=True):
+            yield from _unknown_keys(item, read_item, prefix)
+    elif isinstance(written, dict):
+        for key, value in written.items():
+            if key in read:
+                yield from _unknown_keys(value, read[key], f"{prefix}{key}.")
+            else:
+                yield prefix + key

@@ -1,34 +1,49 @@
-"""One model's entry in `model_config_list`."""
+"""One model's entry in OVMS's `model_config_list`, and its translation into Triton's config."""
 
 import json
+import os
 import re
+from collections.abc import Iterator
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
+from serve_app.config.model_config import Group, ModelConfig
 from serve_app.config.strict import StrictModel
 from serve_app.core.errors import quote
 
 _SIZE = re.compile(r"-1|([1-9]\d{0,8})|(\d{1,9}):([1-9]\d{0,8})", re.ASCII)
 _LAYOUT = re.compile(r"[A-Z?.]+(:[A-Z?.]+)?")
 _Version = Annotated[PositiveInt, Field(lt=2**31)]
+MAX_NIREQ = 256
+"""The most instances of a model, since each is a thread."""
+_DEFAULT_NIREQ = 2  # One request is decoded and copied while another runs.
+# OpenVINO has dropped these names, and OVMS still takes them.
+_RENAMED = {
+    "CPU_THROUGHPUT_STREAMS": "NUM_STREAMS",
+    "GPU_THROUGHPUT_STREAMS": "NUM_STREAMS",
+    "CPU_THREADS_NUM": "INFERENCE_NUM_THREADS",
+    "CPU_BIND_THREAD": "ENABLE_CPU_PINNING",
+}
 
 
 def _unquoted(value: Any) -> Any:
-    """An object may be written in a string, as it is on that server's command line."""
+    """Parse an object that is written in a string, as it is on OVMS's command line."""
     if not isinstance(value, str):
         return value
-    return json.loads(value) if value.lstrip().startswith("{") else value or {}
+    if value.lstrip().startswith("{"):
+        return json.loads(value)
+    return value or {}
 
 
 def _by_tensor(value: Any) -> Any:
-    """One that names no tensor is kept under the empty name."""
+    """A setting by tensor name. A value that names no tensor is kept under the empty name."""
     value = _unquoted(value)
     return value if isinstance(value, dict) else {"": value}
 
 
 def _size(value: Any) -> str:
-    """In OpenVINO's notation."""
+    """One dimension's size or range, in OpenVINO's notation."""
     found = _SIZE.fullmatch(str(value).replace(" ", ""))
     if not found or (found[2] and int(found[2]) > int(found[3])):
         raise ValueError(f"{quote(value)} is not a size such as 8, -1 or 1:8")
@@ -37,7 +52,9 @@ def _size(value: Any) -> str:
 
 def _batch_size(value: Any) -> str:
     text = str(value).strip().lower()
-    return "" if text in ("", "0") else _size(-1 if text == "auto" else value)
+    if text in ("", "0"):
+        return ""
+    return "-1" if text == "auto" else _size(value)
 
 
 def _shape(value: Any) -> str:
@@ -46,7 +63,8 @@ def _shape(value: Any) -> str:
         return "auto"
     if text[:1] + text[-1:] not in ("()", "[]"):
         raise ValueError(f"{quote(value)} is neither auto nor a shape such as (1,3,-1,200:300)")
-    return f"[{','.join(map(_size, value if isinstance(value, list) else text[1:-1].split(',')))}]"
+    sizes = value if isinstance(value, list) else text[1:-1].split(",")
+    return f"[{','.join(map(_size, sizes))}]"
 
 
 def _layout(value: Any) -> str:
@@ -82,10 +100,9 @@ class Policy(StrictModel):
 
 _Shapes = dict[str, Annotated[str, BeforeValidator(_shape)]]
 _Layouts = dict[str, Annotated[str, BeforeValidator(_layout)]]
+# Marks for the keys that Manta does not act on. To ignore a refused one would give wrong answers.
 _REFUSED = object()
-"""Marks a key without which the answers would be wrong."""
 _IGNORED = object()
-"""Marks a key without which they are the same."""
 
 
 class Entry(StrictModel):
@@ -117,8 +134,8 @@ class Entry(StrictModel):
 
     @model_validator(mode="after")
     def _is_served(self) -> Self:
-        if given := [key for key in _marked(_REFUSED) if getattr(self, key)]:
-            raise ValueError(f"Manta does not serve a model with {' or '.join(given)}")
+        if refused := [key for key in _marked(_REFUSED) if getattr(self, key)]:
+            raise ValueError(f"Manta does not serve a model with {' or '.join(refused)}")
         return self
 
 
@@ -126,11 +143,78 @@ def _marked(mark: object) -> list[str]:
     return [key for key, field in Entry.model_fields.items() if mark in field.metadata]
 
 
-IGNORED = _marked(_IGNORED)
-
-
 class Mapping(StrictModel):
     """A version's `mapping_config.json`: the names that clients use, by the model's own."""
 
     inputs: dict[str, str] = Field(default_factory=dict)
     outputs: dict[str, str] = Field(default_factory=dict)
+
+
+def to_config(entry: Entry) -> ModelConfig:
+    """The config for an entry. It has no tensors and no file name, as those vary by version."""
+    config = ModelConfig(
+        name=entry.name, version_policy=entry.model_version_policy.model_dump(exclude_none=True)
+    )
+    # target_device names OpenVINO's devices, which are not the GPUs that Ray hands out.
+    config.instance_group.add(kind=Group.KIND_CPU, count=min(_nireq(entry), MAX_NIREQ))
+    for key, value in _parameters(entry).values():
+        config.parameters[key].string_value = value
+    return config
+
+
+def needing_openvino(entry: Entry) -> list[str]:
+    """The keys set in an entry that no runtime but OpenVINO can act on."""
+    return list(_parameters(entry))
+
+
+def entry_warnings(entry: Entry) -> Iterator[str]:
+    for key in _marked(_IGNORED):
+        if key in entry.model_fields_set:
+            yield f"{key} has no effect in Manta"
+    if entry.shape and entry.batch_size:
+        yield "batch_size has no effect, since shape is given"
+    if entry.nireq > MAX_NIREQ:
+        yield f"nireq is lowered to {MAX_NIREQ}; further requests wait in the queue"
+
+
+def _parameters(entry: Entry) -> dict[str, tuple[str, str]]:
+    """The backend's parameter for each key that is set."""
+    device = entry.target_device.strip().upper()
+    by_key = {
+        "shape": ("INPUT_SHAPES", entry.shape),
+        "batch_size": ("BATCH_SIZE", "" if entry.shape else entry.batch_size),
+        "layout": ("LAYOUTS", entry.layout),
+        "plugin_config": ("PLUGIN_CONFIG", _properties(entry)),
+        "target_device": ("TARGET_DEVICE", "" if device == "CPU" else device),
+    }
+    return {
+        key: (parameter, value if isinstance(value, str) else json.dumps(value))
+        for key, (parameter, value) in by_key.items()
+        if value
+    }
+
+
+def _properties(entry: Entry) -> dict[str, bool | int | float | str]:
+    found = {_RENAMED.get(key, key): value for key, value in entry.plugin_config.items()}
+    streams = str(found.get("NUM_STREAMS"))
+    if streams.endswith("_THROUGHPUT_AUTO"):
+        del found["NUM_STREAMS"]
+        found.setdefault("PERFORMANCE_HINT", "THROUGHPUT")
+    elif streams == "CPU_THROUGHPUT_NUMA":
+        found["NUM_STREAMS"] = "NUMA"
+    if found.get("ENABLE_CPU_PINNING") in ("NUMA", "HYBRID_AWARE"):
+        found["ENABLE_CPU_PINNING"] = "YES"
+    return found
+
+
+def _nireq(entry: Entry) -> int:
+    """The number of instances: `nireq`, or by default enough to keep every stream busy."""
+    properties = _properties(entry)
+    streams = str(properties.get("NUM_STREAMS", ""))
+    if streams.isascii() and streams.isdigit():
+        enough = int(streams[:9])
+    elif streams or "THROUGHPUT" in str(properties.get("PERFORMANCE_HINT")):
+        enough = os.cpu_count() or 1
+    else:
+        enough = 0
+    return entry.nireq or max(enough, _DEFAULT_NIREQ)

@@ -1,86 +1,72 @@
-"""A `base_path`, under its model's name."""
+"""An OVMS model's `base_path`, a folder or a single file, presented as a model's folder."""
 
 import contextlib
 import importlib.util
 import json
+import os
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from serve_app.config.image_inputs import PARAMETER as DECODE_IMAGES
-from serve_app.config.model_config import CONFIG_FILE, ModelConfig
+from serve_app.config.model_config import CONFIG_FILE, ConfigFile, ModelConfig
 from serve_app.core.errors import LoadError
-from serve_app.repository.formats.ovms import translation
-from serve_app.repository.formats.ovms.entry import Entry, Mapping
+from serve_app.repository.formats.ovms.entry import (
+    Entry,
+    Mapping,
+    entry_warnings,
+    needing_openvino,
+    to_config,
+)
 from serve_app.repository.formats.ovms.reading import parse
-from serve_app.storage.folder import VERSION, Folder, Stamp
+from serve_app.storage.folder import AliasFolder, ListedFolder, LocalFolder, Stamp, versions_among
 
 MAPPING_FILE = "mapping_config.json"
 SAVED_MODEL = "saved_model.pb"
-SUFFIXES = (".xml", ".onnx", ".pdmodel", ".pb", ".tflite")  # In the order that server looks.
-
-
-class Description(NamedTuple):
-    """What stands in for `config.pbtxt`."""
-
-    place: str
-    """Where that is written, for messages."""
-    config: ModelConfig
-    warnings: list[str]
+SUFFIXES = (".xml", ".onnx", ".pdmodel", ".pb", ".tflite")  # In the order that OVMS looks.
 
 
 @dataclass(frozen=True)
-class OvmsFolder(Folder):
-    """Its location is the config file's path, and then the model's name."""
+class OvmsFolder(AliasFolder):
+    """A model that `config.json` lists. Its location is that file's path, then the model's name."""
 
     lists_no_tensors = True
 
-    base: Folder
     entry: Entry
     notes: tuple[str, ...]
     """Warnings about the config file."""
 
-    def path(self, relative: str) -> str:
-        return self.base.path(relative)
-
-    def children(self, relative: str = "") -> set[str]:
-        return self.base.children(relative)
-
     def stamps(self) -> dict[str, Stamp]:
         return self.base.stamps() | {CONFIG_FILE: Stamp(0, self.entry.model_dump_json())}
 
-    def read(self, relative: str) -> bytes:
-        return self.base.read(relative)
-
-    def localize(self, cache: Path, version: int) -> Path:
-        return self.base.localize(cache, version)
-
-    def description(self) -> Description:
-        place, base = f"{self.location.rpartition('/')[0]}: model {self.name!r}", self.base.location
+    def translate(self) -> tuple[ConfigFile, ModelConfig, list[str]]:
+        """What stands in for `config.pbtxt`: its place for messages, the config, and warnings."""
+        place = f"{self.location.rpartition('/')[0]}: model {self.name!r}"
+        base = self.base.location
         try:
             children = self.children()
         except OSError as error:
             cause = error.strerror or error
             raise LoadError(f"{place}: base_path {base} cannot be read: {cause}") from None
-        versions = [int(child[:-1]) for child in children if VERSION.fullmatch(child)]
+        versions = versions_among(children)
         if not versions and "graph.pbtxt" in children:
             raise LoadError(f"{place} is a MediaPipe graph, which Manta does not serve")
         if not versions:
             raise LoadError(f"{base} has no version: put the model's files in a folder named 1")
         specific = self.entry.model_version_policy.specific
         if specific is not None and not set(specific.versions) & set(versions):
-            cause = f"selects none of the versions present, {sorted(versions)}"
+            cause = f"selects none of the versions present, {versions}"
             raise LoadError(f"{place}: model_version_policy {cause}")
-        config = translation.to_config(self.entry)
+        config = to_config(self.entry)
         config.backend = "openvino"
-        warnings = [*self.notes, *translation.warnings(self.entry)]
-        with contextlib.suppress(LoadError):  # It counts only if that version is to load.
+        warnings = [*self.notes, *entry_warnings(self.entry)]
+        with contextlib.suppress(LoadError):  # A version's error counts only when it loads.
             if self._could_fall_back(max(versions)):
                 if needs := self._needing_openvino(max(versions)):
                     warnings.append(f"this ONNX model needs OpenVINO for its {', '.join(needs)}")
                 else:
                     config.backend = "onnxruntime"
-        return Description(place, config, [f"{place}: {warning}" for warning in warnings])
+        return (ConfigFile(place, ""), config, [f"{place}: {warning}" for warning in warnings])
 
     def adapt(self, config: ModelConfig, version: int) -> None:
         file = self._model_file(version)
@@ -92,7 +78,7 @@ class OvmsFolder(Folder):
         for key, names in (("INPUT_NAMES", mapping.inputs), ("OUTPUT_NAMES", mapping.outputs)):
             if names:
                 config.parameters[key].string_value = json.dumps(names)
-        # That server never batches, so its clients see every dimension and meet no limit.
+        # OVMS never batches, so its clients see every dimension and meet no limit.
         config.parameters["default-max-batch-size"].string_value = "0"
         config.parameters[DECODE_IMAGES].string_value = "YES"
 
@@ -118,5 +104,43 @@ class OvmsFolder(Folder):
 
     def _needing_openvino(self, version: int) -> list[str]:
         mapping = self._mapping(version)
-        renames = bool(mapping.inputs or mapping.outputs)
-        return translation.needing_openvino(self.entry) + [MAPPING_FILE] * renames
+        needs = needing_openvino(self.entry)
+        return [*needs, MAPPING_FILE] if mapping.inputs or mapping.outputs else needs
+
+
+@dataclass(frozen=True)
+class SingleFileFolder(ListedFolder):
+    """A `base_path` that is a model's file, presented as a folder that holds it as version 1."""
+
+    def path(self, relative: str) -> str:
+        return os.path.join(os.path.dirname(self.location), relative.partition("/")[2])
+
+    def read(self, relative: str) -> bytes:
+        return Path(self.path(relative)).read_bytes()
+
+    def download(self, relative: str, target: Path) -> None:
+        shutil.copyfile(self.path(relative), target)
+
+
+def open_file(location: str) -> SingleFileFolder:
+    """A model's file as a folder, with its weights and mapping but no other model beside it."""
+    file = Path(location)
+    if file.suffix == ".pdiparams":
+        file = file.with_suffix(".pdmodel")
+    if file.suffix not in SUFFIXES:
+        raise LoadError(f"it is neither a folder nor a file ending in {', '.join(SUFFIXES)}")
+    if file.name == SAVED_MODEL:
+        stamps = LocalFolder(str(file.parent)).stamps()
+        stamps = {k: v for k, v in stamps.items() if k == file.name or not k.endswith(SUFFIXES)}
+    else:
+        stamps = {
+            path.name: Stamp.of(path.stat())
+            for path in file.parent.iterdir()
+            if _belongs(path.name, file) and path.is_file()
+        }
+    return SingleFileFolder(location, {f"1/{name}": stamp for name, stamp in stamps.items()})
+
+
+def _belongs(name: str, file: Path) -> bool:
+    holds_weights = name.startswith(f"{file.stem}.") and not name.endswith(SUFFIXES)
+    return holds_weights or name in (file.name, MAPPING_FILE)

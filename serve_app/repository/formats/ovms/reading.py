@@ -1,4 +1,4 @@
-"""JSON files, as editors save them."""
+"""Reading OVMS's JSON files into pydantic models, with errors that name the file."""
 
 import json
 from typing import Any, TypeVar
@@ -27,7 +27,7 @@ def convert(form: type[T], value: Any, place: str) -> T:
     try:
         return form.model_validate(value)
     except ValidationError as error:
-        # What names no tensor is under the empty name.
+        # A setting that names no tensor has the empty name, which leaves a stray dot.
         raise LoadError(f"{place}: {explain(error).replace('.: ', ': ')}") from None
     except RecursionError:
         raise LoadError(f"{place}: a value is nested too deeply") from None

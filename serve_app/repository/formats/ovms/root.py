@@ -13,8 +13,7 @@ from serve_app.config.store_url import is_url, parse_url
 from serve_app.config.strict import StrictModel
 from serve_app.core.errors import LoadError, quote
 from serve_app.repository.formats.ovms.entry import Entry
-from serve_app.repository.formats.ovms.folder import OvmsFolder
-from serve_app.repository.formats.ovms.lone_file import open_file
+from serve_app.repository.formats.ovms.folder import OvmsFolder, open_file
 from serve_app.repository.formats.ovms.reading import convert, parse
 from serve_app.storage.folder import Folder, LocalFolder
 from serve_app.storage.roots import open_root
@@ -25,7 +24,7 @@ _LIBRARIES = ("custom_node_library_config_list", "custom_loader_config_list")
 
 class _Item(StrictModel):
     config: dict[str, Any]
-    """Checked apart, so that one model's fault is not the others'."""
+    """Validated later, so that an error in one model's entry does not fail the others."""
 
 
 class _File(StrictModel):
@@ -39,7 +38,7 @@ class _File(StrictModel):
 
 @dataclass(frozen=True)
 class OvmsRoot:
-    """It reads the file once. What Manta does not serve is listed as a model that cannot load."""
+    """One reading of `config.json`. What Manta cannot serve is listed as a model that fails."""
 
     location: str
 
@@ -54,7 +53,9 @@ class OvmsRoot:
             raise LoadError(f"{place}: a name cannot hold a / or a control character")
         first, *others = self._entries[name]
         entry = convert(Entry, first, place)
-        notes = ["it is listed more than once, and only the first counts"] * bool(others)
+        notes = []
+        if others:
+            notes.append("it is listed more than once, and only the first counts")
         if self._file.monitoring and name == next(iter(self._entries)):
             notes.append("the file's monitoring has no effect in Manta: see --metrics-port")
         try:
@@ -69,7 +70,8 @@ class OvmsRoot:
         for name, (entry, *_) in self._entries.items():
             if isinstance(path := entry.get("base_path", ""), str):
                 with contextlib.suppress(LoadError):
-                    names[path := self._resolve(path)] = name
+                    path = self._resolve(path)
+                    names[path] = name
                     if os.path.isfile(path):  # Messages name the files beside it too.
                         names.setdefault(os.path.dirname(path), name)
         return names
@@ -100,14 +102,15 @@ class OvmsRoot:
     def _entries(self) -> dict[str, list[dict[str, Any]]]:
         found: dict[str, list[dict[str, Any]]] = {}
         for index, item in enumerate(self._file.model_config_list):
-            if not (name := item.config.get("name")) or not isinstance(name, str):
+            name = item.config.get("name")
+            if not name or not isinstance(name, str):
                 raise LoadError(f"{self.location}: model_config_list.{index} needs a name in text")
             found.setdefault(name, []).append(item.config)
         return found
 
     @cached_property
     def _unserved(self) -> dict[str, str]:
-        """The section of each."""
+        """The name of each thing that Manta does not serve, mapped to its section of the file."""
         found = {section: section for section in _LIBRARIES if getattr(self._file, section)}
         for section in _SERVABLES:
             for item in getattr(self._file, section):
