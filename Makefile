@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# How many processes run tests. With 0, pytest's own does, as a debugger needs.
+WORKERS ?= 2
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
@@ -9,7 +11,7 @@ export RAY_free_objects_batch_size ?= 1
 # Despite its name, this keeps a local Ray on loopback on any system.
 export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER ?= 0
 
-.PHONY: run run-minilm run-torch run-generate install bytecode test lint bench soak lock
+.PHONY: run run-minilm run-torch run-generate install bytecode test test-quick lint bench soak lock
 
 run: .venv/.runtime bytecode
 	$(BIN)/serve run configs/app.yaml
@@ -32,7 +34,10 @@ bytecode: | $(BIN)/python
 	@$(BIN)/python -m compileall -q serve_app deployments triton_python_backend_utils
 
 test: install
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n $(WORKERS) $(ARGS)
+
+test-quick: install
+	$(BIN)/pytest -n $(WORKERS) --quick $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -8,8 +8,20 @@ os.environ.pop("RAY_ADDRESS", None)
 
 import pytest
 
+from serve_app.core.log import logger
 from tests.support.local import LocalServer
 from tests.support.repository import Repository
+
+pytest_plugins = ["tests.support.selection"]
+
+
+@pytest.fixture(autouse=True)
+def _restore_the_logger():
+    """A call to /v2/logging, or a command run in this process, configures it for good."""
+    handlers, level, propagate = list(logger.handlers), logger.level, logger.propagate
+    yield
+    logger.handlers, logger.propagate = handlers, propagate
+    logger.setLevel(level)
 
 
 @pytest.fixture

@@ -138,5 +138,7 @@ class ApiContract:
         api.load("patient", api.config("twice") | {"name": "patient"})
         assert {"name": "patient", "version": "1", "state": "READY"} in api.index()
         assert api.metadata("patient")["inputs"] == api.metadata("twice")["inputs"]
+        api.load("patient")
+        assert api.metadata("patient")["inputs"] != api.metadata("twice")["inputs"]
         with pytest.raises(RequestError, match="no repository"):
             api.load("nobody")

@@ -5,6 +5,7 @@ import copy
 import http.client
 import itertools
 import json
+import os
 import random
 import socket
 import time
@@ -20,9 +21,19 @@ PROTOCOLS = ("http", "grpc")
 background = ThreadPoolExecutor(64).submit
 
 
-# Above those of Ray's workers, and below those that the system hands out. The latter could be
-# taken, by a connection or by Ray, before a server that starts slowly gets to bind it.
-_PORTS = itertools.cycle(random.sample(range(20_000, 32_000), 12_000))
+def _own_ports():
+    """Ports that nothing else takes while a server that starts slowly has yet to bind them.
+
+    They are above those of Ray's workers and below those that the system hands out, and each
+    worker of a parallel run has a share of its own.
+    """
+    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    ports = range(20_000 + worker % workers, 32_000, workers)
+    return random.sample(ports, len(ports))
+
+
+_PORTS = itertools.cycle(_own_ports())
 
 
 def free_port():

@@ -39,10 +39,10 @@ def check_conformance(server, *groups):
 class Deployed(MantaServe):
     """`manta serve` on that cluster."""
 
-    def __init__(self, repo, *flags):
+    def __init__(self, repo, *flags, ports=None):
         address = ray.get_runtime_context().gcs_address
         models = ["--model-repository", repo.path] if repo else []
-        super().__init__("--ray-address", address, *models, *flags)
+        super().__init__("--ray-address", address, *models, *flags, ports=ports)
         self.app = f"manta-{self.client.http_port}"
 
     def __enter__(self):

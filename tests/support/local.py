@@ -1,7 +1,6 @@
 """The whole server on a thread of the test's process, with plain schedulers in place of links."""
 
 import asyncio
-import sys
 import threading
 
 import uvloop
@@ -15,6 +14,7 @@ from serve_app.core.errors import LoadError
 from serve_app.frontends.frontends import Frontends
 from serve_app.routing.data_plane import DataPlane
 from tests.support.client import Client, free_ports
+from tests.support.imports import ImportState
 
 # One for all servers, because grpc.aio ties its poller to every loop that it has seen.
 LOOP = uvloop.new_event_loop()
@@ -47,7 +47,7 @@ class LocalServer:
         self.client = Client(**ports)
         self.client.server = self
         self.frontends = Frontends(self.plane)
-        self._path = list(sys.path)
+        self._imports = ImportState()
         run(self._start())
 
     async def _start(self):
@@ -55,7 +55,7 @@ class LocalServer:
         failures = [row.reason for row in rows if row.state != "READY"]
         if failures and self.plane.settings.exit_on_error:
             await self.host.close()
-            sys.path[:] = self._path
+            self._imports.restore()
             raise LoadError(failures[0])
         self.host.controller.watch()
         await self.frontends.start("tests")
@@ -83,4 +83,4 @@ class LocalServer:
     def stop(self, grace_s=1):
         run(self.frontends.stop(grace_s))
         run(self.host.close())
-        sys.path[:] = self._path
+        self._imports.restore()

@@ -38,8 +38,8 @@ def _run(*command):
 class Node:
     """Its processes end with its first one."""
 
-    def __init__(self, address, folder):
-        self.address, self.folder = address, folder
+    def __init__(self, number, address, folder):
+        self.number, self.address, self.folder = number, address, folder
         folder.mkdir()
         kinds = ["--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
         self._holder = subprocess.Popen(["unshare", *kinds, "sleep", "infinity"])
@@ -95,7 +95,7 @@ class Nodes:
 
     def add(self):
         number = len(self.nodes) + 1
-        node = Node(f"{self._subnet}.{number}", self._folder / str(number))
+        node = Node(number, f"{self._subnet}.{number}", self._folder / str(number))
         self.nodes.append(node)
         if number == 1:
             node.run("ip", "link", "add", "bridge0", "up", "type", "bridge")

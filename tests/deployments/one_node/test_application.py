@@ -1,10 +1,7 @@
 import os
 
 import numpy as np
-import ray
-from ray import serve
 
-from deployments import ray_compat
 from tests.support import cluster
 from tests.support.client import background, until
 from tests.support.repository import io
@@ -66,24 +63,3 @@ def test_broken_models_do_not_stop_the_others(repo):
         assert not server.client.is_ready() and server.client.is_ready("/v2/health/live")
         until(lambda: "[good__1] printed" in server.output and "WARNING logged" in server.output)
         until(lambda: len(cluster.model_apps(server.app)) == 1)
-
-
-def test_what_manta_takes_from_rays_internals():
-    @serve.deployment(ray_actor_options={"num_cpus": 0, "resources": ray_compat.ON_HEAD_NODE})
-    class Probe:
-        async def __call__(self):
-            return (
-                ray_compat.this_actor(),
-                ray.get_runtime_context().get_actor_name(),
-                os.getpid(),
-            )
-
-    actor, name, pid = serve.run(Probe.bind(), name="probe", route_prefix=None).remote().result()
-    assert ray.get(ray_compat.call_in(actor, lambda _, add: os.getpid() + add, 1)) == pid + 1
-    assert ray_compat.replica_named(name) == actor
-    ray_compat.begin_deleting("probe")
-    until(lambda: "probe" not in serve.status().applications)
-    ray_compat.kv_put("a/b", b"c")
-    assert ray_compat.kv_get("a/b") == b"c"
-    ray_compat.kv_delete_prefix("a/")
-    assert ray_compat.kv_get("a/b") is None

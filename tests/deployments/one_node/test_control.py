@@ -42,10 +42,20 @@ def args(repo):
 
 
 @pytest.fixture(scope="module")
-def client(args):
+def app(args):
     serve.run(build_app(args), name="app", route_prefix=None)
-    yield Client(args["http_port"], args["grpc_port"], args["metrics_port"])
+    yield
     serve.delete("app")
+    until(lambda: not cluster.model_apps("app"))
+
+
+@pytest.fixture
+def client(app, args):
+    """Each test finds the server with no model loaded."""
+    client = Client(args["http_port"], args["grpc_port"], args["metrics_port"])
+    yield client
+    for name in {row["name"] for row in client.call("/v2/repository/index", {"ready": True})[1]}:
+        client.unload(name)
     until(lambda: not cluster.model_apps("app"))
 
 
@@ -86,14 +96,14 @@ def test_sequences_and_loads_outlive_a_reload_and_the_manager(repo, client):
 
     assert statistics(client, "total")["inference_count"] == 2
     client.call("/v2/logging", {"log_format": "ISO8601"})
-    (manager,) = cluster.pids("app", "manager")
+    (manager,) = until(lambda: cluster.pids("app", "manager"))
     (repo.path / "total/config.pbtxt").write_text("half edited")  # A successor must not act on it.
     os.kill(manager, signal.SIGKILL)
     assert [add(client, id, 1, protocol="http") for id in (1, 2)] == [[11, old], [21, new]]
     assert client.index("total") == ["1 READY"]
     assert add(client, 1, 1, end=True) == [12, old]
     until(lambda: not psutil.pid_exists(old))
-    assert add(client, 2, 1) == [22, new]
+    assert add(client, 2, 1, end=True) == [22, new]
     stats = statistics(client, "total")
     assert stats["inference_count"] == stats["execution_count"] == 6
     assert client.call("/v2/logging")[1]["log_format"] == "ISO8601"
@@ -105,7 +115,7 @@ def test_a_load_says_what_it_waits_for_and_an_unload_frees_it(repo, client, tmp_
     repo.gated("first", files=options)
     repo.constant("second", 2, files=options)
     client.load("first")
-    assert ray.available_resources()["GPU"] == 2
+    until(lambda: ray.available_resources().get("GPU") == 2)
     loading = background(client.load, "second")
     until(
         lambda: f"LOADING waiting for {cpus:g} of 'CPU' to come free" in client.index("second")[0]
@@ -136,11 +146,13 @@ def test_a_model_that_cannot_wake_says_so_and_recovers(repo, client, tmp_path):
     body = f"""
         def initialize(self, args):
             assert not os.path.exists("{tmp_path}/broken")
-            pb.unload_model("total")
+            pb.unload_model("other")
         def execute(self, requests):
-            return [reply(Y=np.int32([pb.is_model_ready("total")])) for r in requests]
+            return [reply(Y=np.int32([pb.is_model_ready("other")])) for r in requests]
     """
     repo.python("sleepy", io() + CPU, body, files={"serve.yaml": f"autoscaling_config: {scaling}"})
+    repo.constant("other", 1, CPU)
+    client.load("other")
     client.load("sleepy")
     (tmp_path / "broken").touch()
     until(lambda: not any(each["replicas"] for each in cluster.deployments("app", "sleepy")))

@@ -55,7 +55,7 @@ def test_serves_controller_is_killed(server):
     def controller():
         return _get_global_client().get_serve_details()["controller_info"]["worker_id"]
 
-    before, replicas = controller(), cluster.pids(server.app, "steady")
+    before, replicas = controller(), until(lambda: cluster.pids(server.app, "steady"))
     with Traffic(server.client, "steady", 1):
         cluster.kill_controller()
         until(lambda: background(controller).exception() is None and controller() != before)
@@ -71,3 +71,4 @@ def test_the_ingress_is_killed(server):
         until(server.client.is_ready)
         traffic.forgive()
     assert traffic.seen == {1}
+    until(lambda: set(cluster.pids(server.app, "ingress")) - {pid})

@@ -28,19 +28,18 @@ def server(request, tmp_path_factory):
     repo.gated(more=CPU + "dynamic_batching {}")
     repo.each("resize", io(dims=[-1]), "reply(Y=np.resize(get(r).__iadd__(1), get(r)[0] - 1))")
     flood(repo)
+    unready = tmp_path_factory.mktemp("signals") / "unready"
     with (repo.path / "flood/1/model.py").open("a") as code:
-        code.write("    is_ready = iter([True, False]).__next__\n")
-    flags = ["--local-link", request.param, "--force-cpu=true"]
-    flags += cluster.conformance_flags() if request.param == "true" else []
+        code.write(f"    def is_ready(self): return not os.path.exists('{unready}')\n")
+    flags = ["--local-link", request.param, "--force-cpu=true", *cluster.conformance_flags()]
     with cluster.Deployed(repo, *flags) as server:
         server.local_link = request.param == "true"
+        server.unready = unready
         yield server
 
 
 @cluster.needs_conformance
 def test_conformance(server):
-    if not server.local_link:
-        pytest.skip("its models take a minute to start, so it runs on one link")
     cluster.check_conformance(server, "core", "pipelines", "operations", "control")
 
 
@@ -51,11 +50,14 @@ def test_a_slow_reader_slows_the_producer(server, tmp_path):
 
 
 def test_the_models_own_readiness_is_asked(server):
-    assert [server.client.is_ready("/v2/models/flood/ready") for _ in range(2)] == [True, False]
+    server.unready.touch()
+    was_ready = server.client.is_ready("/v2/models/flood/ready")
+    server.unready.unlink()
+    assert not was_ready and server.client.is_ready("/v2/models/flood/ready")
 
 
 def test_the_setting_decides_whether_there_is_a_socket(server):
-    (pid,) = cluster.pids(server.app, "mirror")
+    (pid,) = until(lambda: cluster.pids(server.app, "mirror"))
     paths = [connection.laddr for connection in psutil.Process(pid).net_connections("unix")]
     assert any(path.endswith(".socket") for path in paths) == server.local_link
 
@@ -131,14 +133,15 @@ def test_a_deadline_removes_the_request_from_the_replicas_queue(server, tmp_path
 
 
 def test_a_dead_replica_fails_its_requests_and_is_replaced(server, tmp_path):
-    (pid,) = cluster.pids(server.app, "gated")
+    (pid,) = until(lambda: cluster.pids(server.app, "gated"))
+    logged = len(server.output)
     held = Gate(tmp_path / "gate").enter(server.client)
     os.kill(pid, signal.SIGKILL)
     assert "UNAVAILABLE" in str(held.exception()) and "died" in str(held.exception())
     until(lambda: set(cluster.pids(server.app, "gated")) - {pid})
     until(lambda: background(server.client.infer, "gated", Gate.OPEN).exception() is None)
     assert server.client.is_ready()
-    until(lambda: "WARNING A replica of gated died" in server.output)
+    until(lambda: "WARNING A replica of gated died" in server.output[logged:])
 
 
 def test_a_stopping_replica_finishes_its_requests(server, tmp_path):
@@ -150,3 +153,6 @@ def test_a_stopping_replica_finishes_its_requests(server, tmp_path):
     gate.open()
     assert held.result()["Y"].shape == (1, 3)
     deleted.result()
+    server.client.unload("gated")
+    server.client.load("gated")
+    assert server.client.infer("gated", Gate.OPEN) and server.client.is_ready()

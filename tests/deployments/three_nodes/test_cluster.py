@@ -1,6 +1,7 @@
-"""The GPU overlay's Serve config, deployed as KubeRay does it. The tests share it, in this order.
+"""The GPU overlay's Serve config, deployed as KubeRay does it.
 
 Nodes a and b each have an ingress. Models run on b, and on c, which has the GPU and joins late.
+The tests share the cluster. One of them replaces c, so its number and address are not fixed.
 """
 
 import contextlib
@@ -55,6 +56,12 @@ class Server(SimpleNamespace):
         assert set(found) <= {"manta"}
         return found.get("manta", {}).get("status")
 
+    def is_settled(self):
+        """It runs, and the only model replicas are one of on_b and one of on_gpu."""
+        lasting = [self.replicas(name) for name in ("on_b", "on_gpu")]
+        only_those = all(len(ids) == 1 for ids in lasting) and len(self.replicas()) == 2
+        return only_those and self.status() == "RUNNING"
+
     def replicas(self, name=""):
         """The ids of those of one deployment, or of every model."""
         return {
@@ -70,7 +77,7 @@ class Server(SimpleNamespace):
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
+def cluster(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cluster")
     repo, partial = Repository(folder / "models"), Repository(folder / "partial")
     repo.constant("on_b", NODE, CPU, **on("disk"))
@@ -94,7 +101,7 @@ def server(tmp_path_factory):
         labelled = ["--num-cpus=0", "--labels=manta/role=head"]
         assert nodes.start_ray(head, *labelled, f"--resources={json.dumps(resources)}").wait() == 0
         assert nodes.start_ray(b, f"--resources={json.dumps(resources | {'disk': 2})}").wait() == 0
-        server = Server(nodes=nodes, b=b, c=c, config=manifests.serve_config("gpu"), repo=repo)
+        server = Server(nodes=nodes, b=b, config=manifests.serve_config("gpu"), repo=repo)
         server.at_a, server.at_b = (Client(8000, 8001, 8002, node.address) for node in (head, b))
         server.collector = stack.enter_context(Collector(nodes.own_address))
         server.put(
@@ -105,11 +112,37 @@ def server(tmp_path_factory):
             ingress_replicas=2,
             ingress_drain_secs=2,
         )
+        until(lambda: server.replicas("on_gpu") and server.replicas("on_b"))
+        time.sleep(2)
+        server.before_the_gpu = {"status": server.status(), "passes the probe": server.probe(b)}
+        start_c(server, c)
         yield server
+
+
+@pytest.fixture
+def server(cluster):
+    """The cluster with the application running, whatever the last test did to it."""
+    if cluster.status() is None:
+        cluster.put()
+    until(cluster.is_settled)
+    return cluster
 
 
 def y(client, model):
     return client.infer(model, X)["Y"].item()
+
+
+@contextlib.contextmanager
+def uploaded(server, name, more_files=()):
+    """A copy of on_b that is in no repository."""
+    config = json.dumps(server.at_a.call("/v2/models/on_b/config")[1] | {"name": name})
+    folder = server.repo.path / "on_b"
+    files = {f"file:{path}": (folder / path).read_bytes() for path in ("1/model.py", "serve.yaml")}
+    server.at_a.load(name, config=config, files=files | dict(more_files))
+    try:
+        yield
+    finally:
+        server.at_a.unload(name)
 
 
 def start_c(server, node):
@@ -118,21 +151,18 @@ def start_c(server, node):
     node.run("mount", "-t", "tmpfs", "-o", "size=20m", "small", disk)
     flags = ["--num-gpus=1", '--resources={"small_disk": 1}', f"--object-spilling-directory={disk}"]
     server.nodes.start_ray(node, *flags)
+    server.c = node
 
 
 def test_it_runs_only_once_the_gpu_has_come(server):
-    until(lambda: server.replicas("on_gpu") and server.replicas("on_b"))
-    time.sleep(2)
-    assert server.status() == "DEPLOYING" and not server.probe(server.b)
-    start_c(server, server.c)
-    until(lambda: server.status() == "RUNNING")
+    assert server.before_the_gpu == {"status": "DEPLOYING", "passes the probe": False}
     assert server.at_b.is_ready() and server.at_a.is_ready()
     assert server.probe(server.b)
 
 
 def test_models_are_where_their_resources_are(server):
     for client in (server.at_b, server.at_a):
-        assert [y(client, "on_b"), y(client, "on_gpu")] == [2, 3]
+        assert [y(client, "on_b"), y(client, "on_gpu")] == [server.b.number, server.c.number]
 
 
 def test_one_trace_crosses_the_nodes(server):
@@ -146,7 +176,8 @@ def test_one_trace_crosses_the_nodes(server):
 @needs_prometheus
 def test_ten_thousand_requests_count_as_ten_thousand(server, tmp_path):
     clients = (server.at_a, server.at_b)
-    before = statistics(server.at_a, "on_b")["inference_count"]
+    earlier = statistics(server.at_a, "on_b")
+    before = earlier["inference_count"]
 
     def send(client, count):
         request = json.dumps({"inputs": [given("X", "INT32", [1], [1])]})
@@ -163,16 +194,16 @@ def test_ten_thousand_requests_count_as_ten_thousand(server, tmp_path):
     assert total["on_b"] == before + 10_000
     for client in clients:
         stats = statistics(client, "on_b")
-        assert stats["inference_count"] == stats["execution_count"] == before + 10_000
+        for count in ("inference_count", "execution_count"):
+            assert stats[count] == earlier[count] + 10_000
     shares = [scrape(client) for client in clients]
     counts = [share("nv_inference_request_success", model="on_b") for share in shares]
     assert sum(counts) == before + 10_000 and min(counts) >= 5000
-    assert shares[0]("nv_cpu_memory_total_bytes", node=server.c.address)
+    assert any(share("nv_cpu_memory_total_bytes", node=server.c.address) for share in shares)
 
 
 def test_a_model_goes_from_zero_to_three_replicas_and_back(server):
     client = server.at_b
-    until(lambda: not server.replicas("elastic"))
     for _ in range(10):
         for path in (
             "/v2/health/ready",
@@ -199,7 +230,8 @@ def test_every_ingress_has_a_load_when_it_returns_and_uses_a_remote_replica(serv
     assert all(gate.reached for gate in gates)
     for gate in gates:
         gate.open()
-    assert [answer.result()["Y"][0, 0] for answer in held] == [2, 3] and local == 2
+    assert local == server.b.number
+    assert [answer.result()["Y"][0, 0] for answer in held] == [local, server.c.number]
     server.at_a.unload("pair")
     assert not server.at_b.is_ready("/v2/models/pair/ready")
     until(lambda: not server.replicas("pair"))
@@ -208,15 +240,19 @@ def test_every_ingress_has_a_load_when_it_returns_and_uses_a_remote_replica(serv
 def test_a_node_that_lacks_the_repository_is_named_but_can_have_an_upload(server):
     with pytest.raises(InferenceServerException, match=f"not exist on node {server.b.address}"):
         server.at_a.load("unseen")
-    config = json.dumps(server.at_a.call("/v2/models/on_b/config")[1] | {"name": "sent"})
-    folder = server.repo.path / "on_b"
-    files = {f"file:{name}": (folder / name).read_bytes() for name in ("1/model.py", "serve.yaml")}
-    server.at_a.load("sent", config=config, files=files | {"file:1/weights": bytes(20 * 2**20)})
-    assert y(server.at_b, "sent") == 2
-    assert [file.stat().st_size for file in server.b.folder.rglob("weights")] == [20 * 2**20]
+    server.at_a.unload("unseen")
+    with uploaded(server, "heavy", {"file:1/weights": bytes(20 * 2**20)}):
+        assert y(server.at_b, "heavy") == server.b.number
+        assert [file.stat().st_size for file in server.b.folder.rglob("weights")] == [20 * 2**20]
 
 
-def test_new_args_fail_no_request_and_unload_no_model(server):
+@pytest.fixture
+def sent(server):
+    with uploaded(server, "sent"):
+        yield
+
+
+def test_new_args_fail_no_request_and_unload_no_model(server, sent):
     models, ingress = server.replicas(), server.replicas("ingress")
     server.put()  # As after KubeRay's operator restarts.
     until(lambda: server.status() == "RUNNING")
@@ -253,7 +289,7 @@ def test_a_node_dies_and_another_takes_its_place(server):
         server.c.end()
         start_c(server, server.nodes.add())
         until(lambda: traffic.errors)
-        until(lambda: 4 in traffic.seen)
+        until(lambda: server.c.number in traffic.seen)
         assert all("died" in each or "no running replica" in each for each in traffic.errors)
         traffic.forgive()
 
@@ -261,6 +297,6 @@ def test_a_node_dies_and_another_takes_its_place(server):
 def test_removing_the_application_fails_the_probe_and_removes_the_models(server):
     removed = background(server.nodes.serve_api, "PUT", server.config | {"applications": []})
     until(lambda: server.at_b.raw("/-/healthz")[0].status == 503)
-    assert not server.probe(server.b) and y(server.at_b, "on_b") == 2
+    assert not server.probe(server.b) and y(server.at_b, "on_b") == server.b.number
     removed.result()
     until(lambda: not server.nodes.serve_api("GET")["applications"])

@@ -83,6 +83,7 @@ def test_both_ingresses_know_a_region_of_shared_memory(client):
         x = {"name": "X", "datatype": "INT32", "shape": [1], "parameters": where}
         assert all(client.post("tail", x)[1]["outputs"][0]["data"] == [7] for _ in range(20))
     finally:
+        client.call("/v2/systemsharedmemory/unregister", b"")
         file.unlink()
 
 
@@ -122,6 +123,7 @@ def test_a_sequence_stays_on_its_replica_whichever_way_it_comes(client):
 
     assert len({call.result() for call in [background(run, id) for id in (1, 2, "a", "d")]}) == 2
     flags = [{"sequence_id": 5, "sequence_start": n == 0} for n in range(100)]
+    flags[-1]["sequence_end"] = True
     assert stream(client, "sums", [({"X": np.int32([[1]])}, f) for f in flags]) == [*range(1, 101)]
 
 
@@ -138,5 +140,5 @@ def test_a_sequence_never_continues_after_its_replica_died(server, client):
     until(lambda: all(is_back() for _ in range(10)))
     with pytest.raises(Exception, match="its replica died, and its state was lost"):
         add(client, 10, 1, "sums")
-    assert add(client, 10, 7, "sums", start=True)[0] == 7
-    assert add(client, 11, 1, "sums")[0] == 3
+    assert add(client, 10, 7, "sums", start=True, end=True)[0] == 7
+    assert add(client, 11, 1, "sums", end=True)[0] == 3

@@ -16,7 +16,7 @@ SEEN = """reply(Y=text({
     "of_input": json.loads(r.inputs()[0].parameters()), "shape": r.inputs()[0].shape()}))"""
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def client(tmp_path_factory):
     repo = Repository(tmp_path_factory.mktemp("frontends"))
     repo.echo()

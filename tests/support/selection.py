@@ -1,0 +1,97 @@
+"""A pytest plug-in: which tests run, in what order, and on which worker of a parallel run."""
+
+import hashlib
+import sys
+from pathlib import Path
+
+import pytest
+
+TESTS = Path(__file__).parents[1]
+NOT_QUICK = ("ray", "slow", "gpu")
+
+MARKED_PATHS = {
+    "deployments/one_node": "ray",
+    "deployments/two_nodes": "ray",
+    "deployments/three_nodes": "ray",
+    "deployments/test_command.py": "ray",
+    "deployments/test_loaded_version.py": "ray",
+    "serve_app/backends/test_contract.py": "slow",
+    "serve_app/backends/test_pt2.py": "slow",
+    "serve_app/backends/test_resnet.py": "slow",
+    "serve_app/backends/test_tensorflow.py": "slow",
+    "serve_app/backends/test_tensorrt.py": "slow",
+    "serve_app/backends/test_torchscript.py": "slow",
+}
+"""Files that import Ray or a heavy runtime at their top.
+
+Their marker is here and not in them, so that `--quick` need not import them to learn of it.
+"""
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--quick",
+        action="store_true",
+        help="leave out the tests marked ray, slow or gpu, and fail any import of Ray",
+    )
+    parser.addoption(
+        "--shuffle",
+        type=int,
+        metavar="SEED",
+        help="shuffle the folders, the files in each folder, and the tests in each file",
+    )
+
+
+class _NoRay:
+    @staticmethod
+    def find_spec(name, path=None, target=None):
+        if name == "ray":
+            raise ImportError(f"a quick test imports Ray: mark it `ray`, or list it in {__file__}")
+
+
+def pytest_configure(config):
+    if config.getoption("quick"):
+        if "ray" in sys.modules:
+            raise pytest.UsageError("--quick: a conftest.py or a plug-in has imported Ray")
+        sys.meta_path.insert(0, _NoRay)
+
+
+def _marker_of(path):
+    for marked, marker in MARKED_PATHS.items():
+        if path.is_relative_to(TESTS / marked):
+            return marker
+    return None
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("quick") and _marker_of(collection_path):
+        return True
+    return None
+
+
+def pytest_itemcollected(item):
+    if marker := _marker_of(item.path):
+        item.add_marker(marker)
+    # One worker gets all the tests that can share a fixture: those of a file, or those of a folder
+    # with an __init__.py, which shares a cluster.
+    folder = item.path.parent
+    group = folder if folder != TESTS and (folder / "__init__.py").exists() else item.path
+    item.add_marker(pytest.mark.xdist_group(str(group)))
+
+
+@pytest.hookimpl(tryfirst=True)  # Before pytest gathers the tests that share a fixture's parameter.
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        config.hook.pytest_deselected(items=[item for item in items if not _is_quick(item)])
+        items[:] = filter(_is_quick, items)
+    if (seed := config.getoption("shuffle")) is not None:
+        items.sort(key=lambda item: _shuffled_place(item, seed))
+
+
+def _is_quick(item):
+    return not any(item.get_closest_marker(name) for name in NOT_QUICK)
+
+
+def _shuffled_place(item, seed):
+    """The tests of a folder, a file or a class stay together, so no fixture is set up twice."""
+    return [hashlib.sha256(f"{seed} {node.nodeid}".encode()).digest() for node in item.listchain()]
