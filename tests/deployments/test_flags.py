@@ -5,12 +5,19 @@ import subprocess
 
 import pytest
 
-from deployments.app import build_app
 from deployments.cli.flags import read_flags
 from deployments.cli.main import _check_locally, parse
 from serve_app.config.settings import Settings
 from serve_app.core.errors import LoadError
 from tests.support.repository import ROOT
+
+
+@pytest.fixture
+def build_app():
+    """Imported here, so that only the tests that ask for it import Ray."""
+    from deployments.app import build_app
+
+    return build_app
 
 
 def read(line):
@@ -80,8 +87,9 @@ def test_secrets_reach_the_driver_and_no_text():
     assert Settings.model_validate(json.loads(sent)) == settings
 
 
+@pytest.mark.ray
 @pytest.mark.parametrize("rules", [{"health": "a=secret"}, [["secret"]], "health:a= secret"])
-def test_a_malformed_rule_in_yaml_is_not_quoted(rules):
+def test_a_malformed_rule_in_yaml_is_not_quoted(build_app, rules):
     for attempt in (build_app, Settings.model_validate):
         with pytest.raises(ValueError, match="rule 1") as error:
             attempt({"model_repository": "m", "http_restricted_api": rules})
@@ -100,13 +108,15 @@ def test_files_for_tls_are_checked_before_ray_starts(tmp_path):
         _check_locally(read(f"{flags} --http-use-ssl true")[0])
 
 
-def test_serves_proxy_cannot_take_mantas_tls():
+@pytest.mark.ray
+def test_serves_proxy_cannot_take_mantas_tls(build_app):
     tls = {"http_use_ssl": True, "http_server_cert": "c", "http_server_key": "k"}
     with pytest.raises(ValueError, match="http_options"):
         build_app({"model_repository": "m", "serve_proxy": True} | tls)
 
 
-def test_a_mistyped_name_in_the_applications_args():
+@pytest.mark.ray
+def test_a_mistyped_name_in_the_applications_args(build_app):
     with pytest.raises(ValueError, match="unknown setting 'http-port'; did you mean 'http_port'"):
         build_app({"model_repository": "m", "http-port": 1})
 

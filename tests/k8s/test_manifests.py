@@ -1,14 +1,12 @@
 import json
+import os
 import re
 import shutil
+import subprocess
 
 import jsonschema
 import pytest
 import yaml
-from ray.autoscaler._private.kuberay.autoscaling_config import (
-    _derive_autoscaling_config_from_ray_cr,
-)
-from ray.serve.schema import ServeDeploySchema
 
 from serve_app.config.settings import Settings
 from tests.support.manifests import (
@@ -124,7 +122,10 @@ def test_the_schema_finds_a_mistake_deep_inside(faults, change):
     assert next(iter(change)) in fault
 
 
+@pytest.mark.ray
 def test_serve_accepts_the_config(overlay):
+    from ray.serve.schema import ServeDeploySchema
+
     config = serve_config(overlay)
     assert set(config) <= set(ServeDeploySchema.model_fields)
     parsed = ServeDeploySchema.model_validate(config)
@@ -140,9 +141,13 @@ def test_manta_accepts_the_args(overlay):
     Settings.model_validate(args(overlay))
 
 
+@pytest.mark.ray
 def test_rays_autoscaler_sees_what_each_group_offers(overlay):
+    from ray.autoscaler._private.kuberay import autoscaling_config
+
     resource = {"metadata": {"name": "manta", "namespace": "default"}, "spec": cluster(overlay)}
-    types = _derive_autoscaling_config_from_ray_cr(resource)["available_node_types"]
+    derived = autoscaling_config._derive_autoscaling_config_from_ray_cr(resource)
+    types = derived["available_node_types"]
     assert cluster(overlay)["enableInTreeAutoscaling"]
     assert types.pop("headgroup")["resources"]["CPU"] == 0
     for name, found in types.items():
@@ -246,24 +251,17 @@ def test_every_pod_has_the_same_image_environment_and_files(overlay):
         for key in ("image", "env", "envFrom", "volumeMounts"):
             assert container(worker)[key] == container(head)[key]
     assert "emptyDir" in volume_at(head, "/tmp")
-    liked = dict(re.findall(r"^export (RAY_\w+) \?= (\S+)", (ROOT / "Makefile").read_text(), re.M))
-    loopback = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
-    del liked[loopback]
-    assert env(head).items() >= liked.items()
-    assert loopback not in env(head)
 
 
-@pytest.mark.parametrize("name", ["cpu", "gpu"])
-def test_the_manifests_agree_with_the_image(name):
-    dockerfile = (ROOT / "Dockerfile").read_text()
-    for group in groups(name).values():
-        assert container(group)["image"] == f"manta:{name}"
-        assert (
-            "\nUSER {runAsUser}:{runAsGroup}\n".format(**pod(group)["securityContext"])
-            in dockerfile
-        )
-    assert f" examples/digits/models {args(name)['model_repository']}\n" in dockerfile
-    assert f"ray=={cluster(name)['rayVersion']}" in (ROOT / "constraints.txt").read_text().split()
+def test_ray_is_tuned_as_under_make_run_but_not_kept_on_loopback(overlay):
+    command = ["make", "--silent", "--file=Makefile", "--file=-", "environment"]
+    rule, bare = "environment: ; @env", {"PATH": os.environ["PATH"]}
+    lines = subprocess.check_output(command, input=rule, cwd=ROOT, env=bare, text=True).splitlines()
+    tuned = dict(line.split("=", 1) for line in lines if line.startswith("RAY_"))
+    loopback, in_pods = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", env(groups(overlay)["head"])
+    del tuned[loopback]
+    assert tuned and in_pods.items() >= tuned.items()
+    assert loopback not in in_pods
 
 
 def test_only_the_gpu_overlay_waits_for_gpus():

@@ -4,14 +4,18 @@ import json
 import math
 import re
 import shutil
+from types import SimpleNamespace
 
+import pynvml
 import pytest
 import yaml
 
+from serve_app.telemetry import machine
 from tests.support.client import given
 from tests.support.manifests import K8S, needs_kustomize, ray_service, render
 from tests.support.prometheus import JOB, Prometheus, needs_prometheus
 from tests.support.repository import io
+from tests.support.telemetry import scrape
 
 DASHBOARD = json.loads((K8S / "components/monitoring/dashboard.json").read_text())
 
@@ -45,8 +49,27 @@ def filled(query, model=".*"):
     return query.replace("$job", JOB).replace("$model", model).replace("$__rate_interval", "1m")
 
 
+@pytest.fixture
+def gpu(monkeypatch):
+    """NVIDIA's library reports one GPU to the server. Gives its UUID."""
+    nvml = SimpleNamespace(
+        NVMLError=pynvml.NVMLError,
+        nvmlDeviceGetCount=lambda: 1,
+        nvmlDeviceGetHandleByIndex=lambda index: index,
+        nvmlDeviceGetUUID=lambda gpu: "GPU-1",
+        nvmlDeviceGetUtilizationRates=lambda gpu: SimpleNamespace(gpu=50),
+        nvmlDeviceGetMemoryInfo=lambda gpu: SimpleNamespace(total=2**34, used=2**30),
+        nvmlDeviceGetPowerUsage=lambda gpu: 100_000,
+        nvmlDeviceGetEnforcedPowerLimit=lambda gpu: 300_000,
+        nvmlDeviceGetTotalEnergyConsumption=lambda gpu: 5_000_000,
+    )
+    monkeypatch.setattr(machine, "_nvml", lambda: nvml)
+    return "GPU-1"
+
+
+@pytest.mark.slow
 @needs_prometheus
-def test_the_dashboards_queries_give_data_and_the_total_is_exact(repo, serve, tmp_path):
+def test_the_dashboards_queries_give_data_and_the_total_is_exact(repo, serve, tmp_path, gpu):
     repo.each("cached", io() + "response_cache { enable: true }")
     repo.each("faulty", io(), "pb.InferenceResponse(error=pb.TritonError('no'))")
     clients = [serve(cache_config=["local,size=100000"]) for _ in range(2)]
@@ -72,7 +95,7 @@ def test_the_dashboards_queries_give_data_and_the_total_is_exact(repo, serve, tm
         for panel in DASHBOARD["panels"]:
             for query in (target["expr"] for target in panel["targets"]):
                 values = [value for _, value in prometheus.query(filled(query))]
-                assert any(map(math.isfinite, values)) or "nv_gpu_" in query, query
+                assert any(map(math.isfinite, values)), query
                 chosen = prometheus.query(filled(query, "faulty"))
                 assert all(labels.get("model") != "cached" for labels, _ in chosen), query
 
@@ -83,6 +106,8 @@ def test_the_dashboards_queries_give_data_and_the_total_is_exact(repo, serve, tm
         assert offered == {"job": {JOB}, "model": {"cached", "faulty"}}
 
 
-@pytest.mark.parametrize("name", sorted(set(re.findall(r"nv_gpu_\w+", json.dumps(DASHBOARD)))))
-def test_the_gpu_panels_name_metrics_that_exist(name):
-    assert f'"{name}"' in (K8S.parent / "serve_app/protocol/metrics.py").read_text()
+def test_the_gpu_panels_name_metrics_that_the_server_gives(repo, serve, gpu):
+    repo.constant("m", 1)
+    metric = scrape(serve())
+    names = set(re.findall(r"nv_gpu_\w+", json.dumps(DASHBOARD)))
+    assert names and all(metric(name, gpu_uuid=gpu) for name in names)

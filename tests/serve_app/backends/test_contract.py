@@ -32,7 +32,11 @@ def test_every_backend_with_a_runtime_is_covered():
     assert {format.backend for format in FORMATS.values()} >= BACKENDS.keys() - {"python"}
 
 
-@pytest.mark.parametrize("name", FORMATS)
+def marked(name):
+    return pytest.param(name, marks=[pytest.mark.gpu] if FORMATS[name].kind == "GPU" else [])
+
+
+@pytest.mark.parametrize("name", [marked(name) for name in FORMATS])
 def test_the_contract(repo, serve, name):
     format = FORMATS[name]
     run = add(repo, name, "max_batch_size: 6" + TENSORS + WAIT)

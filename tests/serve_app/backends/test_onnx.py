@@ -122,6 +122,7 @@ def test_a_gpu_model_never_falls_back(repo, serve):
         serve(kind="GPU")
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 def test_on_a_gpu(repo, serve):
     unary(repo, parameters(cudnn_conv_algo_search=1))
@@ -159,6 +160,7 @@ def test_the_tensorrt_accelerator_is_never_dropped(repo, serve):
         serve(kind="GPU")
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 def test_the_tensorrt_accelerator(repo, serve):
     pytest.importorskip("tensorrt")

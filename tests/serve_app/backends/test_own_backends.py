@@ -17,9 +17,7 @@ X = {"X": np.int32([2])}
 
 @pytest.fixture
 def backends(tmp_path):
-    yield add_backend(tmp_path / "backends")
-    for name in ("model", "scaling"):
-        sys.modules.pop(name, None)
+    return add_backend(tmp_path / "backends")
 
 
 def checked(path, backends=None):

@@ -100,6 +100,7 @@ def test_a_package_for_the_cpu_does_not_pass_for_a_gpu_model(repo, serve, monkey
         serve(kind="GPU")
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_a_program_moves_to_a_gpu(repo, serve):
     run, x = add(repo, "export"), np.ones((2, 3), np.float32)

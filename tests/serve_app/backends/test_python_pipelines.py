@@ -197,6 +197,7 @@ def test_dlpack_on_a_served_input(repo, serve):
     assert serve().infer("m", {"X": np.int32([1, 2])})["Y"].tolist() == [2, 1]
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_dlpack_from_a_gpu():
     for export in (lambda x: x, torch.utils.dlpack.to_dlpack):

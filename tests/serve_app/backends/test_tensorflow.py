@@ -157,6 +157,7 @@ def test_a_gpu_model_never_falls_back(save, serve):
         serve(kind="GPU")
 
 
+@pytest.mark.gpu
 def test_on_a_gpu(tf, save, serve):
     if not tf.config.list_physical_devices("GPU"):
         pytest.skip("needs a GPU")

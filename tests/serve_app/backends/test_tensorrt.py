@@ -45,6 +45,7 @@ def plan(repo, config, *ranges, op="Neg", shape=("n", "m"), gives=None):
     )
 
 
+@pytest.mark.gpu
 def test_a_batch_that_fits_no_profile_is_split(repo, serve):
     plan(repo, "max_batch_size: 4" + BOTH + WAIT, SHORT, LONG)
     client = serve(kind="GPU")
@@ -56,6 +57,7 @@ def test_a_batch_that_fits_no_profile_is_split(repo, serve):
     assert "but profile 1 takes" in str(large.exception())
 
 
+@pytest.mark.gpu
 def test_a_fixed_first_dimension_is_the_batch(repo, serve):
     plan(repo, None, shape=(1, 2))
     client = serve(kind="GPU")
@@ -64,6 +66,7 @@ def test_a_fixed_first_dimension_is_the_batch(repo, serve):
     assert client.infer("m", {"X": np.float32([[1, 2]])})["Y"].tolist() == [[-1, -2]]
 
 
+@pytest.mark.gpu
 def test_an_output_whose_shape_depends_on_the_data(repo, serve):
     plan(repo, None, op="NonZero", shape=[4], gives=(T.INT64, [1, "k"]))
     client = serve(kind="GPU")
@@ -71,6 +74,7 @@ def test_an_output_whose_shape_depends_on_the_data(repo, serve):
         assert client.infer("m", {"X": np.float32(x)})["Y"].tolist() == [np.flatnonzero(x).tolist()]
 
 
+@pytest.mark.gpu
 def test_a_batch_larger_than_the_engine_allows(repo, serve):
     plan(repo, "max_batch_size: 5", SHORT)
     with pytest.raises(LoadError, match="the engine allows 4"):

@@ -130,6 +130,7 @@ def test_a_gpu_model_never_falls_back(repo, serve):
         serve(kind="GPU")
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_on_a_gpu(repo, serve):
     save(repo, Double(), io())

@@ -1,6 +1,5 @@
 """From one load of a model to the next."""
 
-import logging
 import shutil
 import time
 
@@ -109,8 +108,7 @@ def test_new_settings_keep_what_clients_did(repo, serve, tmp_path):
     assert all(after[key] is before[key] for key in after if key[0] != "named_now")
 
 
-def test_polling_follows_the_files(repo, serve, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("manta"), "propagate", True)
+def test_polling_follows_the_files(repo, serve, caplog):
     for name in ("changed", "removed", "broken", "same"):
         repo.constant(name, 1)
     client = serve(**POLL)

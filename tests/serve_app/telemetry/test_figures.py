@@ -204,6 +204,7 @@ def test_the_metrics_port(repo, serve):
         serve(ports=ports)
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(not own_gpu(), reason="needs a GPU")
 def test_a_gpu_has_its_metrics_and_labels_its_models(repo, serve):
     repo.constant("m", 1)

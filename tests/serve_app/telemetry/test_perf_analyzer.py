@@ -11,7 +11,10 @@ from tests.support.local import LocalServer
 from tests.support.pipelines import ensemble, step
 from tests.support.repository import Repository, io
 
-pytestmark = pytest.mark.skipif(not shutil.which("perf_analyzer"), reason="needs perf_analyzer")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not shutil.which("perf_analyzer"), reason="needs perf_analyzer"),
+]
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,4 @@
 import json
-import logging
 import re
 
 import numpy as np
@@ -23,14 +22,6 @@ both = pytest.mark.parametrize("protocol", PROTOCOLS)
 def collector():
     with Collector() as collector:
         yield collector
-
-
-@pytest.fixture(autouse=True)
-def _keep_the_log():
-    logger = logging.getLogger("manta")
-    before = logger.handlers, logger.level, logger.propagate
-    yield
-    logger.handlers, logger.level, logger.propagate = before
 
 
 def traced(client, count=1, **options):

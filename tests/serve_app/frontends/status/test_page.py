@@ -12,7 +12,7 @@ from tests.support.pipelines import ensemble, step
 from tests.support.repository import io, tensor
 from tests.support.traffic import Traffic
 
-pytestmark = needs_chromium
+pytestmark = [pytest.mark.slow, needs_chromium]
 
 MARKUP = "<img src=x onerror=alert(1)>&amp;"
 
