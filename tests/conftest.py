@@ -3,6 +3,9 @@ import os
 # Ray reads these when it is imported.
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+# For a parallel run. At Ray's default of 15, a busy test would starve the replicas of another. At
+# 0, many replicas could starve a new node's agent, which Ray gives only 15 s to start.
+os.environ["RAY_worker_niceness"] = "5"  # noqa: SIM112
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ.pop("RAY_ADDRESS", None)
 

@@ -49,10 +49,12 @@ def free_ports():
 
 def until(condition, timeout_s=240):
     """Wait for something that must happen. The limit only keeps a failure from hanging."""
-    deadline = time.monotonic() + timeout_s
+    began = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
+        waited_s = time.monotonic() - began
+        assert waited_s < timeout_s, "it never happened"
+        # A long wait asks less often, and leaves the CPU to whatever it waits for.
+        time.sleep(min(0.02 + waited_s / 50, 0.25))
     return result
 
 

@@ -80,7 +80,6 @@ class Nodes:
         self._subnet = f"198.18.{random.randrange(256)}"  # Set aside for tests.
         self.own_address = f"{self._subnet}.254"
         self._token = uuid.uuid4().hex
-        self._started = []
         self.nodes = []
 
     def __enter__(self):
@@ -89,8 +88,6 @@ class Nodes:
     def __exit__(self, *_):
         for node in self.nodes:
             node.end()
-        for process in self._started:
-            process.wait()
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def add(self):
@@ -114,7 +111,7 @@ class Nodes:
         _run(*within, "ip", "link", "set", name, "up")
 
     def start_ray(self, node, *flags):
-        """This does not wait for it."""
+        """On a saturated machine a node can miss a deadline of Ray's, so this tries again."""
         head = self.nodes[0]
         own = {"TMPDIR": str(node.folder), "RAY_TMPDIR": str(self._folder)}
         token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": self._token}
@@ -124,10 +121,12 @@ class Nodes:
         role = role if node is head else [f"--address={head.address}:6379"]
         common = [f"--node-ip-address={node.address}", "--object-store-memory=200000000"]
         command = node.command(BIN / "ray", "start", *role, *common, *flags)
-        with (node.folder / "output").open("w") as log:
-            started = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
-        self._started.append(started)
-        return started
+        output = node.folder / "output"
+        for _ in range(3):
+            with output.open("a") as log:
+                if subprocess.call(command, env=environment, stdout=log, stderr=log) == 0:
+                    return
+        pytest.fail(f"Ray did not start on {node.address}:\n{output.read_text()}")
 
     def serve_api(self, method, body=None, query=""):
         """The calls that KubeRay makes."""

@@ -58,9 +58,16 @@ class Server(SimpleNamespace):
 
     def is_settled(self):
         """It runs, and the only model replicas are one of on_b and one of on_gpu."""
-        lasting = [self.replicas(name) for name in ("on_b", "on_gpu")]
-        only_those = all(len(ids) == 1 for ids in lasting) and len(self.replicas()) == 2
-        return only_those and self.status() == "RUNNING"
+        applications = self.nodes.serve_api("GET")["applications"]
+        own = applications.pop("manta", {})
+        replicas = [
+            (name, replica["state"])
+            for details in applications.values()
+            for name, deployment in details["deployments"].items()
+            for replica in deployment["replicas"]
+        ]
+        expected = [("on_b", "RUNNING"), ("on_gpu", "RUNNING")]
+        return own.get("status") == "RUNNING" and sorted(replicas) == expected
 
     def replicas(self, name=""):
         """The ids of those of one deployment, or of every model."""
@@ -99,8 +106,8 @@ def cluster(tmp_path_factory):
         b.run("mount", "-t", "tmpfs", "empty", partial.path)
         resources = manifests.ingress_resources("gpu")
         labelled = ["--num-cpus=0", "--labels=manta/role=head"]
-        assert nodes.start_ray(head, *labelled, f"--resources={json.dumps(resources)}").wait() == 0
-        assert nodes.start_ray(b, f"--resources={json.dumps(resources | {'disk': 2})}").wait() == 0
+        nodes.start_ray(head, *labelled, f"--resources={json.dumps(resources)}")
+        nodes.start_ray(b, f"--resources={json.dumps(resources | {'disk': 2})}")
         server = Server(nodes=nodes, b=b, config=manifests.serve_config("gpu"), repo=repo)
         server.at_a, server.at_b = (Client(8000, 8001, 8002, node.address) for node in (head, b))
         server.collector = stack.enter_context(Collector(nodes.own_address))
@@ -116,6 +123,7 @@ def cluster(tmp_path_factory):
         time.sleep(2)
         server.before_the_gpu = {"status": server.status(), "passes the probe": server.probe(b)}
         start_c(server, c)
+        until(server.is_settled)
         yield server
 
 
