@@ -28,6 +28,9 @@ FOR_A_LOCAL_CLUSTER = {
     "RAY_worker_niceness": "0",  # At Ray's 15, any other busy process would starve the server.
     # Or a second's worth of large tensors lingers in the store, and new ones take cold pages.
     "RAY_free_objects_batch_size": "1",
+    # Or a model that prints would fill the disk. Each process keeps this much, and two older files.
+    "RAY_ROTATION_MAX_BYTES": str(10 * 2**20),
+    "RAY_ROTATION_BACKUP_COUNT": "2",
     # Ray starts some workers early. With this they do their importing while they wait.
     "RAY_preload_python_modules": "deployments.manager.deployment,deployments.replica.deployment",
 }

@@ -1,9 +1,11 @@
 """The remote calls between the manager and its members, which are ingresses and replicas."""
 
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from deployments.links.replica_set import Replica, ReplicaSetInfo
+from deployments.links.connection import Replica
+from deployments.links.replica_set import RoutingPolicy
 from serve_app.config.live_settings import LiveSettings
 from serve_app.config.model_config import ModelConfig
 from serve_app.config.settings import Settings
@@ -22,6 +24,9 @@ class Member:
     rank: int
     host: str
     """Its node's address."""
+    node: str
+    """Ray's id for its node."""
+    pid: int
     gpus: list[str] = field(default_factory=list)
     """The GPUs that Ray gave it."""
     subscribed: bool = False
@@ -33,6 +38,30 @@ class Member:
     key: ModelKey | None = None
     accepts: bool = False
     """Whether it is an ingress whose ports are open."""
+
+
+class ReplicaSetInfo(NamedTuple):
+    """What the manager tells callers of one loaded version."""
+
+    policy: RoutingPolicy
+    replicas_by_rank: list[Replica | None]
+
+
+class Activity(NamedTuple):
+    """What a replica's model is doing, from which the manager tells whether it is stuck."""
+
+    running_s: float = 0
+    """The age of its oldest execution."""
+    abandoned: bool = False
+    """Whether all the clients of that execution have left."""
+    waits_for_others: bool = False
+    """Whether it waits for another model, or sends a stream."""
+    cpu: float = 0
+    """The cores that it has used since it was last asked."""
+    executions: int = 0
+    longest_s: float = 0
+    last_finished_s: float = math.inf
+    """How long ago an execution last finished."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +98,9 @@ class ManagerApi(ModelControl, Monitoring, Protocol):
     async def wake(self, load_id: str) -> None:
         """Wait until a loaded version has a replica. Raises RequestError if it gets none."""
 
+    async def replace_failing(self, replica: str) -> None:
+        """Report a replica that fails every request, while the model's others answer them."""
+
     async def find_cycle(self, caller: str, callee: str, waited_s: float) -> list[str]: ...
 
 
@@ -93,6 +125,11 @@ class ReplicaApi(MemberApi, Protocol):
     async def callers_gone(self) -> None: ...
 
     async def abandon_load(self) -> None: ...
+
+    async def activity(self) -> Activity: ...
+
+    async def exit(self, stuck: bool) -> None:
+        """End the process, so that Serve replaces it. If `stuck`, log where each thread is."""
 
 
 class StartUpProgress(NamedTuple):

@@ -6,6 +6,7 @@ So the manager notices a death at once, and a new one learns from the processes 
 import asyncio
 import contextlib
 import dataclasses
+import os
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -44,7 +45,15 @@ class ManagerClient:
         context = serve.get_replica_context()
         gpus = ray.get_runtime_context().get_accelerator_ids().get("GPU", [])
         host = ray.util.get_node_ip_address()
-        self.member = Member(context.replica_tag, context.app_name, context.rank.rank, host, gpus)
+        self.member = Member(
+            context.replica_tag,
+            context.app_name,
+            context.rank.rank,
+            host,
+            transport.node,
+            os.getpid(),
+            gpus,
+        )
         self._rpc: RpcChannel | None = None
         self._changed = Notifier()
         self._connecting = spawn(self._stay_connected(store, transport, served))

@@ -3,11 +3,11 @@
 import asyncio
 from functools import partial
 
-from deployments.discovery.control_protocol import ManagerApi, RoutingSnapshot
+from deployments.discovery.control_protocol import ManagerApi, ReplicaSetInfo, RoutingSnapshot
 from deployments.discovery.manager_client import ManagerClient
 from deployments.discovery.state_store import StateStore
 from deployments.links.ray_transport import RayTransport
-from deployments.links.replica_set import ReplicaSet, ReplicaSetInfo
+from deployments.links.replica_set import ReplicaSet
 from serve_app.config.live_settings import LiveSettings
 from serve_app.config.settings import Settings
 from serve_app.core.tasks import spawn
@@ -65,7 +65,13 @@ class RouteSubscriber:
 
     def _new_replica_set(self, load_id: str, info: ReplicaSetInfo) -> ReplicaSet:
         wake = partial(self.manager.call, ManagerApi.wake, load_id)
-        return ReplicaSet(info, self.transport, self._eager, wake, self.data_plane.changed.notify)
+        changed = self.data_plane.changed.notify
+        return ReplicaSet(
+            info.policy, self.transport, self._eager, wake, self._report_failing, changed
+        )
+
+    def _report_failing(self, replica: str) -> None:
+        spawn(self.manager.call(ManagerApi.replace_failing, replica))
 
     def pending(self) -> list[tuple[ModelKey, int]]:
         return [(self._keys[id], each.waiting) for id, each in self._replica_sets.items()]

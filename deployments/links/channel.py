@@ -18,6 +18,7 @@ from serve_app.core.tasks import spawn
 from serve_app.core.tensors import Buffer
 
 _PING_PERIOD_S = 1
+_IDLE_PING_PERIOD_S = 30
 _FULL_FRAME_MESSAGES, _FULL_FRAME_BYTES = 16, 2**20
 _BUSY_TURN_S, _LONGEST_HOLD_S = 100e-6, 2e-3
 _MAX_UNSENT_MESSAGES = 50_000
@@ -59,7 +60,8 @@ class MessageHandler(Protocol):
 
     def message_received(self, message: Message, attachments: Sequence[Attachment]) -> None: ...
 
-    def channel_closed(self) -> None: ...
+    def channel_closed(self, unsent: list[Message]) -> None:
+        """`unsent` has the messages that never left this process."""
 
 
 class Channel:
@@ -75,6 +77,9 @@ class Channel:
         self._flush_pending = self._calling = self._closing = False
         self._sent = self._received = 0
         self._turn_began = self._frame_began = 0.0
+        self._pinged_at = monotonic()
+        self._unsent_delivery: asyncio.Future[bool] | None = None
+        self._sent_delivery: asyncio.Future[bool] | None = None
         self._out_of_order: dict[int, tuple[list[Message], Sequence[Attachment]]] = {}
         open_channels[id] = self
 
@@ -124,6 +129,27 @@ class Channel:
     def send(self, message: Message) -> None:
         self.next_frame().messages.append(message)
 
+    @property
+    def has_socket(self) -> bool:
+        return self._socket is not None
+
+    def flush_to_socket(self) -> bool:
+        """Send now. Gives whether all has left, so that it arrives even if this process dies."""
+        self._flush()
+        return self._socket is not None and self._is_free() and not self._unsent.messages
+
+    def delivery(self) -> asyncio.Future[bool]:
+        """Whether the next frame has left this process for good, or the channel closed first."""
+        self.next_frame()
+        delivery = self._unsent_delivery = self._unsent_delivery or self.loop.create_future()
+        if self.closed:
+            self._end_deliveries()
+        return delivery
+
+    def _is_free(self) -> bool:
+        socket = self._socket
+        return not (self.closed or self._calling) and (socket is None or socket.writable)
+
     def _flush_unless_busy(self) -> None:
         """Hold the frame while the loop is busy: more will come, and a frame costs both ends."""
         now = monotonic()
@@ -135,16 +161,22 @@ class Channel:
             self._flush()
 
     def _flush(self) -> None:
-        frame, socket = self._unsent, self._socket
-        if self.closed or self._calling or not frame.messages or (socket and not socket.writable):
+        if not self._is_free():
             return
-        self._unsent = Frame()
-        data = frame.encode(self._sent)
-        self._sent += 1
-        if socket is None or frame.needs_store:
-            self._hold_frames_during(self._send_by_call(data, frame.attachments))
-        else:
-            socket.write(data, cast("list[Buffer]", frame.attachments))
+        if self._sent_delivery is not None:
+            self._sent_delivery.set_result(True)
+        self._sent_delivery, self._unsent_delivery = self._unsent_delivery, None
+        frame, socket = self._unsent, self._socket
+        if frame.messages:
+            self._unsent = Frame()
+            data = frame.encode(self._sent)
+            self._sent += 1
+            if socket is None or frame.needs_store:
+                self._hold_frames_during(self._send_by_call(data, frame.attachments))
+            else:
+                socket.write(data, cast("list[Buffer]", frame.attachments))
+        if self._sent_delivery is not None:
+            self._flush()
 
     async def _send_by_call(self, data: bytes | None, attachments: list[Attachment]) -> None:
         if not await self.peer.deliver(self.id, data, attachments):
@@ -168,8 +200,10 @@ class Channel:
     def _ping(self) -> None:
         if self.closed:
             return
-        needs_pings = self._closing or self._handler.needs_pings
+        overdue = monotonic() - self._pinged_at > _IDLE_PING_PERIOD_S
+        needs_pings = overdue or self._closing or self._handler.needs_pings
         if needs_pings and self._socket is None and not self._calling:  # A socket tells by closing.
+            self._pinged_at = monotonic()
             self._hold_frames_during(self._send_by_call(None, []))
         self.loop.call_later(_PING_PERIOD_S, self._ping)
 
@@ -204,10 +238,17 @@ class Channel:
         if not self.closed:
             self.closed = True
             del open_channels[self.id]
-            self._unsent, self._out_of_order = Frame(), {}
+            unsent, self._unsent, self._out_of_order = self._unsent, Frame(), {}
+            self._end_deliveries()
             if self._socket is not None:
                 self._socket.close()
-            self._handler.channel_closed()
+            self._handler.channel_closed(unsent.messages)
+
+    def _end_deliveries(self) -> None:
+        for delivery in (self._sent_delivery, self._unsent_delivery):
+            if delivery is not None:
+                delivery.set_result(False)
+        self._sent_delivery = self._unsent_delivery = None
 
 
 def frame_by_call(id: str, frame: bytes | None, attachments: Sequence[Attachment]) -> bool:

@@ -1,20 +1,28 @@
 """A caller's end of a channel: the requests that it has out with one replica."""
 
 import asyncio
+import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, Protocol
 
 import msgspec
 
 from deployments.links.channel import Address, Transport
+from deployments.links.replica_health import ReplicaHealth
 from deployments.links.wire import (
     Acknowledge,
     Attachment,
     Cancel,
     Draining,
     Message,
+    Ping,
+    Pong,
     Probe,
+    Recall,
     Reply,
+    Starting,
+    Submit,
     read_response,
 )
 from serve_app.core.errors import Code, RequestError
@@ -23,11 +31,41 @@ from serve_app.core.tasks import spawn
 from serve_app.core.tensors import Stored, read_all
 
 
-class _Call(msgspec.Struct):
+class Call(msgspec.Struct):
+    """A request as its caller holds it, on whichever replica it is."""
+
     request: Request
     respond: Respond
+    arrived: float
+    sent: float = 0
+    standby: bool = False
+    """Whether its replica is known not to have started it."""
+    responded: bool = False
+    retried: bool = False
+    """Whether it may have started on a replica that died."""
+    deaths: int = 0
     reading: asyncio.Task[None] | None = None
     """Reads its latest response's tensors from the store. Later responses wait for that."""
+
+
+class Replica(NamedTuple):
+    id: str
+    address: Address
+    has_readiness: bool
+    window: int
+    """How many requests it can run at once. A caller's further requests are on standby."""
+
+
+class ConnectionOwner(Protocol):
+    def connection_retired(self, connection: "Connection") -> None: ...
+
+    def resend(self, call: Call) -> None:
+        """Send a request again that its replica has given back."""
+
+    def resend_after_death(self, call: Call) -> bool:
+        """Send a dead replica's request again if that is allowed. Gives whether it is."""
+
+    def execution_failed(self) -> None: ...
 
 
 class _Lease:
@@ -36,30 +74,53 @@ class _Lease:
 
 class Connection:
     def __init__(
-        self, model: str, transport: Transport, address: Address, on_retired: Callable[[], None]
+        self, model: str, transport: Transport, replica: Replica, owner: ConnectionOwner
     ) -> None:
-        self.is_local = address.node == transport.node
+        self.id = replica.id
+        self.is_local = replica.address.node == transport.node
+        self.health = ReplicaHealth()
         self._model = model
-        self._on_retired = on_retired
-        self._retired = False
+        self._owner = owner
+        self._window = replica.window
+        self._retired = self._pinged = False
         # By the id of the request, which is kept here so that no other can have it.
-        self.calls: dict[int, _Call] = {}
+        self.calls: dict[int, Call] = {}
         self._leases = 0
-        self._channel = transport.dial(address, self)
+        self._channel = transport.dial(replica.address, self)
 
-    def submit(self, request: Request, respond: Respond) -> None:
+    def submit(self, call: Call) -> None:
         if self._channel.congested:
-            respond(failure(f"model {self._model!r} is not taking requests", Code.UNAVAILABLE))
+            message = f"model {self._model!r} is not taking requests"
+            call.respond(failure(message, Code.UNAVAILABLE))
             return
-        self.calls[id(request)] = _Call(request, respond)
+        request = call.request
+        call.standby = len(self.calls) >= self._window
+        self.calls[id(request)] = call
         request.holder = self
-        self._channel.next_frame().add_request(id(request), request)
+        self._channel.next_frame().add_request(id(request), request, call.standby)
 
     async def probe(self) -> bool:
-        token, answers = Request({}), asyncio.Queue[Response]()
-        self.calls[id(token)] = _Call(token, answers.put_nowait)
+        token, answers, now = Request({}), asyncio.Queue[Response](), time.monotonic()
+        # As one that has had a response, it is neither sent again nor counted as an execution.
+        self.calls[id(token)] = Call(token, answers.put_nowait, now, now, responded=True)
         self._channel.send(Probe(id(token)))
         return (await answers.get()).error is None
+
+    def silent_s(self, now: float) -> float:
+        """How long it has had requests without a sign of progress."""
+        for oldest in self.calls.values():
+            return now - max(oldest.sent, self.health.progress_at)
+        return 0
+
+    def ping(self) -> None:
+        if not self._pinged:
+            self._pinged = True
+            self._channel.send(Ping())
+
+    def recall(self, calls: Iterable[Call]) -> None:
+        """Ask for requests back. Those that are still queued go to `resend`."""
+        if ids := [id(call.request) for call in calls]:
+            self._channel.send(Recall(ids))
 
     def cancel(self, request: Request) -> None:
         if id(request) in self.calls:
@@ -73,7 +134,7 @@ class Connection:
         """Take no more requests, and close after the last answer."""
         if not self._retired:
             self._retired = True
-            self._on_retired()
+            self._owner.connection_retired(self)
             self._close_if_done()
 
     def _close_if_done(self) -> None:
@@ -87,16 +148,37 @@ class Connection:
     def message_received(self, message: Message, attachments: Sequence[Attachment]) -> None:
         if isinstance(message, Reply):
             call = self.calls.pop(message.call) if message.final else self.calls[message.call]
-            if attachments or call.reading is not None:
-                self._deliver(call, read_response(message, attachments, self._lease()))
-            else:
-                call.respond(read_response(message, attachments, None))
+            self._replied(call, message, attachments)
             if self._retired:
                 self._close_if_done()
+        elif isinstance(message, Starting):
+            self._window = message.window
+            for number in message.calls:
+                self.calls[number].standby = False
+        elif isinstance(message, Pong):
+            self._pinged = False
+            if not message.blocked:
+                self.health.progressed()
         elif isinstance(message, Draining):
             self.retire()
 
-    def _deliver(self, call: _Call, response: Response) -> None:
+    def _replied(self, call: Call, reply: Reply, attachments: Sequence[Attachment]) -> None:
+        if reply.error is not None and reply.error[0] == Code.NOT_STARTED:
+            self._owner.resend(call)
+            return
+        if reply.timing is not None or not reply.final:  # The model has run.
+            self.health.progressed()
+            if not call.responded and not call.request.cancelled:
+                self.health.executed(reply.timing, failed=reply.error is not None)
+                if reply.error is not None:
+                    self._owner.execution_failed()
+            call.responded = True
+        if attachments or call.reading is not None:
+            self._deliver(call, read_response(reply, attachments, self._lease()))
+        else:
+            call.respond(read_response(reply, attachments, None))
+
+    def _deliver(self, call: Call, response: Response) -> None:
         stored = Stored in map(type, response.outputs.values())
         if call.reading is not None or (stored and not call.request.by_reference):
             call.reading = spawn(_read_then_respond(call.reading, response, call.respond))
@@ -114,12 +196,16 @@ class Connection:
         self._leases -= 1
         self._close_if_done()
 
-    def channel_closed(self) -> None:
+    def channel_closed(self, unsent: list[Message]) -> None:
         calls, self.calls = self.calls, {}
         self.retire()
+        for message in unsent:
+            if isinstance(message, Submit):
+                calls[message.call].standby = True
         for call in calls.values():
-            message = f"the replica of model {self._model!r} that had this request died"
-            self._deliver(call, failure(message, Code.UNAVAILABLE))
+            if call.responded or not self._owner.resend_after_death(call):
+                cause = f"the replica of model {self._model!r} that had this request died"
+                self._deliver(call, failure(cause, Code.UNAVAILABLE))
 
 
 async def _read_then_respond(

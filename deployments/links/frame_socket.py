@@ -1,6 +1,8 @@
 """Length-prefixed frames on a Unix socket. Each is preceded by its attachments, if it has any."""
 
 import asyncio
+import contextlib
+import os
 import socket
 import struct
 from collections.abc import Callable, Sequence
@@ -41,13 +43,19 @@ class FrameSocket(asyncio.BufferedProtocol):
         self._missing: memoryview | None = None
         """The end of the last attachment, which is read straight into its place."""
         self._transport: asyncio.Transport
+        self._duplicate: socket.socket | None = None
         self.writable = True
+        """Whether the kernel has all that was written, which then outlives this process."""
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         # With the default size, a tensor of 600 KB takes three turns of both processes.
         raw = transport.get_extra_info("socket")
         raw.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _KEEP_BYTES)
+        self._transport.set_write_buffer_limits(0)
+        if self._identify is None:
+            self._duplicate = socket.socket(fileno=os.dup(raw.fileno()))
+            self._duplicate.setblocking(False)
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return self._missing or self._buffer[self._filled :]
@@ -112,6 +120,11 @@ class FrameSocket(asyncio.BufferedProtocol):
             self._reader.socket_writable()
 
     def connection_lost(self, exc: Exception | None) -> None:
+        if self._duplicate is not None:
+            # A failed write closes the transport, though a dead replica's last frames are unread.
+            with self._duplicate as unread, contextlib.suppress(OSError):
+                while nbytes := unread.recv_into(self.get_buffer(-1)):
+                    self.buffer_updated(nbytes)
         reader, self._reader = self._reader, None
         if reader is not None:
             reader.socket_closed()

@@ -1,108 +1,127 @@
-"""A loaded version as its callers see it: a servable that chooses a replica for each request."""
+"""A loaded version as its callers see it: a servable that finds a replica for each request."""
 
 import asyncio
-import random
 import zlib
 from collections.abc import Awaitable, Callable, Sequence
+from time import monotonic
 from typing import NamedTuple
 
-from deployments.links.channel import Address, Transport
-from deployments.links.connection import Connection
+from deployments.links.balancer import Balancer
+from deployments.links.channel import Transport
+from deployments.links.connection import Call, Connection, Replica
 from deployments.links.pending_requests import PendingRequests
+from serve_app.config.model_config import ModelConfig
+from serve_app.config.serve_options import ServeOptions
 from serve_app.core.errors import Code, quote
-from serve_app.core.messages import Request, Respond, failure
+from serve_app.core.messages import SEQUENCE_START, Request, Respond, cancellation, failure
+from serve_app.scheduling.batch_queue import BatchQueue
 
 _REDIAL_S = 3
-_random = random.Random()  # Models seed the shared one.
+_MOST_DEATHS = 16
+"""A request that never started is given up after it has been on this many replicas that died."""
 
 
-class Replica(NamedTuple):
-    id: str
-    address: Address
-    has_readiness: bool
+class RoutingPolicy(NamedTuple):
+    """How callers treat the requests of one loaded version."""
 
-
-class ReplicaSetInfo(NamedTuple):
-    """What the manager tells callers of one loaded version."""
-
-    model: str
     stateful: bool
-    waiting_limits: tuple[int, int] | None
-    """If it scales: how many requests, of how many bytes, may wait for it to have a replica."""
-    replicas_by_rank: list[Replica | None]
-    """With sequences, a replica keeps its rank for life, and a dead one leaves None there."""
+    idempotent: bool
+    scales: bool
+    queue_config: ModelConfig
+    """The model's name and queue policies, for the requests that wait for a replica."""
+    max_queued_requests: int
+    max_queued_bytes: int
+
+    @classmethod
+    def of(cls, config: ModelConfig, options: ServeOptions, idempotent: bool) -> "RoutingPolicy":
+        queue_config = ModelConfig(name=config.name)
+        queue_config.dynamic_batching.CopyFrom(config.dynamic_batching)
+        stateful = config.HasField("sequence_batching")
+        scales = options.autoscaling_config is not None
+        limits = (options.max_queued_requests, options.max_queued_bytes)
+        return cls(stateful, idempotent and not stateful, scales, queue_config, *limits)
+
+    def new_queue(self) -> BatchQueue:
+        limits = ServeOptions(
+            max_queued_requests=self.max_queued_requests, max_queued_bytes=self.max_queued_bytes
+        )
+        return BatchQueue(self.queue_config, limits)
 
 
 class ReplicaSet:
     def __init__(
         self,
-        info: ReplicaSetInfo,
+        policy: RoutingPolicy,
         transport: Transport,
         eager: bool,
         wake: Callable[[], Awaitable[None]],
+        report_failing: Callable[[str], None],
         on_change: Callable[[], None],
     ) -> None:
         """Unless it is `eager`, it connects on first use. `on_change` hears of its readiness."""
-        self._model, self._stateful, limits, _ = info
+        self._policy = policy
+        self._model: str = policy.queue_config.name
+        self._stateful = policy.stateful
         self._transport = transport
         self._on_change = on_change
-        self._pending = None if limits is None else PendingRequests(self._model, limits, wake)
+        self._pending = PendingRequests(policy.new_queue(), wake)
+        self._balancer = Balancer(not policy.stateful, report_failing)
         self._connected = eager
+        self._closed = False
         self._replicas_by_rank: Sequence[Replica | None] = []
         self._replicas: dict[str, Replica] = {}
-        self._connections: dict[str, Connection] = {}
+
+    # Replicas.
 
     def set_replicas(self, replicas_by_rank: Sequence[Replica | None]) -> None:
+        """With sequences, a replica keeps its rank for life, and a dead one leaves None there."""
         before = self._replicas
         self._replicas_by_rank = replicas_by_rank
         self._replicas = {each.id: each for each in replicas_by_rank if each is not None}
-        for id, connection in list(self._connections.items()):
+        for id, connection in list(self._balancer.connections.items()):
             if id not in self._replicas:
                 connection.retire()
         if self._connected:
-            for id in self._replicas.keys() - before.keys():
-                self._connect(id)
+            self._connect(*(self._replicas.keys() - before.keys()))
 
     def close(self) -> None:
+        self._closed = True
         self.set_replicas([])
-        if self._pending is not None:
-            self._pending.reject_all(f"model {self._model!r} was unloaded")
-            self._pending = None
+        self._pending.reject_all(f"model {self._model!r} was unloaded")
 
     def _connect_all(self) -> None:
         self._connected = True
-        for id in self._replicas:
-            self._connect(id)
+        self._connect(*self._replicas)
 
-    def _connect(self, id: str) -> None:
-        if id not in self._replicas or id in self._connections:
-            return
-
-        def retired() -> None:
-            del self._connections[id]
+    def _connect(self, *ids: str) -> None:
+        new = [id for id in ids if id in self._replicas and id not in self._balancer.connections]
+        for id in new:
+            self._balancer.add(Connection(self._model, self._transport, self._replicas[id], self))
+        if new:
             self._on_change()
-            # If the replica is gone, the routes will say so by then.
-            asyncio.get_running_loop().call_later(_REDIAL_S, self._connect, id)
+            for call in self._pending.take_all():
+                self.resend(call)
 
-        address = self._replicas[id].address
-        self._connections[id] = Connection(self._model, self._transport, address, retired)
+    def connection_retired(self, connection: Connection) -> None:
+        self._balancer.remove(connection)
         self._on_change()
-        # Of equally busy replicas the first is chosen: one on this node, but not every caller's.
-        shuffled = _random.sample(list(self._connections.items()), len(self._connections))
-        self._connections = dict(sorted(shuffled, key=lambda x: not x[1].is_local))
-        if self._pending:
-            for request, respond in self._pending.take_all().items():
-                self.submit(request, respond)
+        # If the replica is gone, the routes will say so by then.
+        asyncio.get_running_loop().call_later(_REDIAL_S, self._connect, connection.id)
+
+    def execution_failed(self) -> None:
+        self._balancer.update()
+
+    # Readiness.
 
     @property
     def waiting(self) -> int:
-        return len(self._pending or ())
+        return len(self._pending)
 
     @property
     def ready(self) -> bool:
-        if self._pending is not None:
-            return True
-        reachable = len(self._connections if self._connected else self._replicas)
+        if self._policy.scales:
+            return not self._closed
+        reachable = len(self._balancer.connections if self._connected else self._replicas)
         if self._stateful:  # Only one rank can serve a sequence, so each must have a replica.
             return reachable >= max(1, len(self._replicas_by_rank))
         return reachable > 0
@@ -112,32 +131,54 @@ class ReplicaSet:
             return True
         if not self._connected:
             self._connect_all()
-        return all(await asyncio.gather(*(each.probe() for each in self._connections.values())))
+        return all(await asyncio.gather(*(each.probe() for each in self._balancer.usable)))
+
+    # Requests.
 
     def submit(self, request: Request, respond: Respond) -> None:
         if not self._connected:
             self._connect_all()
-        pinned = self._stateful and request.correlation_id and self._replicas_by_rank
-        connection = self._for_sequence(request.correlation_id) if pinned else self._least_busy()
+        now = monotonic()
+        self._send(Call(request, respond, now, now))
+
+    def resend(self, call: Call) -> None:
+        if call.request.cancelled:
+            call.respond(cancellation())
+            return
+        call.sent = monotonic()
+        call.request.waited_s = call.sent - call.arrived
+        self._send(call)
+
+    def resend_after_death(self, call: Call) -> bool:
+        """A request that may have started gets one retry at most: it may be what kills replicas."""
+        call.deaths += 1
+        if call.deaths >= _MOST_DEATHS:
+            return False
+        if not call.standby:
+            if call.retried or not self._policy.idempotent:
+                return False
+            call.retried = True
+        self.resend(call)
+        return True
+
+    def _send(self, call: Call) -> None:
+        sequence = call.request.correlation_id if self._stateful else 0
+        pinned = sequence and self._replicas_by_rank
+        connection = self._for_sequence(sequence) if pinned else self._balancer.choose()
         if connection is not None:
-            connection.submit(request, respond)
-        elif self._pending is not None:
-            self._pending.hold(request, respond)
-        elif pinned:
-            sequence = f"sequence {quote(request.correlation_id)} of model {self._model!r}"
-            respond(failure(f"the replica for {sequence} died, with its state", Code.UNAVAILABLE))
+            connection.submit(call)
+        elif self._closed:
+            call.respond(failure(f"model {self._model!r} was unloaded", Code.UNAVAILABLE))
+        elif (
+            not pinned or call.request.flags & SEQUENCE_START or sequence in self._pending.sequences
+        ):
+            self._pending.hold(call)
         else:
-            respond(failure(f"model {self._model!r} has no running replica", Code.UNAVAILABLE))
+            which = f"sequence {quote(sequence)} of model {self._model!r}"
+            call.respond(failure(f"the replica for {which} died, with its state", Code.UNAVAILABLE))
 
     def _for_sequence(self, sequence: int | str) -> Connection | None:
         """The replica of a sequence. Every caller works out the same rank, so none has to ask."""
         number = sequence if isinstance(sequence, int) else zlib.crc32(sequence.encode())
         replica = self._replicas_by_rank[number % len(self._replicas_by_rank)]
-        return self._connections.get(replica.id) if replica else None
-
-    def _least_busy(self) -> Connection | None:
-        best = None
-        for candidate in self._connections.values():
-            if best is None or len(candidate.calls) < len(best.calls):
-                best = candidate
-        return best
+        return self._balancer.connections.get(replica.id) if replica else None

@@ -65,7 +65,7 @@ class RpcChannel:
         if not self.channel.closed:
             self.channel.send(RpcMessage(call.call, "", pickle.dumps(value)))
 
-    def channel_closed(self) -> None:
+    def channel_closed(self, unsent: object) -> None:
         for answer in self._answers.values():
             if not answer.done():
                 answer.set_exception(RpcClosedError())

@@ -1,30 +1,45 @@
 """A replica's end of its channels: it submits what callers send, and sends back the responses."""
 
+import sys
 import time
 from collections.abc import Sequence
 from functools import partial
 
 from deployments.links.channel import Channel
+from deployments.links.standby import StandbyRequests
 from deployments.links.wire import (
     Acknowledge,
     Attachment,
     Cancel,
     Draining,
+    Malformed,
     Message,
+    Ping,
+    Pong,
     Probe,
+    Recall,
     Submit,
     read_request,
 )
 from serve_app.core.errors import Code
 from serve_app.core.messages import Request, Response, Servable, failure
 from serve_app.core.tasks import Notifier, spawn
+from serve_app.scheduling.scheduler import Scheduler
+
+_BLOCKED_S = 1
 
 
 class Sessions:
     """Every caller of one replica."""
 
-    def __init__(self, servable: Servable) -> None:
+    def __init__(self, servable: Servable, capacity: int) -> None:
+        """`capacity` is the number of requests that the model can run at once."""
         self.servable = servable
+        self.scheduler = servable if isinstance(servable, Scheduler) else None
+        """None for a sequence model, whose requests cannot go to another replica."""
+        self.standby = StandbyRequests(self.scheduler, capacity) if self.scheduler else None
+        self.window = capacity if self.standby else sys.maxsize
+        self.awaits_callers = False
         self.open: set[_Session] = set()
         self.draining = False
         self.changed = Notifier()
@@ -71,6 +86,7 @@ class Sessions:
                 return
 
     async def callers_gone(self) -> None:
+        self.awaits_callers = True
         await self.changed.wait_until(lambda: not self.has_callers)
 
 
@@ -79,14 +95,19 @@ class _Session:
         self.channel = channel
         self._sessions = sessions
         self._requests: dict[int, Request] = {}
+        self._notices = (
+            sessions.standby.for_caller(channel, self._requests) if sessions.standby else None
+        )
 
     @property
     def needs_pings(self) -> bool:
-        return bool(self._requests) or self._sessions.draining
+        return bool(self._requests) or self._sessions.awaits_callers
 
     def message_received(self, message: Message, attachments: Sequence[Attachment]) -> None:
         if isinstance(message, Submit):
             request = self._requests[message.call] = read_request(message, attachments)
+            if message.standby and self._notices is not None:
+                self._notices.add(request, message.call)
             self._sessions.count(+1)
             self._sessions.servable.submit(request, partial(self._reply, message.call))
         elif isinstance(message, Cancel) and message.call in self._requests:
@@ -95,20 +116,31 @@ class _Session:
             self._requests[message.call].acknowledge()
         elif isinstance(message, Probe):
             spawn(self._probe(message.call))
+        elif isinstance(message, Malformed):
+            self._reply(message.call, failure(message.cause, Code.INVALID_ARG))
+        elif (scheduler := self._sessions.scheduler) is not None:
+            if isinstance(message, Recall):
+                for call in filter(self._requests.__contains__, message.calls):
+                    scheduler.withdraw(self._requests[call])
+            elif isinstance(message, Ping):
+                idle_s = time.monotonic() - scheduler.executions.last_finished_at
+                self.channel.send(Pong(idle_s > _BLOCKED_S and not scheduler.has_idle_instance))
 
     async def _probe(self, call: int) -> None:
         ready = await self._sessions.servable.probe()
         self._reply(call, Response() if ready else failure("not ready", Code.UNAVAILABLE))
 
     def _reply(self, call: int, response: Response) -> None:
-        if response.final and self._requests.pop(call, None) is not None:
+        if response.final and (request := self._requests.pop(call, None)) is not None:
             self._sessions.count(-1)
+            if self._notices is not None and self._notices.waiting:
+                self._notices.answered(request)
         if not self.channel.closed:
             self.channel.next_frame().add_response(call, response)
         else:
             self._end_if_done()
 
-    def channel_closed(self) -> None:
+    def channel_closed(self, unsent: object) -> None:
         for request in list(self._requests.values()):
             request.cancel()
         self._end_if_done()

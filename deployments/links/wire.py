@@ -50,6 +50,9 @@ class Submit(_Message, tag=0):
     callers: tuple[str, ...]
     root_request_id: int
     trace: str
+    waited_s: float
+    standby: bool
+    """Whether the replica must send `Starting` before it runs this request."""
 
 
 class Cancel(_Message, tag=1):
@@ -91,10 +94,82 @@ class RpcMessage(_Message, tag=7):
     data: bytes
 
 
-Message: TypeAlias = Submit | Cancel | Acknowledge | Probe | Reply | Draining | Close | RpcMessage
+class Starting(_Message, tag=8):
+    """These standby requests may run from now on."""
+
+    calls: list[int]
+    window: int
+    """How many requests the caller is to have out before it marks more as standby."""
+
+
+class Recall(_Message, tag=9):
+    """Asks for these requests back. Each that is still queued is answered with NOT_STARTED."""
+
+    calls: list[int]
+
+
+class Ping(_Message, tag=10):
+    """Asks a replica that has been silent whether it is blocked."""
+
+
+class Pong(_Message, tag=11):
+    blocked: bool
+
+
+class Malformed(_Message, tag=12):
+    """Stands in for a request that could not be encoded or decoded."""
+
+    call: int
+    cause: str
+
+
+_ToReplica: TypeAlias = Submit | Malformed | Cancel | Acknowledge | Probe | Recall | Ping
+_ToCaller: TypeAlias = Reply | Starting | Pong | Draining
+Message: TypeAlias = _ToReplica | _ToCaller | Close | RpcMessage
 
 _encode = msgspec.msgpack.Encoder().encode
-decode_frame = msgspec.msgpack.Decoder(tuple[int, list[Message]]).decode
+_decode = msgspec.msgpack.Decoder(tuple[int, list[Message]]).decode
+_UNENCODABLE = (TypeError, ValueError, OverflowError, RecursionError)
+
+
+def decode_frame(frame: Buffer) -> tuple[int, list[Message]]:
+    """A frame's number and messages. A value of the wrong type fails only its own request."""
+    try:
+        return _decode(frame)
+    except msgspec.ValidationError:
+        number, messages = msgspec.msgpack.decode(frame, type=tuple[int, list[msgspec.Raw]])
+        return number, [_decode_alone(message) for message in messages]
+
+
+def _decode_alone(data: msgspec.Raw) -> Message:
+    try:
+        return msgspec.msgpack.decode(data, type=Message)
+    except msgspec.ValidationError as error:
+        tag, call, *fields = msgspec.msgpack.decode(data)
+        if tag == Submit.__struct_config__.tag:
+            return _bad_request(call, error)
+        return _bad_reply(call, Reply(call, *fields).final, error)
+
+
+def _encodable(message: Message) -> Message:
+    """The message itself, or one that fails its request if it cannot be encoded."""
+    try:
+        _encode(message)
+    except _UNENCODABLE as error:
+        if isinstance(message, Submit):
+            return _bad_request(message.call, error)
+        assert isinstance(message, Reply)  # No other holds a value of a user's.
+        return _bad_reply(message.call, message.final, error)
+    return message
+
+
+def _bad_request(call: int, error: Exception) -> Malformed:
+    return Malformed(call, f"the request has a value that cannot be sent: {error}")
+
+
+def _bad_reply(call: int, final: object, error: Exception) -> Reply:
+    cause = f"the response has a value that cannot be sent: {error}"
+    return Reply(call, [], (Code.INTERNAL, cause), None, bool(final), None)
 
 
 class Frame:
@@ -110,9 +185,12 @@ class Frame:
         """False if its attachments are all buffers that a socket may take."""
 
     def encode(self, number: int) -> bytes:
-        return _encode((number, self.messages))
+        try:
+            return _encode((number, self.messages))
+        except _UNENCODABLE:
+            return _encode((number, [_encodable(message) for message in self.messages]))
 
-    def add_request(self, call: int, request: Request) -> None:
+    def add_request(self, call: int, request: Request, standby: bool) -> None:
         self.messages.append(
             Submit(
                 call,
@@ -128,6 +206,8 @@ class Frame:
                 request.callers,
                 request.root_request_id,
                 request.trace,
+                request.waited_s,
+                standby,
             )
         )
 
@@ -176,6 +256,7 @@ def read_request(message: Submit, attachments: Sequence[Attachment]) -> Request:
         message.callers,
         message.root_request_id,
         message.trace,
+        message.waited_s,
     )
 
 

@@ -11,12 +11,13 @@ from collections.abc import Awaitable, Callable
 from deployments.discovery.assignment import Assignment
 from deployments.discovery.control_protocol import Member, MemberApi, ReplicaApi
 from deployments.discovery.state_store import StateStore
+from deployments.links.replica_set import RoutingPolicy
 from deployments.manager import applications
 from deployments.manager.cluster_resources import cluster_resources, pending_reason
 from deployments.manager.loaded_version import LoadedVersion
 from deployments.manager.members import MemberRegistry, call_each
 from deployments.manager.placement import ClusterResources, place, wants_whole_gpus
-from serve_app.config.model_config import ConfigError, ModelConfig
+from serve_app.config.model_config import ConfigError, ModelConfig, runs_on
 from serve_app.config.settings import Settings
 from serve_app.control.loader import Log
 from serve_app.core.errors import Code, LoadError, RequestError, describe
@@ -28,6 +29,7 @@ from serve_app.storage.upload import Upload
 _DIAGNOSE_PERIOD_S = 1
 _WHOLE_GPUS_WAIT_S = 30
 _SLOW_TO_PLACE_S = 10
+_REPLACEMENT_S = 60
 _STRAGGLERS_S = 0.5
 _UNPLACED_DELETION_S = 3
 
@@ -113,8 +115,11 @@ class ClusterHost:
             applications.name(self._store.server, name, version, f"{id}{index or ''}"): spec
             for index, spec in enumerate(specs)
         }
-        stateful = source.config.HasField("sequence_batching")
-        return LoadedVersion(name, apps, source.options, stateful)
+        idempotent = source.options.idempotent
+        if idempotent is None:  # Only Python code can have side effects.
+            idempotent = runs_on(source.config) != "python"
+        policy = RoutingPolicy.of(source.config, source.options, idempotent)
+        return LoadedVersion(name, apps, source.options, policy)
 
     async def _await_replicas(
         self, id: str, loaded: LoadedVersion, waiting: Callable[[str], None]
@@ -143,24 +148,29 @@ class ClusterHost:
         return await asyncio.to_thread(pending_reason, loaded.options, most_gpus, slow)
 
     async def wake(self, id: str) -> None:
+        """Wait until a loaded version has a replica again, after scaling to zero or a death."""
         loaded = self._loaded_versions.get(id)
         if loaded is None or loaded.stopping:
             raise RequestError("the model was unloaded", Code.UNAVAILABLE)
-        failures = loaded.failures
-        deadline = time.monotonic() + self._settings.model_load_timeout_secs
-        while not any(member.replica for member in self.members(loaded)):
+        scales, failures, began = loaded.policy.scales, loaded.failures, time.monotonic()
+        while not loaded.takes_requests(members := self.members(loaded)):
+            limit_s: float = self._settings.model_load_timeout_secs
+            if not scales and all(member.config for member in members):  # None is loading.
+                limit_s = min(limit_s, _REPLACEMENT_S)
             if loaded.stopping:
                 cause = "it was unloaded"
-            elif loaded.failures > failures:
+            elif loaded.failures > failures or (loaded.cause and not scales):
                 cause = "its replica failed to load; see the server's log"
-            elif time.monotonic() > deadline:
+            elif time.monotonic() - began > limit_s:
                 reason = await self._pending_reason(loaded, slow=True)
                 cause = f"it waited too long for {reason or 'a replica'}"
             else:
-                self.serve.wake(loaded.apps)
+                if scales:
+                    self.serve.wake(loaded.apps)
                 await self._registry.next_change(_DIAGNOSE_PERIOD_S)
                 continue
-            raise RequestError(f"model {loaded.model!r} did not wake: {cause}", Code.UNAVAILABLE)
+            what = "did not wake" if scales else "has no running replica"
+            raise RequestError(f"model {loaded.model!r} {what}: {cause}", Code.UNAVAILABLE)
 
     # Stopping.
 

@@ -22,6 +22,7 @@ from deployments.links.channel import Channel, MessageHandler
 from deployments.links.ray_transport import RayTransport
 from deployments.manager.applications import ServeClient
 from deployments.manager.cluster_host import ClusterHost
+from deployments.manager.health_checker import HealthChecker
 from deployments.manager.loaded_version import LoadedVersion
 from deployments.manager.members import BROADCAST_TIMEOUT_S, MemberRegistry, call_each
 from deployments.manager.monitor import Monitor
@@ -69,6 +70,7 @@ class Manager:
         saved = await asyncio.to_thread(self._store.metrics)
         self.monitor = Monitor(settings, self._store, self.registry, saved)
         self.loaded_versions = self._state.loaded_versions
+        self.health = HealthChecker(self.registry, self.loaded_versions)
         self.waits = WaitGraph(lambda label: (self._routes or Routes()).steps_of(label))
         self.host = ClusterHost(
             settings,
@@ -84,6 +86,7 @@ class Manager:
         address = await self._transport.listen(self._accept, settings.local_link)
         await asyncio.to_thread(self._store.set_manager_address, address)
         self._starting = spawn(self._start())
+        self._checking = spawn(self.health.run())
 
     async def progress(self, seen: int) -> StartUpProgress:
         """The start-up's log lines after the first `seen`, for `manta serve` to print."""
@@ -195,6 +198,7 @@ class Manager:
             return
         self._stopping = True
         self._starting.cancel()
+        self._checking.cancel()
         if self.controller.done():
             await self.controller.result().close()
         serve_client, name = self.host.serve, self._store.server

@@ -4,8 +4,9 @@ import time
 from dataclasses import dataclass, field
 
 from deployments.discovery.assignment import DeploymentSpec
-from deployments.discovery.control_protocol import Member
-from deployments.links.replica_set import Replica, ReplicaSetInfo
+from deployments.discovery.control_protocol import Member, ReplicaSetInfo
+from deployments.links.connection import Replica
+from deployments.links.replica_set import RoutingPolicy
 from serve_app.config.serve_options import ServeOptions
 
 _STABLE_S = 30
@@ -19,13 +20,13 @@ class LoadedVersion:
     apps: dict[str, DeploymentSpec]
     """Its deployments, by the name of the Serve application that each is."""
     options: ServeOptions
-    stateful: bool
+    policy: RoutingPolicy
     has_served: bool = False
     stopping: bool = False
     failures: int = 0
     """How many of its replicas have failed to load."""
     cause: str = ""
-    """Why a replica last failed to load."""
+    """Why a replica last failed to load, unless one has loaded since."""
     early_deaths: int = 0
     """How many replicas in a row have died young, or failed to load in place of one."""
     _last_death: float = 0
@@ -53,16 +54,18 @@ class LoadedVersion:
         apps = [member.app for member in members if member.replica]
         return all(apps.count(app) >= max(1, spec.min_replicas) for app, spec in self.apps.items())
 
+    def takes_requests(self, members: list[Member]) -> bool:
+        if self.policy.stateful:
+            return self.is_complete(members)
+        return any(member.replica for member in members)
+
     def replica_set(self, members: list[Member]) -> ReplicaSetInfo:
         serving = [member for member in members if member.replica]
         replicas = [member.replica for member in serving]
-        if self.stateful:
+        if self.policy.stateful:
             before, self._ranks = self._ranks, {}
             replicas = [each for app in self.apps for each in self._by_rank(app, serving, before)]
-        limits = None
-        if self.options.autoscaling_config is not None:
-            limits = (self.options.max_queued_requests, self.options.max_queued_bytes)
-        return ReplicaSetInfo(self.model, self.stateful, limits, replicas)
+        return ReplicaSetInfo(self.policy, replicas)
 
     def _by_rank(
         self, app: str, serving: list[Member], before: dict[str, int]

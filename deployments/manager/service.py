@@ -72,6 +72,9 @@ class ManagerService:
         await self._manager.monitor.change(change)
 
     async def update(self, member: Member) -> None:
+        has_loaded = member.replica and not self.connection.member.replica
+        if has_loaded and (loaded := self._loaded_version) is not None and loaded.has_served:
+            loaded.cause = ""
         self.connection.member = member
         if member.replica:
             self._serving_since = min(self._serving_since, time.monotonic())
@@ -102,6 +105,9 @@ class ManagerService:
 
     async def wake(self, load_id: str) -> None:
         await self._manager.host.wake(load_id)
+
+    async def replace_failing(self, replica: str) -> None:
+        self._manager.health.replace_failing(replica)
 
     async def find_cycle(self, caller: str, callee: str, waited_s: float) -> list[str]:
         now = time.monotonic()

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import sys
+import time
 from functools import partial
 from pathlib import Path
 
@@ -11,12 +12,12 @@ import ray
 import threadpoolctl
 from ray import serve
 
-from deployments.autoscaling import LoadMeter
+from deployments.autoscaling import LOAD, LoadMeter
 from deployments.discovery.assignment import ENVIRONMENT_VARIABLE, Assignment
-from deployments.discovery.control_protocol import ManagerApi
+from deployments.discovery.control_protocol import Activity, ManagerApi
 from deployments.discovery.route_subscriber import RouteSubscriber
+from deployments.links.connection import Replica
 from deployments.links.ray_transport import put_in_store
-from deployments.links.replica_set import Replica
 from deployments.links.sessions import Sessions
 from deployments.ray_compat import node_environment
 from deployments.replica import watchdog
@@ -63,7 +64,8 @@ class ModelReplica(RouteSubscriber):
 
         if isinstance(model.servable, SequenceBatcher):
             model.servable.is_replacement = await self.manager.call(ManagerApi.has_served)
-        self._sessions = Sessions(model.servable)
+        self._sessions = Sessions(model.servable, model.capacity)
+        self._cpu_meter = LoadMeter(time.process_time(), 1)
         scaling = source.options.autoscaling_config
         self._meter = LoadMeter(0, scaling.target_ongoing_requests if scaling else 1)
         address = await self.transport.listen(self._sessions.accept, settings.local_link)
@@ -71,7 +73,9 @@ class ModelReplica(RouteSubscriber):
         spawn(collect_garbage(generation=1))  # A model may keep more than is quick to walk.
         if limit_s := source.options.execution_timeout_s:
             spawn(watchdog.exit_if_frozen(limit_s))
-        replica = Replica(context.replica_tag, address, model.backend.has_readiness)
+        replica = Replica(
+            context.replica_tag, address, model.backend.has_readiness, self._sessions.window
+        )
         self.manager.update(config=model.config, replica=replica, key=model.key)
 
     async def _enter_environment(self, assignment: Assignment) -> None:
@@ -96,7 +100,7 @@ class ModelReplica(RouteSubscriber):
         return own + super().pending()
 
     def model_is_stuck(self) -> None:
-        watchdog.exit_soon()
+        watchdog.exit_soon(log_threads=True)
 
     # Calls from Serve.
 
@@ -131,6 +135,24 @@ class ModelReplica(RouteSubscriber):
     async def callers_gone(self) -> None:
         if self._model is not None:
             await self._sessions.callers_gone()
+
+    async def activity(self) -> Activity:
+        assert self._model is not None
+        executions, now = self._model.scheduler.executions, time.monotonic()
+        oldest = next(iter(executions.running.values()), [])
+        return Activity(
+            running_s=now - oldest[0].started if oldest else 0,
+            abandoned=all(job.request.cancelled for job in oldest),
+            waits_for_others=self._model.calls.awaits_responses
+            or any(job.stream for job in oldest),
+            cpu=self._cpu_meter.read(time.process_time())[LOAD],
+            executions=executions.finished,
+            longest_s=executions.longest_s,
+            last_finished_s=now - executions.last_finished_at,
+        )
+
+    async def exit(self, stuck: bool) -> None:
+        watchdog.exit_soon(log_threads=stuck)
 
     async def abandon_load(self) -> None:
         """Exit if the model is still loading, which Serve would wait for and cannot interrupt."""

@@ -9,9 +9,10 @@ _ANSWERS_LEAVE_S = 0.3
 _MARGIN_S, _PERIOD_S = 3, 0.5
 
 
-def exit_soon() -> None:
-    """Log where each thread is, and exit once the failed requests' answers have left."""
-    faulthandler.dump_traceback(_STANDARD_ERROR)
+def exit_soon(log_threads: bool) -> None:
+    """Exit once the answers that are on their way have left."""
+    if log_threads:
+        faulthandler.dump_traceback(_STANDARD_ERROR)
     asyncio.get_running_loop().call_later(_ANSWERS_LEAVE_S, os._exit, 1)
 
 

@@ -94,6 +94,7 @@ class ServeOptions(StrictModel):
     health_check_timeout_s: PositiveFloat = 30
     graceful_shutdown_timeout_s: PositiveFloat | None = None
     execution_timeout_s: float | None = Field(default=None, gt=0, le=10**6)
+    idempotent: bool | None = None
     max_queued_requests: PositiveInt = 10_000
     max_queued_bytes: PositiveInt = 2**30
     padding: dict[str, Any] = Field(default_factory=dict)

@@ -29,6 +29,7 @@ from serve_app.telemetry.recorder import Recorder
 _OPTIONS_OF_REPLICAS = {
     *("num_replicas", "autoscaling_config", "max_replicas_per_node", "ray_actor_options"),
     *("health_check_period_s", "health_check_timeout_s", "graceful_shutdown_timeout_s"),
+    "idempotent",
 }
 _NODE = "localhost"
 

@@ -43,8 +43,16 @@ class ModelRunner:
     config: ModelConfig
     """The config, as the backend completed it."""
     servable: Scheduler | SequenceBatcher
+    scheduler: Scheduler
     backend: Backend
+    calls: ModelCaller
     _instances: list[Instance]
+
+    @property
+    def capacity(self) -> int:
+        """How many requests it can run at once."""
+        batches = self.config.HasField("dynamic_batching")
+        return len(self._instances) * (max(1, self.config.max_batch_size) if batches else 1)
 
     async def sequences_ended(self) -> None:
         if isinstance(self.servable, SequenceBatcher):
@@ -87,7 +95,9 @@ async def load(
         limit = None
         if seconds := source.options.execution_timeout_s:
             limit = TimeLimit(seconds, server.model_is_stuck, server.data_plane.changed.notify)
-        servable = _schedule(context, calls, source.options, backend, instances, counters, limit)
+        scheduler, servable = _schedule(
+            context, calls, source.options, backend, instances, counters, limit
+        )
         calls.warming_up = True
         for instance in instances:
             await _run_on(instance, lambda: warm_up(config, directory, backend))
@@ -99,7 +109,7 @@ async def load(
             raise
         located = source.file.locate(error) if isinstance(error, ConfigError) else error
         raise await asyncio.to_thread(lfs.explain, located, source.folder, version) from None
-    return ModelRunner(key, config, servable, backend, instances)
+    return ModelRunner(key, config, servable, scheduler, backend, calls, instances)
 
 
 def _localize(source: ModelSource, config: ModelConfig, version: int, settings: Settings) -> Path:
@@ -132,7 +142,7 @@ def _schedule(
     instances: list[Instance],
     counters: ExecutionCounters,
     limit: TimeLimit | None,
-) -> Scheduler | SequenceBatcher:
+) -> tuple[Scheduler, Scheduler | SequenceBatcher]:
     config = context.config
     executor: Executor = backend
     if decodes_images(config):
@@ -152,8 +162,8 @@ def _schedule(
     calls.running = scheduler.running
     scheduler.on_cancel = calls.cancel_abandoned
     if config.HasField("sequence_batching"):
-        return SequenceBatcher(config, options, inputs, scheduler)
-    return scheduler
+        return scheduler, SequenceBatcher(config, options, inputs, scheduler)
+    return scheduler, scheduler
 
 
 def _queue(

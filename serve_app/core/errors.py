@@ -16,6 +16,8 @@ class Code(enum.IntEnum):
     CANCELLED = 7
     NOT_OPEN_HERE = 100
     """Manta's own, and seen by no client: the answer to ONLY_IF_OPEN."""
+    NOT_STARTED = 101
+    """Manta's own, and seen by no client: the caller is to send the request again."""
 
 
 class RequestError(Exception):

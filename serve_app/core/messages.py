@@ -40,6 +40,8 @@ class Request(msgspec.Struct, eq=False):
     """Shared by the requests that an ensemble or a model makes for one of its own. Otherwise 0."""
     trace: str = ""
     """If it is traced, the span that it is part of."""
+    waited_s: float = 0
+    """How long it has waited already, for a replica or in another's queue."""
 
     by_reference: bool = False
     """Whether the caller takes large outputs as they lie in the store, unread."""
@@ -92,6 +94,10 @@ def failure(message: str, code: Code) -> Response:
 
 def cancellation() -> Response:
     return failure("the request was cancelled", Code.CANCELLED)
+
+
+def queue_timeout() -> Response:
+    return failure("the request timed out in the queue", Code.UNAVAILABLE)
 
 
 Respond: TypeAlias = Callable[[Response], None]

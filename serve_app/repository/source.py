@@ -157,6 +157,8 @@ def prepare_config(source: ModelSource, settings: Settings, versions: Iterable[i
     stateful = config.HasField("sequence_batching")
     if stateful and source.options.autoscaling_config is not None:
         source.warnings.append("autoscaling_config has no effect: sequences need fixed replicas")
+    if stateful and source.options.idempotent:
+        source.warnings.append("idempotent has no effect: a sequence's request is never retried")
     source.options = source.options.over(settings.model_defaults)
     if stateful:
         source.options = source.options.model_copy(update={"autoscaling_config": None})

@@ -134,6 +134,10 @@ class ModelCaller:
         running = self.running() if self.running else []
         return all(parent.cancelled or parent not in running for parent in call.parents)
 
+    @property
+    def awaits_responses(self) -> bool:
+        return bool(self._calls)
+
     def cancel_abandoned(self) -> None:
         for request, call in list(self._calls.items()):
             if self._is_abandoned(call):

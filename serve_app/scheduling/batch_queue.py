@@ -1,7 +1,7 @@
 """The requests that wait for a model, and which of them run next. No clock, no I/O."""
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from serve_app.core.messages import Request
 from serve_app.core.tensors import byte_size
 from serve_app.scheduling.job import Job
 from serve_app.scheduling.padding import Padding
+from serve_app.scheduling.patience import Patience
 
 
 class Policy(NamedTuple):
@@ -59,6 +60,11 @@ class _JobQueue:
         for rank in sorted(self._ranks):
             yield from self._ranks[rank]
 
+    def newest_first(self) -> Iterator[Job]:
+        """Still by rank, but with the order reversed within each."""
+        for rank in sorted(self._ranks):
+            yield from reversed(self._ranks[rank])
+
 
 @dataclass(slots=True)
 class _Group:
@@ -71,7 +77,8 @@ class _Group:
 class BatchQueue:
     """Triton's dynamic batcher, except that other shapes between two equal ones do not part them.
 
-    Without `dynamic_batching` it is a plain queue, and every batch is one request.
+    Without `dynamic_batching` it is a plain queue, and every batch is one request. While clients
+    give up waiting, the newest requests go first, unless the config asks for their order.
     """
 
     def __init__(
@@ -89,6 +96,8 @@ class BatchQueue:
         self._default_level: int = batching.default_priority_level if self._levels else 0
         self._default_policy = Policy.read(batching.default_queue_policy)
         self._policies = {k: Policy.read(v) for k, v in batching.priority_queue_policy.items()}
+        self._keeps_order = batching.preserve_ordering or config.HasField("sequence_batching")
+        self._patience: Patience | None = None
         # The inputs in which two requests can differ, and whether their shapes must agree.
         self._varying_inputs = [
             (entry.name, not entry.allow_ragged_batch)
@@ -177,6 +186,18 @@ class BatchQueue:
         self._count -= 1
         self._bytes -= job.nbytes
 
+    def client_left(self, job: Job, now: float) -> None:
+        """Note that a job's client gave up, after the job had spent most of its time here."""
+        if not self._keeps_order:
+            self._patience = self._patience or Patience()
+            self._patience.gave_up(now - job.arrived, now)
+
+    def _is_overloaded(self, patience: Patience, now: float) -> bool:
+        if not patience.is_known(now):
+            return False
+        oldest, newest = self._jobs.first(), next(self._jobs.newest_first())
+        return patience.favors_newest(now - oldest.arrived, now - newest.arrived)
+
     def time_out(self, job: Job) -> bool:
         """Apply the job's `timeout_action`. Returns whether that removed it."""
         self.remove(job)
@@ -189,12 +210,13 @@ class BatchQueue:
 
     def take(self, now: float) -> list[Job] | float:
         """Remove and return the next batch, or the time when one is due. There must be a job."""
-        first = self._jobs.first()
+        newest_first = self._patience is not None and self._is_overloaded(self._patience, now)
+        first = next(self._jobs.newest_first()) if newest_first else self._jobs.first()
         if not self._max_rows or (self._count == 1 and not self._delay_s):
             self.remove(first)
             return [first]
         jobs = self._groups[first.shape].jobs if self._varying_inputs else self._jobs
-        batch = self._form_batch(jobs, now)
+        batch = self._form_batch(jobs.newest_first() if newest_first else jobs, now)
         if isinstance(batch, float):  # A full batch of another shape need not wait for this one.
             candidates = (self._form_batch(group.jobs, now) for group in self._full.values())
             batch = next((other for other in candidates if isinstance(other, list)), batch)
@@ -205,7 +227,7 @@ class BatchQueue:
                 self.remove(job)
         return batch
 
-    def _form_batch(self, jobs: _JobQueue, now: float) -> list[Job] | float:
+    def _form_batch(self, jobs: Iterable[Job], now: float) -> list[Job] | float:
         """The batch that the first of these jobs make now, or the time at which one is due."""
         batch: list[Job] = []
         rows = 0

@@ -2,21 +2,21 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import NamedTuple, Protocol
 
 from serve_app.core.errors import Code, RequestError, describe
 from serve_app.core.log import logger, without_paths
-from serve_app.core.messages import Request, Respond, Response, cancellation, failure
-from serve_app.core.tasks import Notifier
+from serve_app.core.messages import Request, Respond, Response, cancellation, failure, queue_timeout
+from serve_app.core.tasks import Notifier, spawn
+from serve_app.scheduling.executions import Executions
 from serve_app.scheduling.instance import Instance
 from serve_app.scheduling.job import Executor, Job, ResponseStream, Send
 from serve_app.telemetry import stages
 from serve_app.telemetry.recorder import ModelCounters
 
 _PROBE_TIMEOUT_S = 5
-_CHECK_S = 0.05
 _STUCK = "the model is stuck in an earlier request, past its execution timeout"
 
 
@@ -28,6 +28,8 @@ class Queue(Protocol):
     def push(self, job: Job) -> float: ...
 
     def remove(self, job: Job) -> None: ...
+
+    def client_left(self, job: Job, now: float) -> None: ...
 
     def time_out(self, job: Job) -> bool: ...
 
@@ -63,13 +65,12 @@ class Scheduler:
     ) -> None:
         self._stats = log
         self._limit = limit
-        self._deadlines: dict[Instance, asyncio.TimerHandle] = {}
+        self.executions = Executions(limit.seconds if limit else None, self._overran)
         self._loop = asyncio.get_running_loop()
         self._queue = waiting
         self._backend = backend
         self._idle = list(instances)
         self._instances = len(instances)
-        self._stuck: set[Instance] = set()
         self._queued: dict[Request, Job] = {}
         self._running: dict[Request, Job] = {}  # From the first execution to the final response.
         self._siblings: dict[int, set[Job]] = {}
@@ -79,10 +80,16 @@ class Scheduler:
         self._answered: Notifier | None = None
         self.on_cancel: Callable[[], None] = lambda: None
         """Called when a request that the model is running is cancelled."""
+        self.announce: Callable[[list[Job]], Awaitable[list[Job]] | None] = lambda batch: None
+        """Tells a batch's callers that it starts. If that takes time, it gives who was told."""
 
     @property
     def ready(self) -> bool:
-        return len(self._stuck) < self._instances
+        return len(self.executions.stuck) < self._instances
+
+    @property
+    def has_idle_instance(self) -> bool:
+        return bool(self._idle)
 
     @property
     def pending(self) -> int:
@@ -108,11 +115,11 @@ class Scheduler:
 
     def submit(self, request: Request, respond: Respond) -> None:
         request.holder = self
-        self.enqueue(Job(request, respond, time.monotonic()))
+        self.enqueue(Job(request, respond, time.monotonic() - request.waited_s))
 
     def enqueue(self, job: Job) -> None:
         try:
-            if self._stuck and not self.ready:
+            if self.executions.stuck and not self.ready:
                 raise RequestError(_STUCK, Code.UNAVAILABLE)
             timeout_s = self._queue.push(job)
         except RequestError as error:
@@ -122,7 +129,8 @@ class Scheduler:
         if job.request.root_request_id:
             self._join_siblings(job)
         if timeout_s:
-            job.timer = self._loop.call_later(timeout_s, self._time_out, job)
+            left_s = timeout_s - job.request.waited_s
+            job.timer = self._loop.call_later(left_s, self._time_out, job)
         self._dispatch_soon()
 
     def _join_siblings(self, job: Job) -> None:
@@ -139,11 +147,21 @@ class Scheduler:
     def is_queued(self, request: Request) -> bool:
         return request in self._queued
 
-    def cancel(self, request: Request) -> None:
+    def withdraw(self, request: Request) -> None:
+        """Give a request back to its caller, if it is still in the queue."""
         if (job := self._queued.get(request)) is not None:
             self._queue.remove(job)
+            self._drop(job, _not_started())
+
+    def cancel(self, request: Request) -> None:
+        now = time.monotonic()
+        if (job := self._queued.get(request)) is not None:
+            self._queue.remove(job)
+            self._queue.client_left(job, now)
             self._drop(job, cancellation())
         elif (job := self._running.get(request)) is not None:
+            if job.started - job.arrived > now - job.started:
+                self._queue.client_left(job, now)
             self.on_cancel()
             if job.stream is not None:
                 job.stream.wake()
@@ -155,7 +173,7 @@ class Scheduler:
     def _time_out(self, job: Job) -> None:
         job.timer = None
         if self._queue.time_out(job):
-            self._drop(job, failure("the request timed out in the queue", Code.UNAVAILABLE))
+            self._drop(job, queue_timeout())
 
     def _drop(self, job: Job, response: Response) -> None:
         self._left_queue(job)
@@ -196,34 +214,45 @@ class Scheduler:
             for job in batch:
                 self._left_queue(job)
                 self._running[job.request] = job
-                job.started = now
-            if self._limit is not None:
-                self._check_time(instance, batch, self._limit)
-            instance.run(partial(self._execute, instance, batch))
+            announcing = self.announce(batch)
+            if announcing is None:
+                self._start(instance, batch, now)
+            else:
+                spawn(self._start_when_announced(instance, batch, announcing))
 
-    def _check_time(self, instance: Instance, batch: list[Job], limit: TimeLimit) -> None:
-        """Fail a batch that is past its timeout. Waiting for a stream's reader does not count."""
+    def _start(self, instance: Instance, batch: list[Job], now: float) -> None:
         for job in batch:
-            if (stream := job.stream) is not None:
-                job.reader_wait_s = stream.waited_s
-        excused = sum(job.reader_wait_s for job in batch)
-        left = batch[0].started + limit.seconds + excused - time.monotonic()
-        if left > 0:
-            check = partial(self._check_time, instance, batch, limit)
-            self._deadlines[instance] = self._loop.call_later(max(left, _CHECK_S), check)
-            return
-        cause = f"the model ran past its execution timeout of {limit.seconds:g} s"
+            job.started = now
+        self.executions.begin(instance, batch)
+        instance.run(partial(self._execute, instance, batch))
+
+    async def _start_when_announced(
+        self, instance: Instance, batch: list[Job], announcing: Awaitable[list[Job]]
+    ) -> None:
+        announced = await announcing
+        for job in batch:
+            if job not in announced:
+                self._answer(job, _not_started())
+        if announced:
+            self._start(instance, announced, time.monotonic())
+        else:
+            self._idle.append(instance)
+            self._dispatch()
+
+    def _overran(self, batch: list[Job]) -> None:
+        """Fail a batch that is past its timeout, and the queue too if no instance is left."""
+        assert self._limit is not None
+        cause = f"the model ran past its execution timeout of {self._limit.seconds:g} s"
         logger.error("%s", cause)
-        self._stuck.add(instance)
         for job in batch:
             job.timed_out = True
             job.request.cancel()
             self._answer(job, failure(cause, Code.UNAVAILABLE))
+        self._limit.overrun()
         while self._queued and not self.ready:
             self._queue.remove(job := next(iter(self._queued.values())))
             self._drop(job, failure(_STUCK, Code.UNAVAILABLE))
-        limit.overrun()
-        limit.readiness_changed()
+        self._limit.readiness_changed()
 
     def _take_instance(self) -> Instance | None:
         try:
@@ -285,10 +314,9 @@ class Scheduler:
         responses: Sequence[Response | None],
         took: tuple[float, float, float],
     ) -> None:
-        if self._deadlines and (deadline := self._deadlines.pop(instance, None)):
-            deadline.cancel()
-        if self._limit is not None and instance in self._stuck:
-            self._stuck.remove(instance)
+        was_stuck = instance in self.executions.stuck
+        self.executions.end(instance)
+        if was_stuck and self._limit is not None:
             self._limit.readiness_changed()
         self._stats.counters.executed(self._rows(batch), took)
         answered = list(zip(batch, responses, strict=True))
@@ -326,3 +354,7 @@ class Scheduler:
             if self._answered is not None:  # `run_here` comes here on its caller's thread.
                 self._loop.call_soon_threadsafe(self._answered.notify)
         job.respond(response)
+
+
+def _not_started() -> Response:
+    return failure("the request was not started", Code.NOT_STARTED)

@@ -30,6 +30,9 @@ class SlotQueue:
     def remove(self, job: Job) -> None:
         del self._jobs[job.slot]
 
+    def client_left(self, job: Job, now: float) -> None:
+        pass
+
     def time_out(self, job: Job) -> bool:
         return False
 

@@ -1,0 +1,59 @@
+"""What a model's instances are running, how long that takes, and the timeout on it."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from serve_app.scheduling.instance import Instance
+from serve_app.scheduling.job import Job
+
+_CHECK_S = 0.05
+
+
+class Executions:
+    """It is used on the event loop only."""
+
+    def __init__(self, timeout_s: float | None, overran: Callable[[list[Job]], None]) -> None:
+        """`overran` gets each batch that passes the timeout. Its instance is then `stuck`."""
+        self._timeout_s = timeout_s
+        self._overran = overran
+        self._deadlines: dict[Instance, asyncio.TimerHandle] = {}
+        self.running: dict[Instance, list[Job]] = {}
+        """Each busy instance's batch, oldest first."""
+        self.stuck: set[Instance] = set()
+        self.finished = 0
+        self.last_finished_at = 0.0
+        self.last_s = 0.0
+        self.longest_s = 0.0
+
+    def begin(self, instance: Instance, batch: list[Job]) -> None:
+        self.running[instance] = batch
+        if self._timeout_s:
+            self._check_time(instance, self._timeout_s)
+
+    def end(self, instance: Instance) -> None:
+        batch = self.running.pop(instance)
+        self.finished += 1
+        self.last_finished_at = time.monotonic()
+        self.last_s = self.last_finished_at - batch[0].started
+        if self.last_s > self.longest_s:
+            self.longest_s = self.last_s
+        if self._timeout_s:
+            self._deadlines.pop(instance).cancel()
+            self.stuck.discard(instance)
+
+    def _check_time(self, instance: Instance, timeout_s: float) -> None:
+        """Time spent waiting for a stream's reader does not count."""
+        batch = self.running[instance]
+        for job in batch:
+            if (stream := job.stream) is not None:
+                job.reader_wait_s = stream.waited_s
+        excused_s = sum(job.reader_wait_s for job in batch)
+        left_s = batch[0].started + timeout_s + excused_s - time.monotonic()
+        if left_s > 0 or instance not in self._deadlines:
+            self._deadlines[instance] = asyncio.get_running_loop().call_later(
+                max(left_s, _CHECK_S), self._check_time, instance, timeout_s
+            )
+        else:
+            self.stuck.add(instance)
+            self._overran(batch)
