@@ -57,7 +57,7 @@ class Server(SimpleNamespace):
         return found.get("manta", {}).get("status")
 
     def is_settled(self):
-        """It runs, and the only model replicas are one of on_b and one of on_gpu."""
+        """It runs, with one replica of on_b, one of on_gpu, and none of another stored model."""
         applications = self.nodes.serve_api("GET")["applications"]
         own = applications.pop("manta", {})
         replicas = [
@@ -65,6 +65,7 @@ class Server(SimpleNamespace):
             for details in applications.values()
             for name, deployment in details["deployments"].items()
             for replica in deployment["replicas"]
+            if (self.repo.path / name).exists()
         ]
         expected = [("on_b", "RUNNING"), ("on_gpu", "RUNNING")]
         return own.get("status") == "RUNNING" and sorted(replicas) == expected
@@ -107,7 +108,7 @@ def cluster(tmp_path_factory):
         resources = manifests.ingress_resources("gpu")
         labelled = ["--num-cpus=0", "--labels=manta/role=head"]
         nodes.start_ray(head, *labelled, f"--resources={json.dumps(resources)}")
-        nodes.start_ray(b, f"--resources={json.dumps(resources | {'disk': 2})}")
+        nodes.start_ray(b, f"--resources={json.dumps(resources | {'disk': 3})}")
         server = Server(nodes=nodes, b=b, config=manifests.serve_config("gpu"), repo=repo)
         server.at_a, server.at_b = (Client(8000, 8001, 8002, node.address) for node in (head, b))
         server.collector = stack.enter_context(Collector(nodes.own_address))
@@ -252,6 +253,7 @@ def test_a_node_that_lacks_the_repository_is_named_but_can_have_an_upload(server
     with uploaded(server, "heavy", {"file:1/weights": bytes(20 * 2**20)}):
         assert y(server.at_b, "heavy") == server.b.number
         assert [file.stat().st_size for file in server.b.folder.rglob("weights")] == [20 * 2**20]
+    until(lambda: not server.replicas("heavy"))
 
 
 @pytest.fixture
@@ -272,6 +274,9 @@ def test_new_args_fail_no_request_and_unload_no_model(server, sent):
     assert server.at_b.call("/v2")[1]["name"] == server.at_a.call("/v2")[1]["name"] == "renamed"
     assert server.replicas() == models
     assert statistics(server.at_b, "sent")["inference_count"] == before + traffic.count
+    # Its replica must not wait for the old ingress on the other node to hang up.
+    server.at_a.unload("sent")
+    until(lambda: not server.replicas("sent"), 60)
 
 
 def test_a_full_store_fails_only_what_does_not_fit(server):
