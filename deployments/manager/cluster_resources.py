@@ -4,25 +4,20 @@ import os
 
 import ray
 
-from deployments.manager.placement import (
-    DEFAULT_GPU_FRACTION,
-    ClusterResources,
-    demand,
-    describe_demand,
-)
+from deployments.manager import placement
 from serve_app.config.serve_options import ServeOptions
 from serve_app.config.settings import Settings
 
 
-def cluster_resources(settings: Settings) -> ClusterResources:
+def cluster_resources(settings: Settings) -> placement.ClusterResources:
     alive = [node for node in ray.nodes() if node["Alive"]]
     nodes = [node["Resources"] for node in alive]
     if len(nodes) > 1 or settings.wait_for_gpus:
-        return ClusterResources(nodes, [], expects_gpus=settings.wait_for_gpus)
+        return placement.ClusterResources(nodes, [], expects_gpus=settings.wait_for_gpus)
     count = int(nodes[0].get("GPU", 0))
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = visible.split(",") if visible else [str(index) for index in range(count)]
-    return ClusterResources(nodes, names[:count], only_node=alive[0]["NodeID"])
+    return placement.ClusterResources(nodes, names[:count], only_node=alive[0]["NodeID"])
 
 
 def pending_reason(options: ServeOptions, num_gpus: float, slow: bool) -> str:
@@ -31,18 +26,18 @@ def pending_reason(options: ServeOptions, num_gpus: float, slow: bool) -> str:
     A replica that is starting already holds its resources, so a shortage of them is reported only
     once the start is `slow`.
     """
-    wanted, actor = demand(options, num_gpus), options.ray_actor_options
+    wanted, actor = placement.demand(options, num_gpus), options.ray_actor_options
     nodes = [node for node in ray.nodes() if node["Alive"]]
     if not any(all(n["Resources"].get(k, 0) >= v for k, v in wanted.items()) for n in nodes):
-        return f"a node with {describe_demand(wanted)}, which the cluster does not have"
+        return f"a node with {placement.describe_demand(wanted)}, which the cluster does not have"
     if not slow:
         return ""
     free = ray.available_resources()
     causes = []
     if taken := {name: n for name, n in wanted.items() if free.get(name, 0) < n}:
-        causes.append(f"{describe_demand(taken)} to come free")
-    elif len(nodes) > 1 and wanted not in ({}, {"GPU": DEFAULT_GPU_FRACTION}):
-        causes.append(f"a node with {describe_demand(wanted)} free")
+        causes.append(f"{placement.describe_demand(taken)} to come free")
+    elif len(nodes) > 1 and wanted not in ({}, {"GPU": placement.DEFAULT_GPU_FRACTION}):
+        causes.append(f"a node with {placement.describe_demand(wanted)} free")
     if actor.label_selector:
         causes.append(f"a node with the labels {actor.label_selector}")
     if options.max_replicas_per_node:

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from serve_app.config.hidden_tensors import batch_inputs, scattered_outputs, with_hidden_tensors
+from serve_app.config import hidden_tensors
+from serve_app.config.hidden_tensors import batch_inputs, input_names, with_hidden_tensors
 from serve_app.config.model_config import ConfigError, ModelConfig, data_type_for, datatype_of
 from serve_app.config.signature import TensorSpec
 from serve_app.core.tensors import DTYPES
@@ -64,7 +65,7 @@ class Graph:
                 raise tensor_error("input", entry.name, "is optional, but the model needs it")
         for entry in config.output:
             tensor = _check(entry.name, entry, "output", self.outputs)
-            if entry.name not in scattered_outputs(config):
+            if entry.name not in hidden_tensors.scattered_outputs(config):
                 _check_shape(entry, "output", tensor, config, ragged=False)
         for name, entry in batch_inputs(config).items():
             _check(name, entry, "input", self.inputs)
@@ -82,10 +83,6 @@ class Graph:
             and not config.max_batch_size
             and self.inputs[entry.name].shape == ()
         }
-
-
-def input_names(config: ModelConfig) -> list[str]:
-    return [*(entry.name for entry in config.input), *batch_inputs(config)]
 
 
 def tensor_error(kind: str, name: str, cause: str) -> ConfigError:

@@ -64,6 +64,10 @@ def batch_inputs(config: ModelConfig) -> dict[str, Any]:
     return {name: entry for entry in config.batch_input for name in entry.target_name}
 
 
+def input_names(config: ModelConfig) -> list[str]:
+    return [*(entry.name for entry in config.input), *batch_inputs(config)]
+
+
 def scattered_outputs(config: ModelConfig) -> dict[str, str]:
     """The name of each `batch_output`, mapped to the input whose shape it takes."""
     return {name: each.source_input[0] for each in config.batch_output for name in each.target_name}

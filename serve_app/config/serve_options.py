@@ -2,15 +2,8 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import (
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    field_validator,
-    model_validator,
-)
+import pydantic
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from serve_app.config.strict import StrictModel, parse_yaml
 
@@ -26,7 +19,7 @@ class ActorOptions(StrictModel):
     label_selector: dict[str, str] | None = None
     runtime_env: dict[str, Any] | None = None
 
-    @field_validator("num_gpus")
+    @pydantic.field_validator("num_gpus")
     @classmethod
     def _fraction_or_whole(cls, value: float) -> float:
         if value > 1 and not value.is_integer():
@@ -53,7 +46,7 @@ class Autoscaling(StrictModel):
         """The replicas to start with: at least one, to prove the load and complete the config."""
         return self.initial_replicas or max(1, self.min_replicas)
 
-    @model_validator(mode="after")
+    @pydantic.model_validator(mode="after")
     def _in_order(self) -> Self:
         if not self.min_replicas <= self.first_replicas <= self.max_replicas:
             raise ValueError(
@@ -67,7 +60,7 @@ class ModelAutoscaling(Autoscaling):
     target_ongoing_requests: PositiveFloat = 2
     downscale_to_zero_delay_s: NonNegativeFloat | None = None
 
-    @field_validator("initial_replicas", mode="before")
+    @pydantic.field_validator("initial_replicas", mode="before")
     @classmethod
     def _loads_once(cls, value: Any) -> Any:
         if value == 0:
@@ -100,7 +93,7 @@ class ServeOptions(StrictModel):
     trim: dict[str, list[int]] = Field(default_factory=dict)
     requirements: str | None = Field(default=None, min_length=1)
 
-    @model_validator(mode="before")
+    @pydantic.model_validator(mode="before")
     @classmethod
     def _requirements_as_in_serve(cls, values: Any) -> Any:
         match values:
@@ -112,7 +105,7 @@ class ServeOptions(StrictModel):
                 return values | {"requirements": file, "ray_actor_options": actor}
         return values
 
-    @model_validator(mode="before")
+    @pydantic.model_validator(mode="before")
     @classmethod
     def _fixed_or_scaled(cls, values: Any) -> Any:
         if not isinstance(values, dict):

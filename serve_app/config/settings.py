@@ -4,18 +4,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
+import pydantic
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from serve_app.config import setting_lists
 from serve_app.config.access_rules import checked_pattern, checked_rules
@@ -30,14 +20,14 @@ Port = Annotated[int, Field(ge=1, le=65535)]
 GrpcNumber = Annotated[int, Field(ge=0, le=2**31 - 1)]
 GrpcLimit = Annotated[int, Field(ge=1, le=2**31 - 1)]
 GrpcSeconds = Annotated[float, Field(ge=1, le=2_000_000)]
-PemFile = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
-Rules = Annotated[list[str], BeforeValidator(checked_rules)]
-Pattern = Annotated[str, AfterValidator(checked_pattern)]
-TextList = Annotated[list[str], BeforeValidator(setting_lists.as_texts)]
+PemFile = Annotated[Path, pydantic.AfterValidator(lambda path: path.expanduser().absolute())]
+Rules = Annotated[list[str], pydantic.BeforeValidator(checked_rules)]
+Pattern = Annotated[str, pydantic.AfterValidator(checked_pattern)]
+TextList = Annotated[list[str], pydantic.BeforeValidator(setting_lists.as_texts)]
 
 
 class Settings(StrictModel):
-    model_config = ConfigDict(hide_input_in_errors=True)  # Some settings hold secrets.
+    model_config = pydantic.ConfigDict(hide_input_in_errors=True)  # Some settings hold secrets.
 
     # Settings that tritonserver has too, under the same names.
 
@@ -262,11 +252,11 @@ class Settings(StrictModel):
 
     @field_validator("metrics_config", "trace_config", "cache_config")
     @classmethod
-    def _readable(cls, texts: list[str], info: ValidationInfo) -> list[str]:
+    def _readable(cls, texts: list[str], info: pydantic.ValidationInfo) -> list[str]:
         setting_lists.READERS[str(info.field_name)](texts)
         return texts
 
-    @model_validator(mode="after")
+    @pydantic.model_validator(mode="after")
     def _consistent(self) -> Self:
         if not (self.model_repository or self.ovms_config):
             raise ValueError("--model-repository is required")
@@ -286,7 +276,7 @@ class Settings(StrictModel):
             raise ValueError("ingress_replicas and autoscaling_config exclude each other")
         return self
 
-    @model_validator(mode="after")
+    @pydantic.model_validator(mode="after")
     def _tls_is_possible(self) -> Self:
         self.tls("grpc")
         if self.tls("http") and self.serve_proxy:

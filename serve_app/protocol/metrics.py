@@ -8,21 +8,13 @@ from collections.abc import Iterable, Mapping
 from serve_app.config.settings import Settings
 from serve_app.routing.data_plane import DataPlane, ServedModel
 from serve_app.routing.management import TelemetrySnapshot
+from serve_app.telemetry import counts
 from serve_app.telemetry.aggregator import target_of
-from serve_app.telemetry.counts import (
-    FAILURE_REASONS,
-    LATENCY_BOUNDS_S,
-    STAGES,
-    CustomMetric,
-    ModelKey,
-    Values,
-    by_label,
-    by_model,
-)
+from serve_app.telemetry.counts import CustomMetric, ModelKey, Values, by_label, by_model
 from serve_app.telemetry.recorder import FIRST_RESPONSE, first_response_bounds
 
 _Labels = Mapping[str, str]
-_DURATIONS = {"request": "success_s", "queue": "queue"} | {stage: stage for stage in STAGES}
+_DURATIONS = {"request": "success_s", "queue": "queue"} | {stage: stage for stage in counts.STAGES}
 _MACHINE = {
     "nv_cpu_utilization": "Share of the node's CPU time in use, from 0 to 1",
     "nv_cpu_memory_total_bytes": "The node's memory",
@@ -59,15 +51,15 @@ class _Exposition:
         about: str,
         labels: _Labels,
         bounds: Iterable[float],
-        counts: Mapping[float | str, float],
+        buckets: Mapping[float | str, float],
         total: float,
     ) -> None:
-        """Add a histogram. `counts` has each bucket's own count, under its upper bound."""
+        """Add a histogram. `buckets` has each bucket's own count, under its upper bound."""
         for bound in (*bounds, math.inf):
-            within = sum(count for upper, count in counts.items() if float(upper) <= bound)
+            within = sum(count for upper, count in buckets.items() if float(upper) <= bound)
             self.add(name, "histogram", about, {**labels, "le": _number(bound)}, within, "_bucket")
         self.add(name, "histogram", about, labels, total, "_sum")
-        self.add(name, "histogram", about, labels, sum(counts.values()), "_count")
+        self.add(name, "histogram", about, labels, sum(buckets.values()), "_count")
 
     def text(self) -> bytes:
         lines = []
@@ -144,7 +136,7 @@ def _add_requests(
         out.add(f"nv_inference_{name}", "counter", about, labels | more, value)
 
     counter("request_success", "Requests that succeeded", values.get("success", 0))
-    for reason in FAILURE_REASONS:
+    for reason in counts.FAILURE_REASONS:
         count = values.get(("failed", reason), 0)
         counter("request_failure", "Requests that failed", count, reason=reason)
     counter("count", "Rows computed; a request of batch size n has n", values.get("rows", 0))
@@ -153,15 +145,11 @@ def _add_requests(
         for name, field in _DURATIONS.items():
             about = f"Microseconds of successful requests, in all: {name}"
             counter(f"{name}_duration_us", about, round(1e6 * values.get(field, 0)))
-    for name, buckets, total in (("request", "latency", "success_s"), ("queue", "wait", "queue")):
-        out.add_histogram(
-            f"manta_{name}_duration_seconds",
-            f"Seconds of each successful request: {name}",
-            labels,
-            LATENCY_BOUNDS_S,
-            by_label(values, buckets),
-            values.get(total, 0),
-        )
+    for what, field, total in (("request", "latency", "success_s"), ("queue", "wait", "queue")):
+        name = f"manta_{what}_duration_seconds"
+        about = f"Seconds of each successful request: {what}"
+        buckets, seconds = by_label(values, field), values.get(total, 0)
+        out.add_histogram(name, about, labels, counts.LATENCY_BOUNDS_S, buckets, seconds)
 
 
 def _add_optional(out: _Exposition, settings: Settings, model: ServedModel, values: Values) -> None:
@@ -173,21 +161,16 @@ def _add_optional(out: _Exposition, settings: Settings, model: ServedModel, valu
             name, about = f"nv_cache_{kind}_duration_per_model", f"Microseconds of cache {plural}"
             out.add(name, "counter", about, labels, round(1e6 * seconds))
     if model.decoupled and settings.metrics.histogram_latencies:
-        out.add_histogram(
-            FIRST_RESPONSE,
-            "Milliseconds from a request to its first response",
-            labels,
-            first_response_bounds(model.config),
-            by_label(values, "first"),
-            values.get("first_ms", 0),
-        )
+        about = "Milliseconds from a request to its first response"
+        bounds, buckets = first_response_bounds(model.config), by_label(values, "first")
+        out.add_histogram(FIRST_RESPONSE, about, labels, bounds, buckets, values.get("first_ms", 0))
 
 
 def _add_custom(out: _Exposition, series: CustomMetric, values: Values) -> None:
     name, kind, about, labels = series
     if kind == "histogram":
-        counts = by_label(values, "bucket")
-        bounds = sorted(float(bound) for bound in counts)[:-1]
-        out.add_histogram(name, about, dict(labels), bounds, counts, values.get("value", 0))
+        buckets = by_label(values, "bucket")
+        bounds = sorted(float(bound) for bound in buckets)[:-1]
+        out.add_histogram(name, about, dict(labels), bounds, buckets, values.get("value", 0))
     else:
         out.add(name, kind, about, dict(labels), values.get("value", 0))

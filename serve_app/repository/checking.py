@@ -8,15 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from serve_app.backends import BACKENDS
-from serve_app.config.model_config import (
-    CONFIG_FILE,
-    ConfigError,
-    ConfigFile,
-    ModelConfig,
-    choose_backend,
-    data_type_for,
-    runs_on,
-)
+from serve_app.config import model_config
+from serve_app.config.model_config import CONFIG_FILE, ConfigError, ConfigFile, ModelConfig, runs_on
 from serve_app.config.serve_options import ServeOptions
 from serve_app.config.settings import Settings
 from serve_app.config.validation import validate_complete
@@ -103,10 +96,10 @@ def _read_config_alone(path: str, settings: Settings) -> Outcome:
         folder = LocalFolder(os.path.dirname(path))
         source = ModelSource(ModelId(config.name), folder, file, config, ServeOptions())
         if not (config.backend or config.platform):
-            choose_backend(config, set())
+            model_config.choose_backend(config, set())
         if not (config.backend or config.platform):
             source.warnings.append("the model's file will decide the backend; this assumes Python")
-        choose_backend(config, {"model.py"})
+        model_config.choose_backend(config, {"model.py"})
         prepare_config(source, settings)
     except ConfigError as error:
         return file.locate(error)
@@ -144,7 +137,7 @@ def _validate(source: ModelSource) -> None:
         completed = copy.deepcopy(config)
         completed.max_batch_size = config.max_batch_size or _LARGEST_BATCH
         for entry in (*completed.input, *completed.output):
-            entry.data_type = entry.data_type or data_type_for("FP32")
+            entry.data_type = entry.data_type or model_config.data_type_for("FP32")
             entry.dims[:] = list(entry.dims) or [-1]
         validate_complete(completed)
     if (options.padding or options.trim) and _declares_tensors(config) and config.max_batch_size:

@@ -7,16 +7,8 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from serve_app.config.model_config import (
-    CONFIG_FILE,
-    PYTHON_RUNTIME,
-    ConfigError,
-    ConfigFile,
-    ModelConfig,
-    apply_defaults,
-    choose_backend,
-    runs_on,
-)
+from serve_app.config import model_config
+from serve_app.config.model_config import CONFIG_FILE, PYTHON_RUNTIME, ConfigError, ModelConfig
 from serve_app.config.serve_options import ServeOptions, parse_options
 from serve_app.config.settings import Settings
 from serve_app.config.validation import validate_complete, validate_model
@@ -41,7 +33,7 @@ class ModelSource:
 
     id: ModelId
     folder: Folder
-    file: ConfigFile
+    file: model_config.ConfigFile
     config: ModelConfig
     options: ServeOptions
     overridden: bool = False
@@ -73,7 +65,7 @@ def read_model(
                 raise LoadError(f"{path} is missing, and disable_auto_complete_config is set")
             config = file.parse()
         else:
-            file = ConfigFile(f"the config given for {folder.name}", "")
+            file = model_config.ConfigFile(f"the config given for {folder.name}", "")
             config = copy.deepcopy(override)
         children = folder.children()
         if translated and config.HasField("ensemble_scheduling"):
@@ -95,7 +87,7 @@ def read_model(
     return source
 
 
-def _config_file(folder: Folder, settings: Settings) -> ConfigFile:
+def _config_file(folder: Folder, settings: Settings) -> model_config.ConfigFile:
     """The file that Triton would read as the model's config."""
     children = folder.children()
     name = settings.model_config_name
@@ -128,7 +120,7 @@ def _interpret(source: ModelSource, children: set[str], settings: Settings) -> N
     else:
         present = require_versions(folder, children)
         files = {child.rstrip("/") for child in folder.children(str(present[-1]))}
-    choose_backend(config, files)
+    model_config.choose_backend(config, files)
     prepare_config(source, settings, present)
     if source.is_ensemble and OPTIONS_FILE in children:
         source.warnings.append(f"{OPTIONS_FILE} has no effect: an ensemble has no replicas")
@@ -147,7 +139,7 @@ def prepare_config(source: ModelSource, settings: Settings, versions: Iterable[i
     checksums.expected_sums(config)
     for name in dict.fromkeys(support.ignored_fields(config, settings)):
         source.warnings.append(f"{source.file.path}: {name} has no effect in Manta")
-    apply_defaults(config)
+    model_config.apply_defaults(config)
     if settings.disable_auto_complete_config or source.is_ensemble:
         validate_complete(config)
     if source.is_ensemble:
@@ -224,7 +216,7 @@ def read_environment(source: ModelSource) -> EnvironmentSpec | None:
         return None
     shared = source.custom_backend.environment() if source.custom_backend else ""
     packed = ""
-    if runs_on(config) == "python" and PARAMETER in config.parameters:
+    if model_config.runs_on(config) == "python" and PARAMETER in config.parameters:
         packed = config.parameters[PARAMETER].string_value.strip()
     spec: EnvironmentSpec
     if options.requirements:

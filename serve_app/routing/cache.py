@@ -7,15 +7,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from serve_app.core.messages import (
-    FROM_CACHE,
-    Parameters,
-    Request,
-    Respond,
-    Response,
-    Servable,
-    Wrapper,
-)
+from serve_app.core import messages
+from serve_app.core.messages import FROM_CACHE, Parameters, Request, Respond, Response
 from serve_app.core.tensors import Array, Stored, Tensor, byte_size, to_buffer
 from serve_app.telemetry.recorder import RequestCounter
 
@@ -62,10 +55,12 @@ class ResponseCache:
                 self.used -= self._entries.pop(key).size
 
 
-class CachedModel(Wrapper):
+class CachedModel(messages.Wrapper):
     """Answers from the cache where it can, and otherwise from one loaded version."""
 
-    def __init__(self, cache: ResponseCache, meter: RequestCounter, inner: Servable) -> None:
+    def __init__(
+        self, cache: ResponseCache, meter: RequestCounter, inner: messages.Servable
+    ) -> None:
         self._cache = cache
         self._meter = meter
         self._inner = inner

@@ -3,26 +3,21 @@
 from collections.abc import Sequence
 from functools import partial
 
+from serve_app.core import messages
 from serve_app.core.errors import Code
-from serve_app.core.messages import (
-    ONLY_IF_OPEN,
-    SEQUENCE_START,
-    Request,
-    Respond,
-    Response,
-    Servable,
-    Wrapper,
-)
+from serve_app.core.messages import ONLY_IF_OPEN, SEQUENCE_START, Request, Respond, Response
 
 
-class SequenceHandover(Wrapper):
+class SequenceHandover(messages.Wrapper):
     """Offers a request to each loaded version, newest first, until one has its sequence.
 
     So no caller needs to know where a sequence started, and all its requests take the same way,
     which keeps their order.
     """
 
-    def __init__(self, loaded_versions: Sequence[Servable], starts_sequences: bool) -> None:
+    def __init__(
+        self, loaded_versions: Sequence[messages.Servable], starts_sequences: bool
+    ) -> None:
         self._loaded_versions = loaded_versions
         self._inner = loaded_versions[0]
         self._starts_at = 0 if starts_sequences else 1

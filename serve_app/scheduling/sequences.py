@@ -14,18 +14,9 @@ from functools import partial
 
 from serve_app.config.model_config import ModelConfig
 from serve_app.config.serve_options import ServeOptions
+from serve_app.core import messages
 from serve_app.core.errors import Code, RequestError, quote
-from serve_app.core.messages import (
-    ONLY_IF_OPEN,
-    SEQUENCE_END,
-    SEQUENCE_START,
-    Request,
-    Respond,
-    Response,
-    Wrapper,
-    cancellation,
-    failure,
-)
+from serve_app.core.messages import ONLY_IF_OPEN, SEQUENCE_END, SEQUENCE_START, Request, Response
 from serve_app.core.tasks import Notifier
 from serve_app.core.tensors import Tensor, byte_size
 from serve_app.scheduling.job import Job
@@ -50,7 +41,7 @@ class _Sequence:
     """Its idle expiry or, in the backlog, its first request's timeout."""
 
 
-class SequenceBatcher(Wrapper):
+class SequenceBatcher(messages.Wrapper):
     _inner: Scheduler
 
     def __init__(
@@ -93,7 +84,7 @@ class SequenceBatcher(Wrapper):
             await self._changed.wait_until(lambda: not self._count)
             await self._inner.drained()
 
-    def submit(self, request: Request, respond: Respond) -> None:
+    def submit(self, request: Request, respond: messages.Respond) -> None:
         nbytes = sum(map(byte_size, request.inputs.values()))
         try:
             sequence = self._admit(request, nbytes)
@@ -110,7 +101,8 @@ class SequenceBatcher(Wrapper):
         elif sequence not in self._backlog:
             self._backlog[sequence] = None
             if request.timeout_us:
-                timed_out = failure("the sequence timed out waiting for a slot", Code.UNAVAILABLE)
+                cause = "the sequence timed out waiting for a slot"
+                timed_out = messages.failure(cause, Code.UNAVAILABLE)
                 self._end_in(request.timeout_us / 1e6, sequence, "timed out", timed_out)
             self._fill_slots()
 
@@ -202,7 +194,7 @@ class SequenceBatcher(Wrapper):
             self._free_slot(sequence)  # It was ended meanwhile.
         elif job.timed_out:
             why = "ended when one of its requests ran past the execution timeout"
-            self._end(sequence, why, failure(f"the sequence {why}", Code.UNAVAILABLE))
+            self._end(sequence, why, messages.failure(f"the sequence {why}", Code.UNAVAILABLE))
         elif job.reschedule and response is None:
             job.reschedule, job.request.flags = False, 0
             job.arrived = time.monotonic()
@@ -219,7 +211,7 @@ class SequenceBatcher(Wrapper):
         sequence: _Sequence,
         request: Request,
         wanted: tuple[str, ...],
-        respond: Respond,
+        respond: messages.Respond,
         response: Response,
     ) -> None:
         """Pass a response on, without the state outputs that the client did not ask for."""
@@ -236,7 +228,8 @@ class SequenceBatcher(Wrapper):
             # It may be of an earlier sequence that had this id.
             is_current = sequence.current is not None and sequence.current.request is request
             if waits or (is_current and self._inner.is_queued(request)):
-                self._end(sequence, "ended when one of its requests was cancelled", cancellation())
+                why = "ended when one of its requests was cancelled"
+                self._end(sequence, why, messages.cancellation())
         self._inner.cancel(request)
 
     def acknowledge(self, request: Request) -> None:

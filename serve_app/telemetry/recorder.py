@@ -16,20 +16,12 @@ from serve_app.config.model_config import ModelConfig
 from serve_app.core.errors import Code
 from serve_app.core.messages import FROM_CACHE, Respond, Response
 from serve_app.core.model_id import ModelId
-from serve_app.telemetry.counts import (
-    LAST,
-    LATENCY_BOUNDS_S,
-    STAGES,
-    Counts,
-    CustomMetric,
-    MetricsReport,
-    ModelKey,
-    Values,
-)
+from serve_app.telemetry import counts
+from serve_app.telemetry.counts import STAGES, Counts, CustomMetric, MetricsReport, ModelKey, Values
 
 FIRST_RESPONSE = "nv_inference_first_response_histogram_ms"
 _FIRST_RESPONSE_BOUNDS_MS = (100.0, 500.0, 2000.0, 5000.0)
-_BOUNDS = (*LATENCY_BOUNDS_S, math.inf)
+_BOUNDS = (*counts.LATENCY_BOUNDS_S, math.inf)
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -60,11 +52,11 @@ class ModelCounters:
             "success_s": self.total,
             "rows": self.rows,
             "queue": self.queue,
-            LAST: self.last + epoch if self.last else 0,
+            counts.LAST: self.last + epoch if self.last else 0,
         }
         values.update(zip(STAGES, (self.input, self.infer, self.output), strict=True))
-        for name, counts in (("latency", self.latencies), ("wait", self.waits)):
-            values |= {(name, bound): n for bound, n in zip(_BOUNDS, counts, strict=True) if n}
+        for name, buckets in (("latency", self.latencies), ("wait", self.waits)):
+            values |= {(name, bound): n for bound, n in zip(_BOUNDS, buckets, strict=True) if n}
         return {field: value for field, value in (values | self.other).items() if value}
 
 
@@ -89,8 +81,8 @@ class Recorder:
                 gauges[key] = {"pending": gauges.get(key, {}).get("pending", 0) + count}
         with self.custom_lock:
             for series, values in self.custom.items():
-                counts = gauges if series.kind == "gauge" else counters
-                counts[series] = dict(values)
+                group = gauges if series.kind == "gauge" else counters
+                group[series] = dict(values)
         before, self._reported = self._reported, MetricsReport(counters, gauges)
         if whole:
             return self._reported

@@ -9,16 +9,10 @@ import torch
 from torch.utils import _pytree as pytree
 
 from serve_app.backends.base import DEFAULT_MAX_BATCH_SIZE, Context
-from serve_app.backends.graph import (
-    Graph,
-    GraphTensor,
-    check_batch_limit,
-    input_names,
-    tensor_error,
-)
+from serve_app.backends.graph import Graph, GraphTensor, check_batch_limit, tensor_error
 from serve_app.backends.pytorch.compiled_inputs import read_inputs
 from serve_app.backends.pytorch.program import Program, datatype, positions, to_torch
-from serve_app.config.hidden_tensors import batch_inputs
+from serve_app.config.hidden_tensors import batch_inputs, input_names
 from serve_app.config.model_config import ConfigError, ModelConfig, datatype_of
 from serve_app.core.errors import Code, LoadError, RequestError
 from serve_app.core.log import logger

@@ -9,10 +9,10 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 
 from serve_app.backends.base import Context
-from serve_app.backends.graph import Graph, GraphTensor, input_names, tensor_error
+from serve_app.backends.graph import Graph, GraphTensor, tensor_error
 from serve_app.backends.stacking import StackingBackend
 from serve_app.backends.tensorflow.session import open_session, run_init_ops
-from serve_app.config.hidden_tensors import with_hidden_tensors
+from serve_app.config.hidden_tensors import input_names, with_hidden_tensors
 from serve_app.config.model_config import ConfigError, ModelConfig
 from serve_app.core.errors import Code, LoadError, RequestError
 from serve_app.core.tensors import DATATYPES, Array, strings

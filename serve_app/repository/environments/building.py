@@ -20,14 +20,8 @@ from pathlib import Path
 import psutil
 
 from serve_app.core.log import logger
-from serve_app.repository.environments import needs, startup
-from serve_app.repository.environments.entering import (
-    LIBRARIES,
-    PREFIX,
-    STARTUP,
-    packages_of,
-    shadowed,
-)
+from serve_app.repository.environments import entering, needs, startup
+from serve_app.repository.environments.entering import LIBRARIES, PREFIX, STARTUP, packages_of
 from serve_app.repository.environments.spec import EnvironmentSpec
 from serve_app.storage.node_cache import delete_if_unused, exclusive_lock
 
@@ -67,7 +61,7 @@ def _make(spec: EnvironmentSpec, env_dir: Path, model: Path, replica: str, lock:
         _link_cxx(prefix, env_dir / LIBRARIES)
         draft = env_dir / "draft.py"
         draft.write_text(f"{inspect.getsource(startup)}\nstart({str(packages)!r}, {sys.version!r})")
-        if shadowed(packages) or (env_dir / LIBRARIES).exists():
+        if entering.shadowed(packages) or (env_dir / LIBRARIES).exists():
             _check_replica_starts(spec, draft, replica)
         draft.rename(env_dir / STARTUP)
     except BaseException:
