@@ -1,20 +1,45 @@
 """What a backend is given, and what it must do."""
 
 import abc
-from collections.abc import Sequence
+import asyncio
+import contextvars
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Protocol
 
-from serve_app.backends.model_calls import ModelCalls
+from serve_app.config.image_inputs import InputBounds
 from serve_app.config.model_config import ConfigError, ModelConfig
+from serve_app.config.setting_lists import SWITCHES
 from serve_app.core.errors import LoadError
-from serve_app.core.messages import Response
+from serve_app.core.messages import Request, Respond, Response
 from serve_app.scheduling.job import Job, OpenStream
+from serve_app.telemetry.recorder import Recorder
 
 DEFAULT_MAX_BATCH_SIZE = 4
 USE_CPU_INSTEAD = "to run it on the CPU instead, set --force-cpu true (force_cpu in YAML)"
-SWITCHES = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
+
+executing: contextvars.ContextVar[Sequence[Request]] = contextvars.ContextVar("batch", default=())
+"""The batch that the calling code works on. The threads that a model starts do not inherit it."""
+
+
+class ModelCalls(Protocol):
+    """What a model may ask of the server. `routing/model_calls.py` implements and describes it."""
+
+    loop: asyncio.AbstractEventLoop
+    running: Callable[[], list[Request]] | None
+    recorder: Recorder
+    shares_process: bool
+
+    def submit(
+        self, name: str, version: str, request: Request, respond: Respond, stream: bool
+    ) -> None: ...
+
+    def is_ready(self, name: str, version: str) -> bool: ...
+
+    def load(self, name: str, parameters: Mapping[str, object]) -> None: ...
+
+    def unload(self, name: str, dependents: bool) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -82,6 +107,9 @@ class Backend(abc.ABC):
     The constructor opens the model's file. `complete_config` follows unless it is turned off,
     then the config is validated, then comes `start`. Any of the three may raise LoadError.
     """
+
+    input_bounds: Mapping[str, InputBounds] = {}
+    """The bounds of its inputs, if it knows them once it has started."""
 
     def __init__(self, context: Context) -> None:
         self.context = context

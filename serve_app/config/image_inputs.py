@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple
 
 from serve_app.config.model_config import ModelConfig, datatype_of, runs_on, says_yes
 
@@ -26,13 +26,6 @@ class InputBounds(NamedTuple):
         return len(shape) == len(self.bounds) and all(
             least <= size <= most for size, (least, most) in zip(shape, self.bounds, strict=True)
         )
-
-
-@runtime_checkable
-class HasInputBounds(Protocol):
-    """A backend that knows the bounds of its inputs once it has started."""
-
-    input_bounds: dict[str, InputBounds]
 
 
 def decodes_images(config: ModelConfig) -> bool:

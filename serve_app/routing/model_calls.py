@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Protocol, TypeVar
 
-from serve_app.backends.model_calls import executing
+from serve_app.backends.base import executing
 from serve_app.core.errors import RequestError
 from serve_app.core.messages import Request, Respond, Response, cancellation, new_root_request_id
 from serve_app.core.model_id import ModelId

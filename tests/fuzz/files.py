@@ -12,8 +12,7 @@ from serve_app.config.settings import Settings
 from serve_app.core.errors import LoadError
 from serve_app.repository import source
 from serve_app.repository.environments import requirements_file
-from serve_app.repository.formats.ovms.entry import Entry
-from serve_app.repository.formats.ovms.reading import convert
+from serve_app.repository.formats.ovms.entry import Entry, convert
 from serve_app.repository.formats.ovms.root import OvmsRoot
 from serve_app.storage.folder import LocalFolder
 from tests.fuzz.target import Target

@@ -8,13 +8,7 @@ import numpy as np
 from PIL import Image
 
 from serve_app.backends.base import Backend
-from serve_app.config.image_inputs import (
-    ANY_SIZE,
-    PARAMETER,
-    HasInputBounds,
-    InputBounds,
-    image_inputs,
-)
+from serve_app.config.image_inputs import ANY_SIZE, PARAMETER, InputBounds, image_inputs
 from serve_app.config.model_config import ConfigError
 from serve_app.config.signature import Signature
 from serve_app.core.errors import RequestError
@@ -35,7 +29,7 @@ class ImageExecutor:
         if config.max_batch_size:  # The queue would need the sizes of images not yet decoded.
             raise ConfigError(f"parameter {PARAMETER} needs max_batch_size 0", f'"{PARAMETER}"')
         specs = Signature(config).inputs
-        known = backend.input_bounds if isinstance(backend, HasInputBounds) else {}
+        known = backend.input_bounds
         self._backend = backend
         self.is_ready = backend.is_ready
         self._inputs = {

@@ -8,8 +8,9 @@ from typing import Any
 import onnxruntime as ort
 
 from serve_app.backends import OPENVINO_PROVIDER, accelerators
-from serve_app.backends.base import SWITCHES, USE_CPU_INSTEAD, Context
+from serve_app.backends.base import USE_CPU_INSTEAD, Context
 from serve_app.config.model_config import ConfigError
+from serve_app.config.setting_lists import SWITCHES
 from serve_app.core.errors import LoadError
 from serve_app.core.log import logger
 

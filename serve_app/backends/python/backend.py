@@ -11,12 +11,10 @@ from typing import Any
 
 from google.protobuf import json_format
 
-from serve_app.backends.base import Backend, Context
-from serve_app.backends.model_calls import executing
+from serve_app.backends.base import Backend, Context, executing
 from serve_app.backends.python.hosting import set_current_model
-from serve_app.backends.python.importing import import_model
+from serve_app.backends.python.importing import PrivatePackage, import_model
 from serve_app.backends.python.model_config import ModelConfig
-from serve_app.backends.python.private_imports import PrivatePackage
 from serve_app.backends.python.request import REQUEST_RELEASE_RESCHEDULE, InferenceRequest
 from serve_app.backends.python.response import InferenceResponse
 from serve_app.backends.python.sender import InferenceResponseSender

@@ -6,7 +6,7 @@ import queue
 from collections.abc import Callable
 from typing import Self
 
-from serve_app.backends.model_calls import ModelCalls
+from serve_app.backends.base import ModelCalls
 from serve_app.backends.python.response import InferenceResponse
 from serve_app.core.messages import Request, Respond, Response
 

@@ -7,7 +7,7 @@ from types import FrameType
 
 from serve_app.backends.base import Context
 from serve_app.backends.python.errors import TritonModelException
-from serve_app.backends.python.private_imports import CONTEXT
+from serve_app.backends.python.importing import CONTEXT
 from serve_app.core.errors import RequestError
 
 _on_this_thread: contextvars.ContextVar[Context] = contextvars.ContextVar("model")

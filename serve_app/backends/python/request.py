@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from serve_app.backends.model_calls import ModelCalls
+from serve_app.backends.base import ModelCalls
 from serve_app.backends.python import bls
 from serve_app.backends.python.errors import TritonModelException
 from serve_app.backends.python.hosting import current_model

@@ -1,29 +1,33 @@
 """One HTTP/1.1 connection: it hands its requests over one at a time, and writes their answers."""
 
 import asyncio
+import contextlib
 import functools
 import socket
 from collections import deque
 from collections.abc import Callable, Sequence
 from http import HTTPStatus
 from itertools import islice
-from typing import cast
+from typing import Literal, cast
 
+from serve_app.config.settings import Settings
 from serve_app.core.tensors import Buffer
 from serve_app.frontends.http.exchange import JSON, Exchange, Sent, error_body
 from serve_app.frontends.http.parser import RefusedError, RequestParser
 from serve_app.frontends.http.port import LARGE_BODY_BYTES, NO_ROOM, Port
 from serve_app.frontends.http.state import TRANSITIONS, Event, State
-from serve_app.frontends.http.timeouts import ENOUGH_BYTES, Phase, StallTimer
-from serve_app.frontends.http.tls import skip_close_notify, write_in_pieces
 
 _LINGER_S = 10
 _PROBE_S = 0.05
+_TLS_PIECE_BYTES = 2**20
 _READS_REQUESTS = (State.OPEN, State.DRAINING)
 _VERSION = b"HTTP/1.1 "
 _STATUS_LINES = {s.value: b"%b%d %b\r\n" % (_VERSION, s, s.phrase.encode()) for s in HTTPStatus}
+_ENOUGH_BYTES = 16 * 1024
+"""What a client must send, if not the rest of its request, within each `client_timeout_secs`."""
 
 Handle = Callable[[Exchange], None]
+Phase = Literal["idle", "receiving", "working"]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -32,6 +36,24 @@ def _head(status: int, headers: bytes, length: int | None, last: bool) -> bytes:
         headers += b"Content-Length: %d\r\n" % length
     connection = b"close" if last else b"keep-alive"
     return b"%b%bConnection: %b\r\n\r\n" % (_STATUS_LINES[status], headers, connection)
+
+
+class _StallTimer:
+    """Finds a stalled connection by its progress between checks, with no timer per request."""
+
+    __slots__ = ("_phase", "_since", "moved")
+
+    def __init__(self) -> None:
+        self.moved = _ENOUGH_BYTES
+        """Bytes of progress since the last check that found enough."""
+        self._phase: Phase = "idle"
+        self._since = 0.0
+
+    def is_too_slow(self, phase: Phase, now: float, settings: Settings) -> bool:
+        if self.moved >= _ENOUGH_BYTES or phase != self._phase:
+            self.moved, self._phase, self._since = 0, phase, now
+        limit = settings.idle_timeout_secs if phase == "idle" else settings.client_timeout_secs
+        return phase != "working" and now - self._since >= limit
 
 
 class HttpConnection(asyncio.BufferedProtocol):
@@ -49,7 +71,7 @@ class HttpConnection(asyncio.BufferedProtocol):
         self._current: Exchange | None = None
         self._refusal: tuple[int, str] | None = None
         self._parser = RequestParser(port, self, self._waiting)
-        self._stall_timer = StallTimer()
+        self._stall_timer = _StallTimer()
         self._unsent_bytes = 0  # Its share of the port's bytes in flight.
         self._writable = asyncio.Event()
         self._writable.set()
@@ -194,7 +216,7 @@ class HttpConnection(asyncio.BufferedProtocol):
         elif self._transport.can_write_eof():
             self._transport.writelines([head, *filter(len, parts)])
         else:
-            write_in_pieces(self._transport, [head, *parts])
+            _write_in_pieces(self._transport, [head, *parts])
             self._count_unsent(0 if self._writable.is_set() else length)
         self._answered(last)
 
@@ -231,7 +253,7 @@ class HttpConnection(asyncio.BufferedProtocol):
 
     def _answered(self, last: bool) -> None:
         self._current = None
-        self._stall_timer.moved = ENOUGH_BYTES
+        self._stall_timer.moved = _ENOUGH_BYTES
         if last:
             self._finish()
         elif self._waiting or self._parser.incoming is not None:
@@ -274,7 +296,26 @@ class HttpConnection(asyncio.BufferedProtocol):
         if self._current is None and self._parser.incoming is None and not self._waiting:
             self._close()
             if not self._transport.can_write_eof():
-                skip_close_notify(self._transport)
+                _skip_close_notify(self._transport)
 
     def abort(self) -> None:
         self._transport.abort()
+
+
+def _skip_close_notify(transport: asyncio.Transport) -> None:
+    """Stop a closed TLS transport waiting for a close_notify, which an idle client never sends.
+
+    Ending its input ends that wait, and unlike an abort loses nothing that is still unsent.
+    """
+    sock = transport.get_extra_info("socket")
+    if sock is not None and sock.fileno() >= 0 and not transport.get_write_buffer_size():
+        with contextlib.suppress(OSError):  # noqa: SIM117
+            with socket.fromfd(sock.fileno(), sock.family, sock.type) as duplicate:
+                duplicate.shutdown(socket.SHUT_RD)
+
+
+def _write_in_pieces(transport: asyncio.Transport, parts: list[Buffer]) -> None:
+    """Write in pieces, since TLS passes one write on whole, uncounted and with no pause."""
+    for part in parts:
+        for start in range(0, len(part), _TLS_PIECE_BYTES):
+            transport.write(memoryview(part)[start : start + _TLS_PIECE_BYTES])

@@ -13,8 +13,6 @@ from serve_app.core.tasks import spawn
 from serve_app.frontends.http.connection import Handle, HttpConnection
 from serve_app.frontends.http.exchange import Exchange
 from serve_app.frontends.http.port import Port
-from serve_app.frontends.http.timeouts import time_out_readers
-from serve_app.frontends.http.tls import transport_options
 from serve_app.frontends.ports import Endpoint
 
 _MAX_EXCESS_CONNECTIONS = 1024
@@ -22,6 +20,8 @@ _MAX_EXCESS_CONNECTIONS = 1024
 _BACKLOG = 4096
 _IP_MINTTL, _IPV6_MINHOPCOUNT = 21, 73
 _HANDSHAKE_S = 0.01
+_TLS_CLOSING_S = 600
+"""How long a TLS connection may take to close, and so a slow client to read its last answer."""
 _IDLE_GRACE_S = 2
 """A client may be sending its next request just as an idle connection is closed under it."""
 
@@ -38,18 +38,14 @@ class HttpServer:
         self._tls: dict[str, Any] = {}
 
     async def start(self) -> None:
-        if self._endpoint.protocol == "HTTP":
-            self._tls = transport_options(self._settings.tls("http"))
+        if self._endpoint.protocol == "HTTP" and (tls := self._settings.tls("http")):
+            self._tls = {"ssl": tls.context(), "ssl_shutdown_timeout": _TLS_CLOSING_S}
+        host, port = self._endpoint.address.strip("[]"), self._endpoint.port
         self._listener = await asyncio.get_running_loop().create_server(
-            self._accept,
-            self._endpoint.address.strip("[]"),
-            self._endpoint.port,
-            reuse_port=True,
-            backlog=_BACKLOG,
-            **self._tls,
+            self._accept, host, port, reuse_port=True, backlog=_BACKLOG, **self._tls
         )
         for each in self._listener.sockets:
-            time_out_readers(each, self._settings)
+            _time_out_readers(each, self._settings)
         self._watching = spawn(self._watch_stalls())
 
     def _accept(self) -> asyncio.BaseProtocol:
@@ -140,6 +136,13 @@ class HttpServer:
 class _HangUp(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         transport.close()
+
+
+def _time_out_readers(listener: Any, settings: Settings) -> None:
+    """Have the kernel, which alone sees it, drop this listener's clients that stop reading."""
+    if sys.platform == "linux":
+        milliseconds = min(2**31 - 1, max(1, round(1000 * settings.client_timeout_secs)))
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
 
 
 def _drop_packets(sock: socket.socket, drop: bool) -> None:

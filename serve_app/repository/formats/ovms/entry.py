@@ -1,16 +1,19 @@
-"""One model's entry in OVMS's `model_config_list`, and its translation into Triton's config."""
+"""OVMS's JSON files, and the translation of one model's entry into Triton's config."""
 
 import json
 import os
 import re
 from collections.abc import Iterator
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
+import pydantic
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
 from serve_app.config.model_config import Group, ModelConfig
-from serve_app.config.strict import StrictModel
-from serve_app.core.errors import quote
+from serve_app.config.strict import StrictModel, explain
+from serve_app.core.errors import LoadError, quote
+
+T = TypeVar("T", bound=StrictModel)
 
 _SIZE = re.compile(r"-1|([1-9]\d{0,8})|(\d{1,9}):([1-9]\d{0,8})", re.ASCII)
 _LAYOUT = re.compile(r"[A-Z?.]+(:[A-Z?.]+)?")
@@ -25,6 +28,28 @@ _RENAMED = {
     "CPU_THREADS_NUM": "INFERENCE_NUM_THREADS",
     "CPU_BIND_THREAD": "ENABLE_CPU_PINNING",
 }
+
+
+def parse(form: type[T], data: bytes, path: str) -> T:
+    try:
+        value = json.loads(data)  # Given bytes, it knows a BOM, and UTF-16.
+    except json.JSONDecodeError as error:
+        raise LoadError(f"{path}:{error.lineno}:{error.colno}: invalid JSON: {error.msg}") from None
+    except (ValueError, RecursionError) as error:
+        raise LoadError(f"{path}: this is not JSON in UTF-8: {error}") from None
+    if not isinstance(value, dict):
+        raise LoadError(f"{path}: this is not a JSON object")
+    return convert(form, value, path)
+
+
+def convert(form: type[T], value: Any, place: str) -> T:
+    try:
+        return form.model_validate(value)
+    except pydantic.ValidationError as error:
+        # A setting that names no tensor has the empty name, which leaves a stray dot.
+        raise LoadError(f"{place}: {explain(error).replace('.: ', ': ')}") from None
+    except RecursionError:
+        raise LoadError(f"{place}: a value is nested too deeply") from None
 
 
 def _unquoted(value: Any) -> Any:
@@ -100,6 +125,7 @@ class Policy(StrictModel):
 
 _Shapes = dict[str, Annotated[str, BeforeValidator(_shape)]]
 _Layouts = dict[str, Annotated[str, BeforeValidator(_layout)]]
+_Plugin = dict[str, bool | int | float | str]
 # Marks for the keys that Manta does not act on. To ignore a refused one would give wrong answers.
 _REFUSED = object()
 _IGNORED = object()
@@ -112,9 +138,7 @@ class Entry(StrictModel):
     batch_size: Annotated[str, BeforeValidator(_batch_size)] = ""
     shape: Annotated[_Shapes, BeforeValidator(_by_tensor)] = Field(default_factory=dict)
     layout: Annotated[_Layouts, BeforeValidator(_by_tensor)] = Field(default_factory=dict)
-    plugin_config: Annotated[dict[str, bool | int | float | str], BeforeValidator(_unquoted)] = (
-        Field(default_factory=dict)
-    )
+    plugin_config: Annotated[_Plugin, BeforeValidator(_unquoted)] = Field(default_factory=dict)
     nireq: NonNegativeInt = 0
     target_device: str = "CPU"
 
@@ -138,6 +162,29 @@ class Entry(StrictModel):
             raise ValueError(f"Manta does not serve a model with {' or '.join(refused)}")
         return self
 
+    def to_config(self) -> ModelConfig:
+        """The config for this entry. It has no tensors and no file name, as those vary by version."""
+        policy = self.model_version_policy.model_dump(exclude_none=True)
+        config = ModelConfig(name=self.name, version_policy=policy)
+        # target_device names OpenVINO's devices, which are not the GPUs that Ray hands out.
+        config.instance_group.add(kind=Group.KIND_CPU, count=min(_nireq(self), MAX_NIREQ))
+        for key, value in _parameters(self).values():
+            config.parameters[key].string_value = value
+        return config
+
+    def needing_openvino(self) -> list[str]:
+        """The keys set in this entry that no runtime but OpenVINO can act on."""
+        return list(_parameters(self))
+
+    def warnings(self) -> Iterator[str]:
+        for key in _marked(_IGNORED):
+            if key in self.model_fields_set:
+                yield f"{key} has no effect in Manta"
+        if self.shape and self.batch_size:
+            yield "batch_size has no effect, since shape is given"
+        if self.nireq > MAX_NIREQ:
+            yield f"nireq is lowered to {MAX_NIREQ}; further requests wait in the queue"
+
 
 def _marked(mark: object) -> list[str]:
     return [key for key, field in Entry.model_fields.items() if mark in field.metadata]
@@ -148,33 +195,6 @@ class Mapping(StrictModel):
 
     inputs: dict[str, str] = Field(default_factory=dict)
     outputs: dict[str, str] = Field(default_factory=dict)
-
-
-def to_config(entry: Entry) -> ModelConfig:
-    """The config for an entry. It has no tensors and no file name, as those vary by version."""
-    config = ModelConfig(
-        name=entry.name, version_policy=entry.model_version_policy.model_dump(exclude_none=True)
-    )
-    # target_device names OpenVINO's devices, which are not the GPUs that Ray hands out.
-    config.instance_group.add(kind=Group.KIND_CPU, count=min(_nireq(entry), MAX_NIREQ))
-    for key, value in _parameters(entry).values():
-        config.parameters[key].string_value = value
-    return config
-
-
-def needing_openvino(entry: Entry) -> list[str]:
-    """The keys set in an entry that no runtime but OpenVINO can act on."""
-    return list(_parameters(entry))
-
-
-def entry_warnings(entry: Entry) -> Iterator[str]:
-    for key in _marked(_IGNORED):
-        if key in entry.model_fields_set:
-            yield f"{key} has no effect in Manta"
-    if entry.shape and entry.batch_size:
-        yield "batch_size has no effect, since shape is given"
-    if entry.nireq > MAX_NIREQ:
-        yield f"nireq is lowered to {MAX_NIREQ}; further requests wait in the queue"
 
 
 def _parameters(entry: Entry) -> dict[str, tuple[str, str]]:
@@ -194,7 +214,7 @@ def _parameters(entry: Entry) -> dict[str, tuple[str, str]]:
     }
 
 
-def _properties(entry: Entry) -> dict[str, bool | int | float | str]:
+def _properties(entry: Entry) -> _Plugin:
     found = {_RENAMED.get(key, key): value for key, value in entry.plugin_config.items()}
     streams = str(found.get("NUM_STREAMS"))
     if streams.endswith("_THROUGHPUT_AUTO"):

@@ -11,14 +11,7 @@ from pathlib import Path
 from serve_app.config.image_inputs import PARAMETER as DECODE_IMAGES
 from serve_app.config.model_config import CONFIG_FILE, ConfigFile, ModelConfig
 from serve_app.core.errors import LoadError
-from serve_app.repository.formats.ovms.entry import (
-    Entry,
-    Mapping,
-    entry_warnings,
-    needing_openvino,
-    to_config,
-)
-from serve_app.repository.formats.ovms.reading import parse
+from serve_app.repository.formats.ovms.entry import Entry, Mapping, parse
 from serve_app.storage.folder import AliasFolder, ListedFolder, LocalFolder, Stamp, versions_among
 
 MAPPING_FILE = "mapping_config.json"
@@ -57,9 +50,9 @@ class OvmsFolder(AliasFolder):
         if specific is not None and not set(specific.versions) & set(versions):
             cause = f"selects none of the versions present, {versions}"
             raise LoadError(f"{place}: model_version_policy {cause}")
-        config = to_config(self.entry)
+        config = self.entry.to_config()
         config.backend = "openvino"
-        warnings = [*self.notes, *entry_warnings(self.entry)]
+        warnings = [*self.notes, *self.entry.warnings()]
         with contextlib.suppress(LoadError):  # A version's error counts only when it loads.
             if self._could_fall_back(max(versions)):
                 if needs := self._needing_openvino(max(versions)):
@@ -104,7 +97,7 @@ class OvmsFolder(AliasFolder):
 
     def _needing_openvino(self, version: int) -> list[str]:
         mapping = self._mapping(version)
-        needs = needing_openvino(self.entry)
+        needs = self.entry.needing_openvino()
         return [*needs, MAPPING_FILE] if mapping.inputs or mapping.outputs else needs
 
 

@@ -12,9 +12,8 @@ from pydantic import Field
 from serve_app.config.store_url import is_url, parse_url
 from serve_app.config.strict import StrictModel
 from serve_app.core.errors import LoadError, quote
-from serve_app.repository.formats.ovms.entry import Entry
+from serve_app.repository.formats.ovms.entry import Entry, convert, parse
 from serve_app.repository.formats.ovms.folder import OvmsFolder, open_file
-from serve_app.repository.formats.ovms.reading import convert, parse
 from serve_app.storage.folder import Folder, LocalFolder
 from serve_app.storage.roots import open_root
 
