@@ -2,8 +2,8 @@
 
 import abc
 import math
-from collections.abc import Callable, Collection
-from typing import Any, TypeAlias
+from collections.abc import Collection
+from typing import Any
 
 import numpy as np
 
@@ -15,9 +15,6 @@ from serve_app.core.messages import Request, Response, failure
 from serve_app.core.tensors import DTYPES, Array, read, strings
 from serve_app.scheduling.job import Job, OpenStream
 from serve_app.telemetry import stages
-
-Run: TypeAlias = Callable[[dict[str, Array], list[str]], list[Array]]
-"""Runs a model on its inputs, and returns the named outputs."""
 
 
 class StackingBackend(Backend):
@@ -37,7 +34,7 @@ class StackingBackend(Backend):
     def start(self) -> None:
         config = with_hidden_tensors(self.context.config)
         self.prepare(config)
-        self._stacker = Stacker(config, self.run)
+        self._stacker = Stacker(config, self)
 
     def execute(self, batch: list[Job], open_stream: OpenStream) -> list[Response]:
         requests = [job.request for job in batch]
@@ -50,8 +47,8 @@ class StackingBackend(Backend):
 
 
 class Stacker:
-    def __init__(self, config: ModelConfig, run: Run) -> None:
-        self._run = run
+    def __init__(self, config: ModelConfig, backend: StackingBackend) -> None:
+        self._run = backend.run
         self._batched: bool = config.max_batch_size > 0
         self._ragged = {entry.name for entry in config.input if entry.allow_ragged_batch}
         self._outputs: list[str] = [entry.name for entry in config.output]

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 import pydantic
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from serve_app.config.strict import StrictModel, parse_yaml
+from serve_app.config.strict import StrictModel
 
 
 class ActorOptions(StrictModel):
@@ -127,7 +127,3 @@ class ServeOptions(StrictModel):
             base.pop("num_replicas", None)
             base.pop("autoscaling_config", None)
         return self.model_validate(base | explicit | {"ray_actor_options": actor})
-
-
-def parse_options(text: str | bytes, source: str) -> ServeOptions:
-    return parse_yaml(ServeOptions, text, source)

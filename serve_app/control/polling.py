@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from serve_app.config.settings import Settings
 from serve_app.control.catalog import Catalog
@@ -39,19 +39,16 @@ class _Attempt:
     retry_at: float = float("inf")
 
 
+@dataclass
 class Poller:
     """Loads and unloads models as files change, once two scans agree: never during a copy."""
 
-    def __init__(
-        self, settings: Settings, catalog: Catalog, loader: Loader, tasks: Tasks, log: Log
-    ) -> None:
-        self._settings = settings
-        self._catalog = catalog
-        self._loader = loader
-        self._tasks = tasks
-        self._log = log
-        self._attempts: dict[ModelId, _Attempt] = {}
-        self._period_s = period_s(settings)
+    settings: Settings
+    catalog: Catalog
+    loader: Loader
+    tasks: Tasks
+    log: Log
+    _attempts: dict[ModelId, _Attempt] = field(default_factory=dict)
 
     async def run(self) -> None:
         before, last_error = None, ""
@@ -60,17 +57,17 @@ class Poller:
                 now = await asyncio.to_thread(self._scan)
             except LoadError as error:
                 if last_error != str(error):
-                    self._log(logging.ERROR, f"{error}; the models stay as they are")
+                    self.log(logging.ERROR, f"{error}; the models stay as they are")
                 before, last_error = None, str(error)
             else:
                 if before is not None:
                     self._apply_changes(before, now)
                 before, last_error = now, ""
-            await asyncio.sleep(self._period_s)
+            await asyncio.sleep(period_s(self.settings))
 
     def _scan(self) -> dict[ModelId, str]:
-        roots = None if self._settings.polls else followed_roots(self._settings)
-        repositories = Repositories(self._settings, roots)
+        roots = None if self.settings.polls else followed_roots(self.settings)
+        repositories = Repositories(self.settings, roots)
         files = {}
         for id in repositories.homes:
             try:
@@ -83,7 +80,7 @@ class Poller:
         due = []
         for id, files in now.items():
             last = self._attempts.get(id)
-            if before.get(id) != files or self._loader.is_busy(id) or not self._may_load(id):
+            if before.get(id) != files or self.loader.is_busy(id) or not self._may_load(id):
                 continue
             if last is None or last.files != files:
                 self._attempts[id] = _Attempt(files)
@@ -92,47 +89,47 @@ class Poller:
                 last.retry_at = float("inf")
                 due.append(id)
         if due:
-            self._tasks.spawn(self._load({id: self._attempts[id] for id in due}))
-        known = (id for id, e in self._catalog.entries.items() if e.loaded or e.requested)
+            self.tasks.spawn(self._load({id: self._attempts[id] for id in due}))
+        known = (id for id, e in self.catalog.entries.items() if e.loaded or e.requested)
         gone = [id for id in known if id not in now and id not in before and self._follows(id)]
         if gone:
             for id in gone:
                 self._attempts.pop(id, None)
-            self._tasks.spawn(self._loader.unload(gone))
+            self.tasks.spawn(self.loader.unload(gone))
 
     def _may_load(self, id: ModelId) -> bool:
         """Whether polling may load a model. In explicit mode, clients choose models and configs."""
-        if self._settings.model_control_mode != "explicit":
+        if self.settings.model_control_mode != "explicit":
             return True
-        entry = self._catalog.entries.get(id)
+        entry = self.catalog.entries.get(id)
         return entry is not None and entry.loaded is not None and not entry.loaded.overridden
 
     def _follows(self, id: ModelId) -> bool:
         """Whether a scan would have seen the model, were it still there."""
-        if self._settings.polls:
+        if self.settings.polls:
             return True
-        if (loaded := self._catalog.entry(id).loaded) is None:
+        if (loaded := self.catalog.entry(id).loaded) is None:
             return id in self._attempts
-        return any(loaded.root == root.location for root in followed_roots(self._settings))
+        return any(loaded.root == root.location for root in followed_roots(self.settings))
 
     def _read(self, ids: list[ModelId]) -> Candidates:
         """Read models from every repository, since an unpolled one may have the same name."""
         try:
-            return with_digests(Repositories(self._settings).read(ids), self._settings)
+            return with_digests(Repositories(self.settings).read(ids), self.settings)
         except LoadError as error:
             return dict.fromkeys(ids, error)
 
     async def _load(self, due: dict[ModelId, _Attempt]) -> None:
         found = await asyncio.to_thread(self._read, list(due))
         found = {id: each for id, each in found.items() if self._may_load(id)}
-        if self._settings.model_control_mode != "explicit":
+        if self.settings.model_control_mode != "explicit":
             for id in found:
-                self._catalog.entry(id).requested = self._catalog.entry(id).required = True
-        for id, cause in (await self._loader.load(found)).items():
+                self.catalog.entry(id).requested = self.catalog.entry(id).required = True
+        for id, cause in (await self.loader.load(found)).items():
             attempt = due[id]
             attempt.failures = min(attempt.failures + 1, 16)
-            delay_s = min(self._period_s * 2**attempt.failures, _MAX_RETRY_DELAY_S)
+            delay_s = min(period_s(self.settings) * 2**attempt.failures, _MAX_RETRY_DELAY_S)
             attempt.retry_at = time.monotonic() + delay_s
             if cause != attempt.cause:
                 attempt.cause = cause
-                self._log(logging.ERROR, f"{id} failed to load: {cause}")
+                self.log(logging.ERROR, f"{id} failed to load: {cause}")

@@ -3,12 +3,9 @@
 from typing import Any
 
 from serve_app.config.live_settings import log_change, trace_change
-from serve_app.core.tensors import Buffer
-from serve_app.protocol import json_text
 from serve_app.protocol.grpc_infer import read_parameters
 from serve_app.routing.data_plane import DataPlane
 
-_decode = json_text.Decoder(dict[str, Any]).decode
 _LOG_PARAMETER = {bool: "bool_param", int: "uint32_param", str: "string_param"}
 
 
@@ -27,10 +24,6 @@ async def trace_settings(plane: DataPlane, model: str, given: dict[str, Any]) ->
     fixed = {"log_frequency": 0, "trace_file": "", "trace_mode": "opentelemetry"}
     settings = fixed | plane.tracer.settings(model)
     return {name: it if isinstance(it, list) else str(it) for name, it in settings.items()}
-
-
-def from_json(text: Buffer) -> dict[str, Any]:
-    return _decode(text) if len(text) else {}
 
 
 def log_from_grpc(message: Any) -> dict[str, Any]:

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 
 from serve_app.config import model_config
 from serve_app.config.model_config import CONFIG_FILE, PYTHON_RUNTIME, ConfigError, ModelConfig
-from serve_app.config.serve_options import ServeOptions, parse_options
+from serve_app.config.serve_options import ServeOptions
 from serve_app.config.settings import Settings
+from serve_app.config.strict import parse_yaml
 from serve_app.config.validation import validate_complete, validate_model
 from serve_app.core.errors import LoadError
 from serve_app.core.model_id import ModelId
@@ -72,7 +73,7 @@ def read_model(
             children -= {OPTIONS_FILE}  # It belongs to the steps, which share the folder.
         options = ServeOptions()
         if OPTIONS_FILE in children:
-            options = parse_options(folder.read(OPTIONS_FILE), folder.path(OPTIONS_FILE))
+            options = parse_yaml(ServeOptions, folder.read(OPTIONS_FILE), folder.path(OPTIONS_FILE))
         source = ModelSource(ModelId(folder.name, namespace), folder, file, config, options)
         source.overridden = override is not None
         misnamed = _misnamed(folder, children)

@@ -7,8 +7,9 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
-from serve_app.config.serve_options import ServeOptions, parse_options
+from serve_app.config.serve_options import ServeOptions
 from serve_app.config.settings import Settings
+from serve_app.config.strict import parse_yaml
 from serve_app.core.errors import LoadError
 from serve_app.repository import source
 from serve_app.repository.environments import requirements_file
@@ -46,7 +47,7 @@ def model_config(file, data):
 
 
 def serve_yaml(data):
-    parse_options(data, "serve.yaml").over(ServeOptions())
+    parse_yaml(ServeOptions, data, "serve.yaml").over(ServeOptions())
 
 
 def ovms_config(data):

@@ -22,6 +22,7 @@ class _Registration(msgspec.Struct):
 
 
 _decode_registration = json_text.Decoder(_Registration).decode
+_decode_object = json_text.Decoder(dict[str, Any]).decode
 
 
 class SharedMemoryRoutes:
@@ -94,4 +95,4 @@ class TelemetryRoutes:
 
 
 def _changes(exchange: Exchange) -> dict[str, Any]:
-    return live_settings.from_json(exchange.body) if exchange.method == b"POST" else {}
+    return _decode_object(exchange.body) if exchange.method == b"POST" and exchange.body else {}

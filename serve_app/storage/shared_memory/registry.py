@@ -57,8 +57,24 @@ class _RegionTable:
             self._drop_cache()
         return self._regions
 
+    def add(self, region: Region) -> None:
+        with self._changing() as regions:
+            if region.name in regions:
+                message = f"shared memory region {quote(region.name)} is already registered"
+                raise RequestError(message, Code.ALREADY_EXISTS)
+            if len(regions) >= _MAX_REGIONS:
+                raise RequestError(f"{_MAX_REGIONS} regions are registered; unregister some")
+            regions[region.name] = region
+
+    def remove(self, name: str) -> None:
+        with self._changing() as regions:
+            if name:
+                regions.pop(name, None)
+            else:
+                regions.clear()
+
     @contextlib.contextmanager
-    def changing(self) -> Iterator[dict[str, Region]]:
+    def _changing(self) -> Iterator[dict[str, Region]]:
         """Yield the regions to edit, then save them. Waits for other processes. Thread-safe."""
         with exclusive_lock(self._lock_file):
             regions = _decode(self._path.read_bytes()) if self._path.exists() else {}
@@ -112,12 +128,12 @@ class RegionRegistry:
             raise RequestError(_OFF, Code.UNSUPPORTED)
         if not name or max(len(name), len(key)) > _MAX_NAME_LENGTH:
             raise RequestError(f"a region's name and key have 1 to {_MAX_NAME_LENGTH} characters")
-        await asyncio.to_thread(_add, self._table, Region.find(name, key, offset, byte_size))
+        await asyncio.to_thread(self._table.add, Region.find(name, key, offset, byte_size))
 
     async def unregister(self, name: str) -> None:
         """Drop the named region, or all if `name` is empty. Requests in flight keep theirs."""
         if self._table is not None:
-            await asyncio.to_thread(_remove, self._table, name)
+            await asyncio.to_thread(self._table.remove, name)
 
     def place(self, name: str, offset: int, byte_size: int) -> RegionSlice:
         region = self._find(name)
@@ -139,21 +155,3 @@ class RegionRegistry:
 
 def refuse_cuda() -> NoReturn:
     raise RequestError("CUDA shared memory is not supported; use the system's", Code.UNSUPPORTED)
-
-
-def _add(table: _RegionTable, region: Region) -> None:
-    with table.changing() as regions:
-        if region.name in regions:
-            message = f"shared memory region {quote(region.name)} is already registered"
-            raise RequestError(message, Code.ALREADY_EXISTS)
-        if len(regions) >= _MAX_REGIONS:
-            raise RequestError(f"{_MAX_REGIONS} regions are registered; unregister some")
-        regions[region.name] = region
-
-
-def _remove(table: _RegionTable, name: str) -> None:
-    with table.changing() as regions:
-        if name:
-            regions.pop(name, None)
-        else:
-            regions.clear()

@@ -52,7 +52,9 @@ def find(
 
 
 def is_config(file: ConfigFile) -> bool:
-    return _is_toml(file) if file.path.endswith(".toml") else _is_pbtxt(file)
+    if not file.path.endswith(".toml"):
+        return _is_pbtxt(file)
+    return bool(_TOML.search((file.text or "").replace("\0", "")))  # So UTF-16 gets its error.
 
 
 def _config_in(folder: Folder, children: set[str]) -> ConfigFile | None:
@@ -74,10 +76,6 @@ def _config_in(folder: Folder, children: set[str]) -> ConfigFile | None:
 def _is_python(folder: Folder, children: set[str]) -> bool:
     versions = map(str, versions_among(children))
     return CONFIG_FILE not in children and any("model.py" in folder.children(v) for v in versions)
-
-
-def _is_toml(file: ConfigFile) -> bool:
-    return bool(_TOML.search((file.text or "").replace("\0", "")))  # So UTF-16 gets its error.
 
 
 def _is_pbtxt(file: ConfigFile) -> bool:

@@ -46,7 +46,10 @@ def translate(folder: Folder, file: ConfigFile) -> tuple[ModelConfig, list[str]]
     warnings = [f"{key} has no effect in Manta" for key in unread]
     try:
         for stage in stages:
-            _check_platform(stage.platform)
+            if (platform := stage.platform) not in _PLATFORMS:
+                what = _NOT_RUN.get(platform, "unknown")
+                message = f"platform {platform!r} is {what}; Manta runs {', '.join(_PLATFORMS)}"
+                raise ConfigError(message, f'"{platform}"')
         if isinstance(folder, chains.StageFolder):
             warnings = []  # Warnings about the whole file go to the chain.
             config = _config(folder, folder.find_stage(stages), warnings)
@@ -60,13 +63,6 @@ def translate(folder: Folder, file: ConfigFile) -> tuple[ModelConfig, list[str]]
     return config, [f"{file.path}: {warning}" for warning in warnings]
 
 
-def _check_platform(platform: str) -> None:
-    if platform not in _PLATFORMS:
-        what = _NOT_RUN.get(platform, "unknown")
-        message = f"platform {platform!r} is {what}; Manta runs {', '.join(_PLATFORMS)}"
-        raise ConfigError(message, f'"{platform}"')
-
-
 def _config(folder: Folder, stage: Stage, warnings: list[str]) -> ModelConfig:
     platform, suffix = _PLATFORMS[stage.platform]
     config = ModelConfig(name=stage.name, platform=platform)
@@ -78,7 +74,8 @@ def _config(folder: Folder, stage: Stage, warnings: list[str]) -> ModelConfig:
     if stage.platform == "onnx_onnxv1":
         inputs, outputs = _onnx_shapes(folder.read(f"{version}/{config.default_model_filename}"))
     elif stage.platform == "pytorch_torchscript":
-        inputs = {each.name: [1, *_TORCH_IMAGE] for each in stage.inputs if _is_image(each)}
+        images = [each.name for each in stage.inputs if sorted(each.shape) == _TORCH_IMAGE]
+        inputs = {name: [1, *_TORCH_IMAGE] for name in images}
     sides = [("input", stage.inputs, inputs), ("output", stage.outputs, outputs)]
     for kind, tensors, shapes in sides:
         unlisted = [name for name in shapes if name not in {each.name for each in tensors}]
@@ -86,21 +83,15 @@ def _config(folder: Folder, stage: Stage, warnings: list[str]) -> ModelConfig:
             name = tensor.name
             if name not in shapes and unlisted:
                 name = unlisted.pop(0)
-                warnings.append(
-                    f"{kind} {tensor.name!r} is served as {name!r}, as the model has it"
-                )
+                served = f"is served as {name!r}, as the model has it"
+                warnings.append(f"{kind} {tensor.name!r} {served}")
             datatype = _datatype(kind, tensor)
             # A string's shape is its greatest length.
             dims = [1] if datatype == "BYTES" else tensor.shape or [1]
-            entry = getattr(config, kind).add(
-                name=name, data_type=data_type_for(datatype), dims=dims
-            )
+            entries = getattr(config, kind)
+            entry = entries.add(name=name, data_type=data_type_for(datatype), dims=dims)
             entry.reshape.shape.extend(_model_shape(dims, shapes.get(name, [])))
     return config
-
-
-def _is_image(tensor: Tensor) -> bool:
-    return sorted(tensor.shape) == _TORCH_IMAGE
 
 
 def _version(folder: Folder, warnings: list[str]) -> int:

@@ -126,14 +126,9 @@ def open_file(location: str) -> SingleFileFolder:
         stamps = LocalFolder(str(file.parent)).stamps()
         stamps = {k: v for k, v in stamps.items() if k == file.name or not k.endswith(SUFFIXES)}
     else:
-        stamps = {
-            path.name: Stamp.of(path.stat())
-            for path in file.parent.iterdir()
-            if _belongs(path.name, file) and path.is_file()
-        }
+        stamps = {}
+        for path in file.parent.iterdir():
+            is_weights = path.name.startswith(f"{file.stem}.") and not path.name.endswith(SUFFIXES)
+            if (is_weights or path.name in (file.name, MAPPING_FILE)) and path.is_file():
+                stamps[path.name] = Stamp.of(path.stat())
     return SingleFileFolder(location, {f"1/{name}": stamp for name, stamp in stamps.items()})
-
-
-def _belongs(name: str, file: Path) -> bool:
-    holds_weights = name.startswith(f"{file.stem}.") and not name.endswith(SUFFIXES)
-    return holds_weights or name in (file.name, MAPPING_FILE)
