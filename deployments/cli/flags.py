@@ -37,10 +37,8 @@ _NEED_RAY = (
     *("local_link", "serve_proxy", "wait_for_gpus"),
 )
 _OFF = ("false", "off", "0")
-_YAML: dict[str, type[BaseModel]] = {
-    "model_defaults": ServeOptions,
-    "ingress_options": IngressOptions,
-}
+_YAML: dict[str, type[BaseModel]]
+_YAML = {"model_defaults": ServeOptions, "ingress_options": IngressOptions}
 _REPEATABLE = ("model_repository", "load_model", "backend_config", *READERS)
 _RULES = ("http_restricted_api", "grpc_restricted_protocol")
 
@@ -64,16 +62,10 @@ def add_settings(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_settings(parser, Settings.model_fields)
-    parser.add_argument(
-        "--ray-address",
-        metavar="ADDRESS",
-        help="A running Ray cluster to deploy to, or auto. By default Manta starts one here.",
-    )
-    parser.add_argument(
-        "--no-ray",
-        action="store_true",
-        help="Run every model in this one process. It starts quickly, but nothing scales or heals.",
-    )
+    about = "A running Ray cluster to deploy to, or auto. By default Manta starts one here."
+    parser.add_argument("--ray-address", metavar="ADDRESS", help=about)
+    about = "Run every model in this one process. It starts quickly, but nothing scales or heals."
+    parser.add_argument("--no-ray", action="store_true", help=about)
     hidden = argparse.SUPPRESS
     parser.add_argument("--model-store", dest="model_repository", action="append", help=hidden)
     parser.add_argument("--strict-model-config", dest="disable_auto_complete_config", help=hidden)

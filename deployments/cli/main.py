@@ -44,13 +44,9 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         help="report what is wrong with models, and what they would ask of a cluster",
         epilog="No model is run. The exit status is 1 if there is an error, and otherwise 0.",
     )
-    checking.add_argument(
-        "paths",
-        nargs="*",
-        metavar="PATH",
-        help="A repository, a model's folder, a config.pbtxt, "
-        "or OpenVINO Model Server's config.json.",
-    )
+    about = "A repository, a model's folder, a config.pbtxt, "
+    about += "or OpenVINO Model Server's config.json."
+    checking.add_argument("paths", nargs="*", metavar="PATH", help=about)
     flags.add_settings(checking, check.SETTINGS)
     given, unknown = parser.parse_known_args(arguments)
     if unknown:

@@ -119,9 +119,8 @@ def _complete_group(
     elif pinned and not group.gpus:
         group.gpus.extend(cluster.shared_gpus)
     elif not pinned and group.gpus:
-        source.warnings.append(
-            f"Ray chooses the GPUs of instance group {group.name!r}: only their number counts"
-        )
+        cause = f"Ray chooses the GPUs of instance group {group.name!r}"
+        source.warnings.append(f"{cause}: only their number counts")
     if group.count < 1:
         on_cpu = group.kind == Group.KIND_CPU
         group.count = BACKENDS[runs_on(source.config)].default_cpu_count if on_cpu else 1

@@ -159,7 +159,6 @@ def backend_class(name: str) -> type[Backend]:
     except ModuleNotFoundError as error:
         if not info.package:
             raise
-        raise LoadError(
-            f"the {name} backend needs the package {error.name!r}: {info.install_command}"
-        ) from None
+        cause = f"the {name} backend needs the package {error.name!r}"
+        raise LoadError(f"{cause}: {info.install_command}") from None
     return found

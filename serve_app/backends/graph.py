@@ -110,11 +110,9 @@ def _rules_out_batches(entry: Any, tensor: GraphTensor) -> bool:
 
 def _complete_batching(config: ModelConfig, fixed: list[str], default_max_batch_size: int) -> None:
     if fixed and config.max_batch_size:
-        raise ConfigError(
-            f"max_batch_size is {config.max_batch_size}, but the model cannot batch: "
-            f"the first dimension of {fixed[0]!r} is not variable",
-            "max_batch_size",
-        )
+        cause = f"max_batch_size is {config.max_batch_size}, but the model cannot batch"
+        why = f"the first dimension of {fixed[0]!r} is not variable"
+        raise ConfigError(f"{cause}: {why}", "max_batch_size")
     if not fixed:
         config.max_batch_size = config.max_batch_size or default_max_batch_size
         if config.max_batch_size > 1 and not config.WhichOneof("scheduling_choice"):

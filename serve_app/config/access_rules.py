@@ -34,9 +34,8 @@ class Rule(NamedTuple):
             return self.secret
         if secret := os.environ.get(found[1], "").strip():
             return secret
-        raise LoadError(
-            f"the variable {found[1]}, which holds the secret of {self.key!r}, is not set"
-        )
+        cause = f"which holds the secret of {self.key!r}, is not set"
+        raise LoadError(f"the variable {found[1]}, {cause}")
 
     def __repr__(self) -> str:
         return f"Rule({self.key!r})"

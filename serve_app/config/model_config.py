@@ -28,9 +28,7 @@ def _unpickle(data: bytes) -> ModelConfig:
 
 
 # The generated class names a module that cannot be imported, which defeats plain pickling.
-copyreg.pickle(
-    ModelConfig, lambda config: (_unpickle, (config.SerializeToString(deterministic=True),))
-)
+copyreg.pickle(ModelConfig, lambda it: (_unpickle, (it.SerializeToString(deterministic=True),)))
 
 
 class ConfigError(LoadError):
@@ -145,9 +143,8 @@ def choose_backend(config: ModelConfig, files: set[str]) -> None:
     present = [m for m in matches if m.filename in names or Path(m.filename).suffix == suffix]
     known = (named or present or matches)[0]
     if known.platform and config.platform not in ("", known.platform):
-        raise ConfigError(
-            f"platform {config.platform!r} does not go with backend {config.backend!r}", "platform"
-        )
+        message = f"platform {config.platform!r} does not go with backend {config.backend!r}"
+        raise ConfigError(message, "platform")
     config.backend = known.backend
     config.platform = config.platform or known.platform
     config.default_model_filename = config.default_model_filename or known.filename

@@ -10,6 +10,7 @@ from typing import Any
 from serve_app.core.errors import quote
 
 _LEVELS = ("OFF", "TIMESTAMPS", "TENSORS")
+_SAMPLING = {"trace_level": ["OFF"], "trace_rate": 1000, "trace_count": -1}
 _MINIMUMS = {"trace_rate": 0, "trace_count": -1, "log_frequency": 0}
 _BATCHING = {
     "bsp_max_queue_size": "max_queue_size",
@@ -66,9 +67,7 @@ def trace_value(name: str, value: Any) -> Any:
 
 @dataclass
 class TraceConfig:
-    sampling: dict[str, Any] = field(
-        default_factory=lambda: {"trace_level": ["OFF"], "trace_rate": 1000, "trace_count": -1}
-    )
+    sampling: dict[str, Any] = field(default_factory=_SAMPLING.copy)
     url: str | None = None
     resource: dict[str, str] = field(default_factory=dict)
     batching: dict[str, int] = field(default_factory=dict)

@@ -51,19 +51,15 @@ def _convert(shape: Sequence[int], source: Sequence[int], target: Sequence[int])
 
 def _check_strings(name: str, shape: Sequence[int]) -> None:
     if math.prod(shape) > _MAX_STRINGS:
-        raise RequestError(
-            f"input {name!r} has shape {quote(list(shape))}, which is more than {_MAX_STRINGS} "
-            "strings; split it over several requests"
-        )
+        cause = f"which is more than {_MAX_STRINGS} strings; split it over several requests"
+        raise RequestError(f"input {name!r} has shape {quote(list(shape))}, {cause}")
 
 
 def _check_images(name: str, shape: Sequence[int]) -> DType:
     """Check the shape of an input of encoded images. The replica checks them as it decodes."""
     if len(shape) != 1 or shape[0] < 1:
-        raise RequestError(
-            f"input {name!r} is sent as BYTES, so its shape must be [N], for N images, "
-            f"not {quote(list(shape))}"
-        )
+        rule = f"its shape must be [N], for N images, not {quote(list(shape))}"
+        raise RequestError(f"input {name!r} is sent as BYTES, so {rule}")
     _check_strings(name, shape)
     return BYTES
 
@@ -85,16 +81,13 @@ class Signature:
         """Check what an input claims to be. Codecs do so before they read its data."""
         spec = self.inputs.get(name)
         if spec is None:
-            raise RequestError(
-                f"model {self.model!r} has no input {quote(name)}; it takes {list(self.inputs)}"
-            )
+            known = list(self.inputs)
+            raise RequestError(f"model {self.model!r} has no input {quote(name)}; it takes {known}")
         if datatype != spec.datatype:
             if datatype == "BYTES" and name in self.image_inputs:
                 return _check_images(name, shape)
-            raise RequestError(
-                f"input {name!r} has datatype {quote(datatype)}, "
-                f"but model {self.model!r} expects {spec.datatype!r}"
-            )
+            expected = f"model {self.model!r} expects {spec.datatype!r}"
+            raise RequestError(f"input {name!r} has datatype {quote(datatype)}, but {expected}")
         if shape != spec.last_accepted:
             self._check_shape(spec, shape)
             spec.last_accepted = shape
@@ -108,10 +101,8 @@ class Signature:
         name = spec.name
         if not fits(shape, spec.shape):
             batch = ", where the first is the batch size" if self.max_batch_size else ""
-            raise RequestError(
-                f"input {name!r} has shape {quote(list(shape))}, "
-                f"but model {self.model!r} expects {list(spec.shape)}{batch}"
-            )
+            expected = f"model {self.model!r} expects {list(spec.shape)}{batch}"
+            raise RequestError(f"input {name!r} has shape {quote(list(shape))}, but {expected}")
         if min(shape) < 0:
             raise RequestError(f"input {name!r} has a negative size in shape {quote(list(shape))}")
         if math.prod(filter(None, shape)) > _MAX_ELEMENTS:
@@ -119,10 +110,8 @@ class Signature:
         if spec.dtype.hasobject:
             _check_strings(name, shape)
         if self.max_batch_size and not 1 <= shape[0] <= self.max_batch_size:
-            raise RequestError(
-                f"input {name!r} has batch size {shape[0]}, "
-                f"but model {self.model!r} takes 1 to {self.max_batch_size}"
-            )
+            expected = f"model {self.model!r} takes 1 to {self.max_batch_size}"
+            raise RequestError(f"input {name!r} has batch size {shape[0]}, but {expected}")
 
     def check(self, request: Request) -> int:
         """Check a request whose inputs each passed `check_input`. Gives its batch size, or 1."""
@@ -140,10 +129,8 @@ class Signature:
                     raise RequestError(f"the inputs differ in batch size: {sizes}")
         for name in request.outputs:
             if name not in self.outputs:
-                raise RequestError(
-                    f"model {self.model!r} has no output {quote(name)}; "
-                    f"it gives {list(self.outputs)}"
-                )
+                hint = f"it gives {list(self.outputs)}"
+                raise RequestError(f"model {self.model!r} has no output {quote(name)}; {hint}")
         return rows or 1
 
     def prepare(self, request: Request) -> int:
@@ -167,8 +154,6 @@ class Signature:
                 shape = _convert(tensor.shape, spec.model_shape, spec.shape)
                 outputs[spec.name] = tensor.reshape(shape)
             elif not fits(tensor.shape, spec.shape):
-                raise RequestError(
-                    f"model {self.model!r} gave output {spec.name!r} the shape "
-                    f"{list(tensor.shape)}, but its reshape says {list(spec.model_shape)}",
-                    Code.INTERNAL,
-                )
+                gave = f"gave output {spec.name!r} the shape {list(tensor.shape)}"
+                expected = f"its reshape says {list(spec.model_shape)}"
+                raise RequestError(f"model {self.model!r} {gave}, but {expected}", Code.INTERNAL)

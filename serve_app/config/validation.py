@@ -106,10 +106,8 @@ def _validate_tensor(kind: str, entry: Any, config: ModelConfig) -> None:
         if not entry.reshape.shape and not config.max_batch_size:
             raise invalid("has an empty reshape, which needs max_batch_size above 0", "reshape")
         if _fixed_runs(entry.dims) != _fixed_runs(entry.reshape.shape):
-            raise invalid(
-                f"cannot be reshaped from {list(entry.dims)} to {list(entry.reshape.shape)}",
-                "reshape",
-            )
+            cause = f"cannot be reshaped from {list(entry.dims)} to {list(entry.reshape.shape)}"
+            raise invalid(cause, "reshape")
     if kind == "input" and entry.format and len(entry.dims) != 3:
         raise invalid("has an image format, which needs three dims")
     for field in ("is_shape_tensor", "is_non_linear_format_io"):
@@ -142,9 +140,8 @@ def _validate_batch_tensors(config: ModelConfig) -> None:
     if any(datatype_of(entry) not in ("INT32", "FP32") for entry in config.batch_input):
         raise ConfigError("a batch_input is TYPE_INT32 or TYPE_FP32", "batch_input")
     if unknown := scattered_outputs(config).keys() - outputs:
-        raise ConfigError(
-            f"batch_output names {min(unknown)!r}, which is no output", "batch_output"
-        )
+        message = f"batch_output names {min(unknown)!r}, which is no output"
+        raise ConfigError(message, "batch_output")
 
 
 def _validate_sequences(config: ModelConfig) -> None:
@@ -187,10 +184,8 @@ def _validate_state(state: Any) -> None:
 def _validate_preferred_sizes(batching: Any, max_batch_size: int) -> None:
     for size in batching.preferred_batch_size:
         if not 1 <= size <= max_batch_size:
-            raise ConfigError(
-                f"preferred_batch_size {size} is not within 1 to max_batch_size, {max_batch_size}",
-                "preferred_batch_size",
-            )
+            cause = f"is not within 1 to max_batch_size, {max_batch_size}"
+            raise ConfigError(f"preferred_batch_size {size} {cause}", "preferred_batch_size")
 
 
 def _validate_batching(batching: Any, max_batch_size: int) -> None:

@@ -12,9 +12,8 @@ def format_table(rows: Iterable[IndexEntry]) -> str:
         reason = printable(" ".join(failure.split()))
         cells.append((printable(model), "-" if version is None else str(version), state, reason))
     widths = [max(len(row[column]) for row in cells) for column in range(3)]
-    return "\n".join(
-        "  " + "  ".join([*map(str.ljust, row, widths), row[3]]).rstrip() for row in cells
-    )
+    lines = ("  ".join([*map(str.ljust, row, widths), row[3]]).rstrip() for row in cells)
+    return "\n".join(f"  {line}" for line in lines)
 
 
 def failure_summary(names: Iterable[str]) -> str:

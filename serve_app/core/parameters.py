@@ -75,9 +75,8 @@ def unsigned(name: str, value: Any) -> int:
 
 def scalar(name: str, value: Any) -> bool | int | float | str:
     if not isinstance(value, bool | int | float | str):
-        raise RequestError(
-            f"parameter {quote(name)} must be a boolean, number or string, not {quote(value)}"
-        )
+        wanted = "a boolean, number or string"
+        raise RequestError(f"parameter {quote(name)} must be {wanted}, not {quote(value)}")
     if isinstance(value, int) and not -(2**63) <= value < 2**64:
         raise RequestError(f"parameter {quote(name)} does not fit in 64 bits")
     return value

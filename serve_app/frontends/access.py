@@ -51,10 +51,8 @@ class AccessControl:
         }
         self._restrictions = restrictions[protocol]
         # Of both protocols, since a client may send the same headers on each.
-        self._private = {
-            restriction.header for each in restrictions.values() for restriction in each.values()
-        }
-        self._private.add(b"triton_grpc_error")
+        of_both = [*restrictions["http"].values(), *restrictions["grpc"].values()]
+        self._private = {b"triton_grpc_error", *(each.header for each in of_both)}
         pattern = getattr(settings, f"{protocol}_header_forward_pattern")
         self._forwarded = read_pattern(pattern) if pattern else None
 

@@ -172,11 +172,9 @@ def _model_names(plane: DataPlane) -> list[str]:
 
 
 def _refuse_worker(*_: object) -> NoReturn:
-    raise RequestError(
-        "Manta has no workers, and loads no path that is sent over the network: "
-        "put the model in a repository, and use modelLoad and modelUnload",
-        Code.UNSUPPORTED,
-    )
+    cause = "Manta has no workers, and loads no path that is sent over the network"
+    hint = "put the model in a repository, and use modelLoad and modelUnload"
+    raise RequestError(f"{cause}: {hint}", Code.UNSUPPORTED)
 
 
 def _check_load(model: str, parameters: Iterable[str]) -> None:

@@ -48,11 +48,8 @@ def find(
     if name in (".", "..") or not name.isprintable() or {"/", "\\"} & set(name):
         raise ConfigError(f"backend {name!r} must be a name, and not a path", "backend")
     if config.runtime not in ("", PYTHON_RUNTIME):
-        raise ConfigError(
-            f"Manta has no backend {name!r}, and cannot load runtime {config.runtime!r}: "
-            f"a backend of your own is a {PYTHON_RUNTIME}",
-            "runtime",
-        )
+        cause = f"Manta has no backend {name!r}, and cannot load runtime {config.runtime!r}"
+        raise ConfigError(f"{cause}: a backend of your own is a {PYTHON_RUNTIME}", "runtime")
     scripts = {version: path for version in versions if (path := _script_in_model(folder, version))}
     home = None
     if directory and os.path.isfile(directory / name / PYTHON_RUNTIME):

@@ -55,9 +55,8 @@ class Plan:
         for lineage in lineages:
             if lineage != deepest[: len(lineage)]:
                 one, other = (self.steps[each[-1]].model.name for each in (lineage, deepest))
-                raise ValueError(
-                    f"mixes the streams of {one!r} and {other!r}, whose responses cannot be paired"
-                )
+                why = "whose responses cannot be paired"
+                raise ValueError(f"mixes the streams of {one!r} and {other!r}, {why}")
         return deepest[-1] if deepest else INPUTS
 
     def _lineage(self, index: int) -> list[int]:
@@ -150,15 +149,11 @@ def plan_ensemble(config: ModelConfig, find: Callable[[str, str], StepModel]) ->
             scope = plan.scope_of(list(inputs.values()))
         except ValueError as error:
             raise _step_error(config, index, str(error)) from None
-        plan.steps[index] = Step(
-            model.id,
-            version,
-            inputs,
-            tuple(step.output_map),
-            model.plan.decoupled if model.plan else model.config.model_transaction_policy.decoupled,
-            model.plan.stateful if model.plan else model.config.HasField("sequence_batching"),
-            scope,
-        )
+        outputs = tuple(step.output_map)
+        policy = model.config.model_transaction_policy
+        decoupled = model.plan.decoupled if model.plan else policy.decoupled
+        stateful = model.plan.stateful if model.plan else model.config.HasField("sequence_batching")
+        plan.steps[index] = Step(model.id, version, inputs, outputs, decoupled, stateful, scope)
     for name, spec in ensemble.outputs.items():
         if cause := _mismatch(name, spec, *offered[name]):
             raise ConfigError(f"the ensemble gives {cause}", "output", f'"{name}"')

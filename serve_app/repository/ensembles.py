@@ -39,10 +39,8 @@ def plan_ensembles(
             raise LookupError(f"{len(matches)} other repositories each have a model of this name")
         versions = versions_of(matches[0])
         if version and int(version) not in versions:
-            raise LookupError(
-                f"its model_version is {version}, but those loaded are {sorted(versions)}; "
-                "-1 means the highest"
-            )
+            cause = f"its model_version is {version}, but those loaded are {sorted(versions)}"
+            raise LookupError(f"{cause}; -1 means the highest")
         return versions[int(version) if version else max(versions)]
 
     def outcome(id: ModelId) -> Plan | LoadError:

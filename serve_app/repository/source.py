@@ -196,18 +196,15 @@ def _read_labels(source: ModelSource) -> None:
             cause = "it is not UTF-8 text"
             if isinstance(error, OSError):
                 cause = error.strerror or str(error)
-            raise ConfigError(
-                f"the labels of output {output.name!r} cannot be read from {file}: {cause}",
-                f'"{output.label_filename}"',
-            ) from None
+            message = f"the labels of output {output.name!r} cannot be read from {file}: {cause}"
+            raise ConfigError(message, f'"{output.label_filename}"') from None
         # A label's line is its index, so a stray line shifts every label after it.
         lines = re.split(r"\r\n?|\n", text.rstrip())
         source.labels[output.name] = [line.strip() for line in lines]
         classes = math.prod(output.dims) if output.dims and -1 not in output.dims else len(lines)
         if classes != len(lines):
-            source.warnings.append(
-                f"{file} has {len(lines)} lines, but output {output.name!r} has {classes} classes"
-            )
+            expected = f"output {output.name!r} has {classes} classes"
+            source.warnings.append(f"{file} has {len(lines)} lines, but {expected}")
 
 
 def read_environment(source: ModelSource) -> EnvironmentSpec | None:

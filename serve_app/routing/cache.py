@@ -74,8 +74,8 @@ class CachedModel(messages.Wrapper):
             return
         asked, entry = frozenset(request.outputs), self._cache.get(self, key)
         if entry is None or not asked <= entry.asked:
-            lookup_s = time.monotonic() - began
-            self._inner.submit(request, partial(self._keep, key, asked, lookup_s, respond))
+            took_s = time.monotonic() - began
+            self._inner.submit(request, partial(self._keep, key, asked, took_s, respond))
             return
         outputs: dict[str, Tensor] = {name: t for name, t in entry.outputs.items() if name in asked}
         self._count("cache_hit", time.monotonic() - began)
@@ -83,12 +83,7 @@ class CachedModel(messages.Wrapper):
         respond(Response(outputs, parameters=parameters, timing=FROM_CACHE))
 
     def _keep(
-        self,
-        key: bytes,
-        asked: frozenset[str],
-        lookup_s: float,
-        respond: Respond,
-        response: Response,
+        self, key: bytes, asked: frozenset[str], took_s: float, respond: Respond, response: Response
     ) -> None:
         began = time.monotonic()
         arrays = {name: t for name, t in response.outputs.items() if not isinstance(t, Stored)}
@@ -100,7 +95,7 @@ class CachedModel(messages.Wrapper):
                 array.flags.writeable = False
             parameters = dict(response.parameters) if response.parameters else None
             self._cache.put(self, key, _Entry(asked, copies, parameters, size))
-        self._count("cache_miss", lookup_s + time.monotonic() - began)
+        self._count("cache_miss", took_s + time.monotonic() - began)
         respond(response)
 
     def _count(self, kind: str, seconds: float) -> None:

@@ -163,7 +163,5 @@ class DataPlane:
             return model
         if not (version.isascii() and version.isdigit()):
             raise RequestError(f"a model's version is a whole number, not {quote(version)}")
-        raise RequestError(
-            f"model {name!r} has no version {quote(version)} loaded; it has {list(versions)}",
-            Code.NOT_FOUND,
-        )
+        message = f"model {name!r} has no version {quote(version)} loaded; it has {list(versions)}"
+        raise RequestError(message, Code.NOT_FOUND)

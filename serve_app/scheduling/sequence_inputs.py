@@ -19,9 +19,7 @@ class SequenceInputs:
         self._controls = controls(config)
         self._id_type = next((c.dtype for c in self._controls if c.kind == "CORRID"), None)
         states = config.sequence_batching.state
-        self._initial = {
-            state.input_name: self._initial_state(state, directory) for state in states
-        }
+        self._initial = {each.input_name: self._initial_state(each, directory) for each in states}
         self._input_of = {state.output_name: state.input_name for state in states}
 
     def _initial_state(self, state: Any, directory: Path) -> Array:

@@ -125,10 +125,8 @@ class SequenceBatcher(messages.Wrapper):
             raise RequestError(f"model {self._model!r} runs sequences, so the batch size must be 1")
         sequence = self._sequences.get(id)
         if not request.flags & SEQUENCE_START and not (sequence and sequence.accepting):
-            raise RequestError(
-                f"sequence {quote(id)} of model {self._model!r} {self._why_not_open(id)}; "
-                "a request with sequence_start begins it anew"
-            )
+            cause = f"sequence {quote(id)} of model {self._model!r} {self._why_not_open(id)}"
+            raise RequestError(f"{cause}; a request with sequence_start begins it anew")
         too_large = self._count and self._bytes + nbytes > self._options.max_queued_bytes
         full = too_large or self._count >= self._options.max_queued_requests
         # A sequence that has a slot is let in, or a full backlog would keep it from ever ending.

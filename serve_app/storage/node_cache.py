@@ -74,13 +74,10 @@ def _make_copy(location_dir: Path, name: str, listing: Listing, download: Downlo
             if listing.get(path) == stamp
         }
         _fill(folder, listing, older, download)
-        manifest = {
-            path: [*stamp, _size_and_mtime(folder, path)] for path, stamp in listing.items()
-        }
+        manifest = {path: [*listing[path], _size_and_mtime(folder, path)] for path in listing}
         (partial / "manifest").write_text(json.dumps(manifest))
-        copy = partial.rename(
-            location_dir / f"{_digest(sorted(listing.items()))}-{uuid.uuid4().hex[:8]}"
-        )
+        prefix = _digest(sorted(listing.items()))
+        copy = partial.rename(location_dir / f"{prefix}-{uuid.uuid4().hex[:8]}")
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     _hold(copy)

@@ -38,9 +38,8 @@ class RemoteRoot:
         names = [_relative_key(url.key, prefix) for prefix in found["common_prefixes"]]
         files = {_relative_key(url.key, item["path"]) for item in found["objects"]}
         if "config.pbtxt" in files and any(name.isdigit() for name in names):
-            raise LoadError(
-                f"{self.location} is one model; the repository is the folder that holds it"
-            )
+            hint = "the repository is the folder that holds it"
+            raise LoadError(f"{self.location} is one model; {hint}")
         return [name for name in names if stays_inside(name)]
 
     def folder(self, name: str) -> Folder:

@@ -54,9 +54,8 @@ def is_one_model(folder: Path) -> bool:
         return True
     if not (has_config or any(any(version.glob("*")) for version in versions)):
         return False
-    return not any(
-        os.path.isfile(each / CONFIG_FILE) or _versions(each) for each in folder.glob("[!.]*/")
-    )
+    subfolders = folder.glob("[!.]*/")
+    return not any(os.path.isfile(each / CONFIG_FILE) or _versions(each) for each in subfolders)
 
 
 def _versions(folder: Path) -> list[Path]:

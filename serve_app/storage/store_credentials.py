@@ -86,16 +86,13 @@ def _from_profile(name: str) -> Credentials:
     if name == "default":
         sections.insert(0, config.get("default"))
     elif sections == [None, None]:
-        raise OSError(
-            f"the AWS profile {quote(name)} is in neither ~/.aws/credentials nor ~/.aws/config"
-        )
+        cause = "is in neither ~/.aws/credentials nor ~/.aws/config"
+        raise OSError(f"the AWS profile {quote(name)} {cause}")
     profile = {key: value for section in sections if section for key, value in section.items()}
     for setting in _UNSUPPORTED_IN_PROFILE:
         if setting in profile:
-            raise OSError(
-                f"the AWS profile {quote(name)} uses {setting}, which Manta does not support; "
-                "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
-            )
+            cause = f"the AWS profile {quote(name)} uses {setting}, which Manta does not support"
+            raise OSError(f"{cause}; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")
     found = _clean({ours: profile.get(theirs, "") for ours, theirs in _PROFILE_KEYS.items()})
     return found if _has_keys(found) else _only(found, "region")
 

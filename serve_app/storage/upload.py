@@ -15,9 +15,7 @@ class Upload(ListedFolder):
 
     @classmethod
     def of(cls, name: str, files: dict[str, bytes]) -> "Upload":
-        listing = {
-            path: Stamp(len(data), hashlib.sha256(data).hexdigest()) for path, data in files.items()
-        }
+        listing = {k: Stamp(len(v), hashlib.sha256(v).hexdigest()) for k, v in files.items()}
         return cls(f"{UPLOADS}/{name}", listing, files)
 
     def read(self, relative: str) -> bytes:

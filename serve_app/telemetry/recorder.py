@@ -72,9 +72,7 @@ class Recorder:
 
     def report(self, whole: bool = False) -> MetricsReport | None:
         """The counters that changed since the last report, and all gauges. None if no change."""
-        counters: Counts = {
-            key: each.values(self._epoch) for key, each in self.model_counters.items()
-        }
+        counters: Counts = {key: it.values(self._epoch) for key, it in self.model_counters.items()}
         gauges: Counts = {}
         for key, count in self._pending():
             if count:

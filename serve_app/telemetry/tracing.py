@@ -80,9 +80,8 @@ class Tracer:
             attributes["triton.request_id"] = request.id[:256]
         kind = trace.SpanKind.INTERNAL if request.callers else trace.SpanKind.SERVER
         began = time.time_ns()
-        span = self._tracer().start_span(
-            name, propagator.extract(carrier), kind, attributes, start_time=began
-        )
+        parent = propagator.extract(carrier)
+        span = self._tracer().start_span(name, parent, kind, attributes, start_time=began)
         propagator.inject(carrier, trace.set_span_in_context(span))
         request.trace = carrier["traceparent"]
 

@@ -52,10 +52,8 @@ class ImageExecutor:
 def decode(name: str, files: Sequence[bytes], limits: InputBounds, dtype: DType) -> Array:
     """Decode an input's files. Sizes are checked from each header, before memory is spent."""
     if not limits.may_be_nhwc:
-        raise RequestError(
-            f"input {name!r} takes no images, since its layout is not NHWC; "
-            "for an NCHW model, set the layout NHWC:NCHW"
-        )
+        hint = "for an NCHW model, set the layout NHWC:NCHW"
+        raise RequestError(f"input {name!r} takes no images, since its layout is not NHWC; {hint}")
     batch: Array = np.empty(0, dtype)
     room = MAX_DECODED_BYTES
     for index, file in enumerate(files):

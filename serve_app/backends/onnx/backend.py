@@ -18,11 +18,8 @@ from serve_app.core.tensors import BF16, DATATYPES, Array, strings
 _ONNX_BFLOAT16 = 16
 _DATATYPES = {f"tensor({dtype.name})": name for dtype, name in DATATYPES.items()}
 _DATATYPES |= {"tensor(float)": "FP32", "tensor(double)": "FP64", "tensor(string)": "BYTES"}
-_GRAPH_LEVELS = {
-    -1: ort.GraphOptimizationLevel.ORT_ENABLE_BASIC,
-    1: ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED,
-    2: ort.GraphOptimizationLevel.ORT_DISABLE_ALL,
-}
+_Level = ort.GraphOptimizationLevel
+_LEVELS = {-1: _Level.ORT_ENABLE_BASIC, 1: _Level.ORT_ENABLE_EXTENDED, 2: _Level.ORT_DISABLE_ALL}
 _SESSION_SWITCHES = (
     "session.use_device_allocator_for_initializers",
     "session.intra_op.allow_spinning",
@@ -38,9 +35,8 @@ class OnnxBackend(StackingBackend):
         self._options = ort.RunOptions()
         if devices := context.text(_ARENA_SHRINKAGE):
             self._options.add_run_config_entry(_ARENA_SHRINKAGE, devices)
-        self._graph = Graph(
-            _read_tensors(self._session.get_inputs()), _read_tensors(self._session.get_outputs())
-        )
+        inputs, outputs = self._session.get_inputs(), self._session.get_outputs()
+        self._graph = Graph(_read_tensors(inputs), _read_tensors(outputs))
 
     def complete_config(self) -> None:
         self._graph.complete(self.context.config, self.context.default_max_batch_size)
@@ -129,9 +125,8 @@ def _session_options(context: Context) -> ort.SessionOptions:
         options.execution_mode = ort.ExecutionMode.ORT_PARALLEL
     options.enable_cpu_mem_arena = context.switch("enable_mem_arena", True)
     options.enable_mem_pattern = context.switch("enable_mem_pattern", True)
-    options.graph_optimization_level = _GRAPH_LEVELS.get(
-        context.config.optimization.graph.level, ort.GraphOptimizationLevel.ORT_ENABLE_ALL
-    )
+    level = context.config.optimization.graph.level
+    options.graph_optimization_level = _LEVELS.get(level, _Level.ORT_ENABLE_ALL)
     for key in _SESSION_SWITCHES:
         if context.text(key) is not None:
             options.add_session_config_entry(key, str(int(context.switch(key, False))))

@@ -141,9 +141,8 @@ class OpenVinoBackend(StackingBackend):
         feed = {index: self._fit_input(name, inputs[name]) for name, index in self._inputs.items()}
         compiled = self._compiled
         if self._auto_inputs:
-            compiled = self._compiled_for(
-                tuple((i, feed[i].shape) for i in sorted(self._auto_inputs))
-            )
+            shapes = tuple((i, feed[i].shape) for i in sorted(self._auto_inputs))
+            compiled = self._compiled_for(shapes)
         outputs = compiled.run(feed, [self._outputs[name] for name in names])
         if self._padded_rows and inputs:
             rows = len(next(iter(inputs.values())))
@@ -159,10 +158,8 @@ class OpenVinoBackend(StackingBackend):
             padding = zeros((self._padded_rows - len(array), *array.shape[1:]), array.dtype)
             array = np.concatenate([array, padding])
         if self._inputs[name] not in self._auto_inputs and not limits.takes(array.shape):
-            raise RequestError(
-                f"input {name!r} has shape {list(array.shape)}, "
-                f"but the model takes {self._shapes[name]}"
-            )
+            given, wanted = list(array.shape), self._shapes[name]
+            raise RequestError(f"input {name!r} has shape {given}, but the model takes {wanted}")
         return array
 
 

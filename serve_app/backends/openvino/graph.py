@@ -95,8 +95,7 @@ def _add(config: ModelConfig, kind: str, name: str, port: Any, varies: bool) -> 
     dims = [-1 if varies or size == 0 else size for size in sizes(shape)]
     if config.max_batch_size:
         dims = dims[1:]
-    entry = getattr(config, kind).add(
-        name=name, data_type=data_type_for(datatype), dims=dims or [1]
-    )
+    entries = getattr(config, kind)
+    entry = entries.add(name=name, data_type=data_type_for(datatype), dims=dims or [1])
     if not dims and config.max_batch_size:
         entry.reshape.SetInParent()

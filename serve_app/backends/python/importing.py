@@ -32,9 +32,7 @@ def import_model(context: Context) -> ModuleType:
     # Installed packages come first, as in Triton. The working directory comes last, so that a
     # utils.py which happens to lie there does not stand in for the model's.
     ours = [str(context.directory), str(context.version_directory)]
-    is_shared_script = (
-        context.script is not None and context.file.parent != context.version_directory
-    )
+    is_shared_script = bool(context.script) and context.file.parent != context.version_directory
     if is_shared_script:
         ours = list(dict.fromkeys([str(context.file.parent), *ours]))
     here = [path for path in sys.path if os.path.abspath(path) == os.getcwd()]
@@ -83,9 +81,8 @@ class PrivatePackage:
         # Another version may be loading, and have its folders on the path just now.
         packages = (each for each in sys.meta_path if isinstance(each, PrivatePackage))
         other = next((p for p in packages if p._context.directory == context.directory), None)
-        self._program_path: Counter[str] = (
-            other._program_path if other else Counter(self._on_path())
-        )
+        self._program_path: Counter[str]
+        self._program_path = other._program_path if other else Counter(self._on_path())
         self._clean_path: list[str] = []
         self._adopted_path: list[str] = []
 

@@ -25,9 +25,8 @@ class Tensor:
                 raise TritonModelException(f"tensor {name!r} needs a NumPy array, not a {kind}")
             numpy_array = np.asarray(numpy_array)
         if numpy_array.dtype not in DATATYPES and numpy_array.dtype.kind not in "SU":
-            raise TritonModelException(
-                f"tensor {name!r} has dtype {numpy_array.dtype}, which the protocol cannot carry"
-            )
+            cause = f"has dtype {numpy_array.dtype}, which the protocol cannot carry"
+            raise TritonModelException(f"tensor {name!r} {cause}")
         self._name = name
         self._data: tensors.Tensor = numpy_array
         self._parameters: Parameters | None = None

@@ -38,10 +38,9 @@ class CompiledInput:
 def read_inputs(file: Path, model: str) -> dict[int, CompiledInput]:
     """The compiled inputs by position. Empty if the package lacks the source."""
     with zipfile.ZipFile(file) as archive:
-        ours = (name for name in archive.namelist() if f"data/aotinductor/{model}/" in name)
-        source = "".join(
-            archive.read(n).decode(errors="replace") for n in ours if n.endswith(".cpp")
-        )
+        ours = [name for name in archive.namelist() if f"data/aotinductor/{model}/" in name]
+        texts = [archive.read(name) for name in ours if name.endswith(".cpp")]
+    source = "".join(text.decode(errors="replace") for text in texts)
     inputs = {int(at): CompiledInput(dtype) for dtype, at in _DTYPE.findall(source)}
     for at, check, axis, number in _AXIS.findall(source):
         if int(at) not in inputs:

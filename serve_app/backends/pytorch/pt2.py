@@ -33,9 +33,8 @@ class _Exported(Program):
                 cause = "a .pt2 model has neither strings nor optional inputs"
                 raise ConfigError(f"{entry.name!r} cannot be served: {cause}", f'"{entry.name}"')
         self._input_at = _match_leaves(input_names(config), self._inputs, "input")
-        self._output_at = _match_leaves(
-            [entry.name for entry in config.output], self._outputs, "output"
-        )
+        output_names = [entry.name for entry in config.output]
+        self._output_at = _match_leaves(output_names, self._outputs, "output")
         self._order = sorted(self._input_at, key=self._input_at.__getitem__)
 
 
@@ -61,9 +60,8 @@ class CompiledPackage(_Exported):
 
     def bind(self, config: ModelConfig) -> None:
         super().bind(config)
-        self._limits = {
-            n: self._compiled[i] for n, i in self._input_at.items() if i in self._compiled
-        }
+        compiled = self._compiled
+        self._limits = {name: compiled[i] for name, i in self._input_at.items() if i in compiled}
         for name, entry in ({e.name: e for e in config.input} | batch_inputs(config)).items():
             if name not in self._limits:
                 continue
@@ -113,18 +111,15 @@ class ExportedProgram(_Exported):
             self._device = next(iter(self._slots.values())).device
 
     def complete(self, config: ModelConfig) -> None:
-        graph = Graph(
-            {f"INPUT__{i}": tensor for i, tensor in enumerate(self._input_tensors)},
-            {f"OUTPUT__{i}": tensor for i, tensor in enumerate(self._output_tensors)},
-        )
-        graph.complete(config, min([DEFAULT_MAX_BATCH_SIZE, *self._limits]))
+        inputs = {f"INPUT__{i}": tensor for i, tensor in enumerate(self._input_tensors)}
+        outputs = {f"OUTPUT__{i}": tensor for i, tensor in enumerate(self._output_tensors)}
+        Graph(inputs, outputs).complete(config, min([DEFAULT_MAX_BATCH_SIZE, *self._limits]))
 
     def bind(self, config: ModelConfig) -> None:
         super().bind(config)
-        graph = Graph(
-            {name: self._input_tensors[i] for name, i in self._input_at.items()},
-            {name: self._output_tensors[i] for name, i in self._output_at.items()},
-        )
+        inputs = {name: self._input_tensors[i] for name, i in self._input_at.items()}
+        outputs = {name: self._output_tensors[i] for name, i in self._output_at.items()}
+        graph = Graph(inputs, outputs)
         graph.check(config)
         self._scalars = graph.scalars(config)
         for entry in config.input:

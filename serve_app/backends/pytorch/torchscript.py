@@ -43,11 +43,9 @@ class TorchScript(Program):
         for name, argument in self._argument_of.items():
             given = _TEXT if name in text else "Tensor"
             if types[argument] not in (given, f"Optional[{given}]"):
-                raise ConfigError(
-                    f"input {name!r} is passed as a {given}, but {argument!r} is a "
-                    f"{types[argument]} in the model",
-                    f'"{name}"',
-                )
+                ours = f"input {name!r} is passed as a {given}"
+                theirs = f"{argument!r} is a {types[argument]} in the model"
+                raise ConfigError(f"{ours}, but {theirs}", f'"{name}"')
 
     def run(self, inputs: dict[str, Array], names: list[str]) -> list[Any]:
         arguments = {self._argument_of[name]: self._value(array) for name, array in inputs.items()}

@@ -27,10 +27,8 @@ async def answer_once(exchange: Exchange, model: ServedModel, request: Request) 
             if len(replies) > 1:
                 break
     if len(replies) != 1:
-        raise RequestError(
-            f"generate needs one response, but model {model.name!r} gave "
-            f"{'more' if replies else 'none'}; use generate_stream"
-        )
+        gave = f"model {model.name!r} gave {'more' if replies else 'none'}"
+        raise RequestError(f"generate needs one response, but {gave}; use generate_stream")
     exchange.respond(200, replies)
 
 

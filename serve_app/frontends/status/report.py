@@ -67,13 +67,11 @@ class Reporter:
         self, model: ServedModel, target: CurlTarget, ambiguous: bool, with_version: bool
     ) -> dict[str, Any]:
         settings, config = self._plane.settings, model.config
-        why_no_curl, repository = "", None
+        no_curl, repository = "", None
         if not settings.allow_http:
-            why_no_curl = "This server takes gRPC only."
+            no_curl = "This server takes gRPC only."
         elif ambiguous:
-            why_no_curl = (
-                "Several repositories have a model of this name, so no client can call it."
-            )
+            no_curl = "Several repositories have a model of this name, so no client can call it."
         if ambiguous and model.id.namespace in settings.model_repository:
             repository = settings.model_repository.index(model.id.namespace) + 1  # Not its path.
         return {
@@ -91,8 +89,8 @@ class Reporter:
                 }
                 for step in config.ensemble_scheduling.step
             ],
-            "curl": "" if why_no_curl else command(model, target, with_version),
-            "note": why_no_curl or target.note,
+            "curl": "" if no_curl else command(model, target, with_version),
+            "note": no_curl or target.note,
         }
 
 

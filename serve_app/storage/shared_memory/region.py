@@ -33,10 +33,8 @@ class Region(msgspec.Struct, frozen=True, array_like=True):
     @classmethod
     def find(cls, name: str, key: str, offset: int, byte_size: int) -> Self:
         with _opened(name, key, os.O_RDONLY) as (_, info):
-            if offset + byte_size > info.st_size:
-                raise _error(
-                    name, f"would end at byte {offset + byte_size}, but its key has {info.st_size}"
-                )
+            if (end := offset + byte_size) > info.st_size:
+                raise _error(name, f"would end at byte {end}, but its key has {info.st_size}")
         return cls(name, key, offset, byte_size, (info.st_dev, info.st_ino))
 
 
@@ -63,10 +61,8 @@ class RegionSlice(NamedTuple):
 
     def write(self, output: str, data: Buffer) -> None:
         if len(data) > self.byte_size:
-            raise RequestError(
-                f"output {output!r} takes {len(data)} bytes, "
-                f"but its shared_memory_byte_size is {self.byte_size}"
-            )
+            limit = f"its shared_memory_byte_size is {self.byte_size}"
+            raise RequestError(f"output {output!r} takes {len(data)} bytes, but {limit}")
         with self._opened(os.O_WRONLY) as (file, start):
             view = memoryview(data)
             done = 0

@@ -138,10 +138,8 @@ class RegionRegistry:
     def place(self, name: str, offset: int, byte_size: int) -> RegionSlice:
         region = self._find(name)
         if offset + byte_size > region.byte_size:
-            raise RequestError(
-                f"{byte_size} bytes at offset {offset} do not fit in shared memory region "
-                f"{quote(name)}, which has {region.byte_size}"
-            )
+            room = f"shared memory region {quote(name)}, which has {region.byte_size}"
+            raise RequestError(f"{byte_size} bytes at offset {offset} do not fit in {room}")
         return RegionSlice(region, offset, byte_size)
 
     def _find(self, name: str) -> Region:

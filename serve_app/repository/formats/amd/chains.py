@@ -83,9 +83,8 @@ def ensemble(folder: Folder, stages: list[Stage], configs: list[ModelConfig]) ->
             step.input_map[entry.name] = by_id.get(tensor.id) or offered[index]
         prefix = "" if stage is stages[-1] else f"{stage.name}/"
         offered = [prefix + entry.name for entry in config.output]
-        for tensor, entry, ensemble_tensor in zip(
-            stage.outputs, config.output, offered, strict=True
-        ):
+        outputs = zip(stage.outputs, config.output, offered, strict=True)
+        for tensor, entry, ensemble_tensor in outputs:
             step.output_map[entry.name] = ensemble_tensor
             if tensor.id:
                 by_id[tensor.id] = ensemble_tensor
