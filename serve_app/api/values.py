@@ -99,10 +99,9 @@ def to_result(response: Response, buffers: Mapping[str, Array] | None) -> Result
             cause = f"there is a buffer for {name!r}, but the response has no such output"
             raise RequestError(cause)
         if buffer.dtype != array.dtype or buffer.size < array.size:
-            raise RequestError(
-                f"output {name!r} is {array.dtype} of shape {list(array.shape)}, but its buffer "
-                f"has {buffer.size} values of {buffer.dtype}"
-            )
+            has = f"its buffer has {buffer.size} values of {buffer.dtype}"
+            kind = f"{array.dtype} of shape {list(array.shape)}"
+            raise RequestError(f"output {name!r} is {kind}, but {has}")
         if buffer.shape != array.shape:
             buffer = buffer.reshape(-1)[: array.size].reshape(array.shape)
         buffer[...] = array

@@ -76,13 +76,10 @@ class Graph:
 
     def scalars(self, config: ModelConfig) -> set[str]:
         """The inputs to pass as scalars. The protocol has none: dims [1] stands for one."""
-        return {
-            entry.name
-            for entry in config.input
-            if entry.dims == [1]
-            and not config.max_batch_size
-            and self.inputs[entry.name].shape == ()
-        }
+        if config.max_batch_size:
+            return set()
+        single = [entry.name for entry in config.input if entry.dims == [1]]
+        return {name for name in single if self.inputs[name].shape == ()}
 
 
 def tensor_error(kind: str, name: str, cause: str) -> ConfigError:

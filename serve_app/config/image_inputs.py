@@ -36,10 +36,5 @@ def decodes_images(config: ModelConfig) -> bool:
 def image_inputs(config: ModelConfig) -> set[str]:
     if not decodes_images(config):
         return set()
-    return {
-        entry.name
-        for entry in config.input
-        if len(entry.dims) == 4
-        and datatype_of(entry) not in ("BYTES", "BOOL")
-        and not entry.HasField("reshape")
-    }
+    four_dims = [it for it in config.input if len(it.dims) == 4 and not it.HasField("reshape")]
+    return {it.name for it in four_dims if datatype_of(it) not in ("BYTES", "BOOL")}

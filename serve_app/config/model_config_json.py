@@ -19,11 +19,8 @@ def config_to_dict(config: ModelConfig) -> dict[str, Any]:
 
 
 def _unquote_message(message: dict[str, Any], descriptor: Any) -> dict[str, Any]:
-    return {
-        field.name: _unquote(message[field.name], field)
-        for field in descriptor.fields
-        if field.name in message
-    }
+    fields = [field for field in descriptor.fields if field.name in message]
+    return {field.name: _unquote(message[field.name], field) for field in fields}
 
 
 def _unquote(value: Any, field: Any) -> Any:

@@ -59,10 +59,8 @@ class Tls(NamedTuple):
 
 def tls_of(settings: BaseModel, protocol: str) -> Tls | None:
     """A protocol's TLS files, or None if TLS is off. Raises ValueError if settings conflict."""
-    on, mutual, cert, key, root = (
-        getattr(settings, f"{protocol}_{name}")
-        for name in ("use_ssl", "use_ssl_mutual", "server_cert", "server_key", "root_cert")
-    )
+    names = ("use_ssl", "use_ssl_mutual", "server_cert", "server_key", "root_cert")
+    on, mutual, cert, key, root = (getattr(settings, f"{protocol}_{name}") for name in names)
     if not (on or mutual):
         if (cert or key or root) and f"{protocol}_use_ssl" not in settings.model_fields_set:
             raise ValueError(f"files for TLS are given, so set {protocol}_use_ssl: true or false")

@@ -199,10 +199,8 @@ def _validate_batching(batching: Any, max_batch_size: int) -> None:
                 raise ConfigError(message, "dynamic_batching", field)
     if batching.preserve_ordering:
         policies = [batching.default_queue_policy, *batching.priority_queue_policy.values()]
-        delays = any(
-            policy.default_timeout_microseconds and policy.timeout_action == policy.DELAY
-            for policy in policies
-        )
+        timed = [policy for policy in policies if policy.default_timeout_microseconds]
+        delays = any(policy.timeout_action == policy.DELAY for policy in timed)
         if levels > 1 or delays:
             other = "timeout_action DELAY" if delays else "more than one priority level"
             raise ConfigError(f"preserve_ordering cannot go with {other}", "preserve_ordering")

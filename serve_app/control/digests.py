@@ -54,11 +54,9 @@ def _digest(source: ModelSource, settings: Settings) -> Candidate:
         sorted(settings.for_backend(config.backend).items()),
         custom and (custom.home, sorted(custom.stamps().items())),
     )
-    files = sorted(
-        (path, stamp)
-        for path, stamp in source.folder.stamps().items()
-        if path not in (CONFIG_FILE, OPTIONS_FILE) and not path.startswith("configs/")
-    )
+    stamps = source.folder.stamps()
+    paths = [path for path in sorted(stamps) if path not in (CONFIG_FILE, OPTIONS_FILE)]
+    files = [(path, stamps[path]) for path in paths if not path.startswith("configs/")]
     digests = {
         version: digest(common, [x for x in files if not of_other_version(x[0], version)])
         for version in source.versions

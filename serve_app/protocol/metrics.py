@@ -89,11 +89,8 @@ def render(plane: DataPlane, snapshot: TelemetrySnapshot) -> bytes:
     for key in (*(replica.key for replica in snapshot.replicas), *counters):
         if isinstance(key, ModelKey):
             series.setdefault((key.id, key.version), {})[key.gpu] = counters.get(key, {})
-    replicas = Counter(
-        (each.key.id, each.key.version)
-        for each in snapshot.replicas
-        if target_of(each.node, targets) == own_node
-    )
+    here = [each for each in snapshot.replicas if target_of(each.node, targets) == own_node]
+    replicas = Counter((each.key.id, each.key.version) for each in here)
     for model in plane.models:
         model_key = (model.id, int(model.version))
         labels = _labels(model)

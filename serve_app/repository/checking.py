@@ -9,7 +9,7 @@ from pathlib import Path
 
 from serve_app.backends import BACKENDS
 from serve_app.config import model_config
-from serve_app.config.model_config import CONFIG_FILE, ConfigError, ConfigFile, ModelConfig, runs_on
+from serve_app.config.model_config import CONFIG_FILE, ConfigError, ConfigFile, ModelConfig
 from serve_app.config.serve_options import ServeOptions
 from serve_app.config.settings import Settings
 from serve_app.config.validation import validate_complete
@@ -132,7 +132,7 @@ def _validate(source: ModelSource) -> None:
     try:
         validate_complete(config)
     except ConfigError:
-        if not BACKENDS[runs_on(config)].completes_config:
+        if not BACKENDS[model_config.runs_on(config)].completes_config:
             raise
         completed = copy.deepcopy(config)
         completed.max_batch_size = config.max_batch_size or _LARGEST_BATCH
@@ -168,7 +168,7 @@ def _check_file(source: ModelSource, version: int) -> None:
             raise LoadError(cause)
         if cause not in source.warnings:
             source.warnings.append(cause)
-    if runs_on(config) == "python":
+    if model_config.runs_on(config) == "python":
         try:
             with warnings.catch_warnings(action="ignore"):
                 ast.parse(folder.read(relative))

@@ -95,9 +95,7 @@ class SequenceBatcher(messages.Wrapper):
         sequence.accepting = not request.flags & SEQUENCE_END
         respond = partial(self._respond, sequence, request, request.outputs, respond)
         job = Job(request, respond, time.monotonic(), nbytes=nbytes)
-        sequence.waiting.append(job)
-        self._count += 1
-        self._bytes += nbytes
+        self._push_job(sequence, job)
         if sequence.slot is not None:
             self._advance(sequence)
         elif sequence not in self._backlog:
@@ -142,6 +140,11 @@ class SequenceBatcher(messages.Wrapper):
         if self.is_replacement:
             return "is not open: its replica died, and its state was lost, unless it never started"
         return "was never started"
+
+    def _push_job(self, sequence: _Sequence, job: Job) -> None:
+        sequence.waiting.append(job)
+        self._count += 1
+        self._bytes += job.nbytes
 
     def _pop_job(self, sequence: _Sequence) -> Job:
         job = sequence.waiting.popleft()

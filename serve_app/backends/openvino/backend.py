@@ -82,11 +82,9 @@ class OpenVinoBackend(StackingBackend):
         self._core.set_property({"ENABLE_MMAP": False})
         with trying_to(f"read {context.file}"):
             model = self._core.read_model(context.file)
-        renamed = {
-            kind: options.table(context, f"{kind.upper()}_NAMES", dict[str, str])
-            for kind in ("input", "output")
-        }
-        self._graph = Graph(model, renamed)
+        inputs = options.table(context, "INPUT_NAMES", dict[str, str])
+        outputs = options.table(context, "OUTPUT_NAMES", dict[str, str])
+        self._graph = Graph(model, {"input": inputs, "output": outputs})
         for warning in self._graph.warnings:
             logger.warning("%s: %s", name, warning)
         self._auto_inputs = shaping.apply_parameters(self._graph, context)
@@ -171,10 +169,7 @@ def _input_bounds(port: Any, auto: bool) -> InputBounds:
     if auto and bounds:
         bounds[0] = ANY_SIZE
     layout = ov.layout_helpers.get_layout(port)
-    axes = {
-        letter: layout.get_index_by_name(letter) % len(bounds)
-        for letter in "NHWC"
-        if bounds and layout.has_name(letter)
-    }
+    letters = [letter for letter in "NHWC" if bounds and layout.has_name(letter)]
+    axes = {letter: layout.get_index_by_name(letter) % len(bounds) for letter in letters}
     may_be_nhwc = all("NHWC"[axis % 4] == letter for letter, axis in axes.items())
     return InputBounds(tuple(bounds), may_be_nhwc)

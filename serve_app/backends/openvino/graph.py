@@ -27,10 +27,9 @@ class Graph:
         for kind, new in renamed.items():
             ports = self.ports(kind)
             own = [sorted(port.get_names()) or [f"{kind}_{i}"] for i, port in enumerate(ports)]
-            self.warnings += [
-                f"it has no {kind} {name!r} to rename, only {[names[0] for names in own]}"
-                for name in sorted(set(new).difference(*own))
-            ]
+            firsts = [names[0] for names in own]
+            for name in sorted(set(new).difference(*own)):
+                self.warnings.append(f"it has no {kind} {name!r} to rename, only {firsts}")
             known = [[new[name] for name in names if new.get(name)] or names for names in own]
             self.names[kind] = [names[0] for names in known]
             if len(set(self.names[kind])) < len(known):

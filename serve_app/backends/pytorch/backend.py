@@ -52,10 +52,8 @@ class PyTorchBackend(StackingBackend):
     def run(self, inputs: dict[str, Array], names: list[str]) -> list[Array]:
         with torch.inference_mode() if self._inference_mode else torch.no_grad():
             results = self._program.run(inputs, names)
-            outputs = [
-                self._output(self._outputs[name], result, inputs)
-                for name, result in zip(names, results, strict=True)
-            ]
+            named = zip(names, results, strict=True)
+            outputs = [self._output(self._outputs[name], value, inputs) for name, value in named]
         if self._clean_cache:
             torch.cuda.empty_cache()
         return outputs

@@ -120,11 +120,9 @@ def _read_signature(infos: Any, graph: Any) -> tuple[dict[str, GraphTensor], dic
             continue
         tensors[name] = graph.get_tensor_by_name(info.name)
         shape = info.tensor_shape
-        described[name] = GraphTensor(
-            _datatype(tf.as_dtype(info.dtype)),
-            None if shape.unknown_rank else tuple(dim.size for dim in shape.dim),
-            optional=tensors[name].op.type == "PlaceholderWithDefault",
-        )
+        dims = None if shape.unknown_rank else tuple(dim.size for dim in shape.dim)
+        optional = tensors[name].op.type == "PlaceholderWithDefault"
+        described[name] = GraphTensor(_datatype(tf.as_dtype(info.dtype)), dims, optional)
     return described, tensors
 
 

@@ -59,9 +59,8 @@ class GrpcServer:
     async def start(self) -> None:
         settings = self._settings
         compress = settings.grpc_infer_response_compression_level != "none"
-        self._server = grpc.aio.server(
-            options=_options(settings), compression=grpc.Compression.Gzip if compress else None
-        )
+        compression = grpc.Compression.Gzip if compress else None
+        self._server = grpc.aio.server(options=_options(settings), compression=compression)
         self._server.add_generic_rpc_handlers([self._api.handler()])
         address = join_address(settings.grpc_address, settings.grpc_port)
         if tls := settings.tls("grpc"):

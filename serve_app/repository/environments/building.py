@@ -21,7 +21,7 @@ import psutil
 
 from serve_app.core.log import logger
 from serve_app.repository.environments import entering, needs, startup
-from serve_app.repository.environments.entering import LIBRARIES, PREFIX, STARTUP, packages_of
+from serve_app.repository.environments.entering import LIBRARIES, PREFIX, STARTUP
 from serve_app.repository.environments.spec import EnvironmentSpec
 from serve_app.storage.node_cache import delete_if_unused, exclusive_lock
 
@@ -38,7 +38,7 @@ def provide(spec: EnvironmentSpec, env_dir: Path, model: Callable[[], Path], rep
         env_dir.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         env_dir.parent.mkdir(mode=0o700, exist_ok=True)
         with exclusive_lock(env_dir.parent / f"{owner}.lock") as lock:
-            if not ((env_dir / STARTUP).exists() and packages_of(env_dir).exists()):
+            if not ((env_dir / STARTUP).exists() and entering.packages_of(env_dir).exists()):
                 _make(spec, env_dir, model(), replica, lock)
                 for other in set(env_dir.parent.glob(f"{owner}-*")) - {env_dir}:
                     delete_if_unused(other, marker=STARTUP)
@@ -55,7 +55,7 @@ def _make(spec: EnvironmentSpec, env_dir: Path, model: Path, replica: str, lock:
         prefix = spec.make(model, env_dir / PREFIX, lock)
         if prefix != env_dir / PREFIX:
             (env_dir / PREFIX).symlink_to(prefix)
-        packages = packages_of(env_dir)
+        packages = entering.packages_of(env_dir)
         if unmet := needs.unmet(needs.packages_in([str(packages)])):
             raise spec.error(f"it has {'; and '.join(unmet[:5])}")
         _link_cxx(prefix, env_dir / LIBRARIES)
@@ -101,7 +101,7 @@ def _check_replica_starts(spec: EnvironmentSpec, draft: Path, replica: str) -> N
         errors="replace",
     )
     if done.returncode:
-        packages = re.escape(str(packages_of(draft.parent)))
+        packages = re.escape(str(entering.packages_of(draft.parent)))
         in_traceback = re.findall(rf"{packages}/(\w+)", done.stderr)
         culprit = f" (in {in_traceback[-1]})" if in_traceback else ""
         errors = re.findall(r"(?m)^[\w.]+(?:Error|Exception)\b.*", done.stderr)

@@ -54,12 +54,11 @@ def clash(name: str, versions: SpecifierSet) -> Need | None:
 
 def unmet(model_packages: Packages) -> list[str]:
     """What breaks when these packages come before the server's."""
-    broken = {
-        need.name: f"{need.name} {model_packages[need.name].version}, but {need}"
-        for need in reversed(list(_needs(model_packages)))
-        if need.name in model_packages
-        and not need.versions.contains(model_packages[need.name].version, prereleases=True)
-    }
+    broken: dict[str, str] = {}
+    for need in _needs(model_packages):
+        package = model_packages.get(need.name)
+        if package is not None and not need.versions.contains(package.version, prereleases=True):
+            broken.setdefault(need.name, f"{need.name} {package.version}, but {need}")
     return sorted(broken.values())
 
 

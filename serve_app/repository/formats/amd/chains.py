@@ -62,12 +62,8 @@ def _stages(folder: Folder) -> list[StageFolder]:
 def ensemble(folder: Folder, stages: list[Stage], configs: list[ModelConfig]) -> ModelConfig:
     """A chain as an ensemble: the client feeds the first stage, and gets what the last gives."""
     _check(folder, stages)
-    result = ModelConfig(
-        name=stages[0].name,
-        input=configs[0].input,
-        output=configs[-1].output,
-        version_policy=configs[0].version_policy,
-    )
+    result = ModelConfig(name=stages[0].name, input=configs[0].input, output=configs[-1].output)
+    result.version_policy.CopyFrom(configs[0].version_policy)
     for entry in (*result.input, *result.output):
         entry.ClearField("reshape")
     by_id: dict[str, str] = {}
