@@ -174,8 +174,8 @@ def _check_file(source: ModelSource, version: int) -> None:
                 ast.parse(folder.read(relative))
         except (SyntaxError, ValueError) as error:
             line = getattr(error, "lineno", None) or 1
-            cause = getattr(error, "msg", error)
-            raise LoadError(f"{folder.path(relative)}:{line}: {cause}") from None
+            problem = getattr(error, "msg", error)
+            raise LoadError(f"{folder.path(relative)}:{line}: {problem}") from None
 
 
 def _check_data_files(source: ModelSource) -> None:

@@ -163,7 +163,7 @@ class Entry(StrictModel):
         return self
 
     def to_config(self) -> ModelConfig:
-        """The config for this entry. It has no tensors and no file name, as those vary by version."""
+        """Triton's config. It has no tensors and no file name, as those vary by version."""
         policy = self.model_version_policy.model_dump(exclude_none=True)
         config = ModelConfig(name=self.name, version_policy=policy)
         # target_device names OpenVINO's devices, which are not the GPUs that Ray hands out.
