@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from serve_app.config.hidden_tensors import batch_inputs, scattered_outputs, with_hidden_tensors
+from serve_app.config import hidden_tensors
+from serve_app.config.hidden_tensors import batch_inputs, input_names, with_hidden_tensors
 from serve_app.config.model_config import ConfigError, ModelConfig, data_type_for, datatype_of
 from serve_app.config.signature import TensorSpec
 from serve_app.core.tensors import DTYPES
@@ -64,7 +65,7 @@ class Graph:
                 raise tensor_error("input", entry.name, "is optional, but the model needs it")
         for entry in config.output:
             tensor = _check(entry.name, entry, "output", self.outputs)
-            if entry.name not in scattered_outputs(config):
+            if entry.name not in hidden_tensors.scattered_outputs(config):
                 _check_shape(entry, "output", tensor, config, ragged=False)
         for name, entry in batch_inputs(config).items():
             _check(name, entry, "input", self.inputs)
@@ -75,17 +76,10 @@ class Graph:
 
     def scalars(self, config: ModelConfig) -> set[str]:
         """The inputs to pass as scalars. The protocol has none: dims [1] stands for one."""
-        return {
-            entry.name
-            for entry in config.input
-            if entry.dims == [1]
-            and not config.max_batch_size
-            and self.inputs[entry.name].shape == ()
-        }
-
-
-def input_names(config: ModelConfig) -> list[str]:
-    return [*(entry.name for entry in config.input), *batch_inputs(config)]
+        if config.max_batch_size:
+            return set()
+        single = [entry.name for entry in config.input if entry.dims == [1]]
+        return {name for name in single if self.inputs[name].shape == ()}
 
 
 def tensor_error(kind: str, name: str, cause: str) -> ConfigError:
@@ -113,11 +107,9 @@ def _rules_out_batches(entry: Any, tensor: GraphTensor) -> bool:
 
 def _complete_batching(config: ModelConfig, fixed: list[str], default_max_batch_size: int) -> None:
     if fixed and config.max_batch_size:
-        raise ConfigError(
-            f"max_batch_size is {config.max_batch_size}, but the model cannot batch: "
-            f"the first dimension of {fixed[0]!r} is not variable",
-            "max_batch_size",
-        )
+        cause = f"max_batch_size is {config.max_batch_size}, but the model cannot batch"
+        why = f"the first dimension of {fixed[0]!r} is not variable"
+        raise ConfigError(f"{cause}: {why}", "max_batch_size")
     if not fixed:
         config.max_batch_size = config.max_batch_size or default_max_batch_size
         if config.max_batch_size > 1 and not config.WhichOneof("scheduling_choice"):

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple
 
 from serve_app.config.model_config import ModelConfig, datatype_of, runs_on, says_yes
 
@@ -28,13 +28,6 @@ class InputBounds(NamedTuple):
         )
 
 
-@runtime_checkable
-class HasInputBounds(Protocol):
-    """A backend that knows the bounds of its inputs once it has started."""
-
-    input_bounds: dict[str, InputBounds]
-
-
 def decodes_images(config: ModelConfig) -> bool:
     value = config.parameters[PARAMETER].string_value if PARAMETER in config.parameters else ""
     return says_yes(value) and runs_on(config) in _BACKENDS
@@ -43,10 +36,5 @@ def decodes_images(config: ModelConfig) -> bool:
 def image_inputs(config: ModelConfig) -> set[str]:
     if not decodes_images(config):
         return set()
-    return {
-        entry.name
-        for entry in config.input
-        if len(entry.dims) == 4
-        and datatype_of(entry) not in ("BYTES", "BOOL")
-        and not entry.HasField("reshape")
-    }
+    four_dims = [it for it in config.input if len(it.dims) == 4 and not it.HasField("reshape")]
+    return {it.name for it in four_dims if datatype_of(it) not in ("BYTES", "BOOL")}

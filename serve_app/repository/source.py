@@ -7,18 +7,11 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from serve_app.config.model_config import (
-    CONFIG_FILE,
-    PYTHON_RUNTIME,
-    ConfigError,
-    ConfigFile,
-    ModelConfig,
-    apply_defaults,
-    choose_backend,
-    runs_on,
-)
-from serve_app.config.serve_options import ServeOptions, parse_options
+from serve_app.config import model_config
+from serve_app.config.model_config import CONFIG_FILE, PYTHON_RUNTIME, ConfigError, ModelConfig
+from serve_app.config.serve_options import ServeOptions
 from serve_app.config.settings import Settings
+from serve_app.config.strict import parse_yaml
 from serve_app.config.validation import validate_complete, validate_model
 from serve_app.core.errors import LoadError
 from serve_app.core.model_id import ModelId
@@ -41,7 +34,7 @@ class ModelSource:
 
     id: ModelId
     folder: Folder
-    file: ConfigFile
+    file: model_config.ConfigFile
     config: ModelConfig
     options: ServeOptions
     overridden: bool = False
@@ -73,14 +66,14 @@ def read_model(
                 raise LoadError(f"{path} is missing, and disable_auto_complete_config is set")
             config = file.parse()
         else:
-            file = ConfigFile(f"the config given for {folder.name}", "")
+            file = model_config.ConfigFile(f"the config given for {folder.name}", "")
             config = copy.deepcopy(override)
         children = folder.children()
         if translated and config.HasField("ensemble_scheduling"):
             children -= {OPTIONS_FILE}  # It belongs to the steps, which share the folder.
         options = ServeOptions()
         if OPTIONS_FILE in children:
-            options = parse_options(folder.read(OPTIONS_FILE), folder.path(OPTIONS_FILE))
+            options = parse_yaml(ServeOptions, folder.read(OPTIONS_FILE), folder.path(OPTIONS_FILE))
         source = ModelSource(ModelId(folder.name, namespace), folder, file, config, options)
         source.overridden = override is not None
         misnamed = _misnamed(folder, children)
@@ -95,7 +88,7 @@ def read_model(
     return source
 
 
-def _config_file(folder: Folder, settings: Settings) -> ConfigFile:
+def _config_file(folder: Folder, settings: Settings) -> model_config.ConfigFile:
     """The file that Triton would read as the model's config."""
     children = folder.children()
     name = settings.model_config_name
@@ -128,7 +121,7 @@ def _interpret(source: ModelSource, children: set[str], settings: Settings) -> N
     else:
         present = require_versions(folder, children)
         files = {child.rstrip("/") for child in folder.children(str(present[-1]))}
-    choose_backend(config, files)
+    model_config.choose_backend(config, files)
     prepare_config(source, settings, present)
     if source.is_ensemble and OPTIONS_FILE in children:
         source.warnings.append(f"{OPTIONS_FILE} has no effect: an ensemble has no replicas")
@@ -147,7 +140,7 @@ def prepare_config(source: ModelSource, settings: Settings, versions: Iterable[i
     checksums.expected_sums(config)
     for name in dict.fromkeys(support.ignored_fields(config, settings)):
         source.warnings.append(f"{source.file.path}: {name} has no effect in Manta")
-    apply_defaults(config)
+    model_config.apply_defaults(config)
     if settings.disable_auto_complete_config or source.is_ensemble:
         validate_complete(config)
     if source.is_ensemble:
@@ -203,18 +196,15 @@ def _read_labels(source: ModelSource) -> None:
             cause = "it is not UTF-8 text"
             if isinstance(error, OSError):
                 cause = error.strerror or str(error)
-            raise ConfigError(
-                f"the labels of output {output.name!r} cannot be read from {file}: {cause}",
-                f'"{output.label_filename}"',
-            ) from None
+            message = f"the labels of output {output.name!r} cannot be read from {file}: {cause}"
+            raise ConfigError(message, f'"{output.label_filename}"') from None
         # A label's line is its index, so a stray line shifts every label after it.
         lines = re.split(r"\r\n?|\n", text.rstrip())
         source.labels[output.name] = [line.strip() for line in lines]
         classes = math.prod(output.dims) if output.dims and -1 not in output.dims else len(lines)
         if classes != len(lines):
-            source.warnings.append(
-                f"{file} has {len(lines)} lines, but output {output.name!r} has {classes} classes"
-            )
+            expected = f"output {output.name!r} has {classes} classes"
+            source.warnings.append(f"{file} has {len(lines)} lines, but {expected}")
 
 
 def read_environment(source: ModelSource) -> EnvironmentSpec | None:
@@ -224,7 +214,7 @@ def read_environment(source: ModelSource) -> EnvironmentSpec | None:
         return None
     shared = source.custom_backend.environment() if source.custom_backend else ""
     packed = ""
-    if runs_on(config) == "python" and PARAMETER in config.parameters:
+    if model_config.runs_on(config) == "python" and PARAMETER in config.parameters:
         packed = config.parameters[PARAMETER].string_value.strip()
     spec: EnvironmentSpec
     if options.requirements:

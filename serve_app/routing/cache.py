@@ -7,15 +7,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from serve_app.core.messages import (
-    FROM_CACHE,
-    Parameters,
-    Request,
-    Respond,
-    Response,
-    Servable,
-    Wrapper,
-)
+from serve_app.core import messages
+from serve_app.core.messages import FROM_CACHE, Parameters, Request, Respond, Response
 from serve_app.core.tensors import Array, Stored, Tensor, byte_size, to_buffer
 from serve_app.telemetry.recorder import RequestCounter
 
@@ -62,10 +55,12 @@ class ResponseCache:
                 self.used -= self._entries.pop(key).size
 
 
-class CachedModel(Wrapper):
+class CachedModel(messages.Wrapper):
     """Answers from the cache where it can, and otherwise from one loaded version."""
 
-    def __init__(self, cache: ResponseCache, meter: RequestCounter, inner: Servable) -> None:
+    def __init__(
+        self, cache: ResponseCache, meter: RequestCounter, inner: messages.Servable
+    ) -> None:
         self._cache = cache
         self._meter = meter
         self._inner = inner
@@ -79,8 +74,8 @@ class CachedModel(Wrapper):
             return
         asked, entry = frozenset(request.outputs), self._cache.get(self, key)
         if entry is None or not asked <= entry.asked:
-            lookup_s = time.monotonic() - began
-            self._inner.submit(request, partial(self._keep, key, asked, lookup_s, respond))
+            took_s = time.monotonic() - began
+            self._inner.submit(request, partial(self._keep, key, asked, took_s, respond))
             return
         outputs: dict[str, Tensor] = {name: t for name, t in entry.outputs.items() if name in asked}
         self._count("cache_hit", time.monotonic() - began)
@@ -88,12 +83,7 @@ class CachedModel(Wrapper):
         respond(Response(outputs, parameters=parameters, timing=FROM_CACHE))
 
     def _keep(
-        self,
-        key: bytes,
-        asked: frozenset[str],
-        lookup_s: float,
-        respond: Respond,
-        response: Response,
+        self, key: bytes, asked: frozenset[str], took_s: float, respond: Respond, response: Response
     ) -> None:
         began = time.monotonic()
         arrays = {name: t for name, t in response.outputs.items() if not isinstance(t, Stored)}
@@ -105,7 +95,7 @@ class CachedModel(Wrapper):
                 array.flags.writeable = False
             parameters = dict(response.parameters) if response.parameters else None
             self._cache.put(self, key, _Entry(asked, copies, parameters, size))
-        self._count("cache_miss", lookup_s + time.monotonic() - began)
+        self._count("cache_miss", took_s + time.monotonic() - began)
         respond(response)
 
     def _count(self, kind: str, seconds: float) -> None:
