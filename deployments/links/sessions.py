@@ -26,7 +26,7 @@ class Sessions:
     def __init__(self, servable: Servable) -> None:
         self.servable = servable
         self.open: set[_Session] = set()
-        self.draining = False
+        self.draining = self.awaits_callers = False
         self.changed = Notifier()
         """Notified when a caller comes or goes, or the last request of one that left ends."""
         self._count = self._busy_ns = self._counted_ns = 0
@@ -71,6 +71,7 @@ class Sessions:
                 return
 
     async def callers_gone(self) -> None:
+        self.awaits_callers = True
         await self.changed.wait_until(lambda: not self.has_callers)
 
 
@@ -82,7 +83,7 @@ class _Session:
 
     @property
     def needs_pings(self) -> bool:
-        return bool(self._requests) or self._sessions.draining
+        return bool(self._requests) or self._sessions.awaits_callers
 
     def message_received(self, message: Message, attachments: Sequence[Attachment]) -> None:
         if isinstance(message, Submit):

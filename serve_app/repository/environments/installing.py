@@ -1,7 +1,6 @@
 """Installing requirements into a venv that sees the server's packages, so holds only the rest."""
 
 import importlib
-import importlib.util
 import os
 import site
 import subprocess
@@ -9,6 +8,7 @@ import sys
 import sysconfig
 import venv
 from dataclasses import dataclass, field
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 from serve_app.core.log import logger
@@ -60,7 +60,8 @@ class Requirements(EnvironmentSpec):
 
 def _pip() -> str:
     """The path from which to run pip: the server's, or virtualenv's copy if it has none."""
-    if spec := importlib.util.find_spec("pip"):
+    # Not importlib.util.find_spec: setuptools hooks that, and could then no longer be imported.
+    if spec := PathFinder.find_spec("pip"):
         return os.path.dirname(str(spec.origin))
     # A venv that uv made has no pip. Ray Serve depends on virtualenv, which carries one.
     wheels = importlib.import_module("virtualenv.seed.wheels.embed")

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -34,7 +35,7 @@ def version_in(home, module="fin"):
 
 
 def test_only_what_the_server_lacks_is_installed_even_if_it_has_no_pip(build, monkeypatch):
-    monkeypatch.setattr(installing.importlib.util, "find_spec", lambda name: None)
+    monkeypatch.setattr(installing, "PathFinder", SimpleNamespace(find_spec=lambda name: None))
     files = wheel("fin", "1", needs=["numpy"])
     home = build(NAMED | files | {"requirements.txt": f"--no-index\n{next(iter(files))}"})
     assert version_in(home) == "1"
@@ -110,3 +111,8 @@ def test_pips_cause_is_short_and_holds_no_credentials():
         "HTTP error 403 while getting https://****@x.test/a.whl?****; "
         "an index could not be reached: E('refused')"
     )
+
+
+def test_finding_pip_leaves_setuptools_importable():
+    code = f"import {installing.__name__} as module; module._pip(); import setuptools"
+    subprocess.run([sys.executable, "-c", code], check=True)
