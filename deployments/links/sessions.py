@@ -41,7 +41,7 @@ class Sessions:
         self.window = capacity if self.standby else sys.maxsize
         self.awaits_callers = False
         self.open: set[_Session] = set()
-        self.draining = False
+        self.draining = self.awaits_callers = False
         self.changed = Notifier()
         """Notified when a caller comes or goes, or the last request of one that left ends."""
         self._count = self._busy_ns = self._counted_ns = 0

@@ -11,14 +11,7 @@ from pathlib import Path
 from serve_app.config.image_inputs import PARAMETER as DECODE_IMAGES
 from serve_app.config.model_config import CONFIG_FILE, ConfigFile, ModelConfig
 from serve_app.core.errors import LoadError
-from serve_app.repository.formats.ovms.entry import (
-    Entry,
-    Mapping,
-    entry_warnings,
-    needing_openvino,
-    to_config,
-)
-from serve_app.repository.formats.ovms.reading import parse
+from serve_app.repository.formats.ovms.entry import Entry, Mapping, parse
 from serve_app.storage.folder import AliasFolder, ListedFolder, LocalFolder, Stamp, versions_among
 
 MAPPING_FILE = "mapping_config.json"
@@ -57,9 +50,9 @@ class OvmsFolder(AliasFolder):
         if specific is not None and not set(specific.versions) & set(versions):
             cause = f"selects none of the versions present, {versions}"
             raise LoadError(f"{place}: model_version_policy {cause}")
-        config = to_config(self.entry)
+        config = self.entry.to_config()
         config.backend = "openvino"
-        warnings = [*self.notes, *entry_warnings(self.entry)]
+        warnings = [*self.notes, *self.entry.warnings()]
         with contextlib.suppress(LoadError):  # A version's error counts only when it loads.
             if self._could_fall_back(max(versions)):
                 if needs := self._needing_openvino(max(versions)):
@@ -104,7 +97,7 @@ class OvmsFolder(AliasFolder):
 
     def _needing_openvino(self, version: int) -> list[str]:
         mapping = self._mapping(version)
-        needs = needing_openvino(self.entry)
+        needs = self.entry.needing_openvino()
         return [*needs, MAPPING_FILE] if mapping.inputs or mapping.outputs else needs
 
 
@@ -133,14 +126,9 @@ def open_file(location: str) -> SingleFileFolder:
         stamps = LocalFolder(str(file.parent)).stamps()
         stamps = {k: v for k, v in stamps.items() if k == file.name or not k.endswith(SUFFIXES)}
     else:
-        stamps = {
-            path.name: Stamp.of(path.stat())
-            for path in file.parent.iterdir()
-            if _belongs(path.name, file) and path.is_file()
-        }
+        stamps = {}
+        for path in file.parent.iterdir():
+            is_weights = path.name.startswith(f"{file.stem}.") and not path.name.endswith(SUFFIXES)
+            if (is_weights or path.name in (file.name, MAPPING_FILE)) and path.is_file():
+                stamps[path.name] = Stamp.of(path.stat())
     return SingleFileFolder(location, {f"1/{name}": stamp for name, stamp in stamps.items()})
-
-
-def _belongs(name: str, file: Path) -> bool:
-    holds_weights = name.startswith(f"{file.stem}.") and not name.endswith(SUFFIXES)
-    return holds_weights or name in (file.name, MAPPING_FILE)
