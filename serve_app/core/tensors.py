@@ -15,6 +15,7 @@ import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
+from serve_app.core import offload
 from serve_app.core.errors import Code, RequestError, quote
 
 Array: TypeAlias = npt.NDArray[Any]
@@ -128,7 +129,11 @@ def byte_size(tensor: Tensor) -> int:
 def strings(values: Sequence[bytes], shape: Sequence[int]) -> Array:
     """A BYTES tensor."""
     array = np.empty(len(values), BYTES)
-    array[:] = values
+    if len(values) <= offload.CHUNK_VALUES:
+        array[:] = values
+    else:
+        for target, chunk in zip(offload.chunks(array), offload.chunks(values), strict=True):
+            target[:] = chunk
     return array.reshape(shape)
 
 
@@ -140,6 +145,8 @@ def zeros(shape: Sequence[int], dtype: DType) -> Array:
 def to_buffer(array: Array) -> Buffer:
     """The binary form: little-endian and row-major, with a 4-byte length before each string."""
     if array.dtype.hasobject:
+        if array.size > offload.CHUNK_VALUES:  # One join would hold the GIL, and 80 bytes a part.
+            return b"".join([to_buffer(chunk) for chunk in offload.chunks(array.ravel())])
         return b"".join([part for item in array.flat for part in (_LENGTH.pack(len(item)), item)])
     if array.nbytes < _COPY_BELOW_BYTES:
         return array.tobytes()

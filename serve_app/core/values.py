@@ -3,13 +3,14 @@
 import functools
 import math
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import msgspec
 import numpy as np
 
 from serve_app.core.errors import RequestError, quote
+from serve_app.core.long_array import LongArray, long_array
 from serve_app.core.tensors import BF16, BYTES, DATATYPES, Array, DType, strings
 
 _MAX_NESTING = 33  # The highest rank, and the batch dimension.
@@ -34,10 +35,25 @@ def from_json(name: str, dtype: DType, shape: Sequence[int], data: list[Any]) ->
                 return np.ndarray(shape, dtype, pack(*data))
             except (OverflowError, struct.error):
                 pass  # The long way names the cause.
+    if long := long_array(data):
+        return from_chunks(name, dtype, shape, lambda: _flat_chunks(name, dtype, long, 0))
+    return from_values(name, dtype, shape, _flatten(name, dtype, data, 0))
+
+
+def _flat_chunks(name: str, dtype: DType, data: LongArray, depth: int) -> Iterator[list[Any]]:
+    for chunk in data.chunks():
+        if inner := long_array(chunk[0]):
+            yield from _flat_chunks(name, dtype, inner, depth + 1)
+        else:
+            yield _flatten(name, dtype, chunk, depth)
+
+
+def _flatten(name: str, dtype: DType, data: list[Any], depth: int) -> list[Any]:
+    """The values, of the datatype's kind, in a list that lies `depth` deep in an input's data."""
     list_type, allowed, wanted = _KINDS[dtype.kind]
-    for _ in range(_MAX_NESTING):
+    for _ in range(depth, _MAX_NESTING):
         try:
-            values = msgspec.convert(data, list_type)
+            values: list[Any] = msgspec.convert(data, list_type)
             break
         except msgspec.ValidationError:
             if not any(type(item) is list for item in data):
@@ -49,9 +65,7 @@ def from_json(name: str, dtype: DType, shape: Sequence[int], data: list[Any]) ->
             data = [leaf for item in data for leaf in (item if type(item) is list else (item,))]
     else:
         raise RequestError(f"the data of input {name!r} is nested more than {_MAX_NESTING} deep")
-    if dtype is BYTES:
-        values = [value.encode() for value in values]
-    return from_values(name, dtype, shape, values)
+    return [value.encode() for value in values] if dtype is BYTES else values
 
 
 @functools.lru_cache(maxsize=1024)
@@ -63,23 +77,62 @@ def _packer(dtype: DType, count: int) -> tuple[Callable[[Any], bool], Callable[.
 def from_values(name: str, dtype: DType, shape: Sequence[int], values: Sequence[Any]) -> Array:
     """A tensor from flat values of the right kind, each of which must fit the datatype."""
     if len(values) != math.prod(shape):
-        raise RequestError(
-            f"input {name!r} has {len(values)} values, "
-            f"but its shape {list(shape)} holds {math.prod(shape)}"
-        )
+        raise _wrong_count(name, shape, len(values))
     if dtype is BYTES:
         return strings(values, shape)
     try:
-        if dtype is BF16:
-            return _to_bf16(values).reshape(shape)
-        # Unlike NumPy, struct refuses a float that is too large for its type.
-        return np.ndarray(shape, dtype, struct.pack(f"<{len(values)}{_CODES[dtype]}", *values))
+        return np.ndarray(shape, dtype, _pack(dtype, values))
     except (OverflowError, struct.error):
-        finite = [value for value in values if type(value) is int or math.isfinite(value)]
-        raise RequestError(
-            f"input {name!r} has a value that {DATATYPES[dtype]} cannot hold: "
-            f"its values span {quote(min(finite))} to {quote(max(finite))}"
-        ) from None
+        raise _out_of_range(name, dtype, [values]) from None
+
+
+def from_chunks(
+    name: str, dtype: DType, shape: Sequence[int], chunks: Callable[[], Iterable[Sequence[Any]]]
+) -> Array:
+    """Like `from_values`, for values that are too many to be Python objects all at once."""
+    texts: list[bytes] = []
+    packed = bytearray()  # It grows with the values, since the shape may claim any size.
+    count, in_range = 0, True
+    for chunk in chunks():
+        count += len(chunk)
+        if count > math.prod(shape):
+            continue
+        if dtype is BYTES:
+            texts += chunk
+            continue
+        try:
+            packed += _pack(dtype, chunk)
+        except (OverflowError, struct.error):
+            in_range = False
+    if count != math.prod(shape):
+        raise _wrong_count(name, shape, count)
+    if not in_range:
+        raise _out_of_range(name, dtype, chunks())
+    return strings(texts, shape) if dtype is BYTES else np.ndarray(shape, dtype, packed)
+
+
+def _pack(dtype: DType, values: Sequence[Any]) -> bytes:
+    if dtype is BF16:
+        return _to_bf16(values).tobytes()
+    # Unlike NumPy, struct refuses a float that is too large for its type.
+    return struct.pack(f"<{len(values)}{_CODES[dtype]}", *values)
+
+
+def _wrong_count(name: str, shape: Sequence[int], count: int) -> RequestError:
+    return RequestError(
+        f"input {name!r} has {count} values, but its shape {list(shape)} holds {math.prod(shape)}"
+    )
+
+
+def _out_of_range(name: str, dtype: DType, chunks: Iterable[Sequence[Any]]) -> RequestError:
+    ends = []
+    for chunk in chunks:
+        if finite := [value for value in chunk if type(value) is int or math.isfinite(value)]:
+            ends += [min(finite), max(finite)]
+    return RequestError(
+        f"input {name!r} has a value that {DATATYPES[dtype]} cannot hold: "
+        f"its values span {quote(min(ends))} to {quote(max(ends))}"
+    )
 
 
 def _to_bf16(values: Sequence[float]) -> Array:

@@ -5,7 +5,6 @@ the shape of its length in bytes. So a request of its that KServe's rules refuse
 decoded again, and the answer is given in kind. The two front ends know nothing of this.
 """
 
-import asyncio
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
@@ -16,8 +15,10 @@ from tritonclient.grpc import service_pb2
 
 from serve_app.config.access_rules import Category
 from serve_app.config.signature import Signature, fits
+from serve_app.core import offload
 from serve_app.core.errors import Code, RequestError, quote
 from serve_app.core.log import logger
+from serve_app.core.long_array import LongArray, long_array
 from serve_app.core.messages import Request, Response
 from serve_app.core.protobuf import declare
 from serve_app.core.tensors import Buffer
@@ -43,7 +44,7 @@ class _Input(msgspec.Struct):
     name: str
     datatype: str
     shape: list[int]
-    data: msgspec.Raw
+    data: list[Any]
     parameters: Any = None
 
 
@@ -54,9 +55,8 @@ class _Body(msgspec.Struct):
     parameters: Any = None
 
 
-_decode_body = json_text.Decoder(_Body).decode
-_decode_strings = json_text.Decoder(list[str]).decode
-_decode_object = json_text.Decoder(dict[str, Any]).decode
+_decode_body = json_text.Decoder(_Body, http_infer.TYPED_LISTS).decode
+_decode_object = json_text.Decoder(dict[str, Any], http_infer.TYPED_LISTS).decode
 
 
 class AmdHttpApi(HttpApi):
@@ -75,7 +75,7 @@ class AmdHttpApi(HttpApi):
 
     def _load(self, exchange: Exchange, name: str, version: str) -> None:
         async def check_and_load() -> None:
-            given = await asyncio.to_thread(_decode_object, exchange.body)
+            given = await offload.run(_decode_object, exchange.body)
             _check_load(name, given.keys() - {"parameters"})  # Its own are the body's keys.
             self._kserve_load(exchange, name, version)
 
@@ -93,8 +93,8 @@ class AmdHttpApi(HttpApi):
             is_binary = exchange.header(http_infer.HEADER_LENGTH)
             if is_binary or exchange.header(b"user-agent") != _HTTP_AGENT:
                 raise
-        exchange.body, counts_bytes = translate_json(model.signature, exchange.body)
-        request, format = super()._decode(model, exchange)
+        body, counts_bytes = translate_json(model.signature, exchange.body)
+        request, format = super()._decode(model, msgspec.structs.replace(exchange, body=body))
         return request, _HttpFormat(*msgspec.structs.astuple(format)) if counts_bytes else format
 
 
@@ -105,9 +105,19 @@ class _HttpFormat(http_infer.ResponseFormat):
         text, *binary = super().encode(model, request_id, response)
         reply = _decode_object(text)
         for output in reply["outputs"]:
-            if output["datatype"] == "BYTES" and len(output.get("data", ())) == 1:
-                output["shape"] = [len(output["data"][0].encode())]
-        return [rapidjson.dumps(reply, ensure_ascii=False).encode(), *binary]
+            if (lone := _lone_string(output.get("data", []))) is not None:
+                output["shape"] = [len(lone.encode())]
+        return [rapidjson.dumps(reply, ensure_ascii=False, default=_as_text).encode(), *binary]
+
+
+def _as_text(array: LongArray) -> rapidjson.RawJSON:
+    return rapidjson.RawJSON(str(array.text, "utf-8"))
+
+
+def _lone_string(data: list[Any]) -> str | None:
+    if (long := long_array(data)) and long.count == 1:
+        (data,) = long.chunks()
+    return data[0] if len(data) == 1 and isinstance(data[0], str) else None
 
 
 class AmdGrpcApi(GrpcApi):
@@ -150,6 +160,8 @@ class AmdGrpcApi(GrpcApi):
             from_amd = (headers.header(b"user-agent") or b"").startswith(_GRPC_AGENT)
             if raw or not (from_amd and self._plane.settings.grpc_typed_replies):
                 raise
+        if message.ByteSize() > offload.MANY_VALUES:
+            offload.leave_loop()  # Now, since a message can be translated only once.
         counts_bytes = translate_message(model.signature, message)
         request, format = super()._decode(model, message, raw, headers)
         return request, _GrpcFormat(*msgspec.structs.astuple(format)) if counts_bytes else format
@@ -159,7 +171,7 @@ class _GrpcFormat(grpc_infer.ResponseFormat, frozen=True):
     """Gives a lone string the shape of its length, since the client reads that many bytes."""
 
     def encode_typed(self, model: ServedModel, request_id: str, response: Response) -> list[Buffer]:
-        (data,) = super().encode_typed(model, request_id, response)
+        data = b"".join(super().encode_typed(model, request_id, response))
         reply = service_pb2.ModelInferResponse.FromString(data)
         for output in reply.outputs:
             if len(texts := output.contents.bytes_contents) == 1:
@@ -195,8 +207,8 @@ def translate_json(signature: Signature, text: Buffer) -> tuple[bytes, bool]:
     body, counts_bytes = _decode_body(text), False
     for given in body.inputs:
         if given.datatype == "BYTES":
-            texts = _decode_strings(bytes(given.data))
-            if len(texts) == 1 and given.shape == [len(texts[0].encode())]:
+            lone = _lone_string(given.data)
+            if lone is not None and given.shape == [len(lone.encode())]:
                 given.shape, counts_bytes = [1], True
         given.name, given.shape = _translate_input(signature, given.name, given.shape)
     return json_text.encode(body), counts_bytes

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from serve_app.core import offload
 from serve_app.core.errors import RequestError
 from serve_app.core.tensors import DATATYPES, Array, strings
 from serve_app.routing.data_plane import ServedModel
@@ -13,6 +14,8 @@ def classify(model: ServedModel, name: str, array: Array, count: int) -> Array:
     batch = array.shape[:1] if model.signature.max_batch_size else ()
     if not array.size:
         return strings([], (*batch, 0))
+    if array.size > offload.MANY_VALUES:
+        offload.leave_loop()
     rows = array.reshape(*(batch or (1,)), -1)
     whole = rows.dtype.kind in "iu"
     rows = rows if whole else rows.astype(np.float64)
@@ -21,8 +24,9 @@ def classify(model: ServedModel, name: str, array: Array, count: int) -> Array:
     labels = model.labels.get(name, [])
     results = []
     for row, indices in zip(rows, best, strict=True):
-        for value, index in zip(row[indices].tolist(), indices.tolist(), strict=True):
-            text = f"{value}:{index}" if whole else f"{value:f}:{index}"
-            label = labels[index] if index < len(labels) else ""
-            results.append((f"{text}:{label}" if label else text).encode())
+        for chunk in offload.chunks(indices):
+            for value, index in zip(row[chunk].tolist(), chunk.tolist(), strict=True):
+                text = f"{value}:{index}" if whole else f"{value:f}:{index}"
+                label = labels[index] if index < len(labels) else ""
+                results.append((f"{text}:{label}" if label else text).encode())
     return strings(results, (*batch, best.shape[1]))

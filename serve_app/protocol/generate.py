@@ -6,10 +6,11 @@ from typing import Any, cast
 from serve_app.config.signature import Signature, TensorSpec
 from serve_app.core import parameters, values
 from serve_app.core.errors import RequestError
+from serve_app.core.long_array import long_array
 from serve_app.core.messages import Request, Response
 from serve_app.core.tensors import Array, Buffer
 from serve_app.protocol import json_text
-from serve_app.protocol.http_infer import json_values
+from serve_app.protocol.json_tensors import json_values, splice
 from serve_app.routing.data_plane import ServedModel
 
 _decode_body = json_text.Decoder(dict[str, Any]).decode
@@ -30,7 +31,8 @@ def decode(signature: Signature, body: Buffer) -> Request:
         if name in given:
             value = given.pop(name)
             data = value if isinstance(value, list) else [value]
-            shape = _shape(spec, len(data))
+            long = long_array(data)
+            shape = _shape(spec, long.count if long else len(data))
             signature.check_input(name, spec.datatype, shape)
             request.inputs[name] = values.from_json(name, spec.dtype, shape, data)
     if isinstance(given.get("id"), str):
@@ -54,9 +56,11 @@ def _shape(spec: TensorSpec, count: int) -> list[int]:
 def encode(model: ServedModel, request_id: str, response: Response) -> bytes:
     reply: dict[str, Any] = {"id": request_id} if request_id else {}
     reply |= {"model_name": model.name, "model_version": model.version}
+    large: list[list[bytes]] = []
     for name, array in cast("dict[str, Array]", response.outputs).items():
-        text = json_text.encode(json_values(name, array))
-        reply.setdefault(name, json_text.Raw(text[1:-1] if array.size == 1 else text))
+        if name not in reply:
+            reply[name] = json_values(name, array, large, brackets=array.size != 1)
     for name, value in (response.parameters or {}).items():
         reply.setdefault(name, value)
-    return json_text.encode(reply)
+    text = json_text.encode(reply)
+    return splice(text, large) if large else text

@@ -1,6 +1,7 @@
 """Inference over gRPC: raw and typed contents."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias, cast
 
@@ -9,11 +10,11 @@ from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
 from serve_app.config.signature import Signature
-from serve_app.core import parameters, values
+from serve_app.core import offload, parameters, values
 from serve_app.core.errors import RequestError
 from serve_app.core.messages import Parameters, Request, Response
-from serve_app.core.tensors import DATATYPES, Array, Buffer, DType, from_buffer, to_buffer
-from serve_app.protocol import grpc_wire, shared_tensors
+from serve_app.core.tensors import BYTES, DATATYPES, Array, Buffer, DType, from_buffer, to_buffer
+from serve_app.protocol import grpc_wire, large_protobuf, shared_tensors
 from serve_app.protocol.classification import classify
 from serve_app.routing.data_plane import ServedModel
 from serve_app.storage.shared_memory.region import RegionSlice
@@ -51,28 +52,37 @@ class ResponseFormat(msgspec.Struct, frozen=True):
         for name, array in cast("dict[str, Array]", response.outputs).items():
             if self.classes and (count := self.classes.get(name)):
                 array = classify(model, name, array, count)
+            if array.size > offload.MANY_VALUES and array.dtype.hasobject:
+                offload.leave_loop()
             data = to_buffer(array)
             if self.shared_memory and name in self.shared_memory:
-                self.shared_memory[name].write(name, data)
+                shared_tensors.write_output(self.shared_memory[name], name, data)
                 data = b""  # Unlike inputs, every output has an entry.
             parts += _output(name, array.dtype, array.shape, len(data)), data
         return parts
 
     def encode_typed(self, model: ServedModel, request_id: str, response: Response) -> list[Buffer]:
         """A serialized `ModelInferResponse` with the values in each output's typed `contents`."""
+        parts: list[Buffer] = []
         reply = service_pb2.ModelInferResponse()
         reply.model_name, reply.model_version, reply.id = model.name, model.version, request_id
         for name, array in cast("dict[str, Array]", response.outputs).items():
             if count := self.classes.get(name):
                 array = classify(model, name, array, count)
             datatype = DATATYPES[array.dtype]
+            if array.size > offload.MANY_VALUES:
+                offload.leave_loop()
+                if name not in self.shared_memory:
+                    parts += reply.SerializeToString(), *_large_typed_output(name, array)
+                    reply.Clear()
+                    continue
             output = reply.outputs.add(name=name, datatype=datatype, shape=array.shape)
             if name in self.shared_memory:
-                self.shared_memory[name].write(name, to_buffer(array))
+                shared_tensors.write_output(self.shared_memory[name], name, to_buffer(array))
             else:
                 getattr(output.contents, _CONTENTS[datatype]).extend(array.ravel().tolist())
         _write_parameters(reply.parameters, response.parameters or {})
-        return [reply.SerializeToString()]
+        return [*parts, reply.SerializeToString()]
 
 
 PLAIN = ResponseFormat({}, {})
@@ -80,7 +90,12 @@ PLAIN = ResponseFormat({}, {})
 
 def parse(message_type: Any, data: bytes) -> Any:
     try:
-        return message_type.FromString(data)
+        if len(data) <= offload.LARGE_BYTES:
+            return message_type.FromString(data)
+        offload.leave_loop()
+        message = message_type()
+        large_protobuf.merge(message, memoryview(data))
+        return message
     except DecodeError:
         raise RequestError(f"the message is not a valid {message_type.__name__}") from None
 
@@ -124,6 +139,8 @@ def decode(
         elif given.HasField("contents") and given.contents.ListFields():
             raise RequestError(f"input {name!r} has both contents and raw_input_contents")
         else:
+            if dtype is BYTES and math.prod(shape) > offload.MANY_VALUES:
+                offload.leave_loop()
             request.inputs[name] = from_buffer(name, dtype, shape, raw[index])
             index += 1
     if message.parameters:
@@ -160,7 +177,11 @@ def _from_contents(name: str, dtype: DType, shape: Sequence[int], contents: Any)
                 f"input {name!r} is {DATATYPES[dtype]}, "
                 f"so its values belong in {expected}, not in {field.name}"
             )
-    return values.from_values(name, dtype, shape, getattr(contents, expected)[:])
+    given = getattr(contents, expected)
+    if len(given) <= offload.MANY_VALUES:
+        return values.from_values(name, dtype, shape, given[:])
+    offload.leave_loop()
+    return values.from_chunks(name, dtype, shape, lambda: offload.chunks(given))
 
 
 def read_parameters(given: Any) -> dict[str, Any]:
@@ -186,6 +207,21 @@ def _output(name: str, dtype: DType, shape: tuple[int, ...], size: int) -> bytes
     reply = service_pb2.ModelInferResponse()
     reply.outputs.add(name=name, datatype=DATATYPES[dtype], shape=shape)
     return bytes(reply.SerializeToString() + grpc_wire.field_start(grpc_wire.RAW_OUTPUT, size))
+
+
+def _large_typed_output(name: str, array: Array) -> list[bytes]:
+    """An entry in `outputs`, in parts. Protobuf joins the chunks of a repeated field."""
+    datatype = DATATYPES[array.dtype]
+    contents = []
+    for chunk in offload.chunks(array.ravel()):
+        message = service_pb2.InferTensorContents(**{_CONTENTS[datatype]: chunk.tolist()})
+        contents.append(message.SerializeToString())
+    size = sum(map(len, contents))
+    output = service_pb2.ModelInferResponse.InferOutputTensor(
+        name=name, datatype=datatype, shape=array.shape
+    )
+    head = output.SerializeToString() + grpc_wire.field_start(grpc_wire.CONTENTS, size)
+    return [grpc_wire.field_start(grpc_wire.OUTPUT, len(head) + size), head, *contents]
 
 
 def _write_parameters(target: Any, given: Parameters) -> None:

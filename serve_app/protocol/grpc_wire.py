@@ -6,10 +6,12 @@ these fields out before parsing, and puts them in after serializing.
 
 from collections.abc import Sequence
 
+from serve_app.core import offload
 from serve_app.core.tensors import Buffer
 
-_WITH_LENGTH = 2
-_RAW_INPUT, RAW_OUTPUT, INFER_RESPONSE = (number << 3 | _WITH_LENGTH for number in (7, 6, 2))
+WITH_LENGTH = 2
+_RAW_INPUT, RAW_OUTPUT, INFER_RESPONSE = (number << 3 | WITH_LENGTH for number in (7, 6, 2))
+OUTPUT = CONTENTS = 5 << 3 | WITH_LENGTH
 _MAX_FIELDS = 4096
 
 
@@ -23,11 +25,14 @@ def without_raw_inputs(data: bytes) -> tuple[bytes, Sequence[Buffer] | None]:
     raw: list[memoryview] = []
     for _ in range(_MAX_FIELDS):
         if end == len(data):
+            if sum(map(len, rest)) > offload.LARGE_BYTES:
+                offload.leave_loop()
+                return (b"".join(rest) if raw else data), raw
             return b"".join(rest), raw
         start, tag = end, data[end]
-        if tag >= 0x80 or tag & 7 != _WITH_LENGTH:
+        if tag >= 0x80 or tag & 7 != WITH_LENGTH:
             break
-        content, length = _read_length(view, start + 1)
+        content, length = read_varint(view, start + 1)
         if length is None or (end := content + length) > len(data):
             break
         if tag == _RAW_INPUT:
@@ -37,10 +42,12 @@ def without_raw_inputs(data: bytes) -> tuple[bytes, Sequence[Buffer] | None]:
     return data, None
 
 
-def _read_length(data: memoryview, start: int) -> tuple[int, int | None]:
-    """Read a varint length. Gives where it ends, and its value or None if it is malformed."""
+def read_varint(data: memoryview, start: int, max_bytes: int = 5) -> tuple[int, int | None]:
+    """Gives where a varint ends, and its value or None if it is malformed."""
+    if start < len(data) and data[start] < 0x80:
+        return start + 1, data[start]
     value = 0
-    for index, byte in enumerate(data[start : start + 5]):
+    for index, byte in enumerate(data[start : start + max_bytes]):
         value |= (byte & 0x7F) << 7 * index
         if byte < 0x80:
             return start + index + 1, value

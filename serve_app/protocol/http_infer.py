@@ -7,7 +7,7 @@ from typing import Any, cast
 import msgspec
 
 from serve_app.config.signature import Signature
-from serve_app.core import parameters, values
+from serve_app.core import offload, parameters, values
 from serve_app.core.errors import RequestError, quote
 from serve_app.core.messages import Parameters, Request, Response
 from serve_app.core.tensors import (
@@ -23,11 +23,13 @@ from serve_app.core.tensors import (
 )
 from serve_app.protocol import json_text, shared_tensors
 from serve_app.protocol.classification import classify
+from serve_app.protocol.json_tensors import json_values, splice
 from serve_app.routing.data_plane import ServedModel
 from serve_app.storage.shared_memory.region import RegionSlice
 from serve_app.storage.shared_memory.registry import RegionRegistry
 
 HEADER_LENGTH = b"inference-header-content-length"
+TYPED_LISTS = ("inputs", "outputs", "shape")
 
 
 class _Input(msgspec.Struct, gc=False):
@@ -50,7 +52,7 @@ class _Body(msgspec.Struct, gc=False):
     parameters: dict[str, Any] | None = None
 
 
-_decode_body = json_text.Decoder(_Body).decode
+_decode_body = json_text.Decoder(_Body, TYPED_LISTS).decode
 
 
 class _ReplyOutput(msgspec.Struct, gc=False, omit_defaults=True):
@@ -81,20 +83,25 @@ class ResponseFormat(msgspec.Struct):
         """The reply's JSON, then the data of each binary output."""
         parts: list[Buffer] = [b""]
         outputs = []
+        large: list[list[bytes]] = []
         for name, array in cast("dict[str, Array]", response.outputs).items():
             if self.classes and (count := self.classes.get(name)):
                 array = classify(model, name, array, count)
+            if array.size > offload.MANY_VALUES and array.dtype.hasobject:
+                offload.leave_loop()
             output = _ReplyOutput(name, DATATYPES[array.dtype], array.shape)
             if self.shared_memory and name in self.shared_memory:
-                self.shared_memory[name].write(name, to_buffer(array))
+                shared_tensors.write_output(self.shared_memory[name], name, to_buffer(array))
             elif self.binary.get(name, self.binary_by_default):
                 parts.append(to_buffer(array))
                 output.parameters = {"binary_data_size": len(parts[-1])}
             else:
-                output.data = json_values(name, array)
+                output.data = json_values(name, array, large)
             outputs.append(output)
         reply = _Reply(request_id, model.name, model.version, response.parameters or None, outputs)
         parts[0] = json_text.encode(reply)
+        if large:
+            parts[0] = splice(parts[0], large)
         return parts
 
 
@@ -174,6 +181,8 @@ def _decode_input(
             f"input {name!r} has binary_data_size {size}, but only {len(binary)} bytes are left "
             "after the JSON, whose length Inference-Header-Content-Length gives"
         )
+    if dtype is BYTES and math.prod(shape) > offload.MANY_VALUES:
+        offload.leave_loop()
     request.inputs[name] = from_buffer(name, dtype, shape, binary[:size])
     return binary[size:]
 
@@ -220,18 +229,3 @@ def _decode_raw(signature: Signature, body: Buffer) -> Request:
     if -1 in shape:
         shape[shape.index(-1)] = len(body) // (-math.prod(shape) * spec.dtype.itemsize)
     return Request({spec.name: from_buffer(spec.name, spec.dtype, shape, body)})
-
-
-def json_values(name: str, array: Array) -> Any:
-    """An output's values, flat, ready for `json_text.encode`."""
-    flat = array.ravel().tolist()
-    if array.dtype.kind in "fV":
-        return json_text.encode_floats(flat)
-    if not array.dtype.hasobject:
-        return flat
-    try:
-        return [item.decode() for item in flat]
-    except UnicodeDecodeError:
-        raise RequestError(
-            f"output {name!r} is not UTF-8 text, so JSON cannot carry it; ask for it as binary_data"
-        ) from None

@@ -4,20 +4,23 @@ msgspec is several times faster than RapidJSON but has neither, so the rare text
 takes the slower way. So does one with a byte order mark, or a C string's closing NUL.
 """
 
+from collections.abc import Collection
 from typing import Any, Generic, TypeVar
 
 import msgspec
 import rapidjson
 
+from serve_app.core import offload
 from serve_app.core.errors import RequestError
 from serve_app.core.tensors import Buffer
+from serve_app.protocol import large_json
 
 T = TypeVar("T")
 
 _MAX_CONTAINERS = 2_000_000
 
 Raw = msgspec.Raw
-encode = msgspec.json.Encoder().encode
+encode = msgspec.json.Encoder(enc_hook=lambda long_array: Raw(long_array.text)).encode
 
 
 def encode_floats(values: list[float]) -> Raw:
@@ -36,14 +39,18 @@ def _check_containers(text: Buffer) -> None:
 
 
 class Decoder(Generic[T]):
-    def __init__(self, shape: type[T]) -> None:
+    def __init__(self, shape: type[T], whole: Collection[str] = ()) -> None:
+        """`whole` has the keys of the typed lists in `shape`. Others may hold a `LongArray`."""
+        self._whole = whole
         self._shape = shape
         self._decode = msgspec.json.Decoder(shape).decode
 
     def decode(self, text: Buffer) -> T:
-        if len(text) > _MAX_CONTAINERS:
-            _check_containers(text)
         try:
+            if len(text) > offload.LARGE_BYTES:
+                offload.leave_loop()
+                _check_containers(text)
+                return msgspec.convert(large_json.parse(text, self._whole), self._shape)
             try:
                 return self._decode(text)
             except msgspec.ValidationError:

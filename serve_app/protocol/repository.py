@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from serve_app.core import parameters
+from serve_app.core import offload, parameters
 from serve_app.core.errors import Code, RequestError, quote
 from serve_app.core.tensors import Buffer
 from serve_app.protocol import json_text
@@ -39,10 +39,24 @@ def http_override(text: Buffer) -> LoadOverride | None:
     for key, value in given.items():
         if key.startswith("file:") and isinstance(value, str):
             try:
-                given[key] = base64.b64decode("".join(value.split()), validate=True)
+                given[key] = _from_base64(value)
             except ValueError:
                 raise RequestError(f"parameter {quote(key)} is not base64") from None
     return read_override(given)
+
+
+def _from_base64(text: str) -> bytes:
+    """Decode base64 that may have white space in it, a chunk at a time."""
+    parts, rest = [], ""
+    for chunk in offload.chunks(text, offload.CHUNK_BYTES):
+        rest += "".join(chunk.split())
+        # Padding is valid only at the very end, so it stays in `rest`, with the group before it.
+        end = max(len(rest.partition("=")[0]) // 4 - 1, 0) * 4
+        parts.append(base64.b64decode(rest[:end], validate=True))
+        rest = rest[end:]
+        if len(rest) > offload.CHUNK_BYTES:
+            raise ValueError
+    return b"".join([*parts, base64.b64decode(rest, validate=True)])
 
 
 def grpc_parameters(message: Any) -> dict[str, Any]:

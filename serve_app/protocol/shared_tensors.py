@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from serve_app.core import parameters
+from serve_app.core import offload, parameters
 from serve_app.core.errors import RequestError, quote
-from serve_app.core.tensors import DATATYPES, Array, DType, from_buffer
+from serve_app.core.tensors import DATATYPES, Array, Buffer, DType, from_buffer
 from serve_app.storage.shared_memory.region import RegionSlice
 from serve_app.storage.shared_memory.registry import RegionRegistry
 
@@ -27,6 +27,8 @@ def read_input(
         )
     if place.byte_size > _MAX_INPUT_BYTES:
         raise RequestError(f"input {name!r} exceeds the limit of {_MAX_INPUT_BYTES} bytes")
+    if dtype.hasobject and math.prod(shape) > offload.MANY_VALUES:
+        offload.leave_loop()
     return from_buffer(name, dtype, shape, place.read())
 
 
@@ -38,6 +40,11 @@ def output_slice(registry: RegionRegistry, name: str, given: dict[str, Any]) -> 
             raise RequestError(f"output {quote(name)} has both {REGION} and {other}")
     place.check_writable()
     return place
+
+
+def write_output(place: RegionSlice, name: str, data: Buffer) -> None:
+    offload.stop_if_abandoned()  # A client that has left may be using that memory again.
+    place.write(name, data)
 
 
 def _pop_slice(registry: RegionRegistry, given: dict[str, Any]) -> RegionSlice:

@@ -11,7 +11,8 @@ from serve_app.core.log import logger, without_paths
 from serve_app.core.messages import Request, Respond, Response, cancellation, failure
 from serve_app.core.tasks import Notifier
 from serve_app.scheduling.instance import Instance
-from serve_app.scheduling.job import Executor, Job, ResponseStream, Send
+from serve_app.scheduling.job import Executor, Job, Send
+from serve_app.scheduling.response_stream import ResponseStream
 from serve_app.telemetry import stages
 from serve_app.telemetry.recorder import ModelCounters
 
@@ -121,6 +122,10 @@ class Scheduler:
         self._queued[job.request] = job
         if job.request.root_request_id:
             self._join_siblings(job)
+        if len(self._running) == 1:  # It was alone, so it may be blocking the model's event loop.
+            for running in list(self._running.values()):
+                if running.stream is not None:
+                    running.stream.wake()
         if timeout_s:
             job.timer = self._loop.call_later(timeout_s, self._time_out, job)
         self._dispatch_soon()
@@ -275,7 +280,8 @@ class Scheduler:
         if stream is None:
             deliver = partial(self._loop.call_soon_threadsafe, partial(self._answer, job))
             has_siblings = partial(self._has_siblings, job.request)
-            stream = job.stream = ResponseStream(job.request, deliver, has_siblings)
+            stream = ResponseStream(job.request, deliver, has_siblings, lambda: self.unfinished > 1)
+            job.stream = stream
         return stream.send
 
     def _executed(

@@ -10,6 +10,7 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 from tritonclient.grpc import service_pb2 as pb
 
 from serve_app.config.access_rules import Category
+from serve_app.core import offload
 from serve_app.core.awaiting import response_to
 from serve_app.core.errors import Code, RequestError, quote
 from serve_app.core.log import for_client
@@ -20,6 +21,7 @@ from serve_app.frontends.grpc.access import Metadata, RestrictedServices, Table
 from serve_app.frontends.grpc.errors import set_status
 from serve_app.frontends.grpc.quiesce import Quiescer
 from serve_app.frontends.grpc.stream import InferStream
+from serve_app.frontends.reloads import find_again
 from serve_app.protocol import grpc_infer, live_settings, metadata, repository
 from serve_app.protocol.statistics import model_statistics
 from serve_app.repository.load_override import read_override
@@ -97,7 +99,8 @@ class GrpcApi:
 
     def _unary(self, message_type: Any, method: Callable[[Any], Awaitable[Any]]) -> Any:
         async def with_messages(data: bytes, context: Any) -> bytes:
-            return bytes((await method(grpc_infer.parse(message_type, data))).SerializeToString())
+            message = await offload.run(grpc_infer.parse, message_type, data)
+            return bytes((await method(message)).SerializeToString())
 
         return self._handler(with_messages)
 
@@ -186,19 +189,34 @@ class GrpcApi:
         return pb.CudaSharedMemoryUnregisterResponse()
 
     async def _infer(self, data: bytes, context: Any) -> bytes:
-        message, raw = grpc_infer.parse_request(data)
-        model = self._plane.find(message.model_name, message.model_version)
-        if model.decoupled:
-            raise RequestError(f"model {model.name!r} is decoupled: use a stream", Code.UNSUPPORTED)
         headers = Metadata(context.invocation_metadata)
-        request, format = self._decode(model, message, raw, headers)
+        try:
+            message, raw = grpc_infer.parse_request(data)
+            model = self._find_unary(message)
+            request, format = self._decode(model, message, raw, headers)
+        except offload.LargeWork:
+            message, raw = await offload.in_thread(grpc_infer.parse_request, data)
+            model = self._find_unary(message)
+            metadata = context.invocation_metadata()  # The context is not for other threads.
+            headers = Metadata(lambda: metadata)
+            request, format = await offload.in_thread(self._decode, model, message, raw, headers)
+            model = find_again(self._plane, message.model_name, message.model_version, request)
         self._access.apply_headers(request, model, headers)
         response = await response_to(request, model)
         if response.error is not None:
             # Raising that very error would tie it, and the request's tensors, into a cycle.
             raise for_client(response.error)
         encode = format.encode_typed if self._plane.settings.grpc_typed_replies else format.encode
-        return b"".join(encode(model, request.id, response))
+        try:
+            return b"".join(encode(model, request.id, response))
+        except offload.LargeWork:
+            return await offload.in_thread(lambda: b"".join(encode(model, request.id, response)))
+
+    def _find_unary(self, message: Any) -> ServedModel:
+        model = self._plane.find(message.model_name, message.model_version)
+        if model.decoupled:
+            raise RequestError(f"model {model.name!r} is decoupled: use a stream", Code.UNSUPPORTED)
+        return model
 
     def _decode(
         self, model: ServedModel, message: Any, raw: Sequence[Buffer], headers: Metadata

@@ -6,16 +6,19 @@ from typing import Any
 
 import grpc
 import msgspec
+import numpy as np
 from tritonclient.grpc import service_pb2 as pb
 
+from serve_app.core import offload
 from serve_app.core.errors import Code, RequestError
 from serve_app.core.log import for_client
 from serve_app.core.messages import Request, Respond, Response
 from serve_app.core.tasks import spawn
-from serve_app.core.tensors import Buffer, byte_size
+from serve_app.core.tensors import Buffer, Tensor, byte_size
 from serve_app.frontends.access import AccessControl
 from serve_app.frontends.grpc.access import Metadata
 from serve_app.frontends.grpc.errors import set_status
+from serve_app.frontends.reloads import find_again
 from serve_app.protocol import grpc_infer, grpc_wire
 from serve_app.routing.data_plane import DataPlane, ServedModel
 from serve_app.routing.ordering import ResponseOrder
@@ -88,7 +91,7 @@ class InferStream:
 
     async def _read(self) -> None:
         while (data := await self._context.read()) is not grpc.aio.EOF:
-            self._submit(data)
+            await self._submit(data)
             del data
             while self._is_full():
                 self._wrote.clear()
@@ -99,24 +102,39 @@ class InferStream:
         each = self._largest or _FIRST_GUESS_BYTES
         return count >= _MAX_UNFINISHED or (count > 1 and count * each >= _MAX_UNFINISHED_BYTES)
 
-    def _submit(self, data: bytes) -> None:
+    async def _submit(self, data: bytes) -> None:
         entry = _Entry()
         self._unfinished.add(entry)
         respond: Respond = partial(self._queue_response, entry)
         try:
-            message, raw = grpc_infer.parse_request(data)
-            entry.id, entry.wants_bare_end = message.id, grpc_infer.wants_bare_end(message)
-            model = entry.model = self._plane.find(message.model_name, message.model_version)
-            decoded = grpc_infer.decode(model.signature, message, raw, self._registry)
+            try:
+                message, raw = grpc_infer.parse_request(data)
+                model = self._find_model(entry, message)
+                decoded = grpc_infer.decode(model.signature, message, raw, self._registry)
+            except offload.LargeWork:  # The next request is not read meanwhile, so order holds.
+                message, raw = await offload.in_thread(grpc_infer.parse_request, data)
+                signature = self._find_model(entry, message).signature
+                decode = partial(grpc_infer.decode, signature, message, raw, self._registry)
+                decoded = await offload.in_thread(decode)
+                name, version = message.model_name, message.model_version
+                model = entry.model = find_again(self._plane, name, version, decoded[0])
             entry.request, entry.format = decoded
             self._access.apply_headers(entry.request, model, self._headers)
+        except asyncio.CancelledError:
+            self._unfinished.discard(entry)
+            raise
         except Exception as error:
             self._order.take(respond)(Response(error=for_client(error)))
         else:
             model.submit(entry.request, respond if model.decoupled else self._order.take(respond))
 
+    def _find_model(self, entry: _Entry, message: Any) -> ServedModel:
+        entry.id, entry.wants_bare_end = message.id, grpc_infer.wants_bare_end(message)
+        entry.model = self._plane.find(message.model_name, message.model_version)
+        return entry.model
+
     def _queue_response(self, entry: _Entry, response: Response) -> None:
-        self._largest = max(self._largest, 1 + sum(map(byte_size, response.outputs.values())))
+        self._largest = max(self._largest, 1 + sum(map(_size, response.outputs.values())))
         self._unwritten.put_nowait((entry, response))
 
     async def _write(self, entry: _Entry, response: Response) -> bool:
@@ -127,7 +145,7 @@ class InferStream:
             typed = self._plane.settings.grpc_typed_replies
             encode = entry.format.encode_typed if typed else entry.format.encode
             try:
-                body = encode(model, entry.id, response)
+                body = await offload.run(encode, model, entry.id, response)
             except RequestError as unsendable:
                 error = unsendable
         if error is not None and self._ends_on_error:
@@ -140,6 +158,14 @@ class InferStream:
         elif entry.request is not None:
             entry.request.acknowledge()
         return True
+
+
+def _size(tensor: Tensor) -> int:
+    """A tensor's size in bytes. That of many strings is estimated from a sample."""
+    if isinstance(tensor, np.ndarray) and tensor.size > offload.MANY_VALUES:
+        step = tensor.size // offload.MANY_VALUES
+        return step * byte_size(tensor.flat[::step]) if tensor.dtype.hasobject else tensor.nbytes
+    return byte_size(tensor)
 
 
 def _stream_response(body: list[Buffer], id: str, error: RequestError | None, final: bool) -> bytes:

@@ -9,6 +9,7 @@ from urllib.parse import unquote
 
 from serve_app.config.access_rules import Category
 from serve_app.config.model_config_json import config_to_dict
+from serve_app.core import offload
 from serve_app.core.errors import Code, RequestError, quote
 from serve_app.core.messages import Request, Response
 from serve_app.core.tensors import Buffer
@@ -16,6 +17,7 @@ from serve_app.frontends.access import AccessControl, Restriction
 from serve_app.frontends.http import extensions
 from serve_app.frontends.http.exchange import JSON, Exchange, answer_json, fail, in_background
 from serve_app.frontends.http.generate import Answer, answer_once, answer_with_events
+from serve_app.frontends.reloads import find_again
 from serve_app.protocol import compression, generate, http_infer, metadata
 from serve_app.protocol.http_infer import ResponseFormat
 from serve_app.routing.data_plane import DataPlane, ServedModel
@@ -176,7 +178,22 @@ class HttpApi:
         if model.decoupled:
             message = f"model {name!r} is decoupled: use generate_stream, or a gRPC stream"
             raise RequestError(message, Code.UNSUPPORTED)
-        request, format = self._decode(model, exchange)
+        try:
+            request, format = self._decode(model, exchange)
+        except offload.LargeWork:
+            in_background(exchange, self._infer_large(exchange, model, name, version))
+        else:
+            self._submit(exchange, model, request, format)
+
+    async def _infer_large(
+        self, exchange: Exchange, model: ServedModel, name: str, version: str
+    ) -> None:
+        request, format = await offload.in_thread(self._decode, model, exchange)
+        self._submit(exchange, find_again(self._plane, name, version, request), request, format)
+
+    def _submit(
+        self, exchange: Exchange, model: ServedModel, request: Request, format: ResponseFormat
+    ) -> None:
         self.access.apply_headers(request, model, exchange)
         exchange.body = b""
         exchange.on_abort = request.cancel
@@ -187,10 +204,18 @@ class HttpApi:
         return http_infer.decode(model.signature, exchange.body, header_length, self._registry)
 
     def _generate(self, answer: Answer, exchange: Exchange, name: str, version: str) -> None:
-        model = self._plane.find(name, version)
-        request = generate.decode(model.signature, exchange.body)
-        self.access.apply_headers(request, model, exchange)
-        in_background(exchange, answer(exchange, model, request))
+        async def decode_and_answer() -> None:
+            model = self._plane.find(name, version)
+            try:
+                request = generate.decode(model.signature, exchange.body)
+            except offload.LargeWork:
+                request = await offload.in_thread(generate.decode, model.signature, exchange.body)
+                model = find_again(self._plane, name, version, request)
+            self.access.apply_headers(request, model, exchange)
+            exchange.body = b""
+            await answer(exchange, model, request)
+
+        in_background(exchange, decode_and_answer())
 
 
 def _send_outputs(
@@ -203,13 +228,24 @@ def _send_outputs(
     if response.error is not None:
         fail(exchange, response.error)
         return
-    if format.shared_memory and exchange.on_abort is None:
-        return  # The client has left, and may be using that memory for another request.
+    if exchange.on_abort is None:
+        return  # The client has left, and may be using its shared memory for another request.
     try:
         parts = format.encode(model, request_id, response)
+    except offload.LargeWork:
+        encode = functools.partial(format.encode, model, request_id, response)
+        in_background(exchange, _encode_and_send(exchange, encode))
     except Exception as error:
         fail(exchange, error)
-        return
+    else:
+        _send(exchange, parts)
+
+
+async def _encode_and_send(exchange: Exchange, encode: Callable[[], list[Buffer]]) -> None:
+    _send(exchange, await offload.in_thread(encode))
+
+
+def _send(exchange: Exchange, parts: list[Buffer]) -> None:
     headers = _BINARY % len(parts[0]) if len(parts) > 1 else JSON
     accepted = exchange.headers.get(b"accept-encoding")
     coding = compression.choose(accepted) if accepted else None

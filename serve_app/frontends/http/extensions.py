@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import msgspec
 
+from serve_app.core import offload
 from serve_app.frontends.http.exchange import Exchange, answer_json
 from serve_app.protocol import json_text, live_settings, repository
 from serve_app.protocol.statistics import model_statistics
@@ -34,8 +35,11 @@ class SharedMemoryRoutes:
         exchange.respond_json(self._registry.status(name))
 
     def register(self, exchange: Exchange, name: str, version: str) -> None:
-        given, register = _decode_registration(exchange.body), self._registry.register
-        answer_json(exchange, lambda: register(name, given.key, given.offset, given.byte_size))
+        async def register() -> None:
+            given = await offload.run(_decode_registration, exchange.body)
+            await self._registry.register(name, given.key, given.offset, given.byte_size)
+
+        answer_json(exchange, register)
 
     def unregister(self, exchange: Exchange, name: str, version: str) -> None:
         answer_json(exchange, lambda: self._registry.unregister(name))
@@ -56,23 +60,29 @@ class RepositoryRoutes:
 
     def index(self, exchange: Exchange, name: str, version: str) -> None:
         async def index() -> list[dict[str, str]]:
-            entries = await self._control.index(repository.ready_only(exchange.body))
+            ready_only = await offload.run(repository.ready_only, exchange.body)
+            entries = await self._control.index(ready_only)
             return list(map(repository.index_entry, entries))
 
         answer_json(exchange, index)
 
     def load(self, exchange: Exchange, name: str, version: str) -> None:
         async def load() -> None:
-            override = await asyncio.to_thread(repository.http_override, exchange.body)
+            is_large = len(exchange.body) > offload.LARGE_BYTES
+            in_thread = offload.in_thread if is_large else asyncio.to_thread
+            override = await in_thread(repository.http_override, exchange.body)
             await self._control.load(name, override)
 
         repository.refuse_version(version)
         answer_json(exchange, load)
 
     def unload(self, exchange: Exchange, name: str, version: str) -> None:
+        async def unload() -> None:
+            given = await offload.run(repository.http_parameters, exchange.body)
+            await self._control.unload(name, repository.with_dependents(given))
+
         repository.refuse_version(version)
-        dependents = repository.with_dependents(repository.http_parameters(exchange.body))
-        answer_json(exchange, lambda: self._control.unload(name, dependents))
+        answer_json(exchange, unload)
 
 
 class TelemetryRoutes:
@@ -86,12 +96,19 @@ class TelemetryRoutes:
         answer_json(exchange, find)
 
     def trace(self, exchange: Exchange, name: str, version: str) -> None:
-        plane = self._plane
-        answer_json(exchange, lambda: live_settings.trace_settings(plane, name, _changes(exchange)))
+        async def change() -> Any:
+            return await live_settings.trace_settings(self._plane, name, await _changes(exchange))
+
+        answer_json(exchange, change)
 
     def logging(self, exchange: Exchange, name: str, version: str) -> None:
-        answer_json(exchange, lambda: live_settings.log_settings(self._plane, _changes(exchange)))
+        async def change() -> Any:
+            return await live_settings.log_settings(self._plane, await _changes(exchange))
+
+        answer_json(exchange, change)
 
 
-def _changes(exchange: Exchange) -> dict[str, Any]:
-    return live_settings.from_json(exchange.body) if exchange.method == b"POST" else {}
+async def _changes(exchange: Exchange) -> dict[str, Any]:
+    if exchange.method != b"POST":
+        return {}
+    return await offload.run(live_settings.from_json, exchange.body)

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Coroutine
 
+from serve_app.core import offload
 from serve_app.core.awaiting import responses_to
 from serve_app.core.errors import RequestError
 from serve_app.core.messages import Request
@@ -23,7 +24,7 @@ async def answer_once(exchange: Exchange, model: ServedModel, request: Request) 
                 fail(exchange, response.error)
                 return
             if not (model.decoupled and response.is_bare_end):
-                replies.append(generate.encode(model, request.id, response))
+                replies.append(await offload.run(generate.encode, model, request.id, response))
             if len(replies) > 1:
                 break
     if len(replies) != 1:
@@ -41,7 +42,8 @@ async def answer_with_events(exchange: Exchange, model: ServedModel, request: Re
         async for response in responses:
             error = response.error
             try:
-                event = b"" if error else generate.encode(model, request.id, response)
+                if error is None:
+                    event = await offload.run(generate.encode, model, request.id, response)
             except RequestError as unsendable:
                 error = unsendable
             connection.start_stream(exchange, status_of(error) if error else 200, _EVENTS)

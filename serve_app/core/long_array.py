@@ -1,0 +1,39 @@
+"""A long JSON array that stays text, so that its items are never all Python objects at once."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from serve_app.core import offload
+
+
+@dataclasses.dataclass(repr=False)
+class LongArray:
+    """Stands for all the items of an array: in parsed JSON, that array is `[LongArray]`."""
+
+    text: memoryview
+    """What lies between the brackets."""
+    count: int
+    readers: list[Callable[[], list[Any]]]
+    """Each gives the next chunk of items. An item that is long itself has a chunk to itself."""
+
+    def chunks(self) -> Iterator[list[Any]]:
+        for read in self.readers:
+            offload.stop_if_abandoned()
+            yield read()
+
+    def __repr__(self) -> str:
+        """The first items, enough for an error message."""
+        first: list[Any] = []
+        for chunk in self.chunks():
+            first += chunk
+            if len(first) >= 200:
+                break
+        return repr(first[:200])[1:-1]
+
+
+def long_array(value: Any) -> LongArray | None:
+    """The LongArray that holds a parsed value's items, if one does."""
+    if type(value) is list and value and type(value[0]) is LongArray:
+        return value[0]
+    return None
