@@ -24,12 +24,12 @@ class LongArray:
 
     def __repr__(self) -> str:
         """The first items, enough for an error message."""
-        first: list[Any] = []
+        first = []
         for chunk in self.chunks():
-            first += chunk
-            if len(first) >= 200:
+            first.append(repr(chunk)[1:-1])
+            if sum(map(len, first)) >= 200:
                 break
-        return repr(first[:200])[1:-1]
+        return ", ".join(first)
 
 
 def long_array(value: Any) -> LongArray | None:

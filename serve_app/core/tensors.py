@@ -108,7 +108,11 @@ async def read_all(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     for name, tensor in tensors.items():
         if isinstance(tensor, Stored):
             try:
-                arrays[name] = tensor._view(await asyncio.wrap_future(tensor.reference.future()))
+                data = await asyncio.wrap_future(tensor.reference.future())
+                if tensor.dtype.hasobject and math.prod(tensor.shape) > offload.MANY_VALUES:
+                    arrays[name] = await offload.in_thread(tensor._view, data)
+                else:
+                    arrays[name] = tensor._view(data)
             except Exception:  # The store's errors are its own.
                 raise _lost() from None
     return arrays

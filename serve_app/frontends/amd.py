@@ -110,7 +110,7 @@ class _HttpFormat(http_infer.ResponseFormat):
         return [rapidjson.dumps(reply, ensure_ascii=False, default=_as_text).encode(), *binary]
 
 
-def _as_text(array: LongArray) -> rapidjson.RawJSON:
+def _as_text(array: LongArray) -> Any:
     return rapidjson.RawJSON(str(array.text, "utf-8"))
 
 

@@ -99,9 +99,8 @@ class ResponseFormat(msgspec.Struct):
                 output.data = json_values(name, array, large)
             outputs.append(output)
         reply = _Reply(request_id, model.name, model.version, response.parameters or None, outputs)
-        parts[0] = json_text.encode(reply)
-        if large:
-            parts[0] = splice(parts[0], large)
+        text = json_text.encode(reply)
+        parts[0] = splice(text, large) if large else text
         return parts
 
 

@@ -19,8 +19,16 @@ from serve_app.core.errors import RequestError
 from serve_app.core.long_array import LongArray
 from serve_app.core.tensors import Buffer
 
-_MAX_DEPTH = 64  # Of containers longer than a chunk. Each level scans its first chunk again.
+_MAX_DEPTH = 64  # Of containers that are entered. Each level scans its first chunk again.
+# Unlike a LongArray's items, an object's members are kept as Python objects, many times the size of
+# their text. So its runs are short, which makes a LongArray of all but short arrays, and limited.
+_KEPT_RUN_BYTES = 4096
+_MAX_KEPT_VALUES = 1_000_000
 _MAX_NUMBER_BYTES = 64 * 1024
+_UNCLOSED = {
+    b"{}": "Missing a comma or '}' after an object member.",
+    b"[]": "Missing a comma or ']' after an array element.",
+}
 _SPACE = re.compile(rb"[ \t\r\n]*")
 _NULS = re.compile(rb"\0*")
 _LITERAL = re.compile(rb"[\w.+-]*")
@@ -71,6 +79,7 @@ class _Parser:
         self._whole = whole
         self._at = 0
         self._members = 0
+        self._kept_values = 0
 
     def document(self) -> Any:
         value = self._value("", 0)
@@ -96,7 +105,7 @@ class _Parser:
 
     def _object(self, depth: int) -> dict[str, Any]:
         members: dict[str, Any] = {}
-        for read in self._runs(b"{}", "Missing a comma or '}' after an object member."):
+        for read in self._runs(b"{}", kept=True):
             if read is not None:
                 run = read()
             else:
@@ -114,7 +123,7 @@ class _Parser:
         start, count = self._at, 0
         items: list[Any] = []
         readers = []
-        for read in self._runs(b"[]", "Missing a comma or ']' after an array element."):
+        for read in self._runs(b"[]", kept=whole):
             read = read or [self._value("", depth)].copy
             run = read()  # Even what nobody will use has to be valid.
             count += len(run)
@@ -126,14 +135,18 @@ class _Parser:
             return items
         return [LongArray(self._text[start : self._at - 1], count, readers)]
 
-    def _runs(self, brackets: bytes, unclosed: str) -> Iterator[Callable[[], Any] | None]:
+    def _runs(self, brackets: bytes, kept: bool) -> Iterator[Callable[[], Any] | None]:
         """A reader for each run of a container's items, or None where the caller must read one."""
+        size = min(offload.CHUNK_BYTES, _KEPT_RUN_BYTES) if kept else offload.CHUNK_BYTES
         if self._take(brackets[1:]):
             return
         while True:
             self._skip(_SPACE)
             start = self._at
-            self._at += _run_length(bytes(self._text[start : start + offload.CHUNK_BYTES]))
+            window = bytes(self._text[start : start + size])
+            self._at += _run_length(window)
+            if kept:
+                self._keep(window.count(b",", 0, self._at - start))
             if self._at > start:
                 yield functools.partial(_load, self._text, start, self._at, brackets)
             else:
@@ -141,7 +154,7 @@ class _Parser:
             if self._take(brackets[1:]):
                 return
             if not self._take(b","):
-                raise self._error(unclosed)
+                raise self._error(_UNCLOSED[brackets])
 
     def _string(self) -> str:
         parts = []
@@ -183,6 +196,13 @@ class _Parser:
         if self._members > offload.MAX_MEMBERS:
             raise RequestError(
                 f"the request has more than {offload.MAX_MEMBERS} parameters and other fields"
+            )
+
+    def _keep(self, values: int) -> None:
+        self._kept_values += values
+        if self._kept_values > _MAX_KEPT_VALUES:
+            raise RequestError(
+                f"the request's JSON has more than {_MAX_KEPT_VALUES} values outside of long arrays"
             )
 
     def _error(self, cause: str) -> ValueError:

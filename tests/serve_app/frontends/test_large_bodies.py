@@ -4,12 +4,15 @@ import asyncio
 import contextlib
 import json
 import threading
+from concurrent.futures import Future
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from tritonclient.grpc import service_pb2
 
 from serve_app.core import offload
+from serve_app.core.tensors import Stored, read_all, to_buffer
 from serve_app.protocol import large_json
 from tests.support.client import PROTOCOLS, background, given, until
 from tests.support.repository import io
@@ -72,6 +75,16 @@ def test_others_are_served_meanwhile(client, call):
             assert client.infer("same", {"X": np.int32([7])}, protocol)["Y"] == 7
         assert not answer.done()
     assert answer.result()
+
+
+def test_many_strings_from_the_store_are_unpacked_on_the_codec_thread():
+    data = Future()
+    data.set_result(np.frombuffer(to_buffer(STRINGS), np.uint8))
+    stored = Stored(STRINGS.dtype, STRINGS.shape, 0, SimpleNamespace(future=lambda: data))
+    with codec_thread_held() as wait_for_work:
+        arrays = background(asyncio.run, read_all({"Y": stored}))
+        wait_for_work()
+    assert (arrays.result()["Y"] == STRINGS).all()
 
 
 def http_request(id, data, more=b""):

@@ -185,6 +185,16 @@ def test_many_strings_are_packed_in_little_memory():
     assert peak_bytes(lambda: to_buffer(array)) < 3 * len(data)
 
 
+def test_junk_in_many_arrays_is_not_kept_as_objects():
+    def body(arrays, values):
+        junk = dict.fromkeys(map(str, range(arrays)), [0.5] * values)
+        return json.dumps({"inputs": [], "junk": junk}).encode()
+
+    text = body(100, 5000)
+    assert peak_bytes(lambda: read_http(text)) < len(text)
+    assert "values outside of long arrays" in outcome(lambda: read_http(body(11_000, 100)))
+
+
 def test_too_many_parameters_are_refused():
     names = map(str, range(offload.MAX_MEMBERS + 1))
     body = json.dumps({"inputs": [], "parameters": dict.fromkeys(names, 1)}).encode()
