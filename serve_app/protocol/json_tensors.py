@@ -18,7 +18,9 @@ def json_values(name: str, array: Array, large: list[list[bytes]], brackets: boo
     A large output leaves a gap, and its text is added to `large`, for `splice` to put there.
     """
     try:
-        if array.size > offload.MANY_VALUES or _has_much_text(array, offload.LARGE_BYTES):
+        if array.size > offload.MANY_VALUES or (
+            array.dtype.hasobject and byte_size(array) > offload.LARGE_BYTES
+        ):
             offload.leave_loop()
             large.append(list(_encode_in_chunks(array.ravel()))[1:])
             return json_text.Raw(b"[%b]" % _GAP if brackets else _GAP)
@@ -39,10 +41,6 @@ def splice(text: bytes, large: list[list[bytes]]) -> bytes:
     return b"".join(parts)
 
 
-def _has_much_text(array: Array, limit: int) -> bool:
-    return array.dtype.hasobject and byte_size(array) > limit
-
-
 def _values(array: Array) -> Any:
     flat = array.ravel().tolist()
     if array.dtype.kind in "fV":
@@ -53,7 +51,7 @@ def _values(array: Array) -> Any:
 def _encode_in_chunks(flat: Array) -> Iterator[bytes]:
     """The values' text, with a comma before each value."""
     for chunk in offload.chunks(flat):
-        if not _has_much_text(chunk, 8 * offload.LARGE_BYTES):
+        if not chunk.dtype.hasobject or byte_size(chunk) <= 8 * offload.LARGE_BYTES:
             yield b","
             yield json_text.encode(_values(chunk))[1:-1]
             continue
