@@ -8,6 +8,9 @@ export RAY_USAGE_STATS_ENABLED ?= 0
 export RAY_DEDUP_LOGS ?= 0
 export RAY_worker_niceness ?= 0
 export RAY_free_objects_batch_size ?= 1
+export RAY_ROTATION_MAX_BYTES ?= 10485760
+export RAY_ROTATION_BACKUP_COUNT ?= 2
+export RAY_LOG_MONITOR_MAX_OPEN_FILES ?= 32
 # Despite its name, this keeps a local Ray on loopback on any system.
 export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER ?= 0
 

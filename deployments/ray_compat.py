@@ -6,6 +6,7 @@ the `manta` command reads the variables below without it.
 
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -31,6 +32,8 @@ FOR_A_LOCAL_CLUSTER = {
     # Or a model that prints would fill the disk. Each process keeps this much, and two older files.
     "RAY_ROTATION_MAX_BYTES": str(10 * 2**20),
     "RAY_ROTATION_BACKUP_COUNT": "2",
+    # Ray's log monitor closes the files of dead workers only when it has this many open.
+    "RAY_LOG_MONITOR_MAX_OPEN_FILES": "32",
     # Ray starts some workers early. With this they do their importing while they wait.
     "RAY_preload_python_modules": "deployments.manager.deployment,deployments.replica.deployment",
 }
@@ -65,6 +68,11 @@ def node_environment() -> dict[str, str]:
     """The variables of a worker's node, before Ray added its own. The parent is the raylet."""
     raylet = psutil.Process().parent()
     return raylet.environ() if raylet else {}
+
+
+def session_folder(context: Any) -> Path:
+    """Where a Ray that `ray.init` has started, giving `context`, keeps its logs and sockets."""
+    return Path(context.address_info["session_dir"])
 
 
 def begin_deploying(app: str, application: Any, wait_for_deployments: bool = False) -> None:

@@ -4,9 +4,11 @@ import io
 import json
 import logging
 import os
+import shutil
 import socket
 import sys
 import threading
+from pathlib import Path
 from typing import Any, TextIO
 
 import ray
@@ -16,7 +18,7 @@ from ray.serve.handle import DeploymentHandle
 from deployments.application import application
 from deployments.discovery.control_protocol import StartUpProgress
 from deployments.manager.applications import name_prefix
-from deployments.ray_compat import begin_deploying, deploy_failure, split_forwarded
+from deployments.ray_compat import begin_deploying, deploy_failure, session_folder, split_forwarded
 from serve_app.config.live_settings import LiveSettings
 from serve_app.config.settings import Settings
 from serve_app.core.errors import LoadError
@@ -38,13 +40,15 @@ def main() -> None:
     LiveSettings(settings).configure_logging()
     stop = _Stop()
     try:
-        _connect(ray_address, verbose)
+        session = _connect(ray_address, verbose)
         stop.graceful = ray_address is not None  # What is deployed there must be removed.
         _serve(name, settings, stop)
     except LoadError as error:
         sys.exit(f"manta: {error}")
     finally:
         ray.shutdown()
+    if session is not None:  # After a failure, the logs stay.
+        shutil.rmtree(session, ignore_errors=True)
 
 
 class Output(io.TextIOBase):
@@ -94,7 +98,8 @@ class _Stop(threading.Event):
         self.set()
 
 
-def _connect(ray_address: str | None, verbose: bool) -> None:
+def _connect(ray_address: str | None, verbose: bool) -> Path | None:
+    """Start Ray or connect to it. Gives the folder of the one that it started."""
     logger.info("%s", f"Connecting to Ray at {ray_address}" if ray_address else "Starting Ray")
     level = logging.INFO if verbose else logging.CRITICAL
     logging.getLogger("ray.serve").setLevel(level)
@@ -102,11 +107,12 @@ def _connect(ray_address: str | None, verbose: bool) -> None:
         host, _, port = (ray_address or "").rpartition(":")
         if port.isdigit() and "://" not in host:  # Ray would go on trying for many minutes.
             socket.create_connection((host.strip("[]"), int(port)), _CONNECT_TIMEOUT_S).close()
-        ray.init(ray_address or "local", include_dashboard=False, logging_level=level)
+        context = ray.init(ray_address or "local", include_dashboard=False, logging_level=level)
     except Exception as error:
         what = f"connect to Ray at {ray_address}" if ray_address else "start Ray"
         raise LoadError(f"cannot {what}: {error}") from None
     serve.start(proxy_location="Disabled")
+    return None if ray_address else session_folder(context)
 
 
 def _serve(name: str, settings: Settings, stop: _Stop) -> None:

@@ -11,6 +11,7 @@ from serve_app.config.model_config import ModelConfig
 from serve_app.config.settings import Settings
 from serve_app.routing.management import ModelControl, Monitoring
 from serve_app.routing.routes import Routes
+from serve_app.storage.folder import Folder
 from serve_app.telemetry.counts import MetricsReport, ModelKey
 from serve_app.telemetry.machine import NodeMetrics
 
@@ -91,6 +92,12 @@ class ManagerApi(ModelControl, Monitoring, Protocol):
 
     async def pause_before_loading(self) -> float:
         """The seconds that a new replica must wait, because those before it kept dying."""
+
+    async def folder_as_loaded(self) -> Folder | None:
+        """The model's files as they were first loaded, if the repository's have changed since.
+
+        Raises RequestError if they cannot be restored.
+        """
 
     async def has_served(self) -> bool:
         """Whether the replica's version had finished loading before this replica started."""

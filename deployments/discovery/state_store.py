@@ -11,6 +11,7 @@ from deployments import ray_compat
 from deployments.links.channel import Address
 from serve_app.core.version import __version__
 from serve_app.storage.folder import ListedFolder
+from serve_app.storage.snapshot import FolderSnapshot
 from serve_app.storage.upload import Upload
 
 _CHUNK_BYTES = 16 * 2**20
@@ -24,8 +25,8 @@ class StateStore:
         # Pickles are for the release that made them.
         return "\n".join(map(str, (self.server, __version__, *parts)))
 
-    def _get(self, name: str) -> Any:
-        data = ray_compat.kv_get(self._key(name))
+    def _get(self, *parts: str) -> Any:
+        data = ray_compat.kv_get(self._key(*parts))
         return pickle.loads(data) if data else None
 
     def manager_address(self) -> Address | None:
@@ -52,17 +53,24 @@ class StateStore:
         for path, data in upload.files.items():
             for start in range(0, len(data), _CHUNK_BYTES):
                 chunk = data[start : start + _CHUNK_BYTES]
-                ray_compat.kv_put(self._key("upload", load_id, path, start), chunk)
+                ray_compat.kv_put(self._key("files", load_id, path, start), chunk)
         return StoredUpload(upload.location, upload.listing, self, load_id)
 
     def upload_chunk(self, load_id: str, path: str, start: int) -> bytes:
-        chunk = ray_compat.kv_get(self._key("upload", load_id, path, start))
+        chunk = ray_compat.kv_get(self._key("files", load_id, path, start))
         if chunk is None:
             raise FileNotFoundError(f"the uploaded file {path!r} is no longer in the cluster")
         return chunk
 
-    def drop_upload(self, load_id: str) -> None:
-        ray_compat.kv_delete_prefix(self._key("upload", load_id, ""))
+    def keep_snapshot(self, load_id: str, snapshot: FolderSnapshot) -> None:
+        ray_compat.kv_put(self._key("files", load_id, ""), pickle.dumps(snapshot))
+
+    def snapshot(self, load_id: str) -> FolderSnapshot | None:
+        snapshot: FolderSnapshot | None = self._get("files", load_id, "")
+        return snapshot
+
+    def drop_files(self, load_id: str) -> None:
+        ray_compat.kv_delete_prefix(self._key("files", load_id, ""))
 
     def clear(self) -> None:
         ray_compat.kv_delete_prefix(f"{self.server}\n")

@@ -13,6 +13,7 @@ from typing import NamedTuple, Protocol, cast
 
 from deployments.links.frame_socket import FrameSocket
 from deployments.links.wire import Attachment, Close, Frame, Message, decode_frame
+from serve_app.core import offload
 from serve_app.core.log import logger
 from serve_app.core.tasks import spawn
 from serve_app.core.tensors import Buffer
@@ -169,16 +170,20 @@ class Channel:
         frame, socket = self._unsent, self._socket
         if frame.messages:
             self._unsent = Frame()
-            data = frame.encode(self._sent)
-            self._sent += 1
             if socket is None or frame.needs_store:
-                self._hold_frames_during(self._send_by_call(data, frame.attachments))
+                self._hold_frames_during(self._send_by_call(frame, self._sent))
             else:
-                socket.write(data, cast("list[Buffer]", frame.attachments))
+                socket.write(frame.encode(self._sent), cast("list[Buffer]", frame.attachments))
+            self._sent += 1
         if self._sent_delivery is not None:
             self._flush()
 
-    async def _send_by_call(self, data: bytes | None, attachments: list[Attachment]) -> None:
+    async def _send_by_call(self, frame: Frame, number: int) -> None:
+        if frame.unpacked:
+            await offload.in_thread(frame.pack_strings)
+        await self._call(frame.encode(number), frame.attachments)
+
+    async def _call(self, data: bytes | None, attachments: list[Attachment]) -> None:
         if not await self.peer.deliver(self.id, data, attachments):
             self._close()
 
@@ -204,7 +209,7 @@ class Channel:
         needs_pings = overdue or self._closing or self._handler.needs_pings
         if needs_pings and self._socket is None and not self._calling:  # A socket tells by closing.
             self._pinged_at = monotonic()
-            self._hold_frames_during(self._send_by_call(None, []))
+            self._hold_frames_during(self._call(None, []))
         self.loop.call_later(_PING_PERIOD_S, self._ping)
 
     # Receiving.

@@ -8,11 +8,13 @@ import numpy as np
 
 from serve_app.core.errors import Code, RequestError
 from serve_app.core.messages import Parameters, Request, Response, Timing
+from serve_app.core.offload import MANY_VALUES
 from serve_app.core.tensors import (
     DATATYPES,
     DTYPES,
     HUGE_TENSOR_BYTES,
     LARGE_TENSOR_BYTES,
+    Array,
     Buffer,
     Reference,
     Stored,
@@ -175,7 +177,7 @@ def _bad_reply(call: int, final: object, error: Exception) -> Reply:
 class Frame:
     """The messages that wait to be sent together."""
 
-    __slots__ = ("attachments", "messages", "nbytes", "needs_store")
+    __slots__ = ("attachments", "messages", "nbytes", "needs_store", "unpacked")
 
     def __init__(self) -> None:
         self.messages: list[Message] = []
@@ -183,6 +185,14 @@ class Frame:
         self.nbytes = 0
         self.needs_store = False
         """False if its attachments are all buffers that a socket may take."""
+        self.unpacked: list[tuple[Array, list[int]]] = []
+        """Tensors of many strings, each with the size and index that stand for it in a message."""
+
+    def pack_strings(self) -> None:
+        """Make the attachments that would take too long on an event loop. Call before `encode`."""
+        for tensor, size_and_index in self.unpacked:
+            data = self.attachments[size_and_index[1]] = to_buffer(tensor)
+            size_and_index[0] = len(data)
 
     def encode(self, number: int) -> bytes:
         try:
@@ -229,6 +239,12 @@ class Frame:
             elif size < _SMALL_BYTES and not dtype.hasobject:
                 data = tensor.tobytes()
                 self.nbytes += size
+            elif dtype.hasobject and tensor.size > MANY_VALUES:
+                data = [0, len(self.attachments)]
+                self.attachments.append(b"")
+                self.unpacked.append((tensor, data))
+                self.nbytes += size
+                self.needs_store = True
             else:
                 data = to_buffer(tensor)
                 self.nbytes += len(data)

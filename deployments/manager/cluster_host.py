@@ -24,6 +24,8 @@ from serve_app.core.errors import Code, LoadError, RequestError, describe
 from serve_app.core.log import printable
 from serve_app.core.tasks import Notifier, spawn
 from serve_app.repository.source import ModelSource
+from serve_app.storage.folder import LocalFolder
+from serve_app.storage.snapshot import FolderSnapshot
 from serve_app.storage.upload import Upload
 
 _DIAGNOSE_PERIOD_S = 1
@@ -68,6 +70,8 @@ class ClusterHost:
             loaded = self._loaded_versions[id] = self._place(id, source, version, cluster)
             if isinstance(source.folder, Upload):
                 source.folder = await asyncio.to_thread(self._store.keep_upload, id, source.folder)
+            elif isinstance(source.folder, LocalFolder):
+                await asyncio.to_thread(self._keep_snapshot, id, source.folder, version)
             for app, spec in loaded.apps.items():
                 assignment = Assignment(source, version, spec, self._settings, self._store.server)
                 try:
@@ -82,6 +86,19 @@ class ClusterHost:
             raise
         finally:
             self._note_placed(id)
+
+    def _keep_snapshot(self, id: str, folder: LocalFolder, version: int) -> None:
+        try:
+            self._store.keep_snapshot(id, FolderSnapshot.take(folder, version))
+        except OSError as error:
+            raise LoadError(str(error)) from None
+
+    async def folder_as_loaded(self, id: str) -> FolderSnapshot | None:
+        """The files for a later replica to load, if those in the repository have changed."""
+        snapshot = await asyncio.to_thread(self._store.snapshot, id)
+        if snapshot is None or await asyncio.to_thread(snapshot.is_on_disk):
+            return None
+        return snapshot
 
     def _note_placed(self, id: str) -> None:
         self._placing_whole_gpus.discard(id)
@@ -189,7 +206,7 @@ class ClusterHost:
             stopped.stopping = True
         await call_each(self._registry.of(stopped.apps), ReplicaApi.callers_gone)
         await self.delete(list(stopped.apps))
-        await asyncio.to_thread(self._store.drop_upload, id)
+        await asyncio.to_thread(self._store.drop_files, id)
         self._loaded_versions.pop(id, None)
 
     async def delete(self, apps: list[str]) -> None:

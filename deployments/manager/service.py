@@ -10,10 +10,12 @@ from deployments.links.rpc import RpcChannel
 from deployments.manager.loaded_version import LoadedVersion
 from deployments.manager.members import MemberConnection
 from serve_app.config.live_settings import SettingsChange
+from serve_app.core.errors import LoadError, RequestError
 from serve_app.core.log import logger, printable
 from serve_app.core.tasks import spawn
 from serve_app.repository.load_override import LoadOverride
 from serve_app.routing.management import IndexEntry, TelemetrySnapshot
+from serve_app.storage.folder import Folder
 from serve_app.telemetry.counts import MetricsReport
 
 if TYPE_CHECKING:
@@ -99,6 +101,15 @@ class ManagerService:
         model = printable(loaded.model)
         logger.warning("%s keeps dying; it loads again in %g s", model, loaded.pause_s)
         return loaded.pause_s
+
+    async def folder_as_loaded(self) -> Folder | None:
+        for id, loaded in self._manager.loaded_versions.items():
+            if loaded.has_served and self.connection.member.app in loaded.apps:
+                try:
+                    return await self._manager.host.folder_as_loaded(id)
+                except LoadError as error:
+                    raise RequestError(str(error)) from None
+        return None
 
     async def has_served(self) -> bool:
         return self._loaded_version is not None and self._loaded_version.has_served

@@ -24,7 +24,7 @@ from deployments.replica import watchdog
 from serve_app.config.live_settings import LiveSettings
 from serve_app.control.model_runner import ModelRunner, load
 from serve_app.core import tensors
-from serve_app.core.errors import LoadError, describe
+from serve_app.core.errors import LoadError, RequestError, describe
 from serve_app.core.garbage import collect_garbage
 from serve_app.core.log import logger
 from serve_app.core.tasks import spawn
@@ -54,10 +54,12 @@ class ModelReplica(RouteSubscriber):
             _share_cores(spec.min_replicas if spec.node else 1)
         try:
             await asyncio.sleep(await self.manager.call(ManagerApi.pause_before_loading))
+            restored = await self.manager.call(ManagerApi.folder_as_loaded)
+            source.folder = restored or source.folder
             await self._enter_environment(assignment)
             model = await load(source, assignment.version, replica_spec.device, settings, self)
         except Exception as error:
-            cause = str(error) if isinstance(error, LoadError) else describe(error)
+            cause = str(error) if isinstance(error, LoadError | RequestError) else describe(error)
             cause = cause.replace("on this node", f"on node {self.manager.member.host}")
             await self.manager.call(ManagerApi.load_failed, cause)
             raise LoadError(cause) from None

@@ -12,7 +12,7 @@ from serve_app.core.tensors import BYTES, DATATYPES, DTYPES, DType, Tensor
 
 # NumPy cannot describe a larger array, even one that a zero dimension leaves empty.
 _MAX_ELEMENTS = 2**59
-# Each string becomes a Python object, on an event loop that other requests wait for.
+# Each string becomes a Python object, many times the size of an empty string on the wire.
 _MAX_STRINGS = 2_000_000
 
 

@@ -5,13 +5,20 @@ import uuid
 from concurrent.futures import Future
 
 import numpy as np
+from google.protobuf import text_format
 
 from deployments.links.channel import Address, Channel, attach_socket, frame_by_call, open_channels
+from deployments.links.connection import Replica
 from deployments.links.frame_socket import FrameSocket
-from deployments.links.replica_set import Replica, ReplicaSet, ReplicaSetInfo
+from deployments.links.replica_set import ReplicaSet, RoutingPolicy
 from deployments.links.sessions import Sessions
+from serve_app.config.model_config import ModelConfig
+from serve_app.config.serve_options import ServeOptions
 from serve_app.core.messages import Request, Response
 from serve_app.core.tensors import Buffer
+from serve_app.scheduling.batch_queue import BatchQueue
+from serve_app.scheduling.scheduler import ExecutionCounters, Scheduler
+from serve_app.telemetry.recorder import ModelCounters
 
 
 async def eventually(condition):
@@ -91,9 +98,11 @@ class HeldReplica:
 
     def __init__(self, network, node="here"):
         self.held, self.is_ready = [], True
-        self.sessions = Sessions(self)
+        self.sessions = Sessions(self, 1)
         self.process = Process(network, node, self.sessions.accept)
-        self.replica = Replica(self.process.address.actor, self.process.address, True)
+        self.replica = Replica(
+            self.process.address.actor, self.process.address, True, self.sessions.window
+        )
 
     async def probe(self):
         return self.is_ready
@@ -115,12 +124,51 @@ class HeldReplica:
             respond(Response(dict(request.inputs)))
 
 
+def config_of(text):
+    return text_format.Parse(text, ModelConfig(name="m"))
+
+
+class ModelReplica:
+    """A replica with a real scheduler. `answer` is its model; `blocked` holds its executions."""
+
+    def __init__(self, network, config="", blocked=False, answer=lambda request: Response()):
+        self.started, self.blocked, self.answer = [], blocked, answer
+        self._executions = []
+        config = config_of(config)
+        counters = ExecutionCounters(ModelCounters(), "", False)
+        self.scheduler = Scheduler(BatchQueue(config, ServeOptions()), self, [self], counters)
+        self.sessions = Sessions(self.scheduler, max(1, config.max_batch_size))
+        self.process = Process(network, "here", self.sessions.accept)
+        address = self.process.address
+        self.replica = Replica(address.actor, address, False, self.sessions.window)
+
+    def run(self, execution):
+        """As the scheduler's one instance."""
+        if not self.process.dead:
+            self.started += [job.request.id for job in execution.args[1]]
+            self._executions.append(execution)
+            if not self.blocked:
+                self.finish_one()
+
+    def finish_one(self):
+        self._executions.pop(0)()
+
+    def unblock(self):
+        self.blocked = False
+        while self._executions:
+            self.finish_one()
+
+    def execute(self, batch, open_stream):
+        return [self.answer(job.request) for job in batch]
+
+
 class Network:
     """With a `socket`, processes on one node have the local link."""
 
     def __init__(self, socket):
         self.socket, self.processes, self.far_ids = socket, {}, {}
         self.calls = self.stored = self.changes = 0
+        self.reported = []
         self.calls_pass = asyncio.Event()
         self.calls_pass.set()
         self.caller = Process(self, "here")
@@ -143,12 +191,13 @@ class Network:
         asyncio.run(main())
         assert not faults
 
-    def replica_set(self, replicas, stateful=False, limits=None, wake=None):
+    def replica_set(self, replicas, config="", wake=None, idempotent=False, **options):
         def on_change():
             self.changes += 1
 
-        info = ReplicaSetInfo("m", stateful, limits, [])
-        replica_set = ReplicaSet(info, self.caller, True, wake, on_change)
+        policy = RoutingPolicy.of(config_of(config), ServeOptions(**options), idempotent)
+        wake = wake or asyncio.Event().wait
+        replica_set = ReplicaSet(policy, self.caller, True, wake, self.reported.append, on_change)
         replica_set.set_replicas([each and each.replica for each in replicas])
         return replica_set
 

@@ -18,7 +18,7 @@ from serve_app.backends.python.response import checked_parameters, checked_tenso
 from serve_app.backends.python.sender import InferenceResponseSender, RecordingSender
 from serve_app.backends.python.tensor import Tensor
 from serve_app.core import parameters as reserved
-from serve_app.core.errors import RequestError
+from serve_app.core.errors import RequestError, quote
 from serve_app.core.messages import Parameters, Request
 from serve_app.scheduling.job import Job, OpenStream
 
@@ -109,6 +109,8 @@ class InferenceRequest:
         return self._request.flags
 
     def set_flags(self, flags: int) -> None:
+        if not 0 <= int(flags) < 2**32:
+            raise TypeError(f"flags must fit in 32 bits, and {quote(flags)} does not")
         self._request.flags = int(flags)
 
     def timeout(self) -> int:

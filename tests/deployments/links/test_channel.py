@@ -20,7 +20,7 @@ class Handler:
     def message_received(self, message, attachments):
         self.numbers.append(message.call)
 
-    def channel_closed(self):
+    def channel_closed(self, unsent):
         self.closed = True
 
 
@@ -67,7 +67,7 @@ def test_frames_are_read_in_their_order_however_they_arrive(network):
 def test_which_tensors_take_the_store(network, nbytes, stored_by_socket, stored_by_call):
     async def scenario(network):
         channel, _, far, _ = await opened(network)
-        channel.next_frame().add_request(1, Request({"X": np.zeros(nbytes, np.uint8)}))
+        channel.next_frame().add_request(1, Request({"X": np.zeros(nbytes, np.uint8)}), False)
         await asyncio.sleep(0)
         channel.send(Cancel(2))
         await eventually(lambda: far.numbers == [1, 2])

@@ -1,7 +1,10 @@
 import asyncio
 
 from serve_app.core.errors import Code, RequestError
+from serve_app.core.messages import SEQUENCE_START
 from tests.support.links import HeldReplica, eventually, send
+
+SCALES = {"autoscaling_config": {"min_replicas": 0}, "max_queued_requests": 2}
 
 
 async def arrived(replicas, count):
@@ -37,7 +40,7 @@ def test_every_caller_sends_a_sequence_to_one_rank(network):
     async def scenario(network):
         replicas = [HeldReplica(network) for _ in range(3)]
         for _ in range(2):
-            replica_set = network.replica_set(replicas, stateful=True)
+            replica_set = network.replica_set(replicas, "sequence_batching {}")
             for id in (3, 4, 5, 6, "a"):  # The CRC-32 of "a" is a multiple of 3.
                 send(replica_set, correlation_id=id)
         await arrived(replicas, 10)
@@ -49,7 +52,7 @@ def test_every_caller_sends_a_sequence_to_one_rank(network):
 
 def test_a_sequence_whose_replica_is_dead_does_not_move(network):
     async def scenario(network):
-        replica_set = network.replica_set([HeldReplica(network), None], stateful=True)
+        replica_set = network.replica_set([HeldReplica(network), None], "sequence_batching {}")
         (response,) = send(replica_set, correlation_id=1)[1]
         assert "died, with its state" in str(response.error) and not replica_set.ready
 
@@ -94,7 +97,7 @@ def test_requests_wait_for_a_model_to_scale_up_from_zero(network):
         async def wake():
             woken.set()
 
-        replica_set = network.replica_set([], limits=(2, 2**20), wake=wake)
+        replica_set = network.replica_set([], wake=wake, **SCALES)
         kept, cancelled, refused = (send(replica_set) for _ in range(3))
         cancelled[0].cancel()
         assert cancelled[1][0].error.code == Code.CANCELLED and "full" in str(refused[1][0].error)
@@ -114,8 +117,40 @@ def test_requests_fail_with_the_cause_if_the_model_does_not_wake(network):
         async def wake():
             raise RequestError("no room")
 
-        _, responses = send(network.replica_set([], limits=(2, 2**20), wake=wake))
+        _, responses = send(network.replica_set([], wake=wake, **SCALES))
         await eventually(lambda: responses)
         assert (str(responses[0].error), responses[0].error.code) == ("no room", Code.UNAVAILABLE)
+
+    network.run(scenario)
+
+
+def test_requests_that_wait_for_a_replica_keep_their_priorities_and_timeouts(network):
+    async def scenario(network):
+        policy = "default_queue_policy { allow_timeout_override: true }"
+        config = f"dynamic_batching {{ priority_levels: 2 default_priority_level: 2 {policy} }}"
+        replica_set, replica = network.replica_set([], config), HeldReplica(network)
+        send(replica_set, id="ordinary")
+        send(replica_set, id="urgent", priority=1)
+        _, hasty = send(replica_set, timeout_us=10_000)
+        await eventually(lambda: hasty)
+        assert "timed out in the queue" in str(hasty[0].error)
+        replica_set.set_replicas([replica.replica])
+        await arrived([replica], 2)
+        assert [request.id for request, _ in replica.held] == ["urgent", "ordinary"]
+        assert all(request.waited_s >= 0.005 for request, _ in replica.held)
+
+    network.run(scenario)
+
+
+def test_a_new_sequence_waits_for_the_replacement_of_its_rank(network):
+    async def scenario(network):
+        alive, replacement = HeldReplica(network), HeldReplica(network)
+        replica_set = network.replica_set([alive, None], "sequence_batching {}")
+        send(replica_set, id="first", correlation_id=1, flags=SEQUENCE_START)
+        send(replica_set, id="second", correlation_id=1)
+        assert send(replica_set, correlation_id=3)[1][0].error.code == Code.UNAVAILABLE
+        replica_set.set_replicas([alive.replica, replacement.replica])
+        assert await arrived([alive, replacement], 2) == [0, 2]
+        assert [request.id for request, _ in replacement.held] == ["first", "second"]
 
     network.run(scenario)

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from serve_app.core.errors import Code
-from serve_app.core.messages import Response, failure
+from serve_app.core.messages import Request, Response, failure
+from serve_app.core.offload import MANY_VALUES
 from serve_app.core.tensors import HUGE_TENSOR_BYTES
 from tests.support.links import HeldReplica, eventually, send
 
@@ -65,7 +66,8 @@ def test_a_draining_replica_gets_no_more_and_finishes_what_it_has(network):
         replica, replica_set, _, responses = await one_request(network)
         drained = asyncio.create_task(replica.sessions.drain(abandoned_s=0))
         await eventually(lambda: not replica_set.ready)
-        assert "no running replica" in str(send(replica_set)[1][0].error) and not drained.done()
+        send(replica_set)
+        assert replica_set.waiting == 1 and not drained.done()
         replica.echo_all()
         await drained
         assert responses[0].error is None
@@ -105,5 +107,49 @@ def test_busy_time_grows_only_while_there_are_requests(network):
         busy_s = replica.sessions.busy_s
         await asyncio.sleep(0.02)
         assert replica.sessions.busy_s == busy_s > 0.01
+
+    network.run(scenario)
+
+
+def test_an_idle_replica_notices_that_its_caller_has_died(network):
+    async def scenario(network):
+        replica, _, _, responses = await one_request(network)
+        replica.echo_all()
+        await eventually(lambda: responses)
+        network.caller.die()
+        await asyncio.wait_for(replica.sessions.callers_gone(), 20)
+
+    network.run(scenario)
+
+
+@pytest.mark.parametrize("value", [2**70, None, [1], object(), "\ud800"])
+def test_a_value_that_cannot_be_sent_fails_only_its_own_request(network, value):
+    async def scenario(network):
+        replica = HeldReplica(network)
+        replica_set = network.replica_set([replica])
+        good, bad, spoiled = (send(replica_set, parameters={"p": p})[1] for p in (1, value, 2))
+        await eventually(lambda: bad and len(replica.held) == 2)
+        replica.held.pop()[1](Response(parameters={"p": value}))
+        replica.echo_all()
+        await eventually(lambda: good and spoiled)
+        assert good[0].error is None
+        assert "the request has a value that cannot be sent" in str(bad[0].error)
+        assert "the response has a value that cannot be sent" in str(spoiled[0].error)
+
+    network.run(scenario)
+
+
+def test_many_strings_cross_whole_and_in_order(network):
+    async def scenario(network):
+        replica, responses = HeldReplica(network), []
+        replica_set = network.replica_set([replica])
+        strings = np.array([b"%d" % number for number in range(MANY_VALUES + 1)], object)
+        replica_set.submit(Request({"X": strings}, id="many"), responses.append)
+        send(replica_set, id="next")
+        await eventually(lambda: len(replica.held) == 2)
+        assert [request.id for request, _ in replica.held] == ["many", "next"]
+        replica.echo_all()
+        await eventually(lambda: responses)
+        assert np.array_equal(responses[0].outputs["X"], strings)
 
     network.run(scenario)
