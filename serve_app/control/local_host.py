@@ -78,7 +78,7 @@ class LocalHost:
         if len(config.instance_group) > 1 or group.count > count or set(group.gpus) - {0}:
             unused.append("the rest of instance_group")
         for name in unused:
-            logger.warning("%s: in one process, %s has no effect", source.id, name)
+            logger.warning("%s: %s has no effect without Ray", source.id, name)
         kind: Any = Group.Kind.Name(group.kind).removeprefix("KIND_")
         group.count = count
         return Device(kind, tuple(f"{config.name}_0_{index}" for index in range(count)))
