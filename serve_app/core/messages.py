@@ -45,7 +45,7 @@ class Request(msgspec.Struct, eq=False):
     """Whether the caller takes large outputs as they lie in the store, unread."""
     cancelled: bool = False
     holder: "Holder | None" = None
-    """Whatever has the request now."""
+    """The part of the server that has the request now, and gets its `cancel` and `acknowledge`."""
 
     @property
     def rows(self) -> int:

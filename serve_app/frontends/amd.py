@@ -23,7 +23,7 @@ from serve_app.core.protobuf import declare
 from serve_app.core.tensors import Buffer
 from serve_app.frontends.grpc.access import Metadata, Table
 from serve_app.frontends.grpc.api import GrpcApi
-from serve_app.frontends.http.api import GET, POST, HttpApi, RouteTable
+from serve_app.frontends.http.api import GET, POST, HttpApi, UrlTable
 from serve_app.frontends.http.exchange import Exchange, in_background
 from serve_app.protocol import grpc_infer, http_infer, json_text, repository
 from serve_app.routing.data_plane import DataPlane, ServedModel
@@ -60,7 +60,7 @@ _decode_object = json_text.Decoder(dict[str, Any]).decode
 
 
 class AmdHttpApi(HttpApi):
-    def _table(self) -> RouteTable:
+    def _table(self) -> UrlTable:
         table = super()._table()
         routes = table[Category.MODEL_REPOSITORY]
         self._kserve_load = routes["/v2/repository/models/{model}/load"][1]

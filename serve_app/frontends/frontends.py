@@ -65,7 +65,7 @@ class Frontends:
         serving, self._serving = self._serving, {}
         has_sibling = {server: ports.release(claim) for server, claim in serving.items()}
         if not any(has_sibling.values()):
-            self._plane.leaving = True
+            self._plane.draining = True
             if serving:
                 await asyncio.sleep(settings.ingress_drain_secs)
             self._plane.stopping = True

@@ -49,8 +49,10 @@ class ServedModel:
         self.signature = Signature(config)
         self.servable = servable
         self.tracer = plane.tracer
-        self._meter = RequestCounter(plane.recorder, id, version, config)
-        self.cached = CachedModel(plane.cache, self._meter, servable) if is_cached(config) else None
+        self._counter = RequestCounter(plane.recorder, id, version, config)
+        self.cached = (
+            CachedModel(plane.cache, self._counter, servable) if is_cached(config) else None
+        )
         # A sequence model's replica has one instance, whose batches finish in order anyway.
         ordered, inner = config.dynamic_batching.preserve_ordering, self.cached or servable
         self._submit = (InOrder(inner) if ordered else inner).submit
@@ -74,9 +76,9 @@ class ServedModel:
         if request.trace:
             respond = self.tracer.begin(self.name, self.version, request, respond)
         if self.decoupled:
-            respond = self._meter.for_stream(respond, rows, monotonic())
+            respond = self._counter.for_stream(respond, rows, monotonic())
         else:
-            respond = partial(self._meter.finished, respond, rows, monotonic())
+            respond = partial(self._counter.finished, respond, rows, monotonic())
         if self.signature.reshaped_outputs:
             respond = partial(self._restore_shapes, respond)
         (via or self._submit)(request, respond)
@@ -90,6 +92,8 @@ class ServedModel:
 
 
 class DataPlane:
+    """Finds served models by name and version, and knows whether the server is ready."""
+
     def __init__(
         self, settings: Settings, control: ModelControl, monitoring: Monitoring, recorder: Recorder
     ) -> None:
@@ -99,8 +103,8 @@ class DataPlane:
         self.recorder = recorder
         self.tracer = Tracer(LiveSettings(settings))
         self.cache = ResponseCache(lambda: self.settings.cache.size)
-        self.leaving = False
-        """Load balancers are to send no more, though requests are still served."""
+        self.draining = False
+        """`/-/healthz` fails, so that load balancers send no more, but requests are served."""
         self.stopping = False
         self.changed = Notifier()
         """Notified when the set of models changes, or the readiness of one or of the server."""

@@ -69,7 +69,7 @@ class _Group:
 
 
 class BatchQueue:
-    """Triton's dynamic batcher, except that other shapes between two equal ones do not part them.
+    """The dynamic batcher. Unlike Triton's, it batches requests of one shape past those of others.
 
     Without `dynamic_batching` it is a plain queue, and every batch is one request.
     """

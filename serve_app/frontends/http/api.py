@@ -30,7 +30,7 @@ _INLINE_COMPRESSION_BYTES = 16 * 1024  # Above this, zlib gets a thread and free
 Handler: TypeAlias = Callable[[Exchange, str, str], None]
 """A route's handler gets the name and the version that are in the path."""
 _Methods: TypeAlias = tuple[bytes, ...]
-RouteTable: TypeAlias = dict[Category, dict[str, tuple[_Methods, Handler]]]
+UrlTable: TypeAlias = dict[Category, dict[str, tuple[_Methods, Handler]]]
 _Route: TypeAlias = tuple[Restriction | None, _Methods, Handler]
 
 
@@ -47,7 +47,7 @@ class HttpApi:
         self._routes["/-/healthz"] = (None, GET, self._healthz)  # Probes carry no secret.
         self._route = functools.lru_cache(maxsize=512)(self._find_route)
 
-    def _table(self) -> RouteTable:
+    def _table(self) -> UrlTable:
         """Every route. In a path, {model} stands for a name, with or without a version."""
         control = extensions.RepositoryRoutes(self._plane.control)
         memory = extensions.SharedMemoryRoutes(self._registry)
@@ -145,7 +145,7 @@ class HttpApi:
 
     def _healthz(self, exchange: Exchange, name: str, version: str) -> None:
         """Serve's proxy has this route, and KubeRay probes it."""
-        if self._plane.leaving:
+        if self._plane.draining:
             raise RequestError("this ingress is draining", Code.UNAVAILABLE)
         exchange.respond(200, [b"success"], b"Content-Type: text/plain\r\n")
 

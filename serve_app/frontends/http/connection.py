@@ -149,13 +149,13 @@ class HttpConnection(asyncio.BufferedProtocol):
         if self._current is not None and self._current.sent is Sent.HEAD:
             self._transport.abort()  # In a stream, nothing harmless can be sent as a probe.
         else:
-            self._probe()
+            self._detect_disconnect()
         return True
 
-    def _probe(self) -> None:
-        """Tell a client that only finished sending from one that left: the latter resets.
+    def _detect_disconnect(self) -> None:
+        """Tell a half-close from a disconnect, by sending the start of the status line early.
 
-        What is sent to find out is the start of every answer.
+        A client that has left answers with a reset.
         """
         if self._transport.is_closing():
             return
@@ -165,7 +165,7 @@ class HttpConnection(asyncio.BufferedProtocol):
         if self._transport.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
             self._transport.abort()
         else:
-            self._loop.call_later(_PROBE_S, self._probe)
+            self._loop.call_later(_PROBE_S, self._detect_disconnect)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._state = State.CLOSED
@@ -222,7 +222,7 @@ class HttpConnection(asyncio.BufferedProtocol):
 
     def start_stream(self, exchange: Exchange, status: int, headers: bytes) -> None:
         if self._is_answering(exchange) and exchange.sent is not Sent.HEAD:
-            if exchange.knows_chunks:
+            if exchange.supports_chunked:
                 headers += b"Transfer-Encoding: chunked\r\n"
             else:
                 exchange.keep_alive = False  # In HTTP/1.0 the connection's end ends the answer.
@@ -242,7 +242,7 @@ class HttpConnection(asyncio.BufferedProtocol):
             self._answered(self._is_last(exchange))
 
     def _write_chunk(self, exchange: Exchange, data: bytes) -> None:
-        framed = b"%x\r\n%b\r\n" % (len(data), data) if exchange.knows_chunks else data
+        framed = b"%x\r\n%b\r\n" % (len(data), data) if exchange.supports_chunked else data
         self._transport.write(framed)
 
     def _is_answering(self, exchange: Exchange) -> bool:

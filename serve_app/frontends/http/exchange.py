@@ -34,7 +34,7 @@ class Exchange(msgspec.Struct, eq=False):
     """Exchanges may share these, so do not change them."""
     body: Buffer = b""
     keep_alive: bool = False
-    knows_chunks: bool = False
+    supports_chunked: bool = False
     expects_continue: bool = False
     sent: Sent = Sent.NOTHING
     on_abort: Callable[[], object] | None = None

@@ -51,10 +51,10 @@ class RequestParser:
         if self.incoming is not None or self._complete:
             self._parse(self._port.scratch[:nbytes])
             return
-        # Most requests come whole, under the very head of an earlier one, and need no parsing.
+        # Most requests arrive in one read, with the same head as an earlier one: reuse its parse.
         data = self._port.scratch[:nbytes].tobytes()
         head, _, body = data.partition(b"\r\n\r\n")
-        known = self._port.known_heads.get(head)
+        known = self._port.parsed_heads.get(head)
         if known is not None and known[0] == len(body):
             self._complete.append(replace(known[1], connection=self._connection, body=body))
             return
@@ -122,7 +122,7 @@ class RequestParser:
         assert exchange is not None
         if not exchange.method:  # Otherwise it is a trailer.
             exchange.headers[name.lower()] = value.rstrip()
-            if self._port.keeps_spellings:
+            if self._port.keeps_header_case:
                 exchange.spellings = exchange.spellings or {}
                 exchange.spellings[name.lower()] = name
 
@@ -131,7 +131,7 @@ class RequestParser:
         assert exchange is not None
         exchange.method = self._parser.get_method()
         exchange.keep_alive = self._parser.should_keep_alive()
-        exchange.knows_chunks = self._parser.get_http_version() == "1.1"
+        exchange.supports_chunked = self._parser.get_http_version() == "1.1"
         exchange.expects_continue = b"expect" in exchange.headers
         length = int(exchange.headers.get(b"content-length", 0))
         self._check_size(length)

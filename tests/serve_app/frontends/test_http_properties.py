@@ -43,7 +43,7 @@ def test_requests_arrive_whole_and_in_order(requests, places, slow):
 
 @seeded(80)
 @given(st.lists(damaged(STREAMS), min_size=1, max_size=3), PLACES, st.booleans())
-def test_known_heads_change_nothing(texts, places, slow):
+def test_parsed_heads_change_nothing(texts, places, slow):
     async def scenario():
         whole, port = b"".join(texts), Port()
         expected = Port().send(cut(whole, range(len(whole))))  # No head comes whole.

@@ -91,7 +91,7 @@ def test_the_cache_answers_as_the_model_would(script, failing, at_once, capacity
     world, cache = Simulation(), ResponseCache(lambda: capacity)
     models = [adder(failing, at_once, step=step) for step in (1, 2)]
     steps = []
-    fronts = [CachedModel(cache, model_of(config_of(io()))._meter, model) for model in models]
+    fronts = [CachedModel(cache, model_of(config_of(io()))._counter, model) for model in models]
     cache.keep_only(set(fronts))
 
     def submit(choice):
