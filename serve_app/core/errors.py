@@ -31,6 +31,18 @@ class LoadError(Exception):
     """Why a model or the server cannot start. The message goes to the operator."""
 
 
+class TransientLoadError(LoadError):
+    """A load met an outage, such as an object store's, so the same load may succeed later."""
+
+
+TRANSIENT = "this may be temporary"
+"""Said of an outage. A cause is passed on as text, in other messages and between processes."""
+
+
+def is_transient(cause: str) -> bool:
+    return TRANSIENT in cause
+
+
 def quote(value: object) -> str:
     """A value that a user sent, short and on one line, to be put in a message."""
     try:

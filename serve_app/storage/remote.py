@@ -9,11 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
+from obstore.exceptions import BaseError
+
 from serve_app.config.store_url import StoreUrl, parse_url
-from serve_app.core.errors import LoadError
+from serve_app.core.errors import LoadError, TransientLoadError, is_transient
 from serve_app.core.log import logger, printable
 from serve_app.storage.folder import IGNORED, Folder, ListedFolder, Stamp, stays_inside
-from serve_app.storage.store_client import CHANGED, Store, client_for, explained
+from serve_app.storage.retries import with_retries
+from serve_app.storage.store_client import CHANGED, Store
 
 if TYPE_CHECKING:
     from obstore import GetOptions
@@ -30,9 +33,7 @@ class RemoteRoot:
     def names(self) -> list[str]:
         url = parse_url(self.location)
         with _reading(f"the model repository {self.location}"):
-            store = client_for(url)
-            with explained(url):
-                found = store.list_with_delimiter(url.key or None)
+            found = with_retries(url, lambda store: store.list_with_delimiter(url.key or None))
             if url.key and not (found["common_prefixes"] or found["objects"]):
                 raise OSError("no object has that prefix")
         names = [_relative_key(url.key, prefix) for prefix in found["common_prefixes"]]
@@ -49,9 +50,7 @@ class RemoteRoot:
             if "/" in name or not stays_inside(name):
                 raise OSError("that is not the name of a folder")
             url = _child_url(self.location, name)
-            store = client_for(url)
-            with explained(url):
-                return RemoteFolder(location, _listing(store, url))
+            return RemoteFolder(location, with_retries(url, lambda store: _listing(store, url)))
 
 
 class RemoteFolder(ListedFolder):
@@ -68,37 +67,33 @@ class RemoteFolder(ListedFolder):
         if relative not in self.listing or relative.endswith("/"):
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), self.path(relative))
         root, _, name = self.location.rpartition("/")
+        url, stamp = _child_url(root, f"{name}/{relative}"), self.listing[relative]
         try:
-            for chunk in _chunks(_child_url(root, f"{name}/{relative}"), self.listing[relative]):
-                file.write(chunk)
+            while True:
+                with_retries(url, lambda store: _resume(store, url, stamp, file))
+                if file.tell() == stamp.size:
+                    return
         except OSError as error:
             raise OSError(printable(f"{self.path(relative)} cannot be read: {error}")) from None
 
 
-def _chunks(url: StoreUrl, stamp: Stamp) -> Iterator[memoryview]:
-    """Stream an object. A broken transfer is resumed, as long as each try gets further."""
-    done = 0
-    while True:
-        store = client_for(url)
-        start = done
-        options: GetOptions = {} if stamp.tag.startswith(_NO_ETAG) else {"if_match": stamp.tag}
-        if start:
-            options["range"] = (start, stamp.size)
-        try:
-            with explained(url):
-                answer = store.get(url.key, options=options)
-                if answer.meta["size"] != stamp.size:
-                    raise OSError(CHANGED)
-                for chunk in answer.stream(CHUNK_BYTES):
-                    done += len(chunk)
-                    yield memoryview(chunk)
-        except OSError:
-            if done == start:
-                raise
-        if done == stamp.size:
-            return
-        if done == start or done > stamp.size:
-            raise OSError(f"the server sent {done} of its {stamp.size} bytes")
+def _resume(store: Store, url: StoreUrl, stamp: Stamp, file: BinaryIO) -> None:
+    """Add more of an object to a file. A transfer that breaks fails only if it got no further."""
+    start = file.tell()
+    options: GetOptions = {} if stamp.tag.startswith(_NO_ETAG) else {"if_match": stamp.tag}
+    if start:
+        options["range"] = (start, stamp.size)
+    answer = store.get(url.key, options=options)
+    if answer.meta["size"] != stamp.size:
+        raise OSError(CHANGED)
+    try:
+        for chunk in answer.stream(CHUNK_BYTES):
+            file.write(memoryview(chunk))
+    except BaseError:
+        if file.tell() == start:
+            raise
+    if (done := file.tell()) != stamp.size and not start < done < stamp.size:
+        raise OSError(f"the server sent {done} of its {stamp.size} bytes")
 
 
 def _listing(store: Store, url: StoreUrl) -> dict[str, Stamp]:
@@ -144,4 +139,5 @@ def _reading(what: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise LoadError(printable(f"{what} cannot be read: {error}")) from None
+        kind = TransientLoadError if is_transient(str(error)) else LoadError
+        raise kind(printable(f"{what} cannot be read: {error}")) from None

@@ -12,7 +12,7 @@ from obstore.exceptions import BaseError, InvalidPathError
 from obstore.store import AzureStore, GCSStore, S3Store
 
 from serve_app.config.store_url import StoreUrl
-from serve_app.core.errors import quote
+from serve_app.core.errors import TRANSIENT, quote
 from serve_app.core.log import logger
 from serve_app.storage.store_credentials import Credentials, credentials_for
 
@@ -52,11 +52,13 @@ _NO_CREDENTIALS = {
     "bucket",
     "as": "set AZURE_STORAGE_KEY, or AZURE_USE_AZURE_CLI=true for the login of az",
 }
+_TLS = {
+    "InvalidCertificate": "its certificate is not trusted; see SSL_CERT_FILE",
+    "InvalidMessage": "it does not speak TLS",
+}
 _NETWORK = {
     "ConnectionRefused": "the connection was refused",
     "dns error": "its name does not resolve",
-    "InvalidCertificate": "its certificate is not trusted; see SSL_CERT_FILE",
-    "InvalidMessage": "it does not speak TLS",
     "TimedOut": "it timed out",
     "kind: Timeout": "it timed out",
 }
@@ -173,17 +175,24 @@ def _cause(url: StoreUrl, error: Exception) -> str:
         return f"{which} is not a path within a folder"
     request = re.search(r"Error performing (GET|PUT|POST) (\S+)", text)
     is_for_credentials = request and (request[1] != "GET" or url.bucket not in request[2])
+    status = int(found[1]) if (found := re.search(r"status code: (\d+)", text)) else 0
     if "TokenRequest" in text or is_for_credentials:
+        if _is_outage(status):
+            return f"the source of credentials answered HTTP {status}; {TRANSIENT}"
         return f"no credentials could be obtained; {_NO_CREDENTIALS[url.scheme]}"
     match = re.search(r"<Code>([A-Za-z]{1,64})</Code>", text)
     code = match[1] if match else ""
     if "BareRedirect" in text or code in ("AuthorizationHeaderMalformed", "PermanentRedirect"):
         return "the bucket is in another region; set AWS_DEFAULT_REGION"
-    if status := re.search(r"status code: (\d+)", text):
-        return _refusal(url, int(status[1]), code, isinstance(error, FileNotFoundError))
+    if status:
+        return _refusal(url, status, code, isinstance(error, FileNotFoundError))
     if "HttpError" in text:
+        if why := next((why for sign, why in _TLS.items() if sign in text), ""):
+            return f"the server is unreachable: {why}"
+        if "kind: Builder" in text:
+            return "its endpoint is not a valid URL"
         why = next((f": {why}" for sign, why in _NETWORK.items() if sign in text), "")
-        return f"the server is unreachable{why}"
+        return f"the server is unreachable{why}; {TRANSIENT}"
     return f"the server's answer is not that of an object store ({type(error).__name__})"
 
 
@@ -195,4 +204,10 @@ def _refusal(url: StoreUrl, status: int, code: str, of_object: bool) -> str:
         return CHANGED
     if status in (401, 403):
         return f"access is denied {detail}"
+    if _is_outage(status):
+        return f"the server refused the request {detail}; {TRANSIENT}"
     return f"the server refused the request {detail}"
+
+
+def _is_outage(status: int) -> bool:
+    return status in (408, 429) or status >= 500

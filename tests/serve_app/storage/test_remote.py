@@ -14,14 +14,15 @@ from datetime import timedelta
 import pytest
 
 from serve_app.config.store_url import parse_url
-from serve_app.core.errors import LoadError
+from serve_app.core.errors import LoadError, TransientLoadError
 from serve_app.core.log import logger
-from serve_app.storage import store_client
+from serve_app.storage import retries, store_client
 from serve_app.storage.folder import Stamp
 from serve_app.storage.remote import CHUNK_BYTES, RemoteFolder
 from serve_app.storage.roots import LocalRoot, model_names, open_root
 from serve_app.storage.store_credentials import credentials_for
 from tests.support.client import free_port
+from tests.support.local import run
 from tests.support.repository import ROOT
 from tests.support.s3 import KEY_ID, SECRET, S3Server
 
@@ -85,6 +86,9 @@ def env(monkeypatch, tmp_path, stub):
     env(GCE_METADATA_HOST=stub.address, GCE_METADATA_IP=stub.address)
     env(AZURE_STORAGE_ENDPOINT=url, AZURE_MSI_ENDPOINT=f"{url}/identity")
     monkeypatch.setitem(store_client.RETRIES, "max_retries", 0)
+    monkeypatch.setattr(retries, "RETRY_FOR_S", 0)
+    monkeypatch.setattr(retries, "_FIRST_DELAY_S", 0.001)
+    monkeypatch.setattr(retries, "_down_until", {})
     return env
 
 
@@ -255,6 +259,78 @@ def test_a_servers_words_are_not_repeated(stub, env, status, body, message):
     env(**KEYS)
     stub.answer = lambda request: request.reply(status, body)
     assert message in failure("s3://bucket")
+
+
+@pytest.mark.parametrize("status", [429, 500, 503])
+def test_an_outage_is_ridden_out(stub, env, monkeypatch, warnings, status):
+    env(**KEYS)
+    monkeypatch.setattr(retries, "RETRY_FOR_S", 60)
+    stub.answer = lambda it: it.reply(status if len(stub.requests) < 7 else 200, listing(["m/f"]))
+    assert open_root("s3://bucket").folder("m").stamps().keys() == {"f"}
+    assert len(warnings) == 1 and "Waiting up to 60 s for s3://bucket/m" in warnings[0]
+
+
+@pytest.mark.parametrize("status", [301, 400, 403, 404])
+def test_what_cannot_pass_is_tried_once(stub, env, monkeypatch, warnings, status):
+    monkeypatch.setattr(retries, "RETRY_FOR_S", 60)
+    stub.answer = lambda request: request.reply(status)
+    assert "no credentials" in failure("s3://bucket")
+    env(**KEYS)
+    stub.requests.clear()
+    with pytest.raises(LoadError) as caught:
+        open_root("s3://bucket").names()
+    assert type(caught.value) is LoadError and len(stub.requests) == 1
+    failure(f"s3://https://{stub.address}/bucket")
+    for endpoint in ("no scheme", stub.address, f"ftp://{stub.address}"):
+        env(AWS_ENDPOINT_URL=endpoint)
+        failure("s3://bucket")
+    assert not warnings
+
+
+def test_a_store_that_stays_down_is_waited_for_once(env, monkeypatch, warnings):
+    env(**KEYS)
+    monkeypatch.setattr(retries, "RETRY_FOR_S", 1)
+    root = open_root(f"s3://127.0.0.1:{free_port()}/bucket")
+    for name in "ab":
+        with pytest.raises(TransientLoadError, match="connection was refused"):
+            root.folder(name)
+    assert len(warnings) == 1
+
+
+@pytest.mark.parametrize("down", ["prefix=m", "m/config.pbtxt", "m/1/model.py"])
+def test_a_start_up_that_met_an_outage_can_be_repeated(stub, env, repo, serve, tmp_path, down):
+    def answer(request):
+        path, _, query = request.path.removeprefix("/bucket").partition("?")
+        if down in request.path:
+            request.reply(503)
+        elif "delimiter" in query:
+            names = (f"<CommonPrefixes><Prefix>{n}/</Prefix></CommonPrefixes>" for n in "mnx")
+            request.reply(200, f"<ListBucketResult>{''.join(names)}</ListBucketResult>")
+        elif query:
+            name = query.partition("prefix=")[2][0]
+            files = [f"{name}/config.pbtxt", f"{name}/1/model.py"]
+            request.reply(200, listing(files).replace("<Size>1<", "<Size>999<"))
+        else:
+            headers = {"ETag": "t", "Last-Modified": "Wed, 01 Jan 2020 00:00:00 GMT"}
+            request.reply(200, (repo.path / path[1:]).read_text().ljust(999), headers)
+
+    env(**KEYS)
+    stub.answer = answer
+    for name, value in {"m": 1, "n": 2, "x": "not Python at all"}.items():
+        repo.constant(name, value)
+    cache = tmp_path / "cache"
+    server = serve(
+        model_repository="s3://bucket", model_cache_directory=cache, exit_on_error=False
+    ).server
+    catalog, first = server.host._catalog, server.loaded["n", 1]
+    assert (catalog.routes().failed, catalog.transient_failures()) == (["m", "x"], ["m"])
+    down = "bucket"
+    with pytest.raises(TransientLoadError):
+        run(server.host.controller.start_up())
+    down = "nothing"
+    run(server.host.controller.start_up())
+    assert (catalog.routes().failed, catalog.transient_failures()) == (["x"], [])
+    assert server.loaded["n", 1] is first and ("m", 1) in server.loaded
 
 
 def test_keys_that_make_no_folder(stub, env, warnings):
