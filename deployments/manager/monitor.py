@@ -41,9 +41,8 @@ class Monitor:
         members = [each.member for each in self._registry.connections]
         ingresses = [member.host for member in members if member.accepts]
         targets = sorted(set(ingresses))
-        self.aggregator.update_members({member.id for member in members})
         async with self._saving:
-            if self.aggregator.merge_pending(targets):
+            if self._merge():
                 # Save before anyone sees the counts, so that a successor never shows less.
                 await self._write()
         serving = (member for member in members if member.replica)
@@ -66,8 +65,16 @@ class Monitor:
         members = self._registry.connections
         await call_each(members, MemberApi.apply_settings, self.live, timeout_s=BROADCAST_TIMEOUT_S)
 
+    def _merge(self) -> bool:
+        """Add up the counts received, and forget the processes long gone. True if a sum grew."""
+        members = [each.member for each in self._registry.connections]
+        self.aggregator.update_members({member.id for member in members})
+        return self.aggregator.merge_pending(sorted({m.host for m in members if m.accepts}))
+
     async def save(self) -> None:
+        """Merge and save. Each process's leaving calls this, so nothing piles up unscraped."""
         async with self._saving:
+            self._merge()
             await self._write()
 
     async def close(self) -> None:
