@@ -101,6 +101,10 @@ class Backend(abc.ABC):
         An exception fails the whole batch. The arrays must not change afterwards.
         """
 
+    def symbolic_shapes(self) -> dict[str, Sequence[int | str | None]]:
+        """Each tensor's shape in the model's file, if its format can name variable dimensions."""
+        return {}
+
     @property
     def has_readiness(self) -> bool:
         """Whether `is_ready` is worth asking."""
@@ -111,4 +115,4 @@ class Backend(abc.ABC):
         return True
 
     def close(self) -> None:  # noqa: B027
-        """Release what the end of the process would not."""
+        """Release what the model holds. It also follows a failed `complete_config` or `start`."""

@@ -2,8 +2,9 @@
 
 import asyncio
 import copy
+import gc
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -18,6 +19,7 @@ from serve_app.config.settings import Settings
 from serve_app.config.validation import validate_complete
 from serve_app.core.errors import LoadError, describe
 from serve_app.core.log import logger
+from serve_app.core.tasks import spawn
 from serve_app.repository import checksums, lfs
 from serve_app.repository.environments.entering import require_entered
 from serve_app.repository.source import OPTIONS_FILE, ModelSource
@@ -52,16 +54,7 @@ class ModelRunner:
 
     async def unload(self, settings: Settings) -> None:
         """Close the backend, once no request is left. One that takes too long is abandoned."""
-        timeout_s = max(1, settings.exit_timeout_secs)
-        try:
-            await asyncio.wait_for(_run_on(self._instances[0], self.backend.close), timeout_s)
-        except TimeoutError:
-            logger.error("%s is abandoned: it did not stop in %g s", self.config.name, timeout_s)
-        except LoadError as error:
-            logger.error("the model did not unload cleanly: %s", error)
-        finally:
-            for instance in self._instances:
-                instance.stop()
+        await _close(self.config.name, self.backend.close, self._instances, settings)
 
 
 async def load(
@@ -77,9 +70,18 @@ async def load(
     context = Context(config, directory, version, device, backend_settings, calls, script)
     completes = source.folder.lists_no_tensors or not settings.disable_auto_complete_config
     instances = [Instance() for _ in device.instances]
+    made: list[Backend] = []  # The thread may make it after the load is cancelled.
+
+    def discard() -> None:
+        wait([_submit(other, lambda: None) for other in instances[1:]])  # One may be warming up.
+        if made:
+            _release(made.pop())
+
     try:
         # On the thread that will execute, since models keep thread-local state.
-        backend = await _run_on(instances[0], lambda: _start(context, completes))
+        await _run_on(instances[0], lambda: made.append(_open(context)))
+        backend = made[0]
+        await _run_on(instances[0], lambda: _start(backend, completes))
         gpu = await asyncio.to_thread(own_gpu) if device.kind == "GPU" else ""
         key = ModelKey(source.id, version, gpu)
         batched = config.max_batch_size > 0
@@ -92,14 +94,46 @@ async def load(
         for instance in instances:
             await _run_on(instance, lambda: warm_up(config, directory, backend))
         calls.warming_up = False
-    except (LoadError, asyncio.CancelledError) as error:
-        for instance in instances:
-            instance.stop()
+    except BaseException as error:
+        closing = spawn(_close(config.name, discard, instances, settings))
+        if not isinstance(error, Exception):  # A cancellation does not wait for the model's code.
+            raise
+        await asyncio.shield(closing)
         if not isinstance(error, LoadError):
             raise
         located = source.file.locate(error) if isinstance(error, ConfigError) else error
         raise await asyncio.to_thread(lfs.explain, located, source.folder, version) from None
     return ModelRunner(key, config, servable, backend, instances)
+
+
+async def _close(
+    name: str, close: Callable[[], None], instances: list[Instance], settings: Settings
+) -> None:
+    """Run `close` once the first instance is free, and then end the instances' threads."""
+
+    def close_and_stop() -> None:
+        try:
+            close()
+        finally:
+            for instance in instances:
+                instance.stop()
+
+    timeout_s = max(1, settings.exit_timeout_secs)
+    try:
+        await asyncio.wait_for(_run_on(instances[0], close_and_stop), timeout_s)
+    except TimeoutError:
+        logger.error("%s is abandoned: it did not stop in %g s", name, timeout_s)
+    except LoadError as error:
+        logger.error("the model did not unload cleanly: %s", error)
+
+
+def _release(backend: Backend) -> None:
+    """Close the backend of a failed load, and free its memory now, before a retry needs it."""
+    try:
+        backend.close()
+    finally:
+        vars(backend).clear()  # The error's traceback refers to the backend.
+        gc.collect()
 
 
 def _localize(source: ModelSource, config: ModelConfig, version: int, settings: Settings) -> Path:
@@ -112,16 +146,18 @@ def _localize(source: ModelSource, config: ModelConfig, version: int, settings: 
     return directory
 
 
-def _start(context: Context, completes: bool) -> Backend:
+def _open(context: Context) -> Backend:
     if not context.file.exists():
         raise LoadError(f"the model's file {context.file} does not exist")
-    backend = backend_class(runs_on(context.config))(context)
+    return backend_class(runs_on(context.config))(context)
+
+
+def _start(backend: Backend, completes: bool) -> None:
     if completes:
         backend.complete_config()
-        apply_defaults(context.config)
-    validate_complete(context.config)
+        apply_defaults(backend.context.config)
+    validate_complete(backend.context.config)
     backend.start()
-    return backend
 
 
 def _schedule(
@@ -139,13 +175,8 @@ def _schedule(
         from serve_app.backends.images.decoding import ImageExecutor  # It imports Pillow.
 
         executor = ImageExecutor(backend)
-    padding = None
-    if options.padding or options.trim:
-        try:
-            padding = Padding(config, options, on_cpu=context.device.kind == "CPU")
-        except LoadError as error:
-            raise LoadError(f"{context.directory / OPTIONS_FILE}: {error}") from None
-        executor = PaddedExecutor(padding, backend)
+    if padding := _padding(context, options, backend):
+        executor = PaddedExecutor(padding, executor)
     inputs = SequenceInputs(config, context.directory)
     queue = _queue(config, options, padding, inputs)
     scheduler = Scheduler(queue, executor, instances, counters, limit)
@@ -154,6 +185,21 @@ def _schedule(
     if config.HasField("sequence_batching"):
         return SequenceBatcher(config, options, inputs, scheduler)
     return scheduler
+
+
+def _padding(context: Context, options: ServeOptions, backend: Backend) -> Padding | None:
+    """The model's padding, if it asks for any and its answers can be cut back with certainty."""
+    if not (options.padding or options.trim):
+        return None
+    file, on_cpu = context.directory / OPTIONS_FILE, context.device.kind == "CPU"
+    try:
+        padding = Padding(context.config, options, on_cpu, backend.symbolic_shapes())
+    except LoadError as error:
+        raise LoadError(f"{file}: {error}") from None
+    if padding.unknown:
+        logger.warning("%s: %s", file, padding.advice())
+        return None
+    return padding
 
 
 def _queue(
@@ -172,11 +218,15 @@ def _queue(
 
 
 async def _run_on(instance: Instance, work: Callable[[], T]) -> T:
+    return await asyncio.wrap_future(_submit(instance, work))
+
+
+def _submit(instance: Instance, work: Callable[[], T]) -> Future[T]:
+    """Queue work on an instance. It runs even if nobody waits for it any more."""
     outcome: Future[T] = Future()
+    outcome.set_running_or_notify_cancel()
 
     def run() -> None:
-        if not outcome.set_running_or_notify_cancel():
-            return
         try:
             outcome.set_result(work())
         except LoadError as error:
@@ -186,4 +236,4 @@ async def _run_on(instance: Instance, work: Callable[[], T]) -> T:
             outcome.set_exception(LoadError(describe(error)))
 
     instance.run(run)
-    return await asyncio.wrap_future(outcome)
+    return outcome

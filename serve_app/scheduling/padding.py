@@ -1,10 +1,11 @@
 """Padded batching: requests of different lengths share a batch, and get back their own length.
 
-A request's length is the size of the first variable dimension of its padded inputs.
+A request's length is the size of the first variable dimension of its padded inputs. An output's
+axis is cut back only if it is known to have that length: by `trim`, or by its name in the model.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,18 +14,25 @@ from serve_app.config.model_config import ModelConfig
 from serve_app.config.serve_options import ServeOptions
 from serve_app.config.signature import Signature, TensorSpec
 from serve_app.core import values
-from serve_app.core.errors import LoadError, RequestError
-from serve_app.core.log import logger
-from serve_app.core.messages import Request, Response
-from serve_app.core.tensors import Tensor, read
+from serve_app.core.errors import Code, LoadError, RequestError
+from serve_app.core.messages import Request, Response, failure
+from serve_app.core.tensors import read
 from serve_app.scheduling.job import Executor, Job, OpenStream, Send
 
 _EXECUTION_COST = 64
 """What one more execution is taken to cost on a CPU, in positions of padding."""
 
+_Shapes = Mapping[str, Sequence[int | str | None]]
+
 
 class Padding:
-    def __init__(self, config: ModelConfig, options: ServeOptions, on_cpu: bool) -> None:
+    def __init__(
+        self,
+        config: ModelConfig,
+        options: ServeOptions,
+        on_cpu: bool,
+        symbolic_shapes: _Shapes | None = None,
+    ) -> None:
         """Raises LoadError if `padding` or `trim` does not suit the model."""
         if not (config.max_batch_size and config.HasField("dynamic_batching")):
             raise LoadError("padding needs dynamic_batching, and max_batch_size above 0")
@@ -35,7 +43,7 @@ class Padding:
         signature = Signature(config)
         preferred = set(config.dynamic_batching.preferred_batch_size)
         self._narrows = on_cpu and preferred <= {config.max_batch_size}
-        self._warned: set[str] = set()
+        length_names = set()
         self.axes: dict[str, int] = {}
         self._values: dict[str, Any] = {}
         for name, value in options.padding.items():
@@ -43,11 +51,22 @@ class Padding:
             if not (variable := _variable_axes(spec)):
                 raise LoadError(f"padding: input {name!r} has no variable dimension")
             self.axes[name] = variable[0]
+            if isinstance(size := _size_in_model(spec, variable[0], symbolic_shapes), str):
+                length_names.add(size)
             try:
                 self._values[name] = values.from_json(name, spec.dtype, [1], [value])[0]
             except RequestError as error:
                 raise LoadError(f"padding: {error}") from None
-        self._trimmed = {name: _variable_axes(spec) for name, spec in signature.outputs.items()}
+        self._trimmed: dict[str, list[int]] = {}
+        self.unknown: dict[str, list[int]] = {}
+        """The outputs that may or may not follow the length, with their axes. Any bars padding."""
+        for name, spec in signature.outputs.items():
+            sizes = {n: _size_in_model(spec, n, symbolic_shapes) for n in _variable_axes(spec)}
+            variable = [axis for axis, size in sizes.items() if not isinstance(size, int)]
+            if name in options.trim or all(sizes[axis] in length_names for axis in variable):
+                self._trimmed[name] = variable
+            else:
+                self.unknown[name] = variable
         for name, axes in options.trim.items():
             variable = _variable_axes(_named("trim", name, signature.outputs))
             if not set(axes) <= set(variable):
@@ -87,27 +106,34 @@ class Padding:
             padded = request.inputs[name] = np.full(shape, self._values[name], array.dtype)
             padded[tuple(map(slice, array.shape))] = array
 
-    def trim(self, outputs: dict[str, Tensor], padded: int, length: int) -> None:
-        for name, tensor in outputs.items():
-            cuts = [slice(None)] * len(tensor.shape)
-            for axis, size in enumerate(tensor.shape):
-                if axis in self._trimmed[name] and size == padded:
-                    cuts[axis] = slice(length)
-                elif axis in self._trimmed[name]:
-                    self._warn_uncut(name, tensor, padded)
-            outputs[name] = read(tensor)[tuple(cuts)]
+    def trim(self, response: Response, padded: int, length: int) -> Response:
+        """Cut a response back to its request's length. It fails if it cannot be rid of padding."""
+        for name, tensor in response.outputs.items():
+            axes, shape = self._trimmed[name], tensor.shape
+            if any(axis >= len(shape) or shape[axis] != padded for axis in axes):
+                cause = (
+                    f"output {name!r} has shape {list(shape)} in a batch padded to {padded}, so "
+                    f"its axes {axes} cannot be cut back; correct `trim`, or remove `padding`"
+                )
+                return failure(cause, Code.INTERNAL)
+            cuts = (slice(length if axis in axes else None) for axis in range(len(shape)))
+            response.outputs[name] = read(tensor)[tuple(cuts)]
+        return response
 
-    def _warn_uncut(self, name: str, tensor: Tensor, padded: int) -> None:
-        if name not in self._warned:
-            self._warned.add(name)
-            logger.warning(
-                "output %r has shape %s in a batch padded to %d, so not every variable dimension "
-                "is cut back. If one grows with the input's length, answers now include padding: "
-                "remove `padding`. If not, list the axes to cut under `trim` in serve.yaml",
-                name,
-                list(tensor.shape),
-                padded,
-            )
+    def advice(self) -> str:
+        """What to tell the operator of a model that has `unknown` outputs."""
+        entries = ", ".join(f"{name!r}: {axes}" for name, axes in self.unknown.items())
+        return (
+            f"requests are not padded, since it is not known which axes of the outputs "
+            f"{list(self.unknown)} have the input's length. Add `trim: {{{entries}}}`, and keep "
+            "in each list only the axes that always do, which may be none"
+        )
+
+
+def _size_in_model(spec: TensorSpec, axis: int, shapes: _Shapes | None) -> int | str | None:
+    """The size or the name that the model's file gives an axis, if any."""
+    shape = (shapes or {}).get(spec.name, ())
+    return (shape[axis] or None) if len(shape) == len(spec.model_shape) else None
 
 
 def _named(key: str, name: str, specs: dict[str, TensorSpec]) -> TensorSpec:
@@ -135,7 +161,7 @@ class PaddedExecutor:
 
         def trimmed(job: Job, response: Response) -> Response:
             if job in short:
-                self._padding.trim(response.outputs, longest, short[job])
+                return self._padding.trim(response, longest, short[job])
             return response
 
         def open_trimming_stream(job: Job) -> Send:

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -52,6 +53,13 @@ class OnnxBackend(StackingBackend):
         self._scalars = graph.scalars(config)
         self.text_inputs = [n for n, tensor in graph.inputs.items() if tensor.datatype == "BYTES"]
         self._gives_bf16 = any(graph.outputs[out.name].datatype == "BF16" for out in config.output)
+
+    def symbolic_shapes(self) -> dict[str, Sequence[int | str | None]]:
+        nodes = (*self._session.get_inputs(), *self._session.get_outputs())
+        return {node.name: node.shape for node in nodes}
+
+    def close(self) -> None:
+        del self._session  # The backend is in a cycle, which would hold the weights.
 
     def run(self, inputs: dict[str, Array], names: list[str]) -> list[Array]:
         feed = {

@@ -120,7 +120,7 @@ def test_each_request_gets_its_own_answer_from_a_valid_batch(batching, pads, cou
     config = config_of("max_batch_size: 4" + io(dims=[-1]) + batching)
     if pads and batching and "preferred" not in batching:
         del config.dynamic_batching.preferred_batch_size[:]  # Only then are batches narrowed.
-    options = ServeOptions(padding={"X": -1}, max_queued_requests=8)
+    options = ServeOptions(padding={"X": -1}, trim={"Y": [1]}, max_queued_requests=8)
     padding = Padding(config, options, on_cpu=True) if pads and batching else None
     shapes = [detail["shape"] for (event, detail), _ in script if event == "submit"]
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from onnx import TensorProto as T
 from onnx.helper import make_node
+from tritonclient.utils import InferenceServerException
 
 from serve_app.core.errors import LoadError
-from serve_app.core.log import logger
 from tests.support.client import background, until
 from tests.support.repository import io, tensor
 
@@ -57,26 +57,48 @@ ANSWER = "reply(Y=get(r), SEEN=get(r), SQUARE=get(r)[:, None] * get(r)[..., None
 
 @pytest.mark.parametrize("answer", [ANSWER, f"r.get_response_sender().send({ANSWER}, 1)"])
 def test_padded_requests_share_a_batch_and_get_their_own_length_back(repo, serve, answer):
-    repo.each("m", PADDED, answer, files={"serve.yaml": "{padding: {X: -1}, trim: {SEEN: []}}"})
+    options = "{padding: {X: -1}, trim: {Y: [1], SQUARE: [1, 2], SEEN: []}}"
+    repo.each("m", PADDED, answer, files={"serve.yaml": options})
     short, long = together(serve(), {"X": SHORT}, {"X": LONG})
     assert (short["Y"], long["Y"]) == (SHORT.tolist(), LONG.tolist())
     assert short["SQUARE"] == [[[1, 2], [2, 4]], [[9, 12], [12, 16]]]
     assert short["SEEN"] == short["FIXED"] == [[1, 2, -1], [3, 4, -1]]
 
 
-def test_an_output_of_another_length_is_warned_of(repo, serve, monkeypatch):
-    warnings = []
-    monkeypatch.setattr(logger, "warning", lambda text, *values: warnings.append(text % values))
-    files = {"serve.yaml": "padding: {X: 0}"}
+def test_an_output_that_cannot_be_cut_back_is_an_error(repo, serve):
+    files = {"serve.yaml": "{padding: {X: 0}, trim: {Y: [1]}}"}
     repo.each("m", THREE_ROWS + io(dims=[-1]), "reply(Y=np.tile(get(r), 2))", files=files)
-    together(serve(), {"X": SHORT}, {"X": LONG})
-    assert len(warnings) == 1 and "'Y' has shape [2, 6] in a batch padded to 3" in warnings[0]
+    with pytest.raises(InferenceServerException, match=r"shape \[2, 6\] in a batch padded to 3"):
+        together(serve(), {"X": SHORT}, {"X": LONG})
+
+
+SOON = THREE_ROWS.replace("60000000", "300000")
+
+
+def test_an_output_as_long_as_a_neighbour_by_chance_stays_whole(repo, serve, caplog):
+    answer = "reply(Y=np.int32([[7, 8, get(r).shape[1]]] * len(get(r))))"
+    repo.each("m", SOON + io(dims=[-1]), answer, files={"serve.yaml": "padding: {X: 0}"})
+    short, long = together(serve(), {"X": SHORT}, {"X": LONG})
+    assert (short["Y"], long["Y"]) == ([[7, 8, 2]] * 2, [[7, 8, 3]])
+    assert "are not padded" in caplog.text and "`trim: {'Y': [1]}`" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("axis", "config", "pads"), [("length", THREE_ROWS, True), ("other", SOON, False)]
+)
+def test_onnx_pads_if_it_names_the_axis_as_the_inputs(repo, serve, caplog, axis, config, pads):
+    nodes = [make_node("Neg", ["X"], ["Y"])]
+    repo.onnx("m", nodes, {"X": (T.INT32, ["n", "length"])}, {"Y": (T.INT32, ["n", axis])}, config)
+    repo.add("m", None, {"serve.yaml": "padding: {X: 0}"})
+    got = together(serve(), {"X": SHORT}, {"X": LONG})
+    assert got == [{"Y": (-SHORT).tolist()}, {"Y": (-LONG).tolist()}]
+    assert ("are not padded" not in caplog.text) == pads
 
 
 def test_strings_are_padded_too(repo, serve):
     answer = "reply(Y=get(r), SEEN=get(r).sum(axis=1, keepdims=True))"
     config = THREE_ROWS + io("BYTES", [-1]) + tensor("output", "SEEN", "BYTES")
-    repo.each("m", config, answer, files={"serve.yaml": "padding: {X: '_'}"})
+    repo.each("m", config, answer, files={"serve.yaml": "{padding: {X: '_'}, trim: {Y: [1]}}"})
     short, _ = together(
         serve(), {"X": np.full((2, 1), b"a", object)}, {"X": np.full((1, 3), b"b", object)}
     )
