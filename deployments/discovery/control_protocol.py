@@ -83,8 +83,8 @@ class MemberApi(Protocol):
 
     async def machine(self) -> NodeMetrics: ...
 
-    async def settled(self) -> None:
-        """Waits until nothing here can send a request by routes that were replaced."""
+    async def settled(self, load_id: str) -> None:
+        """Waits until nothing here can reach a loaded version by routes that were replaced."""
 
 
 class ReplicaApi(MemberApi, Protocol):

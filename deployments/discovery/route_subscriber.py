@@ -59,8 +59,8 @@ class RouteSubscriber:
         routes = snapshot.routes.routes
         self._keys = {id: ModelKey(x.id, x.version) for x in routes for id in x.load_ids}
         self._table.apply(snapshot.routes, self._replica_sets)
-        if before:
-            spawn(self._close_when_settled(list(before.values())))
+        for id, replica_set in before.items():
+            spawn(self._close_when_settled(id, replica_set))
         self._has_routes.set()
 
     def _new_replica_set(self, load_id: str, info: ReplicaSetInfo) -> ReplicaSet:
@@ -79,13 +79,12 @@ class RouteSubscriber:
     async def machine(self) -> NodeMetrics:
         return await asyncio.to_thread(self._sampler.sample, self.data_plane.tracer.live.settings)
 
-    async def settled(self) -> None:
-        await self._table.settled()
+    async def settled(self, load_id: str) -> None:
+        await self._table.settled(load_id)
 
-    async def _close_when_settled(self, replica_sets: list[ReplicaSet]) -> None:
-        await self.settled()
-        for replica_set in replica_sets:
-            replica_set.close()
+    async def _close_when_settled(self, load_id: str, replica_set: ReplicaSet) -> None:
+        await self.settled(load_id)
+        replica_set.close()
 
     async def disconnect(self) -> None:
         for replica_set in self._replica_sets.values():

@@ -165,7 +165,7 @@ class ClusterHost:
     # Stopping.
 
     async def sequences_ended(self, id: str) -> None:
-        await call_each(self._registry.subscribers, MemberApi.settled)
+        await call_each(self._registry.subscribers, MemberApi.settled, id)
         for _ in range(2):  # A request that starts a sequence may have been on its way.
             await asyncio.sleep(_STRAGGLERS_S)
             replicas = self._registry.of(self._loaded_versions[id].apps)
@@ -175,7 +175,7 @@ class ClusterHost:
         """Let the requests finish, and only then tell Serve, which would not wait for them."""
         stopped = self._loaded_versions[id]
         if not stopped.stopping:
-            await call_each(self._registry.subscribers, MemberApi.settled)
+            await call_each(self._registry.subscribers, MemberApi.settled, id)
             stopped.stopping = True
         await call_each(self._registry.of(stopped.apps), ReplicaApi.callers_gone)
         await self.delete(list(stopped.apps))

@@ -1,10 +1,10 @@
 """What model control knows of each model. It does no I/O, and can be pickled for a successor."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from serve_app.config.model_config import ModelConfig
-from serve_app.core.errors import LoadError
+from serve_app.core.errors import LoadError, is_transient
 from serve_app.core.model_id import ModelId, candidates
 from serve_app.repository.ensemble_plan import Plan
 from serve_app.repository.ensembles import plan_ensembles
@@ -114,16 +114,27 @@ class Catalog:
                 entry.plan, entry.failure = plan, ""
         return lost
 
-    def with_dependents(self, ids: Iterable[ModelId]) -> list[ModelId]:
-        """The given models, plus the steps that were loaded only for them and are now unused."""
+    def dependents(self, name: str, others: Collection[ModelSource]) -> list[ModelId]:
+        """The steps that were loaded only for the ensembles of this name, at any depth.
+
+        `others` are models that count as loaded, though they are not yet or no longer.
+        """
         loaded = self.loaded()
-        steps = {id: steps_of(each.ensemble, loaded) for id, each in loaded.items()}
-        unloading = list(ids)
+        known = {*loaded, *(source.id for source in others)}
+        steps = {id: steps_of(each.ensemble, known) for id, each in loaded.items()}
+        for source in others:
+            steps[source.id] = steps.get(source.id, set()) | steps_of(source, known)
+        unloading = candidates(name, None, known)
         for id in unloading:
             needed = {step for user in steps if user not in unloading for step in steps[user]}
-            unused = steps.get(id, set()) - needed - set(unloading)
-            unloading += [step for step in unused if not self.entries[step].requested]
-        return unloading
+            unused = steps[id] - needed - set(unloading)
+            unloading += [step for step in unused if not self.entry(step).requested]
+        return [id for id in unloading if id.name != name]
+
+    def transient_failures(self) -> list[str]:
+        """The models that do not serve because their load, or a step's, met an outage."""
+        failed = ((id, entry) for id, entry in self.entries.items() if not entry.serving)
+        return [id.name for id, entry in failed if is_transient(entry.failure)]
 
     def routes(self) -> Routes:
         routes = [route for id, entry in self.entries.items() for route in _routes(id, entry)]

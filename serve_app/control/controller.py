@@ -8,9 +8,10 @@ from typing import Any
 
 from serve_app.config.settings import Settings
 from serve_app.control.catalog import Catalog
-from serve_app.control.digests import Candidates, with_digests
+from serve_app.control.digests import Candidate, Candidates, with_digests
 from serve_app.control.host import Host
 from serve_app.control.loader import Loader, Log
+from serve_app.control.ordering import Ticket
 from serve_app.control.polling import Poller, period_s
 from serve_app.core.errors import Code, LoadError, RequestError, quote
 from serve_app.core.log import logger, printable, without_paths
@@ -34,6 +35,7 @@ class Controller:
         self._catalog = catalog
         self._log: Log = lambda level, text: log(level, printable(text))
         self._loader = Loader(settings, catalog, host, self._log)
+        self._order = self._loader.order
         self._tasks = Tasks()
         self._public_names: dict[str, str] = {}
         self._loader.unloader.resume()
@@ -42,8 +44,13 @@ class Controller:
         """Load what the settings name, and bring up to date what is loaded. Returns the states.
 
         What clients have loaded, overridden or unloaded stays so. Raises LoadError if a repository
-        cannot be read.
+        cannot be read: TransientLoadError, if that may pass. It can be called again, and then
+        leaves alone the models that are loaded and unchanged.
         """
+        with self._order.ticket() as ticket:
+            return await self._start_up(ticket)
+
+    async def _start_up(self, ticket: Ticket) -> list[IndexEntry]:
         catalog, settings = self._catalog, self._settings
         repositories = await asyncio.to_thread(self._repositories)
         named = repositories.at_start()
@@ -56,21 +63,31 @@ class Controller:
         found = await asyncio.to_thread(
             lambda: with_digests(repositories.with_steps(repositories.read(ids)), settings)
         )
-        found = {id: it for id, it in found.items() if not (id in loaded and loaded[id].overridden)}
+        found = await self._without_overridden(ticket, found)
         for id in catalog.start_up_models - set(named):
             catalog.entry(id).required = False
-        for id in wanted:
+        for id in (id for id in wanted if not ticket.is_unloaded(id)):
             catalog.entry(id).requested = catalog.entry(id).required = True
         catalog.start_up_models = set(named)
 
         noun = "model" if len(found) == 1 else "models"
         self._log(logging.INFO, f"Loading {len(found)} {noun}")
-        for id, cause in (await self._loader.load(found)).items():
+        for id, cause in (await self._loader.load(ticket, found)).items():
             if catalog.entry(id).serving:
                 self._log(logging.ERROR, f"{id} stays as it was: {cause}")
         orphans = [id for id in loaded if not self._is_in_settings(id, loaded[id].root)]
-        await self._loader.unload(id for id in orphans if id not in repositories.homes)
+        await self._loader.unload(ticket, (id for id in orphans if id not in repositories.homes))
         return [row for id in sorted({*found, *catalog.loaded()}) for row in catalog.rows(id)]
+
+    async def _without_overridden(self, ticket: Ticket, found: Candidates) -> Candidates:
+        """Leave out what a client gave a config of its own, unless this call names that model."""
+        self._order.note_found(ticket, found)
+        unnamed = {id for id in found if id.name != ticket.name}
+        await self._order.earlier_calls(ticket, unnamed)
+        overridden = {
+            id for id, each in self._catalog.loaded().items() if each.overridden
+        } & unnamed
+        return {id: each for id, each in found.items() if id not in overridden}
 
     def _repositories(self) -> Repositories:
         repositories = Repositories(self._settings)
@@ -125,10 +142,7 @@ class Controller:
 
     async def unload(self, name: str, dependents: bool) -> None:
         self._check_mode()
-        ids = candidates(name, None, self._catalog.entries)
-        if dependents:
-            ids = self._catalog.with_dependents(ids)
-        await self._run_shielded(self._loader.unload(ids))
+        await self._run_shielded(self._unload(name, dependents))
 
     def _check_mode(self) -> None:
         if self._settings.model_control_mode != "explicit":
@@ -139,23 +153,38 @@ class Controller:
             )
 
     async def _run_shielded(self, work: Coroutine[Any, Any, None]) -> None:
-        """Run the work to its end, even if the caller is cancelled."""
+        """Run the work to its end, even if the caller is cancelled. It starts in call order."""
         await asyncio.shield(self._tasks.start(work))
 
+    async def _unload(self, name: str, dependents: bool) -> None:
+        with self._order.ticket(name) as ticket:
+            self._order.note_found(ticket, {})
+            self._order.note_unloaded(ticket, [name])
+            earlier, loaded = self._order.before(ticket), self._catalog.loaded()
+            await self._loader.unload(ticket, candidates(name, None, self._catalog.entries))
+            if not dependents:
+                return
+            await self._order.earlier_reads(ticket)
+            sources = [it.ensemble for id, it in loaded.items() if id.name == name and it.ensemble]
+            for call in earlier:
+                for id, it in (call.found or {}).items():
+                    if isinstance(it, Candidate) and (id.name == name or not call.is_unloaded(id)):
+                        sources.append(it.source)
+            await self._loader.unload(ticket, self._catalog.dependents(name, sources))
+
     async def _load(self, name: str, override: LoadOverride | None) -> None:
-        loaded = self._catalog.loaded()
-        roots = {id: each.root for id, each in loaded.items()}
-        try:
-            found = await asyncio.to_thread(self._read, name, override, roots)
-        except LoadError as error:
-            failures = {ModelId(name): str(error)}
-        else:
-            for id in list(found):
-                if id.name == name:
-                    self._catalog.entry(id).requested = True
-                elif id in loaded and loaded[id].overridden:
-                    del found[id]  # An ensemble takes its step as it finds it.
-            failures = await self._loader.load(found)
+        roots = {id: each.root for id, each in self._catalog.loaded().items()}
+        with self._order.ticket(name) as ticket:
+            try:
+                found = await asyncio.to_thread(self._read, name, override, roots)
+            except LoadError as error:
+                failures = {ModelId(name): str(error)}
+            else:
+                for id in candidates(name, None, found):
+                    if not ticket.is_unloaded(id):
+                        self._catalog.entry(id).requested = True
+                found = await self._without_overridden(ticket, found)
+                failures = await self._loader.load(ticket, found)
         if failures:
             id = min(failures, key=lambda id: id.name != name)
             what = quote(name) if id.name == name else f"step {id.name!r} of {quote(name)}"

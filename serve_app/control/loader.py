@@ -1,17 +1,16 @@
 """Loading and replacing models, with no gap between the old version and the new."""
 
 import asyncio
-import contextlib
 import logging
 import time
-from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
 from serve_app.config.settings import Settings
 from serve_app.control.catalog import UNLOADED, Catalog, LoadedModel, VersionEntry, steps_of
 from serve_app.control.digests import Candidate, Candidates
 from serve_app.control.host import Host
+from serve_app.control.ordering import CallOrder, Ticket
 from serve_app.control.unloader import Unloader
 from serve_app.core.errors import LoadError, describe
 from serve_app.core.log import logger
@@ -21,6 +20,8 @@ from serve_app.repository.source import ModelSource
 Failures: TypeAlias = dict[ModelId, str]
 Log: TypeAlias = Callable[[int, str], None]
 
+_UNLOADED_MEANWHILE = "it was unloaded while it loaded"
+
 
 class Loader:
     def __init__(self, settings: Settings, catalog: Catalog, host: Host, log: Log) -> None:
@@ -29,15 +30,20 @@ class Loader:
         self._host = host
         self._log = log
         self.unloader = Unloader(catalog, host)
-        self._locks: defaultdict[ModelId, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._starting: dict[ModelId, asyncio.Task[LoadedModel]] = {}
+        self.order = CallOrder()
+        self._starting: dict[ModelId, tuple[Ticket, asyncio.Task[LoadedModel]]] = {}
 
     def is_busy(self, id: ModelId) -> bool:
-        return self._locks[id].locked()
+        return id in self.order.locked
 
-    async def load(self, candidates: Candidates) -> Failures:
+    async def load(self, ticket: Ticket, candidates: Candidates) -> Failures:
         """Load the models that changed. An ensemble switches together with its serving steps."""
-        changed = {id: each for id, each in candidates.items() if self._differs(id, each)}
+        failures: Failures = {}
+        wanted = {id: each for id, each in candidates.items() if ticket.may_load(id)}
+        for id in candidates.keys() - wanted.keys():
+            failures |= self._overtaken(ticket, id, candidates[id])
+        changed = {id: each for id, each in wanted.items() if self._differs(id, each)}
+        self.order.note_loaded(ticket, wanted.keys() - changed.keys())
         ensembles = {id for id, each in changed.items() if _is_ensemble(each)}
         coupled = ensembles | {id for id in changed if self._catalog.entry(id).serving}
         groups: list[set[ModelId]] = []
@@ -53,14 +59,13 @@ class Loader:
         async def after_steps(group: set[ModelId]) -> Failures:
             steps = {step for id in group for step in _with_steps(id, candidates)}
             await asyncio.gather(*(independent[step] for step in steps & independent.keys()))
-            return await self._load_together({id: changed[id] for id in group})
+            return await self._load_in_turn(ticket, {id: changed[id] for id in group})
 
         independent = {
-            id: asyncio.create_task(self._load_together({id: each}))
+            id: asyncio.create_task(self._load_in_turn(ticket, {id: each}))
             for id, each in changed.items()
             if not any(id in group for group in groups)
         }
-        failures: Failures = {}
         for failed in await asyncio.gather(*independent.values(), *map(after_steps, groups)):
             failures |= failed
         unserved = {}
@@ -70,18 +75,19 @@ class Loader:
                 unserved[id] = entry.failure
         return unserved | failures
 
-    async def unload(self, ids: Iterable[ModelId]) -> None:
-        ids = list(ids)
-        for id in ids:
-            if id in self._starting:
-                self._starting[id].cancel()
-        async with self._locked(ids):
-            for id in ids:
-                entry = self._catalog.entry(id)
-                entry.requested = entry.required = False
-                if entry.loaded is not None:
-                    self._log(logging.INFO, f"Unloading {id}")
-            await self._switch(dict.fromkeys(ids))
+    async def unload(self, ticket: Ticket, ids: Iterable[ModelId]) -> None:
+        """Unload models and call off their earlier loads. What a later call has loaded stays."""
+        asked = set(ids) - ticket.superseded
+        self.order.note_unloaded(ticket, asked)
+        for id in asked:
+            self._catalog.entry(id).requested = self._catalog.entry(id).required = False
+        for id, (owner, task) in self._starting.items():
+            if owner.is_unloaded(id):
+                task.cancel()
+        async with self.order.lock(ticket, lambda: asked - ticket.superseded, unloads=True) as held:
+            for id in sorted(held & self._catalog.loaded().keys()):
+                self._log(logging.INFO, f"Unloading {id}")
+            await self._switch(dict.fromkeys(held))
 
     def _differs(self, id: ModelId, candidate: Candidate | LoadError) -> bool:
         loaded = self._catalog.entry(id).loaded
@@ -89,37 +95,52 @@ class Loader:
             return True
         return loaded.digests != candidate.digests
 
-    @contextlib.asynccontextmanager
-    async def _locked(self, ids: Iterable[ModelId]) -> AsyncIterator[None]:
-        async with contextlib.AsyncExitStack() as held:
-            for id in sorted(ids):
-                await held.enter_async_context(self._locks[id])
-            yield
+    def _overtaken(self, ticket: Ticket, id: ModelId, asked: Candidate | LoadError) -> Failures:
+        """The outcome of a load that a later call overtook. It succeeds if its model serves."""
+        loaded = self._catalog.entry(id).loaded
+        if isinstance(asked, LoadError):
+            return {id: str(asked)}
+        if loaded is None or ticket.is_unloaded(id):
+            return {id: _UNLOADED_MEANWHILE}
+        is_step = id.name != ticket.name
+        both_from_files = not (loaded.overridden or asked.source.overridden)
+        if is_step or both_from_files or loaded.digests == asked.digests:
+            return {}
+        return {id: "a later load superseded it, with another config or other files"}
 
-    async def _load_together(self, group: Candidates) -> Failures:
-        async with self._locked(group):
-            tasks = {id: asyncio.create_task(self._start(id, each)) for id, each in group.items()}
-            self._starting |= tasks
-            try:
-                await asyncio.gather(*tasks.values(), return_exceptions=True)
-            finally:
-                for id in tasks:
-                    del self._starting[id]
-            failures = {id: cause for id, task in tasks.items() if (cause := _failure(task))}
-            started = {id: task.result() for id, task in tasks.items() if id not in failures}
-            for id, plan in self._catalog.plans(started).items():
-                is_broken = id in started and isinstance(plan, LoadError)
-                if is_broken and self._catalog.entry(id).serving:
-                    failures[id] = str(plan)
-            # A serving ensemble that failed to reload keeps its steps as they are.
-            if any(self._catalog.entry(id).plan for id in failures):
-                for id, loaded in started.items():
-                    self._discard(id, loaded.load_ids)
-                started = {}
-            for id, cause in failures.items():
-                self._note_failure(id, cause)
-            await self._switch(dict(started))
+    async def _load_in_turn(self, ticket: Ticket, group: Candidates) -> Failures:
+        async with self.order.lock(ticket, lambda: set(filter(ticket.may_load, group))) as held:
+            failures: Failures = {}
+            for id in group.keys() - held:
+                failures |= self._overtaken(ticket, id, group[id])
+            if held:
+                failures |= await self._load_together(ticket, {id: group[id] for id in held})
             return failures
+
+    async def _load_together(self, ticket: Ticket, group: Candidates) -> Failures:
+        tasks = {id: asyncio.create_task(self._start(id, each)) for id, each in group.items()}
+        self._starting |= {id: (ticket, task) for id, task in tasks.items()}
+        try:
+            await asyncio.gather(*tasks.values(), return_exceptions=True)
+        finally:
+            for id in tasks:
+                del self._starting[id]
+        failures = {id: cause for id, task in tasks.items() if (cause := _failure(task))}
+        started = {id: task.result() for id, task in tasks.items() if id not in failures}
+        for id, plan in self._catalog.plans(started).items():
+            is_broken = id in started and isinstance(plan, LoadError)
+            if is_broken and self._catalog.entry(id).serving:
+                failures[id] = str(plan)
+        # A serving ensemble that failed to reload keeps its steps as they are.
+        if any(self._catalog.entry(id).plan for id in failures):
+            for id, loaded in started.items():
+                self._discard(id, loaded.load_ids)
+            started = {}
+        for id, cause in failures.items():
+            self._note_failure(id, cause)
+        await self._switch(dict(started))
+        self.order.note_loaded(ticket, started)
+        return failures
 
     async def _start(self, id: ModelId, candidate: Candidate | LoadError) -> LoadedModel:
         """Start all of a model's changed versions. If one fails, the others are stopped again."""
@@ -225,7 +246,7 @@ def _with_steps(ensemble: ModelId, candidates: Candidates) -> set[ModelId]:
 
 def _failure(task: asyncio.Task[LoadedModel]) -> str:
     if task.cancelled():
-        return "it was unloaded while it loaded"
+        return _UNLOADED_MEANWHILE
     error = task.exception()
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]

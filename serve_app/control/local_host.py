@@ -88,11 +88,11 @@ class LocalHost:
         self._table.apply(routes, {id: self.runners[id].servable for id in routes.load_ids})
 
     async def sequences_ended(self, load_id: str) -> None:
-        await self._table.settled()
+        await self._table.settled(load_id)
         await self.runners[load_id].sequences_ended()
 
     async def stop(self, load_id: str) -> None:
-        await self._table.settled()
+        await self._table.settled(load_id)
         await self.runners[load_id].servable.drained()
         await self.runners.pop(load_id).unload(self.data_plane.settings)
 

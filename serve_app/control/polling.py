@@ -98,7 +98,7 @@ class Poller:
         if gone:
             for id in gone:
                 self._attempts.pop(id, None)
-            self._tasks.spawn(self._loader.unload(gone))
+            self._tasks.spawn(self._unload(gone))
 
     def _may_load(self, id: ModelId) -> bool:
         """Whether polling may load a model. In explicit mode, clients choose models and configs."""
@@ -122,13 +122,22 @@ class Poller:
         except LoadError as error:
             return dict.fromkeys(ids, error)
 
+    async def _unload(self, gone: list[ModelId]) -> None:
+        with self._loader.order.ticket() as ticket:
+            await self._loader.unload(ticket, gone)
+
     async def _load(self, due: dict[ModelId, _Attempt]) -> None:
-        found = await asyncio.to_thread(self._read, list(due))
-        found = {id: each for id, each in found.items() if self._may_load(id)}
-        if self._settings.model_control_mode != "explicit":
-            for id in found:
-                self._catalog.entry(id).requested = self._catalog.entry(id).required = True
-        for id, cause in (await self._loader.load(found)).items():
+        order = self._loader.order
+        with order.ticket() as ticket:
+            found = await asyncio.to_thread(self._read, list(due))
+            order.note_found(ticket, found)
+            await order.earlier_calls(ticket, found)
+            found = {id: it for id, it in found.items() if self._may_load(id)}
+            if self._settings.model_control_mode != "explicit":
+                for id in filter(ticket.may_load, found):
+                    self._catalog.entry(id).requested = self._catalog.entry(id).required = True
+            failures = await self._loader.load(ticket, found)
+        for id, cause in failures.items():
             attempt = due[id]
             attempt.failures = min(attempt.failures + 1, 16)
             delay_s = min(self._period_s * 2**attempt.failures, _MAX_RETRY_DELAY_S)

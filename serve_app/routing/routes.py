@@ -44,6 +44,11 @@ class Routes:
         found = (route for route in named if step.version in ("", str(route.version)))
         return max(found, key=lambda route: route.version)
 
+    def load_ids_behind(self, route: Route) -> set[str]:
+        """The loaded versions that a route's requests can reach, through ensembles at any depth."""
+        steps = map(self.of_step, route.plan.steps.values()) if route.plan else ()
+        return set(route.load_ids).union(*map(self.load_ids_behind, steps))
+
     def steps_of(self, label: str) -> Iterator[str]:
         """The labels of the models that an ensemble runs."""
         for route in self.routes:
@@ -58,11 +63,14 @@ class RouteTable:
     def __init__(self, plane: DataPlane) -> None:
         self._plane = plane
         self._built: dict[tuple[ModelId, int], tuple[Route, ServedModel]] = {}
-        self._unfinished: set[asyncio.Task[None]] = set()
+        self._routes = Routes()
+        self._unfinished: dict[asyncio.Task[None], set[str]] = {}
+        """For each replaced ensemble that still has requests, the `load_ids` that it calls."""
 
     def apply(self, routes: Routes, servables: Mapping[str, Servable]) -> None:
         """Update the data plane to these routes. `servables` has one for each `load_id`."""
         before, self._built = self._built, {}
+        replaced, self._routes = self._routes, routes
 
         def model_for(route: Route) -> ServedModel:
             key = (route.id, route.version)
@@ -78,15 +86,16 @@ class RouteTable:
 
         models = set(map(model_for, routes.routes))
         self._plane.update(models, routes.failed)
-        for _, model in before.values():
+        for route, model in before.values():
             if model not in models and isinstance(model.servable, Ensemble):
-                self._unfinished.add(task := spawn(model.servable.drained()))
-                task.add_done_callback(self._unfinished.discard)
+                task = spawn(model.servable.drained())
+                self._unfinished[task] = replaced.load_ids_behind(route)
+                task.add_done_callback(self._unfinished.pop)
 
-    async def settled(self) -> None:
-        """Waits until no ensemble can still send a request by the routes that were replaced."""
-        if self._unfinished:
-            await asyncio.wait(self._unfinished)
+    async def settled(self, load_id: str) -> None:
+        """Wait until no replaced ensemble can still send a request to this loaded version."""
+        if tasks := [task for task, called in self._unfinished.items() if load_id in called]:
+            await asyncio.wait(tasks)
 
 
 def _steps(model: ServedModel) -> dict[int, ServedModel]:
