@@ -95,7 +95,7 @@ class Poller:
         if gone:
             for id in gone:
                 self._attempts.pop(id, None)
-            self.tasks.spawn(self.loader.unload(gone))
+            self.tasks.spawn(self._unload(gone))
 
     def _may_load(self, id: ModelId) -> bool:
         """Whether polling may load a model. In explicit mode, clients choose models and configs."""
@@ -119,13 +119,22 @@ class Poller:
         except LoadError as error:
             return dict.fromkeys(ids, error)
 
+    async def _unload(self, gone: list[ModelId]) -> None:
+        with self.loader.order.ticket() as ticket:
+            await self.loader.unload(ticket, gone)
+
     async def _load(self, due: dict[ModelId, _Attempt]) -> None:
-        found = await asyncio.to_thread(self._read, list(due))
-        found = {id: each for id, each in found.items() if self._may_load(id)}
-        if self.settings.model_control_mode != "explicit":
-            for id in found:
-                self.catalog.entry(id).requested = self.catalog.entry(id).required = True
-        for id, cause in (await self.loader.load(found)).items():
+        order = self.loader.order
+        with order.ticket() as ticket:
+            found = await asyncio.to_thread(self._read, list(due))
+            order.note_found(ticket, found)
+            await order.earlier_calls(ticket, found)
+            found = {id: it for id, it in found.items() if self._may_load(id)}
+            if self.settings.model_control_mode != "explicit":
+                for id in filter(ticket.may_load, found):
+                    self.catalog.entry(id).requested = self.catalog.entry(id).required = True
+            failures = await self.loader.load(ticket, found)
+        for id, cause in failures.items():
             attempt = due[id]
             attempt.failures = min(attempt.failures + 1, 16)
             delay_s = min(period_s(self.settings) * 2**attempt.failures, _MAX_RETRY_DELAY_S)
