@@ -31,7 +31,10 @@ def application(settings: Settings, quiet: bool) -> serve.Application:
         graceful_shutdown_timeout_s=drain_s + common["graceful_shutdown_timeout_s"],
     )
     ingress = serve.deployment(Ingress, name="ingress", **common).options(
-        graceful_shutdown_timeout_s=drain_s, **_ingress_options(settings)
+        graceful_shutdown_timeout_s=drain_s,
+        # One ingress may fail on purpose, to report an outage that the manager is waiting out.
+        max_constructor_retry_count=1 if quiet else 2,
+        **_ingress_options(settings),
     )
     bound_manager = manager.bind(settings, uuid.uuid4().hex, quiet, ModelReplica)
     return ingress.bind(settings, quiet, bound_manager)

@@ -99,6 +99,9 @@ class ManagerApi(ModelControl, Monitoring, Protocol):
         Raises RequestError if they cannot be restored.
         """
 
+    async def start_up_delay(self) -> str:
+        """Wait for the start-up. If an outage delays it, the first to ask is told the cause."""
+
     async def has_served(self) -> bool:
         """Whether the replica's version had finished loading before this replica started."""
 

@@ -12,7 +12,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from deployments.autoscaling import LoadMeter
-from deployments.discovery.control_protocol import RoutingSnapshot
+from deployments.discovery.control_protocol import ManagerApi, RoutingSnapshot
 from deployments.discovery.route_subscriber import RouteSubscriber
 from deployments.ingress.serve_proxy import ProxiedResponse
 from serve_app.api.service import InferenceService
@@ -39,6 +39,9 @@ class Ingress(RouteSubscriber):
         super().__init__(settings, server, eager=True)
         self._frontends = Frontends(self.data_plane)
         await self.subscribe()
+        # A constructor's error is the only text that an application can put in Serve's status.
+        if cause := await self.manager.call(ManagerApi.start_up_delay):
+            raise LoadError(cause)
         # As in Triton, the ports open when the models have loaded. Only then is the app RUNNING.
         if fatal := await self._outcome:
             raise LoadError(fatal)

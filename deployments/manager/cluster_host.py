@@ -53,6 +53,12 @@ class ClusterHost:
     def members(self, loaded: LoadedVersion) -> list[Member]:
         return [each.member for each in self._registry.of(loaded.apps)]
 
+    def why_down(self, load_id: str) -> str:
+        loaded = self._loaded_versions.get(load_id)
+        if loaded is None or not loaded.cause or loaded.takes_requests(self.members(loaded)):
+            return ""
+        return f"a new replica failed to load: {loaded.cause}"
+
     async def publish(self) -> None:
         await self._publish()
 

@@ -32,14 +32,15 @@ from serve_app.config.settings import Settings
 from serve_app.control.catalog import Catalog
 from serve_app.control.controller import Controller
 from serve_app.control.start_up_report import failure_summary, format_table
-from serve_app.core.errors import LoadError, describe
-from serve_app.core.log import logger
+from serve_app.core.errors import LoadError, describe, is_transient
+from serve_app.core.log import logger, printable
 from serve_app.core.tasks import spawn
 from serve_app.repository.support import ignored_settings
 from serve_app.routing.routes import Routes
 from serve_app.routing.wait_graph import WaitGraph
 
 _REJOIN_S = 10
+_LONGEST_RETRY_PAUSE_S = 60
 
 
 @dataclass
@@ -61,6 +62,8 @@ class Manager:
         self._deployment = deployment
         self._quiet = quiet
         self._log_lines: list[tuple[int, str]] = []
+        self._outage = ""
+        self._outage_reported = False
         self._store = StateStore(serve.get_replica_context().app_name)
         self._state: _State = await asyncio.to_thread(self._store.state) or _State()
         self._saving = asyncio.Lock()
@@ -160,11 +163,38 @@ class Manager:
         self._has_started = True
         self.registry.changed.notify()
         await self._publish()
+        if not state.fatal:  # Without exit_on_error, it serves the models that did load.
+            await self._retry_during_outage(self.controller.result(), "")
 
     async def _start_up(self, controller: Controller) -> str:
         """Load the models. Gives why the server must not start, or nothing."""
         for warning in ignored_settings(self.settings):
             self._log(logging.WARNING, warning)
+        fatal = await self._load_models(controller)
+        if fatal and not self._quiet:  # Nothing starts an application again that Serve has failed.
+            return await self._retry_during_outage(controller, fatal)
+        return fatal
+
+    async def _retry_during_outage(self, controller: Controller, fatal: str) -> str:
+        """Load the models again and again, for as long as what they lack may come back."""
+        pause_s = 1
+        while outage := fatal if is_transient(fatal) else self._state.catalog.outage():
+            self._outage = f"{outage}. Manta keeps trying."
+            logger.error("%s", printable(self._outage))
+            self.registry.changed.notify()
+            await asyncio.sleep(pause_s)
+            pause_s = min(2 * pause_s, _LONGEST_RETRY_PAUSE_S)
+            fatal = await self._load_models(controller)
+        return fatal
+
+    async def start_up_delay(self) -> str:
+        await self.registry.changed.wait_until(
+            lambda: self._has_started or (self._outage and not self._outage_reported)
+        )
+        self._outage_reported = True
+        return "" if self._has_started else self._outage
+
+    async def _load_models(self, controller: Controller) -> str:
         try:
             rows = await controller.start_up()
         except LoadError as error:

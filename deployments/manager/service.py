@@ -111,6 +111,9 @@ class ManagerService:
                     raise RequestError(str(error)) from None
         return None
 
+    async def start_up_delay(self) -> str:
+        return await self._manager.start_up_delay()
+
     async def has_served(self) -> bool:
         return self._loaded_version is not None and self._loaded_version.has_served
 

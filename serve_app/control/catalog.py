@@ -131,10 +131,12 @@ class Catalog:
             unloading += [step for step in unused if not self.entry(step).requested]
         return [id for id in unloading if id.name != name]
 
-    def transient_failures(self) -> list[str]:
-        """The models that do not serve because their load, or a step's, met an outage."""
-        failed = ((id, entry) for id, entry in self.entries.items() if not entry.serving)
-        return [id.name for id, entry in failed if is_transient(entry.failure)]
+    def outage(self) -> str:
+        """Why a model that the server needs does not serve, if the cause may pass by itself."""
+        for id, entry in self.entries.items():
+            if entry.required and not entry.serving and is_transient(entry.failure):
+                return f"{id} failed to load: {entry.failure}"
+        return ""
 
     def routes(self) -> Routes:
         routes = [route for id, entry in self.entries.items() for route in _routes(id, entry)]

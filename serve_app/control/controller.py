@@ -3,11 +3,11 @@
 import asyncio
 import logging
 import re
-from collections.abc import Coroutine, Iterable
+from collections.abc import Coroutine, Iterable, Iterator
 from typing import Any
 
 from serve_app.config.settings import Settings
-from serve_app.control.catalog import Catalog
+from serve_app.control.catalog import Catalog, CatalogEntry
 from serve_app.control.digests import Candidate, Candidates, with_digests
 from serve_app.control.host import Host
 from serve_app.control.loader import Loader, Log
@@ -33,6 +33,7 @@ class Controller:
     ) -> None:
         self._settings = settings
         self._catalog = catalog
+        self._host = host
         self._log: Log = lambda level, text: log(level, printable(text))
         self._loader = Loader(settings, catalog, host, self._log)
         self._order = self._loader.order
@@ -120,7 +121,7 @@ class Controller:
             raise RequestError("a model repository cannot be read", Code.UNAVAILABLE) from None
         rows = []
         for id in sorted({*locations, *self._catalog.entries}):
-            own = self._catalog.rows(id)
+            own = list(self._rows(id))
             if len(locations.get(id, ())) > 1 and not any(row.state == "READY" for row in own):
                 reason = "it is in more than one repository"
                 own = [IndexEntry(id.name, None, "UNAVAILABLE", reason)]
@@ -129,8 +130,17 @@ class Controller:
 
     def states(self) -> list[IndexEntry]:
         """The state of each model that was ever to load. It does not read the repositories."""
-        rows = (row for id in sorted(self._catalog.entries) for row in self._catalog.rows(id))
+        rows = (row for id in sorted(self._catalog.entries) for row in self._rows(id))
         return self._public(row for row in rows if row.state)
+
+    def _rows(self, id: ModelId) -> Iterator[IndexEntry]:
+        """The catalog's rows for a model, corrected for versions that have lost their replicas."""
+        loaded = self._catalog.entries.get(id, CatalogEntry()).loaded
+        for row in self._catalog.rows(id):
+            version = loaded.versions.get(row.version or 0) if loaded else None
+            if version is not None and (cause := self._host.why_down(version.load_id)):
+                row = row._replace(state="UNAVAILABLE", reason=cause)
+            yield row
 
     def _public(self, rows: Iterable[IndexEntry]) -> list[IndexEntry]:
         return [row._replace(reason=self._for_client(row.reason)) for row in rows]

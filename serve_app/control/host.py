@@ -19,6 +19,9 @@ class Host(Protocol):
         If this raises LoadError or is cancelled, it leaves nothing running.
         """
 
+    def why_down(self, load_id: str) -> str:
+        """Why a loaded version has no replica and cannot get one, or nothing."""
+
     async def publish(self) -> None:
         """Send the catalog's routes to every caller, and return once they all have them."""
 

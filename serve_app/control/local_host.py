@@ -84,6 +84,9 @@ class LocalHost:
         group.count = count
         return Device(kind, tuple(f"{config.name}_0_{index}" for index in range(count)))
 
+    def why_down(self, load_id: str) -> str:
+        return ""
+
     async def publish(self) -> None:
         routes = self.routes = self._catalog.routes()
         self._table.apply(routes, {id: self.runners[id].servable for id in routes.load_ids})

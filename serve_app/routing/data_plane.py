@@ -1,5 +1,6 @@
 """The models being served. Every frontend finds a model here and submits to it."""
 
+import asyncio
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from time import monotonic
@@ -99,6 +100,8 @@ class DataPlane:
     ) -> None:
         self.settings = settings
         self.control = control
+        self.control_order = asyncio.Lock()
+        """Held while the body of a load or unload is parsed, so that no later call passes it."""
         self.monitoring = monitoring
         self.recorder = recorder
         self.tracer = Tracer(LiveSettings(settings))

@@ -32,13 +32,20 @@ class PythonBackend(Backend):
         set_current_model(context)
         self._loop = _ModelLoop()
         # In Triton a model has the main thread, where get_event_loop() always gives one.
-        asyncio.set_event_loop(asyncio.new_event_loop())
+        self._thread_loop = asyncio.new_event_loop()
+        asyncio.set_event_loop(self._thread_loop)
         self._package = PrivatePackage(context) if context.calls.shares_process else None
-        with self._user_code():
-            module = self._package.import_model() if self._package else import_model(context)
-            self._class: Any = getattr(module, "TritonPythonModel", None)
-        if not hasattr(self._class, "execute"):
-            raise LoadError(f"{context.file} needs a class TritonPythonModel with a method execute")
+        self._model: Any = None
+        try:
+            with self._user_code():
+                module = self._package.import_model() if self._package else import_model(context)
+                self._class: Any = getattr(module, "TritonPythonModel", None)
+            if not hasattr(self._class, "execute"):
+                cause = "needs a class TritonPythonModel with a method execute"
+                raise LoadError(f"{context.file} {cause}")
+        except LoadError:
+            self.close()
+            raise
 
     def complete_config(self) -> None:
         if not hasattr(self._class, "auto_complete_config"):
@@ -65,9 +72,10 @@ class PythonBackend(Backend):
             "model_name": context.config.name,
         }
         with self._user_code():
-            self._model = self._class()
-            if hasattr(self._model, "initialize"):
-                self._loop.result(self._model.initialize(args))
+            model = self._class()
+            if hasattr(model, "initialize"):
+                self._loop.result(model.initialize(args))
+        self._model = model  # Only a model that was initialized is finalized.
 
     def execute(self, batch: list[Job], open_stream: OpenStream) -> list[Response | None]:
         requests = [InferenceRequest._wrap(job, open_stream, self._decoupled) for job in batch]
@@ -168,6 +176,8 @@ class PythonBackend(Backend):
         finally:
             self._model = self._class = None  # In a shared process, this frees the weights.
             self._loop.stop()
+            if not self._thread_loop.is_running():
+                self._thread_loop.close()
             if self._package is not None:
                 self._package.unload()
 
@@ -236,6 +246,7 @@ def _run_forever(loop: asyncio.AbstractEventLoop) -> None:
     while True:
         try:
             loop.run_forever()
+            loop.close()
             return
         except (SystemExit, KeyboardInterrupt):
             continue  # The task that raised it also has it as its result.

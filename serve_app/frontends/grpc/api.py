@@ -145,12 +145,14 @@ class GrpcApi:
         return pb.RepositoryIndexResponse(models=map(repository.index_entry, rows))
 
     async def _load(self, message: Any) -> Any:
-        override = await asyncio.to_thread(read_override, repository.grpc_parameters(message))
+        async with self._plane.control_order:
+            override = await asyncio.to_thread(read_override, repository.grpc_parameters(message))
         await self._plane.control.load(message.model_name, override)
         return pb.RepositoryModelLoadResponse()
 
     async def _unload(self, message: Any) -> Any:
-        dependents = repository.with_dependents(repository.grpc_parameters(message))
+        async with self._plane.control_order:
+            dependents = repository.with_dependents(repository.grpc_parameters(message))
         await self._plane.control.unload(message.model_name, dependents)
         return pb.RepositoryModelUnloadResponse()
 

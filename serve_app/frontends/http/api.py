@@ -51,7 +51,7 @@ class HttpApi:
 
     def _table(self) -> UrlTable:
         """Every route. In a path, {model} stands for a name, with or without a version."""
-        control = extensions.RepositoryRoutes(self._plane.control)
+        control = extensions.RepositoryRoutes(self._plane)
         memory = extensions.SharedMemoryRoutes(self._registry)
         telemetry = extensions.TelemetryRoutes(self._plane)
         generate_once = functools.partial(self._generate, answer_once)

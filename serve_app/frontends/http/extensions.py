@@ -10,7 +10,6 @@ from serve_app.frontends.http.exchange import Exchange, answer_json
 from serve_app.protocol import json_text, live_settings, repository
 from serve_app.protocol.statistics import model_statistics
 from serve_app.routing.data_plane import DataPlane
-from serve_app.routing.management import ModelControl
 from serve_app.storage.shared_memory.registry import RegionRegistry, refuse_cuda
 
 _Size = Annotated[int, msgspec.Meta(ge=0)]
@@ -56,8 +55,9 @@ class SharedMemoryRoutes:
 
 
 class RepositoryRoutes:
-    def __init__(self, control: ModelControl) -> None:
-        self._control = control
+    def __init__(self, plane: DataPlane) -> None:
+        self._control = plane.control
+        self._control_order = plane.control_order
 
     def index(self, exchange: Exchange, name: str, version: str) -> None:
         async def index() -> list[dict[str, str]]:
@@ -71,7 +71,8 @@ class RepositoryRoutes:
         async def load() -> None:
             is_large = len(exchange.body) > offload.LARGE_BYTES
             in_thread = offload.in_thread if is_large else asyncio.to_thread
-            override = await in_thread(repository.http_override, exchange.body)
+            async with self._control_order:
+                override = await in_thread(repository.http_override, exchange.body)
             await self._control.load(name, override)
 
         repository.refuse_version(version)
@@ -79,7 +80,8 @@ class RepositoryRoutes:
 
     def unload(self, exchange: Exchange, name: str, version: str) -> None:
         async def unload() -> None:
-            given = await offload.run(repository.http_parameters, exchange.body)
+            async with self._control_order:
+                given = await offload.run(repository.http_parameters, exchange.body)
             await self._control.unload(name, repository.with_dependents(given))
 
         repository.refuse_version(version)

@@ -1,6 +1,7 @@
 import itertools
 import random
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -12,11 +13,8 @@ SIZES = st.sampled_from([0, 1, 7, 8, 2**16 - 16, 2**16 - 8, 2**16, 200_000])
 
 
 def connected(reader, written):
-    socket = FrameSocket(reader)
-    raw = SimpleNamespace(setsockopt=lambda *_: None)
-    socket.connection_made(
-        SimpleNamespace(get_extra_info=lambda _: raw, is_closing=bool, writelines=written.extend)
-    )
+    socket = FrameSocket(reader, identify=lambda *_: reader)
+    socket.connection_made(Mock(is_closing=bool, writelines=written.extend))
     return socket
 
 

@@ -150,6 +150,6 @@ def test_many_strings_cross_whole_and_in_order(network):
         assert [request.id for request, _ in replica.held] == ["many", "next"]
         replica.echo_all()
         await eventually(lambda: responses)
-        assert np.array_equal(responses[0].outputs["X"], strings)
+        assert np.array_equal(responses.pop().outputs["X"], strings)
 
     network.run(scenario)

@@ -141,3 +141,16 @@ def test_a_replaced_ensemble_holds_up_only_its_own_steps(repo, serve, tmp_path):
         (tmp_path / "gate").touch()
     assert held.result()["Y"].shape == (1, 3)
     until(lambda: client.index("later") == ["1 UNAVAILABLE unloaded"])
+
+
+@pytest.mark.parametrize("protocol", ["http", "grpc"])
+def test_an_unload_does_not_pass_a_load_that_is_being_parsed(repo, serve, monkeypatch, protocol):
+    repo.constant("m", 1)
+    client, parsing = serve(**EXPLICIT), []
+    slowly = "serve_app.protocol.repository.http_override"
+    monkeypatch.setattr(slowly, lambda body: parsing.append(body) or time.sleep(0.3))
+    loading = background(client.load, "m", "http")
+    until(lambda: parsing)
+    client.unload("m", protocol)
+    loading.exception()
+    assert not serving(client)

@@ -1,5 +1,6 @@
 """Nothing is lost, run twice or mixed up, in any order of arrival, cancel, timeout and failure."""
 
+import copy
 from pathlib import Path
 
 import numpy as np
@@ -72,7 +73,10 @@ class Chain(Echo):
 
 def scheduler_of(queue, executor, instances, count=1):
     return Scheduler(
-        queue, executor, [instances] * count, ExecutionCounters(ModelCounters(), "", True)
+        queue,
+        executor,
+        [copy.copy(instances) for _ in range(count)],
+        ExecutionCounters(ModelCounters(), "", True),
     )
 
 

@@ -323,13 +323,13 @@ def test_a_start_up_that_met_an_outage_can_be_repeated(stub, env, repo, serve, t
         model_repository="s3://bucket", model_cache_directory=cache, exit_on_error=False
     ).server
     catalog, first = server.host._catalog, server.loaded["n", 1]
-    assert (catalog.routes().failed, catalog.transient_failures()) == (["m", "x"], ["m"])
+    assert (catalog.routes().failed, catalog.outage()[:16]) == (["m", "x"], "m failed to load")
     down = "bucket"
     with pytest.raises(TransientLoadError):
         run(server.host.controller.start_up())
     down = "nothing"
     run(server.host.controller.start_up())
-    assert (catalog.routes().failed, catalog.transient_failures()) == (["x"], [])
+    assert (catalog.routes().failed, catalog.outage()) == (["x"], "")
     assert server.loaded["n", 1] is first and ("m", 1) in server.loaded
 
 
