@@ -41,6 +41,7 @@ class Call(msgspec.Struct):
     standby: bool = False
     """Whether its replica is known not to have started it."""
     responded: bool = False
+    """Whether a stream of responses has begun."""
     retried: bool = False
     """Whether it may have started on a replica that died."""
     deaths: int = 0
@@ -83,7 +84,7 @@ class Connection:
         self._owner = owner
         self._window = replica.window
         self._retired = self._pinged = False
-        # By the id of the request, which is kept here so that no other can have it.
+        # By `id(request)`, which no other object can get while the request is held here.
         self.calls: dict[int, Call] = {}
         self._leases = 0
         self._channel = transport.dial(replica.address, self)
@@ -172,7 +173,7 @@ class Connection:
                 self.health.executed(reply.timing, failed=reply.error is not None)
                 if reply.error is not None:
                     self._owner.execution_failed()
-            call.responded = True
+            call.responded |= not reply.final
         if attachments or call.reading is not None:
             self._deliver(call, read_response(reply, attachments, self._lease()))
         else:
@@ -181,9 +182,24 @@ class Connection:
     def _deliver(self, call: Call, response: Response) -> None:
         stored = Stored in map(type, response.outputs.values())
         if call.reading is not None or (stored and not call.request.by_reference):
-            call.reading = spawn(_read_then_respond(call.reading, response, call.respond))
+            call.reading = spawn(self._read_then_respond(call, call.reading, response))
         else:
             call.respond(response)
+
+    async def _read_then_respond(
+        self, call: Call, before: asyncio.Task[None] | None, response: Response
+    ) -> None:
+        try:
+            response.outputs = await read_all(response.outputs)
+        except RequestError as error:  # A stored tensor dies with its replica.
+            if not call.responded:
+                call.reading = None
+                if self._owner.resend_after_death(call):
+                    return
+            response.outputs, response.error = {}, RequestError(str(error), error.code)
+        if before is not None:
+            await before
+        call.respond(response)
 
     def _lease(self) -> _Lease:
         lease = _Lease()
@@ -206,15 +222,3 @@ class Connection:
             if call.responded or not self._owner.resend_after_death(call):
                 cause = f"the replica of model {self._model!r} that had this request died"
                 self._deliver(call, failure(cause, Code.UNAVAILABLE))
-
-
-async def _read_then_respond(
-    before: asyncio.Task[None] | None, response: Response, respond: Respond
-) -> None:
-    try:
-        response.outputs = await read_all(response.outputs)
-    except RequestError as error:
-        response.outputs, response.error = {}, RequestError(str(error), error.code)
-    if before is not None:
-        await before
-    respond(response)

@@ -83,6 +83,9 @@ spec:
                 - {name: RAY_DEDUP_LOGS, value: "0"}
                 - {name: RAY_worker_niceness, value: "0"}
                 - {name: RAY_free_objects_batch_size, value: "1"}
+                - {name: RAY_ROTATION_MAX_BYTES, value: "10485760"}
+                - {name: RAY_ROTATION_BACKUP_COUNT, value: "2"}
+                - {name: RAY_LOG_MONITOR_MAX_OPEN_FILES, value: "32"}
                 # On SIGTERM, Ray gives Serve this long to move the pod's replicas and drain them.
                 - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "110"}
               envFrom: &credentials

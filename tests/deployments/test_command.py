@@ -93,6 +93,16 @@ def test_a_signal_to_the_whole_group_loses_no_request(repo, tmp_path, number):
         assert server.wait() == 0
         assert (tmp_path / "final").exists() and not server.survivors()
         assert server.output.count("\n") < 12
+        assert not list(server.ray_folder.glob("session_2*"))
+
+
+def test_a_model_that_prints_does_not_fill_the_disk(repo):
+    repo.each("chatty", io() + CPU, "print(('x' * 2**16 + '\\n') * 800) or reply(Y=get(r))")
+    with MantaServe("--model-repository", repo.path) as server:
+        server.await_output("Serving HTTP")
+        server.client.infer("chatty", {"X": np.int32([1])})
+        sizes = [log.stat().st_size for log in server.ray_folder.glob("session_2*/logs/worker-*")]
+        assert 2**20 < max(sizes) < 11 * 2**20 and sum(sizes) < 32 * 2**20
 
 
 def test_serve_run_answers_the_readmes_curl_and_serves_minilm(repo, tmp_path):

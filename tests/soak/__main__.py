@@ -12,14 +12,22 @@ import threading
 import time
 from pathlib import Path
 
-os.environ["RAY_USAGE_STATS_ENABLED"] = os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
+from deployments.ray_compat import FOR_A_LOCAL_CLUSTER, FOR_THE_DRIVER
+
+os.environ.update(FOR_A_LOCAL_CLUSTER | FOR_THE_DRIVER)
 
 import psutil
 import ray
 from tritonclient.utils import InferenceServerException
 
-from tests.soak.clients import PATIENCE_S, VICTIMS, Caller, WrongAnswerError, write_models
+from tests.soak.clients import (
+    IDEMPOTENT,
+    PATIENCE_S,
+    VICTIMS,
+    Caller,
+    WrongAnswerError,
+    write_models,
+)
 from tests.support import cluster
 from tests.support.client import until
 from tests.support.repository import Repository
@@ -112,6 +120,10 @@ class Soak:
         time.sleep(10)
         pids = {"ingress": [self._spared], "replica": cluster.pids(self.server.app, "double")}
         groups = {f"the spared {name}": [psutil.Process(pid)] for name, (pid,) in pids.items()}
+        monitors = [
+            each for each in psutil.Process().children() if "log_monitor" in str(each.cmdline())
+        ]
+        groups["Ray's log monitor"] = monitors
         groups["all of Ray"] = psutil.Process().children(recursive=True)
         held = {"object store, MB": cluster.store().object_store_bytes_used / 2**20}
         for name, processes in groups.items():
@@ -126,13 +138,13 @@ class Soak:
 
 
 def _judge(error, hurt, took_s):
-    """Only the death of a model or an ingress excuses an error, and only a fitting one."""
+    """Only the death of an ingress, or of a model that is not idempotent, excuses an error."""
     said = str(error)
     if isinstance(error, WrongAnswerError):
         return "wrong"
     if took_s >= PATIENCE_S - 1:
         return "hung"
-    if hurt in VICTIMS and ("died" in said or "no running replica" in said):
+    if hurt in VICTIMS and hurt != IDEMPOTENT and "died" in said:
         return "told of a death"
     broken = not isinstance(error, InferenceServerException) or "UNAVAILABLE" in said
     return "cut off by a killed ingress" if hurt == "ingress" and broken else "lost"

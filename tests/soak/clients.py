@@ -19,6 +19,7 @@ PATIENCE_S = 60
 """A request that takes longer is hung."""
 VICTIMS = ("negate", "relay", "count", "total")
 """The models whose replicas are killed. That of `double` is spared, to show its growth."""
+IDEMPOTENT = "negate"
 
 
 class WrongAnswerError(Exception):

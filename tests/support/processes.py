@@ -22,6 +22,7 @@ class Command:
     def __init__(self, *arguments, cwd=None):
         self._folder = tempfile.mkdtemp(prefix="m")  # Short, since Ray puts sockets in it.
         self._log = Path(self._folder, "output")
+        self.ray_folder = Path(self._folder, "ray")
         self._family = set()
         with self._log.open("w") as log:
             self.process = subprocess.Popen(

@@ -44,6 +44,17 @@ class S3Server:
         if not (minio := shutil.which("minio")):
             pytest.skip("minio is not on PATH; conda-forge has it as minio-server")
         self._folder = Path(tempfile.mkdtemp(prefix="minio"))
+        self._start(minio)
+        return self
+
+    @contextlib.contextmanager
+    def down(self):
+        self._process.kill()
+        self._process.wait()
+        yield
+        self._start(self._process.args[0])
+
+    def _start(self, minio):
         environment = {
             "PATH": os.environ["PATH"],
             "HOME": str(self._folder),
@@ -66,7 +77,6 @@ class S3Server:
         except BaseException:
             self.__exit__()
             raise
-        return self
 
     def __exit__(self, *_):
         self._process.kill()

@@ -14,7 +14,6 @@ MARKED_PATHS = {
     "deployments/two_nodes": "ray",
     "deployments/three_nodes": "ray",
     "deployments/test_command.py": "ray",
-    "deployments/test_loaded_version.py": "ray",
     "serve_app/backends/test_contract.py": "slow",
     "serve_app/backends/test_pt2.py": "slow",
     "serve_app/backends/test_resnet.py": "slow",

@@ -1,1 +1,0 @@
-max_queued_requests: 32
