@@ -22,7 +22,7 @@ from deployments.links.wire import (
     read_request,
 )
 from serve_app.core.errors import Code
-from serve_app.core.messages import Request, Response, Servable, failure
+from serve_app.core.messages import Request, Response, Servable, failure, not_started
 from serve_app.core.tasks import Notifier, spawn
 from serve_app.scheduling.scheduler import Scheduler
 
@@ -30,7 +30,7 @@ _BLOCKED_S = 1
 
 
 class Sessions:
-    """Every caller of one replica."""
+    """Accepts a replica's callers, measures their load, and drains them when it stops."""
 
     def __init__(self, servable: Servable, capacity: int) -> None:
         """`capacity` is the number of requests that the model can run at once."""
@@ -39,9 +39,8 @@ class Sessions:
         """None for a sequence model, whose requests cannot go to another replica."""
         self.standby = StandbyRequests(self.scheduler, capacity) if self.scheduler else None
         self.window = capacity if self.standby else sys.maxsize
-        self.awaits_callers = False
         self.open: set[_Session] = set()
-        self.draining = self.awaits_callers = False
+        self.draining = self.exiting = self.awaits_callers = False
         self.changed = Notifier()
         """Notified when a caller comes or goes, or the last request of one that left ends."""
         self._count = self._busy_ns = self._counted_ns = 0
@@ -71,14 +70,24 @@ class Sessions:
             channel.send(Draining())
         return session
 
+    def give_back_all(self) -> None:
+        """The process is about to exit: callers are to send what has not started elsewhere."""
+        self.exiting = self.scheduler is not None
+        self._announce_draining()
+        for session in self.open:
+            session.give_back(list(session.requests))
+
+    def _announce_draining(self) -> None:
+        self.draining = True
+        for session in self.open:
+            session.channel.send(Draining())
+
     async def drain(self, abandoned_s: float) -> None:
         """Serve until every caller has closed, since only it knows that nothing is on the way.
 
         Requests that are still running then, with nobody waiting, get `abandoned_s`.
         """
-        self.draining = True
-        for session in self.open:
-            session.channel.send(Draining())
+        self._announce_draining()
         while True:
             await self.callers_gone()
             await self.changed.wait_until(lambda: self.has_callers or not self.open, abandoned_s)
@@ -94,44 +103,52 @@ class _Session:
     def __init__(self, sessions: Sessions, channel: Channel) -> None:
         self.channel = channel
         self._sessions = sessions
-        self._requests: dict[int, Request] = {}
+        self.requests: dict[int, Request] = {}
         self._notices = (
-            sessions.standby.for_caller(channel, self._requests) if sessions.standby else None
+            sessions.standby.for_caller(channel, self.requests) if sessions.standby else None
         )
 
     @property
     def needs_pings(self) -> bool:
-        return bool(self._requests) or self._sessions.awaits_callers
+        return bool(self.requests) or self._sessions.awaits_callers
 
     def message_received(self, message: Message, attachments: Sequence[Attachment]) -> None:
-        if isinstance(message, Submit):
-            request = self._requests[message.call] = read_request(message, attachments)
+        if isinstance(message, Submit) and self._sessions.exiting:
+            self._reply(message.call, not_started())
+        elif isinstance(message, Submit):
+            request = self.requests[message.call] = read_request(message, attachments)
             if message.standby and self._notices is not None:
                 self._notices.add(request, message.call)
             self._sessions.count(+1)
             self._sessions.servable.submit(request, partial(self._reply, message.call))
-        elif isinstance(message, Cancel) and message.call in self._requests:
-            self._requests[message.call].cancel()
-        elif isinstance(message, Acknowledge) and message.call in self._requests:
-            self._requests[message.call].acknowledge()
+        elif isinstance(message, Cancel) and message.call in self.requests:
+            self.requests[message.call].cancel()
+        elif isinstance(message, Acknowledge) and message.call in self.requests:
+            self.requests[message.call].acknowledge()
         elif isinstance(message, Probe):
             spawn(self._probe(message.call))
         elif isinstance(message, Malformed):
             self._reply(message.call, failure(message.cause, Code.INVALID_ARG))
-        elif (scheduler := self._sessions.scheduler) is not None:
-            if isinstance(message, Recall):
-                for call in filter(self._requests.__contains__, message.calls):
-                    scheduler.withdraw(self._requests[call])
-            elif isinstance(message, Ping):
-                idle_s = time.monotonic() - scheduler.executions.last_finished_at
-                self.channel.send(Pong(idle_s > _BLOCKED_S and not scheduler.has_idle_instance))
+        elif isinstance(message, Recall):
+            self.give_back(message.calls)
+        elif isinstance(message, Ping) and (scheduler := self._sessions.scheduler) is not None:
+            since_s = time.monotonic() - scheduler.executions.last_finished_at
+            self.channel.send(
+                Pong(blocked=since_s > _BLOCKED_S and not scheduler.has_idle_instance)
+            )
+
+    def give_back(self, calls: list[int]) -> None:
+        """Answer those of these requests that are still queued with NOT_STARTED."""
+        for call in calls:
+            if self._sessions.scheduler is not None and call in self.requests:
+                self._sessions.scheduler.withdraw(self.requests[call])
 
     async def _probe(self, call: int) -> None:
         ready = await self._sessions.servable.probe()
         self._reply(call, Response() if ready else failure("not ready", Code.UNAVAILABLE))
 
     def _reply(self, call: int, response: Response) -> None:
-        if response.final and (request := self._requests.pop(call, None)) is not None:
+        if response.final and (request := self.requests.pop(call, None)) is not None:
             self._sessions.count(-1)
             if self._notices is not None and self._notices.waiting:
                 self._notices.answered(request)
@@ -141,11 +158,11 @@ class _Session:
             self._end_if_done()
 
     def channel_closed(self, unsent: object) -> None:
-        for request in list(self._requests.values()):
+        for request in list(self.requests.values()):
             request.cancel()
         self._end_if_done()
 
     def _end_if_done(self) -> None:
-        if not self._requests:
+        if not self.requests:
             self._sessions.open.discard(self)
         self._sessions.changed.notify()

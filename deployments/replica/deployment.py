@@ -102,6 +102,7 @@ class ModelReplica(RouteSubscriber):
         return own + super().pending()
 
     def model_is_stuck(self) -> None:
+        self._sessions.give_back_all()
         watchdog.exit_soon(log_threads=True)
 
     # Calls from Serve.
@@ -154,6 +155,7 @@ class ModelReplica(RouteSubscriber):
         )
 
     async def exit(self, stuck: bool) -> None:
+        self._sessions.give_back_all()
         watchdog.exit_soon(log_threads=stuck)
 
     async def abandon_load(self) -> None:

@@ -82,7 +82,7 @@ class Server(Client):
             return super().infer(request)
         answers: list[Response] = []
         try:
-            model.submit(message, answers.append, scheduler.run_here)
+            model.submit(message, answers.append, scheduler.run_inline)
         finally:
             scheduler.return_instance(instance)
         return to_result(answers[0], buffers)

@@ -25,10 +25,11 @@ from serve_app.repository.environments.entering import require_entered
 from serve_app.repository.source import OPTIONS_FILE, ModelSource
 from serve_app.routing.model_calls import ModelCaller, ServerContext
 from serve_app.scheduling.batch_queue import BatchQueue
+from serve_app.scheduling.executions import ExecutionCounters, TimeLimit
 from serve_app.scheduling.instance import Instance
-from serve_app.scheduling.job import Executor
+from serve_app.scheduling.job import Executor, Queue
 from serve_app.scheduling.padding import PaddedExecutor, Padding
-from serve_app.scheduling.scheduler import ExecutionCounters, Queue, Scheduler, TimeLimit
+from serve_app.scheduling.scheduler import Scheduler
 from serve_app.scheduling.sequence_inputs import SequenceInputs
 from serve_app.scheduling.sequences import SequenceBatcher
 from serve_app.scheduling.slot_queue import SlotQueue

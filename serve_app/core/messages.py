@@ -96,6 +96,10 @@ def cancellation() -> Response:
     return failure("the request was cancelled", Code.CANCELLED)
 
 
+def not_started() -> Response:
+    return failure("the request was not started", Code.NOT_STARTED)
+
+
 def queue_timeout() -> Response:
     return failure("the request timed out in the queue", Code.UNAVAILABLE)
 

@@ -3,11 +3,29 @@
 import asyncio
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from serve_app.scheduling.instance import Instance
 from serve_app.scheduling.job import Job
+from serve_app.telemetry.recorder import ModelCounters
 
 _CHECK_S = 0.05
+
+
+class ExecutionCounters(NamedTuple):
+    """Where a scheduler counts its executions."""
+
+    counters: ModelCounters
+    gpu: str
+    batched: bool
+
+
+class TimeLimit(NamedTuple):
+    """The execution timeout. A thread that overruns it cannot be stopped, only abandoned."""
+
+    seconds: float
+    overrun: Callable[[], None]
+    readiness_changed: Callable[[], None] = lambda: None
 
 
 class Executions:

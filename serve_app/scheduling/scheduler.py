@@ -4,77 +4,54 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from typing import NamedTuple, Protocol
 
 from serve_app.core.errors import Code, RequestError, describe
 from serve_app.core.log import logger, without_paths
-from serve_app.core.messages import Request, Respond, Response, cancellation, failure, queue_timeout
+from serve_app.core.messages import (
+    Request,
+    Respond,
+    Response,
+    cancellation,
+    failure,
+    not_started,
+    queue_timeout,
+)
 from serve_app.core.tasks import Notifier, spawn
-from serve_app.scheduling.executions import Executions
+from serve_app.scheduling.executions import ExecutionCounters, Executions, TimeLimit
 from serve_app.scheduling.instance import Instance
-from serve_app.scheduling.job import Executor, Job, Send
+from serve_app.scheduling.job import Executor, Job, Queue, Send
 from serve_app.scheduling.response_stream import ResponseStream
 from serve_app.telemetry import stages
-from serve_app.telemetry.recorder import ModelCounters
 
 _PROBE_TIMEOUT_S = 5
 _STUCK = "the model is stuck in an earlier request, past its execution timeout"
 
 
-class Queue(Protocol):
-    """Decides what runs next. `BatchQueue` describes the methods."""
-
-    def __len__(self) -> int: ...
-
-    def push(self, job: Job) -> float: ...
-
-    def remove(self, job: Job) -> None: ...
-
-    def client_left(self, job: Job, now: float) -> None: ...
-
-    def time_out(self, job: Job) -> bool: ...
-
-    def take(self, now: float) -> list[Job] | float: ...
-
-
-class ExecutionCounters(NamedTuple):
-    """Where a scheduler counts its executions."""
-
-    counters: ModelCounters
-    gpu: str
-    batched: bool
-
-
-class TimeLimit(NamedTuple):
-    """The execution timeout. A thread that overruns it cannot be stopped, only abandoned."""
-
-    seconds: float
-    overrun: Callable[[], None]
-    readiness_changed: Callable[[], None] = lambda: None
-
-
 class Scheduler:
-    """Its methods run on the event loop, except those that execute or that say otherwise."""
+    """Queues one model version's requests, and runs batches of them on idle instances.
+
+    Its methods run on the event loop, except those that execute or that say otherwise.
+    """
 
     def __init__(
         self,
-        waiting: Queue,
+        queue: Queue,
         backend: Executor,
         instances: list[Instance],
-        log: ExecutionCounters,
+        stats: ExecutionCounters,
         limit: TimeLimit | None = None,
     ) -> None:
-        self._stats = log
+        self._stats = stats
         self._limit = limit
         self.executions = Executions(limit.seconds if limit else None, self._overran)
         self._loop = asyncio.get_running_loop()
-        self._queue = waiting
+        self._queue = queue
         self._backend = backend
         self._idle = list(instances)
         self._instances = len(instances)
         self._queued: dict[Request, Job] = {}
         self._running: dict[Request, Job] = {}  # From the first execution to the final response.
-        self._siblings: dict[int, set[Job]] = {}
+        self._siblings: dict[int, set[Job]] = {}  # The jobs made for one ensemble or BLS request.
         self._dispatch_pending = False
         self._delay_timer: asyncio.TimerHandle | None = None
         self._probing: asyncio.Future[bool] | None = None
@@ -156,7 +133,7 @@ class Scheduler:
         """Give a request back to its caller, if it is still in the queue."""
         if (job := self._queued.get(request)) is not None:
             self._queue.remove(job)
-            self._drop(job, _not_started())
+            self._drop(job, not_started())
 
     def cancel(self, request: Request) -> None:
         now = time.monotonic()
@@ -237,7 +214,7 @@ class Scheduler:
         announced = await announcing
         for job in batch:
             if job not in announced:
-                self._answer(job, _not_started())
+                self._answer(job, not_started())
         if announced:
             self._start(instance, announced, time.monotonic())
         else:
@@ -261,16 +238,16 @@ class Scheduler:
 
     def _take_instance(self) -> Instance | None:
         try:
-            return self._idle.pop()  # With a check first, a borrower could take it meanwhile.
+            return self._idle.pop()  # After a check, another thread could take the last one.
         except IndexError:
             return None
 
-    # A thread that would only wait can run its request itself, in the place of an idle instance.
+    # The Python API runs a request on the calling thread, while it holds an idle instance.
 
     def borrow_instance(self) -> Instance | None:
         return None if self._queued or self._limit else self._take_instance()
 
-    def run_here(self, request: Request, respond: Respond) -> None:
+    def run_inline(self, request: Request, respond: Respond) -> None:
         now = time.monotonic()
         job = self._running[request] = Job(request, respond, now, now)
         try:
@@ -357,10 +334,6 @@ class Scheduler:
                 siblings.discard(job)
                 if not siblings:
                     del self._siblings[job.request.root_request_id]
-            if self._answered is not None:  # `run_here` comes here on its caller's thread.
+            if self._answered is not None:  # `run_inline` comes here on its caller's thread.
                 self._loop.call_soon_threadsafe(self._answered.notify)
         job.respond(response)
-
-
-def _not_started() -> Response:
-    return failure("the request was not started", Code.NOT_STARTED)

@@ -17,7 +17,8 @@ from serve_app.config.serve_options import ServeOptions
 from serve_app.core.messages import Request, Response
 from serve_app.core.tensors import Buffer
 from serve_app.scheduling.batch_queue import BatchQueue
-from serve_app.scheduling.scheduler import ExecutionCounters, Scheduler
+from serve_app.scheduling.executions import ExecutionCounters
+from serve_app.scheduling.scheduler import Scheduler
 from serve_app.telemetry.recorder import ModelCounters
 
 

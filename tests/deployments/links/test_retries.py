@@ -146,3 +146,19 @@ def test_a_caller_that_cannot_be_reached_does_not_hold_up_the_model(network, mon
         assert sorted(replica.started) == list(answers)
 
     network.run(scenario)
+
+
+def test_a_replica_that_is_about_to_exit_gives_back_all_that_it_has_not_started(network):
+    async def scenario(network):
+        exiting, other = ModelReplica(network, blocked=True), ModelReplica(network)
+        replica_set = network.replica_set([exiting])
+        answers = send_many(replica_set, 5)
+        await eventually(lambda: exiting.started)
+        answers["on its way"] = send(replica_set)[1]
+        exiting.sessions.give_back_all()
+        await eventually(lambda: replica_set.waiting == 5)
+        exiting.process.die()
+        replica_set.set_replicas([other.replica])
+        assert await failed_among(answers) == {"0"}
+
+    network.run(scenario)

@@ -66,6 +66,7 @@ def test_ray_reads_the_variables():
         assert not serve.RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD
         assert not serve.RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP
         assert not (usage_stats_enabled() or core.RAY_DEDUP_LOGS or core.ENABLE_RAY_CLUSTER)
+        assert core.LOG_MONITOR_MAX_OPEN_FILES == 32
         assert core.RAY_FLUSH_DRIVER_LOGS and os.environ[core.RAY_WORKER_NICENESS] == "0"
     """
     variables = ray_compat.ONE_EVENT_LOOP | ray_compat.FOR_THE_DRIVER

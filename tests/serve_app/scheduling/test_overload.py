@@ -5,7 +5,8 @@ import pytest
 from serve_app.config.serve_options import ServeOptions
 from serve_app.core.messages import Response
 from serve_app.scheduling.batch_queue import BatchQueue
-from serve_app.scheduling.scheduler import ExecutionCounters, Scheduler
+from serve_app.scheduling.executions import ExecutionCounters
+from serve_app.scheduling.scheduler import Scheduler
 from serve_app.telemetry.recorder import ModelCounters
 from tests.support.links import config_of
 from tests.support.simulation import HeldInstances, Simulation

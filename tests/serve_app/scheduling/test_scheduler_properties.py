@@ -11,8 +11,9 @@ from serve_app.config.serve_options import ServeOptions
 from serve_app.core.errors import Code, RequestError
 from serve_app.core.messages import SEQUENCE_END, SEQUENCE_START, Response
 from serve_app.scheduling.batch_queue import BatchQueue
+from serve_app.scheduling.executions import ExecutionCounters
 from serve_app.scheduling.padding import PaddedExecutor, Padding
-from serve_app.scheduling.scheduler import ExecutionCounters, Scheduler
+from serve_app.scheduling.scheduler import Scheduler
 from serve_app.scheduling.sequence_inputs import SequenceInputs
 from serve_app.scheduling.sequences import SequenceBatcher
 from serve_app.scheduling.slot_queue import SlotQueue
