@@ -15,7 +15,9 @@ KEY = ModelKey(ModelId("m"), 1)
 def test_processes_that_leave_are_added_up_and_forgotten_with_no_scrape(tmp_path, monkeypatch):
     clock, registry = SimpleNamespace(now=1), MemberRegistry()
     monkeypatch.setattr(aggregator, "time", SimpleNamespace(time=lambda: clock.now))
-    registry.connections.append(MemberConnection(Member("in", "", 0, "node", accepts=True), None))
+    registry.connections.append(
+        MemberConnection(Member("in", "", 0, "node", "id", 1, accepts=True), None)
+    )
     store = SimpleNamespace(set_metrics=lambda pickled: None)
     monitor = Monitor(Settings(model_repository=tmp_path), store, registry, None)
 

@@ -35,7 +35,7 @@ _LONE = [Signature(config_of(tensor("input", "X", t, [-1, 2]))) for t in ("FP16"
 def _pass_on(request):
     """What a codec lets in must reach a replica as it is."""
     frame = Frame()
-    frame.add_request(0, request)
+    frame.add_request(0, request, standby=False)
     _, (message,) = decode_frame(frame.encode(0))
     assert exactly(read_request(message, frame.attachments).inputs) == exactly(request.inputs)
 

@@ -110,7 +110,7 @@ def test_a_frame_of_a_link(sent, text, parameters, number, code):
     request = Request({}, ("Y",), text, parameters, {"X": parameters}, text or number, 3, number)
     request = replace(request, timeout_us=5, callers=(text,), root_request_id=7, trace="t")
     frame = wire.Frame()
-    frame.add_request(1, replace(request, inputs=sent))
+    frame.add_request(1, replace(request, inputs=sent), standby=False)
     frame.add_response(2, Response(sent, RequestError(text, code), parameters, final=False))
     _, (submit, reply) = wire.decode_frame(frame.encode(0))
     got, response = wire.read_request(submit, []), wire.read_response(reply, [], None)
