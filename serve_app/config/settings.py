@@ -167,9 +167,11 @@ class Settings(StrictModel):
     idle_timeout_secs: GrpcSeconds = 620
     """After how long a connection with no request is closed."""
     client_timeout_secs: PositiveFloat = 60
-    """How long an HTTP client may stall in the middle of a request or an answer."""
+    """How long a client may stall in the middle of a request or an answer."""
     http_max_bytes_in_flight: PositiveInt = 2 * 2**30
     """The most bytes of partly received bodies and partly sent answers in an ingress."""
+    grpc_max_bytes_in_flight: PositiveInt = 2 * 2**30
+    """The most bytes of partly received and partly sent gRPC messages in an ingress."""
     grpc_max_input_size: GrpcLimit = 2**29
     """The largest gRPC message in bytes, before and after decompression."""
     force_cpu: bool = False

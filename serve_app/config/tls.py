@@ -17,11 +17,11 @@ class Tls(NamedTuple):
     """The authorities that sign clients' certificates. If None, clients need no certificate."""
 
     def context(self) -> ssl.SSLContext:
-        """Load the files, or raise LoadError. This checks gRPC's too, as gRPC gives no cause."""
+        """Load the files, or raise LoadError."""
         self._load_certificates(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), "server-cert", self.cert)
-        self.read("server-key", self.key)
+        self._check_readable("server-key", self.key)
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.set_alpn_protocols(["http/1.1"])
+        context.set_alpn_protocols(["h2" if self.protocol == "grpc" else "http/1.1"])
         try:
             context.load_cert_chain(self.cert, self.key, self._refuse_passphrase)
         except OSError as error:
@@ -36,14 +36,14 @@ class Tls(NamedTuple):
             context.verify_mode = ssl.CERT_REQUIRED
         return context
 
-    def read(self, flag: str, path: Path) -> bytes:
+    def _check_readable(self, flag: str, path: Path) -> None:
         try:
-            return path.read_bytes()
+            path.read_bytes()
         except OSError as error:
             self._fail(flag, path, f"cannot be read: {error.strerror}")
 
     def _load_certificates(self, context: ssl.SSLContext, flag: str, path: Path) -> None:
-        self.read(flag, path)
+        self._check_readable(flag, path)
         try:
             context.load_verify_locations(path)
         except OSError:

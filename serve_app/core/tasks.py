@@ -52,9 +52,13 @@ class Tasks:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    async def cancel(self) -> None:
+    def cancel_now(self) -> None:
         for task in self._tasks:
             task.cancel()
+
+    async def cancel(self) -> None:
+        """Cancel them, and wait until they have ended."""
+        self.cancel_now()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
 

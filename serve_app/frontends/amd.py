@@ -22,8 +22,8 @@ from serve_app.core.long_array import LongArray, long_array
 from serve_app.core.messages import Request, Response
 from serve_app.core.protobuf import declare
 from serve_app.core.tensors import Buffer
-from serve_app.frontends.grpc.access import Metadata, Table
-from serve_app.frontends.grpc.api import GrpcApi
+from serve_app.frontends.grpc.api import GrpcApi, Table
+from serve_app.frontends.grpc.call import Call
 from serve_app.frontends.http.api import GET, POST, HttpApi, UrlTable
 from serve_app.frontends.http.exchange import Exchange, in_background
 from serve_app.protocol import grpc_infer, http_infer, json_text, repository
@@ -152,18 +152,18 @@ class AmdGrpcApi(GrpcApi):
         return _Empty()
 
     def _decode(
-        self, model: ServedModel, message: Any, raw: Sequence[Buffer], headers: Metadata
+        self, model: ServedModel, message: Any, raw: Sequence[Buffer], call: Call
     ) -> tuple[Request, grpc_infer.ResponseFormat]:
         try:
-            return super()._decode(model, message, raw, headers)
+            return super()._decode(model, message, raw, call)
         except RequestError:
-            from_amd = (headers.header(b"user-agent") or b"").startswith(_GRPC_AGENT)
+            from_amd = (call.header(b"user-agent") or b"").startswith(_GRPC_AGENT)
             if raw or not (from_amd and self._plane.settings.grpc_typed_replies):
                 raise
         if message.ByteSize() > offload.MANY_VALUES:
             offload.leave_loop()  # Now, since a message can be translated only once.
         counts_bytes = translate_message(model.signature, message)
-        request, format = super()._decode(model, message, raw, headers)
+        request, format = super()._decode(model, message, raw, call)
         return request, _GrpcFormat(*msgspec.structs.astuple(format)) if counts_bytes else format
 
 

@@ -54,15 +54,16 @@ class Frontends:
         return HttpServer(settings, endpoint, MetricsApi(self._plane, self.http_api).handle)
 
     def rebalance(self) -> None:
-        """Ask HTTP clients to reconnect, or they would never reach a new ingress on the port."""
+        """Ask clients to reconnect, or they would never reach a new ingress on the port."""
         for server in self._serving:
-            if isinstance(server, HttpServer):
-                server.ask_clients_to_reconnect()
+            server.ask_clients_to_reconnect()
 
     async def stop(self, grace_s: float | None = None) -> None:
         settings = self._plane.settings
-        self.rebalance()
         serving, self._serving = self._serving, {}
+        for server in serving:
+            if isinstance(server, HttpServer):
+                server.ask_clients_to_reconnect()
         has_sibling = {server: ports.release(claim) for server, claim in serving.items()}
         if not any(has_sibling.values()):
             self._plane.draining = True

@@ -1,4 +1,4 @@
-"""gzip and deflate for HTTP bodies."""
+"""gzip and deflate for HTTP bodies and gRPC messages."""
 
 import zlib
 from collections.abc import Iterable
@@ -7,7 +7,13 @@ from serve_app.core.errors import RequestError
 from serve_app.core.tensors import Buffer
 
 CODINGS = {b"gzip": 16 + zlib.MAX_WBITS, b"deflate": zlib.MAX_WBITS}
+INLINE_BYTES = 16 * 1024
+"""From this size on, compression gets a thread and frees the event loop."""
 _FASTEST = 1  # Tensors gain little from higher levels, which take several times as long.
+
+
+class TooLargeError(RequestError):
+    pass
 
 
 def decompress(coding: bytes, body: Buffer, limit: int) -> bytes:
@@ -18,7 +24,7 @@ def decompress(coding: bytes, body: Buffer, limit: int) -> bytes:
         raise RequestError(f"the body is not valid {coding.decode()} data: {error}") from None
     if len(data) > limit:
         cause = f"the body exceeds the limit of {limit} bytes (http_max_input_size)"
-        raise RequestError(f"decompressed, {cause}")
+        raise TooLargeError(f"decompressed, {cause}")
     if not stream.eof or stream.unused_data:
         raise RequestError(f"the body is not exactly one whole {coding.decode()} stream")
     return data

@@ -88,7 +88,7 @@ class ResponseFormat(msgspec.Struct, frozen=True):
 PLAIN = ResponseFormat({}, {})
 
 
-def parse(message_type: Any, data: bytes) -> Any:
+def parse(message_type: Any, data: Buffer) -> Any:
     try:
         if len(data) <= offload.LARGE_BYTES:
             return message_type.FromString(data)
@@ -100,7 +100,7 @@ def parse(message_type: Any, data: bytes) -> Any:
         raise RequestError(f"the message is not a valid {message_type.__name__}") from None
 
 
-def parse_request(data: bytes) -> tuple[InferRequest, Sequence[Buffer]]:
+def parse_request(data: Buffer) -> tuple[InferRequest, Sequence[Buffer]]:
     """A `ModelInferRequest`, and separately its `raw_input_contents`."""
     raw = None
     if len(data) >= _LARGE_BYTES:

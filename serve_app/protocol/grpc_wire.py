@@ -15,7 +15,7 @@ OUTPUT = CONTENTS = 5 << 3 | WITH_LENGTH
 _MAX_FIELDS = 4096
 
 
-def without_raw_inputs(data: bytes) -> tuple[bytes, Sequence[Buffer] | None]:
+def without_raw_inputs(data: Buffer) -> tuple[Buffer, Sequence[Buffer] | None]:
     """A `ModelInferRequest` less its `raw_input_contents`, and views of those.
 
     Whatever is unusual is left whole, for protobuf to read or to refuse.

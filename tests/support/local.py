@@ -16,7 +16,6 @@ from serve_app.routing.data_plane import DataPlane
 from tests.support.client import Client, free_ports
 from tests.support.imports import ImportState
 
-# One for all servers, because grpc.aio ties its poller to every loop that it has seen.
 LOOP = uvloop.new_event_loop()
 threading.Thread(target=LOOP.run_forever, daemon=True).start()
 

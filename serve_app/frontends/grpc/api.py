@@ -1,35 +1,33 @@
-"""KServe v2's gRPC methods, and the standard services for health and reflection."""
+"""KServe v2's gRPC methods."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from typing import Any
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from typing import Any, TypeAlias
 
-import grpc
-from grpc_health.v1 import health_pb2
-from grpc_reflection.v1alpha import reflection, reflection_pb2
 from tritonclient.grpc import service_pb2 as pb
 
 from serve_app.config.access_rules import Category
 from serve_app.core import offload
-from serve_app.core.awaiting import response_to
 from serve_app.core.errors import Code, RequestError, quote
-from serve_app.core.log import for_client
-from serve_app.core.messages import Request
+from serve_app.core.messages import Request, Response
 from serve_app.core.tensors import Buffer
 from serve_app.frontends.access import AccessControl
-from serve_app.frontends.grpc.access import Metadata, RestrictedServices, Table
-from serve_app.frontends.grpc.errors import set_status
-from serve_app.frontends.grpc.quiesce import Quiescer
+from serve_app.frontends.grpc import standard_services
+from serve_app.frontends.grpc.call import Call, Method
+from serve_app.frontends.grpc.standard_services import HealthService, ReflectionStream
 from serve_app.frontends.grpc.stream import InferStream
 from serve_app.frontends.reloads import find_again
 from serve_app.protocol import grpc_infer, live_settings, metadata, repository
+from serve_app.protocol.grpc_framing import CallError, Status
 from serve_app.protocol.statistics import model_statistics
 from serve_app.repository.load_override import read_override
 from serve_app.routing.data_plane import DataPlane, ServedModel
 from serve_app.storage.shared_memory.registry import RegionRegistry, refuse_cuda
 
-SERVICE = "inference.GRPCInferenceService"
-HEALTH_SERVICE = "grpc.health.v1.Health"
+Table: TypeAlias = dict[Category, dict[str, Method]]
+"""A service's methods, by category and name."""
+_Encode: TypeAlias = Callable[[ServedModel, str, Response], list[Buffer]]
 
 
 class GrpcApi:
@@ -37,25 +35,34 @@ class GrpcApi:
         self._plane = plane
         self._registry = registry
         self._access = AccessControl(plane.settings, "grpc")
-        self.quiescer = Quiescer()
         self._streams: set[InferStream] = set()
-
-    def handler(self) -> RestrictedServices:
-        health = health_pb2.HealthCheckRequest
-        check = self._unary(health, self._check_health)
-        watch = grpc.unary_stream_rpc_method_handler(self._watch_health, health.FromString)
+        self._is_stopping = False
+        health = HealthService(plane)
         services: dict[str, Table] = {
-            SERVICE: self._table(),
-            HEALTH_SERVICE: {Category.HEALTH: {"Check": check, "Watch": watch}},
+            standard_services.INFERENCE: self._table(),
+            standard_services.HEALTH: {
+                Category.HEALTH: {"Check": Method(health.check), "Watch": Method(health.watch)}
+            },
+            standard_services.REFLECTION: {
+                Category.METADATA: {"ServerReflectionInfo": Method(on_open=ReflectionStream)}
+            },
         }
-        servicer = reflection.aio.ReflectionServicer([*services, reflection.SERVICE_NAME])
-        reflect = grpc.stream_stream_rpc_method_handler(
-            servicer.ServerReflectionInfo,
-            reflection_pb2.ServerReflectionRequest.FromString,
-            reflection_pb2.ServerReflectionResponse.SerializeToString,
-        )
-        services[reflection.SERVICE_NAME] = {Category.METADATA: {"ServerReflectionInfo": reflect}}
-        return RestrictedServices(self._access, services)
+        self._methods = {
+            f"/{service}/{name}".encode(): (self._access.restriction(category), method)
+            for service, table in services.items()
+            for category, methods in table.items()
+            for name, method in methods.items()
+        }
+
+    def find_method(self, call: Call, path: bytes) -> Method:
+        """A call's method, from its headers, before any message is read. Raises CallError."""
+        restriction, method = self._methods.get(path, (None, None))
+        if method is None:
+            cause = f"there is no method {quote(path.decode('latin-1'))}"
+            raise CallError(Status.UNIMPLEMENTED, cause)
+        if restriction is not None and not restriction.allows(call):
+            raise CallError(Status.UNAVAILABLE, restriction.refusal)  # As in Triton.
+        return method
 
     def _table(self) -> Table:
         unary = self._by_name
@@ -68,8 +75,8 @@ class GrpcApi:
             ),
             Category.MODEL_CONFIG: unary(ModelConfig=self._model_config),
             Category.INFERENCE: {
-                "ModelInfer": self._handler(self._infer),
-                "ModelStreamInfer": grpc.stream_stream_rpc_method_handler(self._stream_infer),
+                "ModelInfer": Method(self._infer),
+                "ModelStreamInfer": Method(on_open=self._open_stream),
             },
             Category.MODEL_REPOSITORY: unary(
                 RepositoryIndex=self._index,
@@ -89,35 +96,20 @@ class GrpcApi:
             ),
         }
 
-    def _by_name(self, **methods: Callable[[Any], Awaitable[Any]]) -> dict[str, Any]:
-        """Unary handlers, each for the message that the service's definition gives its name."""
-        defined = pb.DESCRIPTOR.pool.FindServiceByName(SERVICE).methods_by_name
+    def _by_name(self, **methods: Callable[[Any], Awaitable[Any]]) -> dict[str, Method]:
+        """Unary methods, each for the message that the service's definition gives its name."""
+        defined = pb.DESCRIPTOR.pool.FindServiceByName(standard_services.INFERENCE).methods_by_name
         return {
             name: self._unary(getattr(pb, defined[name].input_type.name), method)
             for name, method in methods.items()
         }
 
-    def _unary(self, message_type: Any, method: Callable[[Any], Awaitable[Any]]) -> Any:
-        async def with_messages(data: bytes, context: Any) -> bytes:
+    def _unary(self, message_type: Any, method: Callable[[Any], Awaitable[Any]]) -> Method:
+        async def answer(call: Call, data: Buffer) -> None:
             message = await offload.run(grpc_infer.parse, message_type, data)
-            return bytes((await method(message)).SerializeToString())
+            call.respond([(await method(message)).SerializeToString()])
 
-        return self._handler(with_messages)
-
-    def _handler(self, method: Callable[[bytes, Any], Awaitable[bytes]]) -> Any:
-        """A unary handler that turns the method's errors into statuses."""
-
-        async def handle(data: bytes, context: Any) -> bytes:
-            try:
-                reply = await method(data, context)
-            except Exception as error:
-                set_status(context, for_client(error))
-                reply = b""
-            if self.quiescer.holding:
-                await self.quiescer.hold_answer()
-            return reply
-
-        return grpc.unary_unary_rpc_method_handler(handle)
+        return Method(lambda call, data: call.in_background(answer(call, data)))
 
     async def _live(self, message: Any) -> Any:
         return pb.ServerLiveResponse(live=True)
@@ -190,29 +182,22 @@ class GrpcApi:
     async def _unregister_cuda(self, message: Any) -> Any:
         return pb.CudaSharedMemoryUnregisterResponse()
 
-    async def _infer(self, data: bytes, context: Any) -> bytes:
-        headers = Metadata(context.invocation_metadata)
+    def _infer(self, call: Call, data: Buffer) -> None:
         try:
             message, raw = grpc_infer.parse_request(data)
             model = self._find_unary(message)
-            request, format = self._decode(model, message, raw, headers)
+            request, format = self._decode(model, message, raw, call)
         except offload.LargeWork:
-            message, raw = await offload.in_thread(grpc_infer.parse_request, data)
-            model = self._find_unary(message)
-            metadata = context.invocation_metadata()  # The context is not for other threads.
-            headers = Metadata(lambda: metadata)
-            request, format = await offload.in_thread(self._decode, model, message, raw, headers)
-            model = find_again(self._plane, message.model_name, message.model_version, request)
-        self._access.apply_headers(request, model, headers)
-        response = await response_to(request, model)
-        if response.error is not None:
-            # Raising that very error would tie it, and the request's tensors, into a cycle.
-            raise for_client(response.error)
-        encode = format.encode_typed if self._plane.settings.grpc_typed_replies else format.encode
-        try:
-            return b"".join(encode(model, request.id, response))
-        except offload.LargeWork:
-            return await offload.in_thread(lambda: b"".join(encode(model, request.id, response)))
+            call.in_background(self._infer_large(call, data))
+        else:
+            self._submit(call, model, request, format)
+
+    async def _infer_large(self, call: Call, data: Buffer) -> None:
+        message, raw = await offload.in_thread(grpc_infer.parse_request, data)
+        model = self._find_unary(message)
+        request, format = await offload.in_thread(self._decode, model, message, raw, call)
+        model = find_again(self._plane, message.model_name, message.model_version, request)
+        self._submit(call, model, request, format)
 
     def _find_unary(self, message: Any) -> ServedModel:
         model = self._plane.find(message.model_name, message.model_version)
@@ -221,46 +206,51 @@ class GrpcApi:
         return model
 
     def _decode(
-        self, model: ServedModel, message: Any, raw: Sequence[Buffer], headers: Metadata
+        self, model: ServedModel, message: Any, raw: Sequence[Buffer], call: Call
     ) -> tuple[Request, grpc_infer.ResponseFormat]:
         return grpc_infer.decode(model.signature, message, raw, self._registry)
 
-    async def _stream_infer(self, messages: Any, context: Any) -> None:
+    def _submit(
+        self, call: Call, model: ServedModel, request: Request, format: grpc_infer.ResponseFormat
+    ) -> None:
+        self._access.apply_headers(request, model, call)
+        encode = format.encode_typed if self._plane.settings.grpc_typed_replies else format.encode
+        call.on_abort = request.cancel
+        model.submit(request, partial(_send_outputs, call, encode, model, request.id))
+
+    def _open_stream(self, call: Call) -> InferStream:
+        if self._is_stopping:
+            raise CallError(Status.UNAVAILABLE, "the server is stopping")
         if len(self._streams) >= self._plane.settings.max_connections:
-            cause = "the server has too many streams (max_connections)"
-            set_status(context, RequestError(cause, Code.UNAVAILABLE))
-            return
-        stream = InferStream(self._plane, self._access, self._registry, context)
+            raise CallError(Status.UNAVAILABLE, "the server has too many streams (max_connections)")
+        stream = InferStream(self._plane, self._access, self._registry, call, self._streams.discard)
         self._streams.add(stream)
-        try:
-            await stream.run()
-        finally:
-            self._streams.remove(stream)
+        return stream
 
     def end_streams(self) -> None:
         """End each stream once its requests are answered. An idle one would hold up a stop."""
-        for stream in self._streams:
+        self._is_stopping = True
+        for stream in list(self._streams):
             stream.stop_reading()
 
-    def _health(self, service: str) -> Any:
-        reply = health_pb2.HealthCheckResponse
-        if service not in ("", SERVICE):
-            return reply(status=reply.SERVICE_UNKNOWN)
-        return reply(status=reply.SERVING if self._plane.ready else reply.NOT_SERVING)
 
-    async def _check_health(self, message: Any) -> Any:
-        reply = self._health(message.service)
-        if reply.status == reply.SERVICE_UNKNOWN:
-            raise RequestError(f"there is no service {quote(message.service)}", Code.NOT_FOUND)
-        return reply
+def _send_outputs(
+    call: Call, encode: _Encode, model: ServedModel, request_id: str, response: Response
+) -> None:
+    if call.finished:
+        return  # The client has left, and may be using its shared memory for another request.
+    if response.error is not None:
+        call.fail(response.error)
+        return
+    try:
+        parts = encode(model, request_id, response)
+    except offload.LargeWork:
+        call.in_background(_encode_and_send(call, partial(encode, model, request_id, response)))
+    except Exception as error:
+        call.fail(error)
+    else:
+        call.respond(parts)
 
-    async def _watch_health(self, message: Any, context: Any) -> AsyncIterator[bytes]:
-        last = None
-        while True:
-            changed, stopping = self._plane.changed.next_change(), self._plane.stopping
-            if (reply := self._health(message.service)) != last:
-                last = reply
-                yield reply.SerializeToString()
-            if stopping:
-                return
-            await changed.wait()
+
+async def _encode_and_send(call: Call, encode: Callable[[], list[Buffer]]) -> None:
+    call.respond(await offload.in_thread(encode))

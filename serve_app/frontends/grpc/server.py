@@ -1,81 +1,79 @@
-"""The gRPC port."""
+"""The gRPC port: accepting connections, timing them out, and draining them."""
 
 import asyncio
-from typing import Any
-
-import grpc
+import time
 
 from serve_app.config.settings import Settings
-from serve_app.config.tls import Tls
+from serve_app.core.tasks import spawn
 from serve_app.frontends.grpc.api import GrpcApi
-from serve_app.frontends.ports import join_address
+from serve_app.frontends.grpc.connection import GrpcConnection
+from serve_app.frontends.grpc.keepalive import KeepalivePolicy
+from serve_app.frontends.listener import HangUp, Listener
+from serve_app.frontends.port import Port
 
-_INT32_MAX = 2**31 - 1
-_CALLS_ON_A_CONNECTION = 20_000
+_READ_BYTES = 256 * 1024
+_SHORTEST_CHECK_PERIOD_S = 0.01
 _STREAMS_SHARE = 0.75
-_OPTIONS = {
-    "grpc_keepalive_time": "grpc.keepalive_time_ms",
-    "grpc_keepalive_timeout": "grpc.keepalive_timeout_ms",
-    "grpc_keepalive_permit_without_calls": "grpc.keepalive_permit_without_calls",
-    "grpc_http2_max_pings_without_data": "grpc.http2.max_pings_without_data",
-    "grpc_http2_min_recv_ping_interval_without_data": (
-        "grpc.http2.min_ping_interval_without_data_ms"
-    ),
-    "grpc_http2_max_ping_strikes": "grpc.http2.max_ping_strikes",
-    "grpc_max_connection_age": "grpc.max_connection_age_ms",
-    "grpc_max_connection_age_grace": "grpc.max_connection_age_grace_ms",
-}
-
-
-def _options(settings: Settings) -> list[tuple[str, int]]:
-    given = {option: getattr(settings, name) for name, option in _OPTIONS.items()}
-    return [
-        ("grpc.max_receive_message_length", settings.grpc_max_input_size),
-        ("grpc.max_allowed_incoming_connections", settings.max_connections),
-        ("grpc.max_connection_idle_ms", round(1000 * settings.idle_timeout_secs)),
-        ("grpc.max_concurrent_streams", _CALLS_ON_A_CONNECTION),
-        ("grpc.max_send_message_length", _INT32_MAX),
-        ("grpc.so_reuseport", 1),
-        # By default gRPC cancels calls once 1,000 wait for the event loop. Models' queues shed
-        # load, with a status that says so.
-        ("grpc.server.max_pending_requests", 20_000),
-        ("grpc.server.max_pending_requests_hard_limit", 30_000),
-        *((option, int(value)) for option, value in given.items() if value is not None),
-    ]
-
-
-def _credentials(tls: Tls) -> Any:
-    pair = tls.read("server-key", tls.key), tls.read("server-cert", tls.cert)
-    root = tls.read("root-cert", tls.clients_root) if tls.clients_root else None
-    return grpc.ssl_server_credentials([pair], root, require_client_auth=root is not None)
+_EVERY_INTERFACE = ("0.0.0.0", "::", "[::]")
+"""To gRPC, and so to Triton, each of these means both IPv4 and IPv6."""
 
 
 class GrpcServer:
     def __init__(self, settings: Settings, api: GrpcApi) -> None:
         self._settings = settings
         self._api = api
-        self._server: Any
+        self._port = Port(settings, settings.grpc_max_bytes_in_flight, _READ_BYTES)
+        self._policy = KeepalivePolicy.of(settings)
+        self._connections: set[GrpcConnection] = set()
+        tls = settings.tls("grpc")
+        self._listener = Listener(self._accept, tls.context() if tls else None)
+        self._watching: asyncio.Task[None]
 
     async def start(self) -> None:
         settings = self._settings
-        compress = settings.grpc_infer_response_compression_level != "none"
-        compression = grpc.Compression.Gzip if compress else None
-        self._server = grpc.aio.server(options=_options(settings), compression=compression)
-        self._server.add_generic_rpc_handlers([self._api.handler()])
-        address = join_address(settings.grpc_address, settings.grpc_port)
-        if tls := settings.tls("grpc"):
-            self._server.add_secure_port(address, _credentials(tls))
-        else:
-            self._server.add_insecure_port(address)
-        await self._server.start()
+        address = "" if settings.grpc_address in _EVERY_INTERFACE else settings.grpc_address
+        await self._listener.start(address, settings.grpc_port, settings.client_timeout_secs)
+        self._watching = spawn(self._watch_timeouts())
+
+    def _accept(self) -> asyncio.BaseProtocol:
+        if len(self._connections) >= self._settings.max_connections:
+            return HangUp()
+        return GrpcConnection(self._port, self._policy, self._api.find_method, self._connections)
+
+    async def _watch_timeouts(self) -> None:
+        settings = self._settings
+        timeouts_s = (settings.client_timeout_secs, settings.idle_timeout_secs)
+        period_s = max(min(*timeouts_s, self._policy.shortest_s) / 10, _SHORTEST_CHECK_PERIOD_S)
+        while True:
+            await asyncio.sleep(period_s)
+            now = time.monotonic()
+            for connection in list(self._connections):
+                connection.check_timeouts(now)
+
+    def ask_clients_to_reconnect(self) -> None:
+        for connection in list(self._connections):
+            connection.drain()
 
     async def stop(self, grace_s: float, has_sibling: bool) -> None:
         """Accept no more, and give the calls in flight `grace_s` to finish.
 
         With a sibling on the port, nothing waits for this one, so streams get most of that time.
         """
-        async with self._api.quiescer.quiet():
-            stopped = asyncio.create_task(self._server.stop(grace_s))
-        await asyncio.wait([stopped], timeout=grace_s * _STREAMS_SHARE if has_sibling else 0)
+        deadline = time.monotonic() + grace_s
+        if has_sibling:
+            await self._listener.hand_over()
+            await self._drain(grace_s * _STREAMS_SHARE)
+        else:
+            self._listener.close()
         self._api.end_streams()
-        await stopped
+        await self._drain(deadline - time.monotonic())
+        self._watching.cancel()
+        for connection in list(self._connections):
+            connection.abort()
+
+    async def _drain(self, timeout_s: float) -> None:
+        def all_closed() -> bool:
+            self.ask_clients_to_reconnect()  # One may have finished its TLS handshake just now.
+            return not self._connections
+
+        await self._port.connection_closed.wait_until(all_closed, timeout_s)

@@ -1,25 +1,25 @@
 """`ModelStreamInfer`: any number of requests and responses on one call."""
 
-import asyncio
+from collections import deque
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import grpc
 import msgspec
 import numpy as np
 from tritonclient.grpc import service_pb2 as pb
 
 from serve_app.core import offload
-from serve_app.core.errors import Code, RequestError
+from serve_app.core.errors import RequestError
 from serve_app.core.log import for_client
-from serve_app.core.messages import Request, Respond, Response
-from serve_app.core.tasks import spawn
+from serve_app.core.messages import Request, Response
+from serve_app.core.tasks import Tasks
 from serve_app.core.tensors import Buffer, Tensor, byte_size
 from serve_app.frontends.access import AccessControl
-from serve_app.frontends.grpc.access import Metadata
-from serve_app.frontends.grpc.errors import set_status
+from serve_app.frontends.grpc.call import Call
 from serve_app.frontends.reloads import find_again
 from serve_app.protocol import grpc_infer, grpc_wire
+from serve_app.protocol.grpc_framing import Status
 from serve_app.routing.data_plane import DataPlane, ServedModel
 from serve_app.routing.ordering import ResponseOrder
 from serve_app.storage.shared_memory.registry import RegionRegistry
@@ -49,132 +49,187 @@ class _Entry(msgspec.Struct, eq=False):
 
 class InferStream:
     def __init__(
-        self, plane: DataPlane, access: AccessControl, registry: RegionRegistry, context: Any
+        self,
+        plane: DataPlane,
+        access: AccessControl,
+        registry: RegionRegistry,
+        call: Call,
+        on_end: Callable[["InferStream"], None],
     ) -> None:
         self._plane = plane
         self._access = access
         self._registry = registry
-        self._context = context
-        metadata = context.invocation_metadata()
-        self._headers = Metadata(lambda: metadata)
-        self._ends_on_error = self._headers.header(b"triton_grpc_error") == b"true"
+        self._call = call
+        self._on_end = on_end
+        self._ends_on_error = call.header(b"triton_grpc_error") == b"true"
         # As in Triton, models that are not decoupled answer in the order in which they were asked.
         self._order = ResponseOrder(errors_wait=True)
         self._unfinished: set[_Entry] = set()
-        self._unwritten: asyncio.Queue[tuple[_Entry, Response] | None] = asyncio.Queue()
+        self._unwritten: deque[tuple[_Entry, Response]] = deque()
+        self._is_writing = self._is_paused = False
         self._largest = 0
-        self._wrote = asyncio.Event()
-        self._reading = spawn(self._read())
-        self._reading.add_done_callback(lambda _: self._unwritten.put_nowait(None))
+        self._outcome: tuple[Status, str] | None = None  # Set when no more requests will come.
+        self._tasks = Tasks()
+        call.on_abort = self._end
 
-    def stop_reading(self) -> None:
-        """Take no more requests. The stream then ends with its last response."""
-        self._reading.cancel()
+    # Requests.
 
-    async def run(self) -> None:
-        try:
-            while self._unfinished or not self._reading.done():
-                item = await self._unwritten.get()
-                if item is not None and not await self._write(*item):
-                    return
-                del item  # An idle stream must not hold its last tensors.
-                self._wrote.set()
-            if self._reading.cancelled():
-                set_status(self._context, RequestError("the server is stopping", Code.UNAVAILABLE))
-        except grpc.aio.InternalError:
-            pass  # How a write fails when the client has left.
-        finally:
-            self._reading.cancel()
-            for entry in list(self._unfinished):
-                if entry.request is not None:
-                    entry.request.cancel()
-
-    async def _read(self) -> None:
-        while (data := await self._context.read()) is not grpc.aio.EOF:
-            await self._submit(data)
-            del data
-            while self._is_full():
-                self._wrote.clear()
-                await self._wrote.wait()
-
-    def _is_full(self) -> bool:
-        count = len(self._unfinished)
-        each = self._largest or _FIRST_GUESS_BYTES
-        return count >= _MAX_UNFINISHED or (count > 1 and count * each >= _MAX_UNFINISHED_BYTES)
-
-    async def _submit(self, data: bytes) -> None:
+    def message_received(self, message: Buffer) -> None:
         entry = _Entry()
         self._unfinished.add(entry)
-        respond: Respond = partial(self._queue_response, entry)
         try:
-            try:
-                message, raw = grpc_infer.parse_request(data)
-                model = self._find_model(entry, message)
-                decoded = grpc_infer.decode(model.signature, message, raw, self._registry)
-            except offload.LargeWork:  # The next request is not read meanwhile, so order holds.
-                message, raw = await offload.in_thread(grpc_infer.parse_request, data)
-                signature = self._find_model(entry, message).signature
-                decode = partial(grpc_infer.decode, signature, message, raw, self._registry)
-                decoded = await offload.in_thread(decode)
-                name, version = message.model_name, message.model_version
-                model = entry.model = find_again(self._plane, name, version, decoded[0])
-            entry.request, entry.format = decoded
-            self._access.apply_headers(entry.request, model, self._headers)
-        except asyncio.CancelledError:
-            self._unfinished.discard(entry)
-            raise
+            parsed, raw = grpc_infer.parse_request(message)
+            model = self._find_model(entry, parsed)
+            decoded = grpc_infer.decode(model.signature, parsed, raw, self._registry)
+            self._submit(entry, model, *decoded)
+        except offload.LargeWork:
+            self._call.pause_reading()  # So the order holds.
+            self._tasks.spawn(self._receive_large(entry, message))
         except Exception as error:
-            self._order.take(respond)(Response(error=for_client(error)))
-        else:
-            model.submit(entry.request, respond if model.decoupled else self._order.take(respond))
+            self._refuse(entry, error)
+        if not self._is_paused and self._is_full():
+            self._is_paused = True
+            self._call.pause_reading()
+
+    async def _receive_large(self, entry: _Entry, message: Buffer) -> None:
+        try:
+            parsed, raw = await offload.in_thread(grpc_infer.parse_request, message)
+            signature = self._find_model(entry, parsed).signature
+            decode = partial(grpc_infer.decode, signature, parsed, raw, self._registry)
+            request, format = await offload.in_thread(decode)
+            model = find_again(self._plane, parsed.model_name, parsed.model_version, request)
+            self._submit(entry, model, request, format)
+        except Exception as error:
+            self._refuse(entry, error)
+        self._call.resume_reading()
 
     def _find_model(self, entry: _Entry, message: Any) -> ServedModel:
         entry.id, entry.wants_bare_end = message.id, grpc_infer.wants_bare_end(message)
         entry.model = self._plane.find(message.model_name, message.model_version)
         return entry.model
 
-    def _queue_response(self, entry: _Entry, response: Response) -> None:
-        self._largest = max(self._largest, 1 + sum(map(_size, response.outputs.values())))
-        self._unwritten.put_nowait((entry, response))
+    def _submit(
+        self, entry: _Entry, model: ServedModel, request: Request, format: grpc_infer.ResponseFormat
+    ) -> None:
+        self._access.apply_headers(request, model, self._call)
+        entry.model, entry.request, entry.format = model, request, format
+        respond = partial(self._queue_response, entry)
+        model.submit(request, respond if model.decoupled else self._order.take(respond))
 
-    async def _write(self, entry: _Entry, response: Response) -> bool:
-        """Send one response. Gives whether the stream goes on."""
-        model, error = entry.model, response.error
-        body: list[Buffer] = []
-        if model is not None:
-            typed = self._plane.settings.grpc_typed_replies
-            encode = entry.format.encode_typed if typed else entry.format.encode
+    def _refuse(self, entry: _Entry, error: Exception) -> None:
+        self._order.take(partial(self._queue_response, entry))(Response(error=for_client(error)))
+
+    def _is_full(self) -> bool:
+        count = len(self._unfinished)
+        each = self._largest or _FIRST_GUESS_BYTES
+        return count >= _MAX_UNFINISHED or (count > 1 and count * each >= _MAX_UNFINISHED_BYTES)
+
+    # Responses.
+
+    def _queue_response(self, entry: _Entry, response: Response) -> None:
+        if not self._call.finished:
+            self._largest = max(self._largest, 1 + sum(map(_size, response.outputs.values())))
+            self._unwritten.append((entry, response))
+            if not self._is_writing:
+                self._write_queued()
+
+    def _write_queued(self) -> None:
+        """Write responses until none is left, or one must wait. Whatever it waits for goes on."""
+        self._is_writing = True
+        while self._unwritten:
+            if self._call.is_behind:
+                self._call.when_sent(self._write_queued)
+                return
+            entry, response = self._unwritten.popleft()
             try:
-                body = await offload.run(encode, model, entry.id, response)
-            except RequestError as unsendable:
-                error = unsendable
+                self._write(entry, response, *self._encode(entry, response))
+            except offload.LargeWork:
+                self._tasks.spawn(self._write_large(entry, response))
+                return
+        self._is_writing = False
+
+    async def _write_large(self, entry: _Entry, response: Response) -> None:
+        self._write(entry, response, *await offload.in_thread(self._encode, entry, response))
+        self._write_queued()
+
+    def _encode(
+        self, entry: _Entry, response: Response
+    ) -> tuple[list[Buffer], RequestError | None]:
+        if entry.model is None:
+            return [], response.error
+        typed = self._plane.settings.grpc_typed_replies
+        encode = entry.format.encode_typed if typed else entry.format.encode
+        try:
+            return encode(entry.model, entry.id, response), response.error
+        except offload.LargeWork:
+            raise
+        except Exception as error:
+            return [], for_client(error)
+
+    def _write(
+        self, entry: _Entry, response: Response, body: list[Buffer], error: RequestError | None
+    ) -> None:
         if error is not None and self._ends_on_error:
-            set_status(self._context, error)
-            return False
+            self._call.fail(error)
+            self._end()
+            return
+        model = entry.model
         if entry.wants_bare_end or not (model and model.decoupled and response.is_bare_end):
-            await self._context.write(_stream_response(body, entry.id, error, response.final))
+            self._call.send(_stream_response(body, entry.id, error, response.final))
         if response.final:
             self._unfinished.discard(entry)
+            if self._is_paused and not self._is_full():
+                self._is_paused = False
+                self._call.resume_reading()
+            self._finish_if_done()
         elif entry.request is not None:
             entry.request.acknowledge()
-        return True
+
+    # Ending.
+
+    def input_ended(self) -> None:
+        self._outcome = (Status.OK, "")
+        self._finish_if_done()
+
+    def stop_reading(self) -> None:
+        """Take no more requests. The stream then ends with its last response."""
+        self._call.stop_reading()
+        self._outcome = self._outcome or (Status.UNAVAILABLE, "the server is stopping")
+        self._finish_if_done()
+
+    def _finish_if_done(self) -> None:
+        if self._outcome is not None and not self._unfinished:
+            self._call.finish(*self._outcome)
+            self._end()
+
+    def _end(self) -> None:
+        self._on_end(self)
+        self._tasks.cancel_now()
+        self._unwritten.clear()
+        unfinished, self._unfinished = self._unfinished, set()
+        for entry in unfinished:
+            if entry.request is not None:
+                entry.request.cancel()
 
 
 def _size(tensor: Tensor) -> int:
     """A tensor's size in bytes. That of many strings is estimated from a sample."""
+    if not tensor.dtype.hasobject:
+        return tensor.nbytes
     if isinstance(tensor, np.ndarray) and tensor.size > offload.MANY_VALUES:
         step = tensor.size // offload.MANY_VALUES
-        return step * byte_size(tensor.flat[::step]) if tensor.dtype.hasobject else tensor.nbytes
+        return step * byte_size(tensor.flat[::step])
     return byte_size(tensor)
 
 
-def _stream_response(body: list[Buffer], id: str, error: RequestError | None, final: bool) -> bytes:
-    """A serialized `ModelStreamInferResponse`."""
+def _stream_response(
+    body: list[Buffer], id: str, error: RequestError | None, final: bool
+) -> list[Buffer]:
+    """The parts of a serialized `ModelStreamInferResponse`."""
     cause = b""
     if error is not None:
         message = str(error) or "the model gave an error"
         cause = pb.ModelStreamInferResponse(error_message=message).SerializeToString()
         body.append(pb.ModelInferResponse(id=id).SerializeToString())
     body.append(_FINALITY[final])
-    start = grpc_wire.field_start(grpc_wire.INFER_RESPONSE, sum(map(len, body)))
-    return b"".join([cause, start, *body])
+    return [cause, grpc_wire.field_start(grpc_wire.INFER_RESPONSE, sum(map(len, body))), *body]

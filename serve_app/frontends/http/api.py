@@ -27,7 +27,6 @@ _BINARY = b"Content-Type: application/octet-stream\r\nInference-Header-Content-L
 _MODEL_PATH = re.compile(r"(/v2/(?:repository/)?[a-z]+/)([^/]+)(?:/versions/([^/]+))?(/.+)?")
 _REGION_PATH = re.compile(r"(/v2/(?:system|cuda)sharedmemory/region/)([^/]+)(/.+)")
 GET, POST = (b"GET",), (b"POST",)
-_INLINE_COMPRESSION_BYTES = 16 * 1024  # Above this, zlib gets a thread and frees the loop.
 
 Handler: TypeAlias = Callable[[Exchange, str, str], None]
 """A route's handler gets the name and the version that are in the path."""
@@ -253,7 +252,7 @@ def _send(exchange: Exchange, parts: list[Buffer]) -> None:
         exchange.respond(200, parts, headers)
         return
     headers += b"Content-Encoding: %b\r\n" % coding
-    if sum(map(len, parts)) < _INLINE_COMPRESSION_BYTES:
+    if sum(map(len, parts)) < compression.INLINE_BYTES:
         exchange.respond(200, compression.compress(coding, parts), headers)
     else:
         in_background(exchange, _compress_and_send(exchange, coding, parts, headers))

@@ -1,7 +1,6 @@
 """One HTTP/1.1 connection: it hands its requests over one at a time, and writes their answers."""
 
 import asyncio
-import contextlib
 import functools
 import socket
 from collections import deque
@@ -14,8 +13,10 @@ from serve_app.config.settings import Settings
 from serve_app.core.tensors import Buffer
 from serve_app.frontends.http.exchange import JSON, Exchange, Sent, error_body
 from serve_app.frontends.http.parser import RefusedError, RequestParser
-from serve_app.frontends.http.port import LARGE_BODY_BYTES, NO_ROOM, Port
+from serve_app.frontends.http.port import LARGE_BODY_BYTES, NO_ROOM, HttpPort
 from serve_app.frontends.http.state import TRANSITIONS, Event, State
+from serve_app.frontends.listener import skip_close_notify
+from serve_app.frontends.port import PROGRESS_BYTES
 
 _LINGER_S = 10
 _PROBE_S = 0.05
@@ -23,8 +24,6 @@ _TLS_PIECE_BYTES = 2**20
 _READS_REQUESTS = (State.OPEN, State.DRAINING)
 _VERSION = b"HTTP/1.1 "
 _STATUS_LINES = {s.value: b"%b%d %b\r\n" % (_VERSION, s, s.phrase.encode()) for s in HTTPStatus}
-_ENOUGH_BYTES = 16 * 1024
-"""What a client must send, if not the rest of its request, within each `client_timeout_secs`."""
 
 Handle = Callable[[Exchange], None]
 Phase = Literal["idle", "receiving", "working"]
@@ -44,13 +43,13 @@ class _StallTimer:
     __slots__ = ("_phase", "_since", "moved")
 
     def __init__(self) -> None:
-        self.moved = _ENOUGH_BYTES
+        self.moved = PROGRESS_BYTES
         """Bytes of progress since the last check that found enough."""
         self._phase: Phase = "idle"
         self._since = 0.0
 
     def is_too_slow(self, phase: Phase, now: float, settings: Settings) -> bool:
-        if self.moved >= _ENOUGH_BYTES or phase != self._phase:
+        if self.moved >= PROGRESS_BYTES or phase != self._phase:
             self.moved, self._phase, self._since = 0, phase, now
         limit = settings.idle_timeout_secs if phase == "idle" else settings.client_timeout_secs
         return phase != "working" and now - self._since >= limit
@@ -58,7 +57,7 @@ class _StallTimer:
 
 class HttpConnection(asyncio.BufferedProtocol):
     def __init__(
-        self, port: Port, admit: Callable[[], Handle], connections: set["HttpConnection"]
+        self, port: HttpPort, admit: Callable[[], Handle], connections: set["HttpConnection"]
     ) -> None:
         """`admit` is called once any TLS handshake is over, and gives what takes the requests."""
         self._port = port
@@ -253,7 +252,7 @@ class HttpConnection(asyncio.BufferedProtocol):
 
     def _answered(self, last: bool) -> None:
         self._current = None
-        self._stall_timer.moved = _ENOUGH_BYTES
+        self._stall_timer.moved = PROGRESS_BYTES
         if last:
             self._finish()
         elif self._waiting or self._parser.incoming is not None:
@@ -296,22 +295,10 @@ class HttpConnection(asyncio.BufferedProtocol):
         if self._current is None and self._parser.incoming is None and not self._waiting:
             self._close()
             if not self._transport.can_write_eof():
-                _skip_close_notify(self._transport)
+                skip_close_notify(self._transport)
 
     def abort(self) -> None:
         self._transport.abort()
-
-
-def _skip_close_notify(transport: asyncio.Transport) -> None:
-    """Stop a closed TLS transport waiting for a close_notify, which an idle client never sends.
-
-    Ending its input ends that wait, and unlike an abort loses nothing that is still unsent.
-    """
-    sock = transport.get_extra_info("socket")
-    if sock is not None and sock.fileno() >= 0 and not transport.get_write_buffer_size():
-        with contextlib.suppress(OSError):  # noqa: SIM117
-            with socket.fromfd(sock.fileno(), sock.family, sock.type) as duplicate:
-                duplicate.shutdown(socket.SHUT_RD)
 
 
 def _write_in_pieces(transport: asyncio.Transport, parts: list[Buffer]) -> None:

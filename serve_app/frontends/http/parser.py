@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from serve_app.core.tensors import Buffer
 from serve_app.frontends.http.exchange import Exchange, Responder
-from serve_app.frontends.http.port import LARGE_BODY_BYTES, NO_ROOM, Port
+from serve_app.frontends.http.port import LARGE_BODY_BYTES, NO_ROOM, HttpPort
 
 _MAX_HEAD_BYTES = 64 * 1024
 
@@ -23,7 +23,7 @@ class RefusedError(Exception):
 
 
 class RequestParser:
-    def __init__(self, port: Port, connection: Responder, complete: deque[Exchange]) -> None:
+    def __init__(self, port: HttpPort, connection: Responder, complete: deque[Exchange]) -> None:
         """Each request is appended to `complete` when its last byte has come."""
         self.incoming: Exchange | None = None
         """The request that has partly come."""
