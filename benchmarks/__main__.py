@@ -21,7 +21,8 @@ HOW_TO_GET = {
     "see docs/performance.md",
     "mlserver": "pipx install mlserver",
 }
-COLUMNS = ("Triton", "MLServer", "Ray Serve")
+NO_RAY = "Manta, no Ray"
+OTHERS = ("MLServer", "Ray Serve", "ONNX Runtime")
 START_TARGET_S = 8
 
 Results = dict[str, list[Measured]]
@@ -31,6 +32,10 @@ Results = dict[str, list[Measured]]
 def cell(measured: list[Measured]) -> str:
     rates = [each.rate for each in measured]
     return f"{median(rates):,.0f} ({min(rates):,.0f} to {max(rates):,.0f})" if rates else ""
+
+
+def cpu_cell(measured: list[Measured]) -> str:
+    return f"{median(each.cpu_us for each in measured):,.0f}" if measured else "-"
 
 
 def row(workload: Workload, results: Results) -> str:
@@ -43,9 +48,14 @@ def row(workload: Workload, results: Results) -> str:
         if workload.target:
             times = workload.target.times
             verdict = f"{times:g}, {'met' if ratio >= times else '**missed**'}"
-    bare = results["grpc.aio"] or results["ONNX Runtime"]
-    rates = map(cell, (ours, *(results[name] for name in COLUMNS), bare))
-    return "| " + " | ".join([workload.title, *rates, share, verdict]) + " |"
+    compared = (ours, results[NO_RAY], results["Triton"])
+    others = "; ".join(f"{name} {cell(results[name])}" for name in OTHERS if results[name])
+    cpu = " / ".join(map(cpu_cell, compared))
+    return (
+        "| "
+        + " | ".join([workload.title, *map(cell, compared), others, share, verdict, cpu])
+        + " |"
+    )
 
 
 class Field:
@@ -57,7 +67,8 @@ class Field:
     def __init__(self, workloads: list[Workload], absent: set[str], manta_flags: list[str]) -> None:
         self._plan: dict[str, list[Workload]] = defaultdict(list)
         for workload in workloads:
-            for name in (workload.manta, *workload.peers):
+            no_ray = [NO_RAY] if workload.manta == "Manta" else []
+            for name in (workload.manta, *no_ray, *workload.peers):
                 if name not in absent:
                     self._plan[name].append(workload)
         self._manta_flags = manta_flags
@@ -87,7 +98,10 @@ class Field:
         if name == "ONNX Runtime":
             length = workload.cases()[0][0]["input_ids"].size
             return Measured(minilm.direct(length, seconds * workload.longer))
-        return measure(workload, self._servers[name].ports, seconds)
+        server, cpu_s = self._servers[name], []
+        measured = measure(workload, server.ports, seconds, lambda: cpu_s.append(server.cpu_s()))
+        requests = measured.rate * seconds * workload.longer
+        return measured._replace(cpu_us=1e6 * (cpu_s[1] - cpu_s[0]) / requests)
 
     def close(self, names: list[str] | None = None) -> None:
         for name in self._stacks.keys() & (self._plan if names is None else names):
@@ -118,7 +132,8 @@ def main() -> None:
     absent = {name for name, program in PROGRAMS.items() if program in missing} | {*args.without}
 
     print(f"Requests per second: the median of {args.rounds} rounds, and their range\n")
-    titles = ["Workload", "Manta", *COLUMNS, "Bare", "Share", "Target"]
+    titles = ["Workload", "Manta", "`--no-ray`", "Triton", "Others", "Share", "Target"]
+    titles.append("CPU for each request, µs: Manta / `--no-ray` / Triton")
     print(f"| {' | '.join(titles)} |\n" + "|---" * len(titles) + "|", flush=True)
     tails = {}
     for _, alike in itertools.groupby(workloads, lambda workload: workload.model):
@@ -133,7 +148,7 @@ def main() -> None:
         print(f"\np99 with 64 JSON clients, {name}: {p99_ms:.1f} ms", end="")
     if not args.only or "start" in args.only:
         print(f"\n\nSeconds from the command to the first answer; the target is {START_TARGET_S}")
-        for name in ("Manta", "Ray Serve"):
+        for name in ("Manta", NO_RAY, "Ray Serve"):
             print(f"{name}: {median(start_up(name) for _ in range(3)):.1f}")
 
 

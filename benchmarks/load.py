@@ -54,6 +54,8 @@ class Measured(NamedTuple):
     rate: float
     """Requests per second."""
     p99_ms: float | None = None
+    cpu_us: float | None = None
+    """CPU time for each request, summed over all the server's processes."""
 
 
 def measure(

@@ -37,6 +37,14 @@ class Running(NamedTuple):
     process: psutil.Process
     start_s: float
 
+    def cpu_s(self) -> float:
+        """The CPU time that all its processes have used so far."""
+        total = 0.0
+        for process in (self.process, *self.process.children(recursive=True)):
+            with contextlib.suppress(psutil.Error):
+                total += sum(process.cpu_times()[:2])
+        return total
+
 
 def free_ports() -> Ports:
     """Below those that the system hands out, which Ray could take while the server starts."""
@@ -70,10 +78,10 @@ def _command(name: str, models: Path, ports: Ports) -> list[str | Path]:
     return {
         "Manta": manta,
         "Manta, link off": [*manta, "--local-link=false"],
+        "Manta, no Ray": [*manta, "--no-ray"],
         "Triton": ["env", "-u", "PYTHONPATH", "tritonserver", *flags, "--allow-metrics=0", pool],
         "MLServer": ["env", *mlserver, "start", _PEERS / "mlserver"],
         "Ray Serve": [sys.executable, _PEERS / "plain_serve.py", str(ports.http)],
-        "grpc.aio": [sys.executable, _PEERS / "bare_grpc.py", str(ports.grpc)],
     }[name]
 
 
@@ -85,7 +93,7 @@ def running(name: str, models: Path, flags: Sequence[str] = ()) -> Iterator[Runn
         command, variables = [*_command(name, models, ports), *flags], _ON_LOOPBACK | os.environ
         server = psutil.Popen(command, cwd=folder, stdout=log, stderr=log, env=variables)
         try:
-            while not (_listens(ports.grpc) if name == "grpc.aio" else _is_ready(ports.http)):
+            while not _is_ready(ports.http):
                 if server.poll() is not None or time.monotonic() > began + _START_S:
                     log.seek(0)
                     raise BenchmarkError(f"{name} did not start:\n{log.read()}")
@@ -122,11 +130,6 @@ def _stop(server: psutil.Popen) -> None:
         server.wait()
         for process in psutil.wait_procs(family, timeout=1)[1]:
             process.kill()
-
-
-def _listens(port: int) -> bool:
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def _is_ready(port: int) -> bool:

@@ -56,7 +56,6 @@ def _sentences(*lengths: int) -> Callable[[], list[tuple[Tensors, Tensors]]]:
 
 _SMALL = ("addsub", _addsub)
 _JSON_PEERS = ("Triton", "MLServer", "Ray Serve")
-_GRPC_PEERS = ("Triton", "grpc.aio")
 _MIXED = np.random.default_rng(0).permutation(range(8, 129, 4))
 
 # fmt: off
@@ -67,26 +66,25 @@ WORKLOADS = [
     Workload("no-link", "The same, 64 clients, local link off", *_SMALL, "json", 64,
              Target(30, "Ray Serve"), ("Ray Serve",), manta="Manta, link off"),
     Workload("grpc-64", "Add and subtract, gRPC unary, 64 in flight", *_SMALL, "grpc", 64,
-             Target(0.8, "grpc.aio"), ("Triton", "MLServer", "grpc.aio")),
-    Workload("stream", "The same, 4 gRPC streams", *_SMALL, "stream", 4,
-             Target(0.8, "grpc.aio"), _GRPC_PEERS),
+             Target(1.5), ("Triton", "MLServer")),
+    Workload("grpc-1", "The same, 1 in flight", *_SMALL, "grpc", 1, Target(1)),
+    Workload("stream", "The same, 4 gRPC streams", *_SMALL, "stream", 4, Target(1.5)),
     Workload("600kb", "600 KB in and out, binary HTTP, 1 client", "identity", echo(600_000),
-             "binary", 1, Target(1)),
-    Workload("600kb-grpc", "The same, gRPC", "identity", echo(600_000), "grpc", 1, Target(1),
-             _GRPC_PEERS),
+             "binary", 1, Target(1.5)),
+    Workload("600kb-grpc", "The same, gRPC", "identity", echo(600_000), "grpc", 1, Target(1)),
     Workload("4mb", "4 MB in and out, binary HTTP, 1 client", "identity", echo(4_000_000),
              "binary", 1),
     Workload("16mb", "16 MB in and out, binary HTTP, 1 client", "identity", echo(16_000_000),
-             "binary", 1, Target(1.5)),
-    Workload("16mb-grpc", "The same, gRPC", "identity", echo(16_000_000), "grpc", 1, Target(1.5),
-             _GRPC_PEERS),
+             "binary", 1, Target(1.2)),
+    Workload("16mb-grpc", "The same, gRPC", "identity", echo(16_000_000), "grpc", 1, Target(1)),
     Workload("ensemble-small", "Three-step ensemble, 64 bytes, HTTP JSON, 1 client", "ensemble",
-             echo(64), "json", 1, Target(0.8)),
+             echo(64), "json", 1, Target(0.9)),
     Workload("ensemble-16mb", "The same, 16 MB, binary HTTP", "ensemble", echo(16_000_000),
-             "binary", 1),
+             "binary", 1, Target(1)),
     Workload("chain-small", "BLS chain of three calls, 64 bytes, HTTP JSON, 1 client", "chain",
-             echo(64), "json", 1),
-    Workload("chain-16mb", "The same, 16 MB, binary HTTP", "chain", echo(16_000_000), "binary", 1),
+             echo(64), "json", 1, Target(0.9)),
+    Workload("chain-16mb", "The same, 16 MB, binary HTTP", "chain", echo(16_000_000), "binary", 1,
+             Target(1)),
     Workload("minilm", "MiniLM, 32 tokens, binary HTTP, 16 clients", "minilm", _sentences(32),
              "binary", 16, Target(0.9, "ONNX Runtime"), ("Triton", "ONNX Runtime"), longer=2),
     Workload("minilm-mixed", "The same, 8 to 128 tokens, 32 clients", "minilm",

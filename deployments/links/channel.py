@@ -124,7 +124,7 @@ class Channel:
         elif self._socket is not None:
             unsent = self._unsent
             if len(unsent.messages) >= _FULL_FRAME_MESSAGES or unsent.nbytes >= _FULL_FRAME_BYTES:
-                self._flush()
+                self.flush()
         return self._unsent
 
     def send(self, message: Message) -> None:
@@ -136,7 +136,7 @@ class Channel:
 
     def flush_to_socket(self) -> bool:
         """Send now. Gives whether all has left, so that it arrives even if this process dies."""
-        self._flush()
+        self.flush()
         return self._socket is not None and self._is_free() and not self._unsent.messages
 
     def delivery(self) -> asyncio.Future[bool]:
@@ -159,9 +159,9 @@ class Channel:
             self.loop.call_soon(self._flush_unless_busy)
         else:
             self._flush_pending = False
-            self._flush()
+            self.flush()
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         if not self._is_free():
             return
         if self._sent_delivery is not None:
@@ -176,7 +176,7 @@ class Channel:
                 socket.write(frame.encode(self._sent), cast("list[Buffer]", frame.attachments))
             self._sent += 1
         if self._sent_delivery is not None:
-            self._flush()
+            self.flush()
 
     async def _send_by_call(self, frame: Frame, number: int) -> None:
         if frame.unpacked:
@@ -200,7 +200,7 @@ class Channel:
             logger.log(level, "a link broke: %s", error)
             self._close()
         self._calling = False
-        self._flush()
+        self.flush()
 
     def _ping(self) -> None:
         if self.closed:
@@ -227,7 +227,7 @@ class Channel:
                     self._handler.message_received(message, attachments)
 
     def socket_writable(self) -> None:
-        self._flush()
+        self.flush()
 
     def socket_closed(self) -> None:
         self._close()
@@ -254,6 +254,13 @@ class Channel:
             if delivery is not None:
                 delivery.set_result(False)
         self._sent_delivery = self._unsent_delivery = None
+
+
+def flush_channels() -> None:
+    """Send the frames that are being held for more messages."""
+    for channel in list(open_channels.values()):
+        if channel._flush_pending:
+            channel.flush()
 
 
 def frame_by_call(id: str, frame: bytes | None, attachments: Sequence[Attachment]) -> bool:

@@ -32,6 +32,7 @@ from serve_app.scheduling.padding import PaddedExecutor, Padding
 from serve_app.scheduling.scheduler import Scheduler
 from serve_app.scheduling.sequence_inputs import SequenceInputs
 from serve_app.scheduling.sequences import SequenceBatcher
+from serve_app.scheduling.shared_loop import LoopInstance, SharedLoop
 from serve_app.scheduling.slot_queue import SlotQueue
 from serve_app.scheduling.warm_up import warm_up
 from serve_app.telemetry.counts import ModelKey
@@ -78,7 +79,7 @@ async def load(
     script = directory / source.custom_backend.script(version) if source.custom_backend else None
     context = Context(config, directory, version, device, backend_settings, calls, script)
     completes = source.folder.lists_no_tensors or not settings.disable_auto_complete_config
-    instances = [Instance() for _ in device.instances]
+    instances = _instances(device)
     made: list[Backend] = []  # The thread may make it after the load is cancelled.
 
     def discard() -> None:
@@ -115,6 +116,13 @@ async def load(
         located = source.file.locate(error) if isinstance(error, ConfigError) else error
         raise await asyncio.to_thread(lfs.explain, located, source.folder, version) from None
     return ModelRunner(key, config, servable, scheduler, backend, calls, instances)
+
+
+def _instances(device: Device) -> list[Instance]:
+    loop = asyncio.get_running_loop()
+    if isinstance(loop, SharedLoop) and len(device.instances) == 1:
+        return [LoopInstance(loop)]
+    return [Instance() for _ in device.instances]
 
 
 async def _close(

@@ -24,6 +24,7 @@ from serve_app.scheduling.response_stream import ResponseStream
 from serve_app.telemetry import stages
 
 _PROBE_TIMEOUT_S = 5
+_QUICK_S, _QUICK_ALONE_S = 300e-6, 5e-3
 _STUCK = "the model is stuck in an earlier request, past its execution timeout"
 
 
@@ -206,7 +207,12 @@ class Scheduler:
         for job in batch:
             job.started = now
         self.executions.begin(instance, batch)
-        instance.run(partial(self._execute, instance, batch))
+        instance.run(partial(self._execute, instance, batch), self._is_quick())
+
+    def _is_quick(self) -> bool:
+        """Whether the loop loses less by waiting for an execution than by running beside it."""
+        is_alone = len(self._running) == 1 and not self._queued
+        return self.executions.last_s < (_QUICK_ALONE_S if is_alone else _QUICK_S)
 
     async def _start_when_announced(
         self, instance: Instance, batch: list[Job], announcing: Awaitable[list[Job]]
@@ -279,7 +285,8 @@ class Scheduler:
     def _execute(self, instance: Instance, batch: list[Job]) -> None:
         responses = self._responses(batch, BaseException)  # Nothing may end the thread.
         took = stages.since(batch[0].started)
-        self._loop.call_soon_threadsafe(self._executed, instance, batch, responses, took)
+        is_streaming = responses[0] is None  # Its responses come from other threads.
+        instance.report(partial(self._executed, instance, batch, responses, took), not is_streaming)
 
     def _open_stream(self, job: Job) -> Send:
         stream = job.stream
@@ -307,11 +314,15 @@ class Scheduler:
             if job.on_release is not None:
                 job.on_release(job, response)  # This queues the next request of its sequence.
         self._idle.append(instance)
-        self._dispatch()
+        is_quick = self.executions.last_s < _QUICK_S
+        if not is_quick:
+            self._dispatch()  # The model must not wait while the answers are sent.
         for job, response in answered:
             if response is not None:
                 job.stages = took
                 self._answer(job, response)
+        if is_quick:
+            self._dispatch()  # Its notice of the next batch then shares the answers' frame.
 
     def _rows(self, batch: list[Job]) -> int:
         if len(batch) > 1 or not self._stats.batched:

@@ -75,7 +75,12 @@ class HeldInstances:
 
     def __init__(self):
         self._held = []
-        self.run = self._held.append
+
+    def run(self, work, is_quick):
+        self._held.append(work)
+
+    def report(self, callback, may_run_loop):
+        asyncio.get_running_loop().call_soon(callback)
 
     def release(self, choice=0):
         if self._held:

@@ -9,15 +9,14 @@ from typing import Self
 from serve_app.backends.base import ModelCalls
 from serve_app.backends.python.response import InferenceResponse
 from serve_app.core.messages import Request, Respond, Response
+from serve_app.scheduling.instance import wait_for_response
 
 Start = Callable[[Respond], None]
 """Submits a call's request, given the function that gets its responses."""
 
 
 def wait(start: Start) -> InferenceResponse:
-    arrived: queue.SimpleQueue[Response] = queue.SimpleQueue()
-    start(arrived.put)
-    return InferenceResponse._wrap(arrived.get())
+    return InferenceResponse._wrap(wait_for_response(start))
 
 
 def wait_async(
