@@ -11,6 +11,10 @@ export RAY_free_objects_batch_size ?= 1
 export RAY_ROTATION_MAX_BYTES ?= 10485760
 export RAY_ROTATION_BACKUP_COUNT ?= 2
 export RAY_LOG_MONITOR_MAX_OPEN_FILES ?= 32
+export RAY_task_events_report_interval_ms ?= 0
+export RAY_enable_timeline ?= 0
+export RAY_event_stats ?= 0
+export RAY_SERVE_METRICS_EXPORT_INTERVAL_MS ?= 10000
 # Despite its name, this keeps a local Ray on loopback on any system.
 export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER ?= 0
 

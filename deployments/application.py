@@ -13,12 +13,6 @@ from deployments.ray_compat import ON_HEAD_NODE, ONE_EVENT_LOOP
 from deployments.replica.deployment import ModelReplica
 from serve_app.config.settings import Settings
 
-# Without these, glibc would hand each large buffer back, and fault the next in page by page.
-_KEEP_FREED_MEMORY = {
-    "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
-    "MALLOC_TRIM_THRESHOLD_": str(128 * 2**20),
-}
-
 
 def application(settings: Settings, quiet: bool) -> serve.Application:
     """An ingress and a manager. With `quiet`, whoever deploys them reports the start-up."""
@@ -44,7 +38,7 @@ def _ingress_options(settings: Settings) -> dict[str, Any]:
     scaling = settings.ingress_options.autoscaling_config
     actor = settings.ingress_options.ray_actor_options.model_dump(exclude_none=True)
     runtime_env = actor.setdefault("runtime_env", {})
-    runtime_env["env_vars"] = ONE_EVENT_LOOP | _KEEP_FREED_MEMORY | runtime_env.get("env_vars", {})
+    runtime_env["env_vars"] = ONE_EVENT_LOOP | runtime_env.get("env_vars", {})
     placed = actor.keys() & {"resources", "label_selector", "accelerator_type"}
     if not (placed or scaling or settings.ingress_replicas > 1 or actor["num_cpus"]):
         actor["resources"] = ON_HEAD_NODE  # Or its address could change with each update.

@@ -18,13 +18,26 @@ ONE_EVENT_LOOP = {
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
 }
-"""For an ingress. Serve would run three loops, and grpc.aio wakes each for all of its events."""
+"""For an ingress. Serve would run three loops, and a call through a handle would cross them."""
 FOR_THE_DRIVER = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_DEDUP_LOGS": "0",  # Ray would fold lines that differ only in their numbers.
     "RAY_FLUSH_DRIVER_LOGS": "1",
 }
+LESS_BOOKKEEPING = {
+    # No record of each actor call, which only Ray's dashboard would show.
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_enable_timeline": "0",
+    "RAY_event_stats": "0",
+    # Ten times a second by default, for Serve's own metrics, which see none of the traffic.
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
+    # A Ray of Manta's own has no dashboard, and no known port for its metrics.
+    "RAY_enable_metrics_collection": "0",
+    "REPORTER_UPDATE_INTERVAL_MS": "600000",
+}
+"""None of these delays healing or scaling, as a slower control loop in Serve would."""
 FOR_A_LOCAL_CLUSTER = {
+    **LESS_BOOKKEEPING,
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name: bind to loopback, on any system.
     "RAY_worker_niceness": "0",  # At Ray's 15, any other busy process would starve the server.
     # Or a second's worth of large tensors lingers in the store, and new ones take cold pages.

@@ -1,6 +1,9 @@
 import os
 
+from deployments.ray_compat import LESS_BOOKKEEPING
+
 # Ray reads these when it is imported.
+os.environ |= LESS_BOOKKEEPING
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 # For a parallel run. At Ray's default of 15, a busy test would starve the replicas of another. At

@@ -26,7 +26,8 @@ from serve_app.core.log import logger
 from serve_app.frontends.ports import addresses
 
 _CONNECT_TIMEOUT_S = 10
-_WATCH_PERIOD_S = 5
+_WATCH_PERIOD_S, _OWN_RAY_WATCH_PERIOD_S = 5, 60
+"""A look at Serve's status takes a tenth of a second of CPU. Others seldom know of our own Ray."""
 
 
 def main() -> None:
@@ -42,7 +43,7 @@ def main() -> None:
     try:
         session = _connect(ray_address, verbose)
         stop.graceful = ray_address is not None  # What is deployed there must be removed.
-        _serve(name, settings, stop)
+        _serve(name, settings, stop, _WATCH_PERIOD_S if ray_address else _OWN_RAY_WATCH_PERIOD_S)
     except LoadError as error:
         sys.exit(f"manta: {error}")
     finally:
@@ -115,7 +116,7 @@ def _connect(ray_address: str | None, verbose: bool) -> Path | None:
     return None if ray_address else session_folder(context)
 
 
-def _serve(name: str, settings: Settings, stop: _Stop) -> None:
+def _serve(name: str, settings: Settings, stop: _Stop, watch_period_s: float) -> None:
     if name in serve.status().applications:
         raise LoadError(f"this cluster already runs the application {name!r}, on the same port")
     begin_deploying(name, application(settings, quiet=True), wait_for_deployments=True)
@@ -128,7 +129,7 @@ def _serve(name: str, settings: Settings, stop: _Stop) -> None:
             logger.info("Stopping")
             return
         logger.info("%s", addresses(settings))
-        while not stop.wait(_WATCH_PERIOD_S):
+        while not stop.wait(watch_period_s):
             if name not in serve.status().applications:
                 raise LoadError(f"the application {name!r} was deleted from the cluster")
         logger.info("Stopping when the requests in flight are done; Ctrl-C again to stop now")

@@ -20,7 +20,7 @@ from serve_app.config.live_settings import LiveSettings
 from serve_app.config.settings import Settings
 from serve_app.core import log, messages
 from serve_app.core.errors import LoadError, RequestError
-from serve_app.core.garbage import collect_garbage
+from serve_app.core.garbage import collect_garbage, keep_freed_memory
 from serve_app.core.log import logger
 from serve_app.core.tasks import spawn
 from serve_app.frontends.frontends import Frontends
@@ -52,6 +52,7 @@ class Ingress(RouteSubscriber):
                 logger.error("%s", error)
             raise
         self.manager.update(accepts=True)
+        keep_freed_memory()
         spawn(collect_garbage(generation=2))
         scaling = settings.ingress_options.autoscaling_config
         self._meter = LoadMeter(time.process_time(), scaling.target_cpu if scaling else 1)

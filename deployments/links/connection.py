@@ -23,6 +23,7 @@ from deployments.links.wire import (
     Reply,
     Starting,
     Submit,
+    has_references,
     read_response,
 )
 from serve_app.core.errors import Code, RequestError
@@ -174,7 +175,7 @@ class Connection:
                 if reply.error is not None:
                     self._owner.execution_failed()
             call.responded |= not reply.final
-        if attachments or call.reading is not None:
+        if call.reading is not None or (attachments and has_references(attachments)):
             self._deliver(call, read_response(reply, attachments, self._lease()))
         else:
             call.respond(read_response(reply, attachments, None))

@@ -16,7 +16,7 @@ import ray
 
 from deployments.links.channel import Address, Channel, MessageHandler, attach_socket, frame_by_call
 from deployments.links.frame_socket import FrameSocket
-from deployments.links.wire import Attachment
+from deployments.links.wire import Attachment, needs_reference
 from deployments.ray_compat import call_in, replica_named, this_actor
 from serve_app.core.errors import LoadError
 from serve_app.core.log import logger
@@ -97,8 +97,11 @@ class _Actor:
             raise ConnectionResetError(str(error)) from None
 
     async def deliver(self, id: str, frame: bytes | None, attachments: list[Attachment]) -> bool:
-        references = await asyncio.to_thread(_store, attachments) if attachments else []
-        return bool(await self.call(_deliver, id, frame, references))
+        if any(map(needs_reference, attachments)):
+            attachments = await asyncio.to_thread(_for_call, attachments)
+        else:
+            attachments = _for_call(attachments)
+        return bool(await self.call(_deliver, id, frame, attachments))
 
 
 def _dialled(_: object, id: str, caller: Any, greeting: Any) -> None:
@@ -109,11 +112,16 @@ def _deliver(_: object, id: str, frame: bytes | None, attachments: list[Attachme
     return frame_by_call(id, frame, attachments)
 
 
-def _store(attachments: list[Attachment]) -> list[Reference]:
-    return [
-        put_in_store(np.frombuffer(each, np.uint8)) if isinstance(each, Buffer) else each
-        for each in attachments
-    ]
+def _for_call(attachments: list[Attachment]) -> list[Attachment]:
+    sent: list[Attachment] = []
+    for each in attachments:
+        if not isinstance(each, Buffer):
+            sent.append(each)
+        elif needs_reference(each):
+            sent.append(put_in_store(np.frombuffer(each, np.uint8)))
+        else:
+            sent.append(bytes(each))
+    return sent
 
 
 def put_in_store(data: Array) -> Reference:

@@ -117,6 +117,8 @@ class _Session:
             self._reply(message.call, not_started())
         elif isinstance(message, Submit):
             request = self.requests[message.call] = read_request(message, attachments)
+            if not self.channel.has_socket:  # A large output has no other way back.
+                request.by_reference = True
             if message.standby and self._notices is not None:
                 self._notices.add(request, message.call)
             self._sessions.count(+1)
@@ -148,12 +150,14 @@ class _Session:
         self._reply(call, Response() if ready else failure("not ready", Code.UNAVAILABLE))
 
     def _reply(self, call: int, response: Response) -> None:
-        if response.final and (request := self.requests.pop(call, None)) is not None:
+        request = self.requests.pop(call, None) if response.final else self.requests.get(call)
+        if response.final and request is not None:
             self._sessions.count(-1)
             if self._notices is not None and self._notices.waiting:
                 self._notices.answered(request)
         if not self.channel.closed:
-            self.channel.next_frame().add_response(call, response)
+            by_reference = request is not None and request.by_reference
+            self.channel.next_frame().add_response(call, response, by_reference)
         else:
             self._end_if_done()
 

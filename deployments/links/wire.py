@@ -24,6 +24,8 @@ from serve_app.core.tensors import (
 )
 
 _SMALL_BYTES = 4096
+_ATTACHED_BYTES = 64 * 1024
+"""From this size on, a tensor is written from where it lies, and read into where it will."""
 _MANY_STRINGS = 10_000  # About what a loop splits and joins in the time that the store takes.
 
 Attachment: TypeAlias = Buffer | Reference
@@ -53,6 +55,7 @@ class Submit(_Message, tag=0):
     root_request_id: int
     trace: str
     waited_s: float
+    by_reference: bool
     standby: bool
     """Whether the replica must send `Starting` before it runs this request."""
 
@@ -204,7 +207,7 @@ class Frame:
         self.messages.append(
             Submit(
                 call,
-                self._pack(request.inputs),
+                self._pack(request.inputs, False),
                 request.outputs,
                 request.id,
                 request.parameters,
@@ -217,17 +220,19 @@ class Frame:
                 request.root_request_id,
                 request.trace,
                 request.waited_s,
+                request.by_reference,
                 standby,
             )
         )
 
-    def add_response(self, call: int, response: Response) -> None:
+    def add_response(self, call: int, response: Response, by_reference: bool = False) -> None:
         error = (response.error.code, str(response.error)) if response.error else None
-        outputs = self._pack(response.outputs)
+        outputs = self._pack(response.outputs, by_reference)
         reply = Reply(call, outputs, error, response.parameters, response.final, response.timing)
         self.messages.append(reply)
 
-    def _pack(self, tensors: dict[str, Tensor]) -> list[_Packed]:
+    def _pack(self, tensors: dict[str, Tensor], by_reference: bool) -> list[_Packed]:
+        """With `by_reference`, the receiver is a pipeline that will pass the tensors on."""
         packed = []
         for name, tensor in tensors.items():
             data: Any
@@ -248,14 +253,27 @@ class Frame:
             else:
                 data = to_buffer(tensor)
                 self.nbytes += len(data)
-                if len(data) >= LARGE_TENSOR_BYTES:
-                    # An ensemble passes on a stored tensor without reading its strings.
-                    many_strings = dtype.hasobject and tensor.size >= _MANY_STRINGS
-                    self.needs_store |= many_strings or len(data) >= HUGE_TENSOR_BYTES
+                if len(data) >= _ATTACHED_BYTES:
+                    self.needs_store |= by_reference and _is_worth_storing(tensor, len(data))
                     self.attachments.append(data)
                     data = (len(data), len(self.attachments) - 1)
             packed.append((name, DATATYPES[dtype], tensor.shape, data))
         return packed
+
+
+def _is_worth_storing(tensor: Array, nbytes: int) -> bool:
+    """A pipeline passes on a stored tensor without copying it, or reading its strings."""
+    has_many_strings = tensor.dtype.hasobject and tensor.size >= _MANY_STRINGS
+    return nbytes >= (LARGE_TENSOR_BYTES if has_many_strings else HUGE_TENSOR_BYTES)
+
+
+def has_references(attachments: Sequence[Attachment]) -> bool:
+    return not all(isinstance(each, Buffer) for each in attachments)
+
+
+def needs_reference(attachment: Attachment) -> bool:
+    """Whether an actor call puts these bytes in the object store, and does not carry them."""
+    return isinstance(attachment, Buffer) and len(attachment) >= LARGE_TENSOR_BYTES
 
 
 def read_request(message: Submit, attachments: Sequence[Attachment]) -> Request:
@@ -273,6 +291,7 @@ def read_request(message: Submit, attachments: Sequence[Attachment]) -> Request:
         message.root_request_id,
         message.trace,
         message.waited_s,
+        message.by_reference,
     )
 
 

@@ -25,7 +25,7 @@ from serve_app.config.live_settings import LiveSettings
 from serve_app.control.model_runner import ModelRunner, load
 from serve_app.core import tensors
 from serve_app.core.errors import LoadError, RequestError, describe
-from serve_app.core.garbage import collect_garbage
+from serve_app.core.garbage import collect_garbage, keep_freed_memory
 from serve_app.core.log import logger
 from serve_app.core.tasks import spawn
 from serve_app.repository.environments.building import provide
@@ -74,6 +74,7 @@ class ModelServer(RouteSubscriber):
         self._meter = LoadMeter(0, scaling.target_ongoing_requests if scaling else 1)
         address = await self.transport.listen(self._sessions.accept, settings.local_link)
         self._model = model
+        keep_freed_memory()
         spawn(collect_garbage(generation=1))  # A model may keep more than is quick to walk.
         if limit_s := source.options.execution_timeout_s:
             spawn(watchdog.exit_if_frozen(limit_s))

@@ -86,6 +86,10 @@ spec:
                 - {name: RAY_ROTATION_MAX_BYTES, value: "10485760"}
                 - {name: RAY_ROTATION_BACKUP_COUNT, value: "2"}
                 - {name: RAY_LOG_MONITOR_MAX_OPEN_FILES, value: "32"}
+                - {name: RAY_task_events_report_interval_ms, value: "0"}
+                - {name: RAY_enable_timeline, value: "0"}
+                - {name: RAY_event_stats, value: "0"}
+                - {name: RAY_SERVE_METRICS_EXPORT_INTERVAL_MS, value: "10000"}
                 # On SIGTERM, Ray gives Serve this long to move the pod's replicas and drain them.
                 - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "110"}
               envFrom: &credentials

@@ -198,7 +198,8 @@ def _schedule(
         executor = PaddedExecutor(padding, executor)
     inputs = SequenceInputs(config, context.directory)
     queue = _queue(config, options, padding, inputs)
-    scheduler = Scheduler(queue, executor, instances, counters, limit)
+    holds_gil = runs_on(config) == "python"
+    scheduler = Scheduler(queue, executor, instances, counters, limit, holds_gil)
     calls.running = scheduler.running
     scheduler.on_cancel = calls.cancel_abandoned
     if config.HasField("sequence_batching"):

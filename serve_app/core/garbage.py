@@ -1,9 +1,25 @@
-"""Python's garbage collector, set up for a process that serves requests."""
+"""Python's garbage collector and the C allocator, set up for a process that serves requests."""
 
 import asyncio
+import ctypes
 import gc
+import os
+import platform
 
 _PERIOD_S = 5
+_MALLOC_OPTIONS = {
+    "MALLOC_MMAP_THRESHOLD_": (-3, 32 * 2**20),
+    "MALLOC_TRIM_THRESHOLD_": (-1, 128 * 2**20),
+}
+"""By the variable with which a user would set it: the option's number in glibc, and its value."""
+
+
+def keep_freed_memory() -> None:
+    """Or glibc would hand each large buffer back, and fault the next one in page by page."""
+    if platform.libc_ver()[0] == "glibc":
+        for variable, (option, value) in _MALLOC_OPTIONS.items():
+            if variable not in os.environ:
+                ctypes.CDLL(None).mallopt(option, value)
 
 
 async def collect_garbage(generation: int) -> None:

@@ -78,15 +78,15 @@ Tensor: TypeAlias = Array | Stored
 LARGE_TENSOR_BYTES = 2**20
 """From this size on, a tensor goes through the store, unless a socket can take it."""
 HUGE_TENSOR_BYTES = 8 * 2**20
-"""From this size on, a tensor always goes through the store. Below it, copies cost less."""
+"""From this size on, a pipeline passes a tensor through the store. Below it, copies cost less."""
 
 put_in_store: Callable[[Array], Reference] | None = None
 """Puts bytes in the shared store. Set only in a process whose outputs all go to others."""
 
 
-def snapshot(array: Array) -> Tensor:
-    """A copy of an array's present values. A huge one is copied straight into the store."""
-    if array.nbytes < HUGE_TENSOR_BYTES or put_in_store is None:
+def snapshot(array: Array, by_reference: bool) -> Tensor:
+    """A copy of an array's present values. With `by_reference`, a huge one goes to the store."""
+    if not by_reference or array.nbytes < HUGE_TENSOR_BYTES or put_in_store is None:
         return np.array(array, order="C")
     data = np.frombuffer(to_buffer(array), np.uint8)
     return Stored(array.dtype, array.shape, array.nbytes, put_in_store(data))

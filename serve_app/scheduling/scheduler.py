@@ -24,7 +24,10 @@ from serve_app.scheduling.response_stream import ResponseStream
 from serve_app.telemetry import stages
 
 _PROBE_TIMEOUT_S = 5
-_QUICK_S, _QUICK_ALONE_S = 300e-6, 5e-3
+_QUICK_S = 300e-6
+"""The event loop may wait this long for an execution, which is a few wake-ups of a thread."""
+_QUICK_WITHOUT_OVERLAP_S = 3e-3
+"""And this long if it could do little meanwhile: no other request is here, or the GIL is held."""
 _STUCK = "the model is stuck in an earlier request, past its execution timeout"
 
 
@@ -41,7 +44,9 @@ class Scheduler:
         instances: list[Instance],
         stats: ExecutionCounters,
         limit: TimeLimit | None = None,
+        holds_gil: bool = False,
     ) -> None:
+        self._quick_s = _QUICK_WITHOUT_OVERLAP_S if holds_gil else _QUICK_S
         self._stats = stats
         self._limit = limit
         self.executions = Executions(limit.seconds if limit else None, self._overran)
@@ -212,7 +217,7 @@ class Scheduler:
     def _is_quick(self) -> bool:
         """Whether the loop loses less by waiting for an execution than by running beside it."""
         is_alone = len(self._running) == 1 and not self._queued
-        return self.executions.last_s < (_QUICK_ALONE_S if is_alone else _QUICK_S)
+        return self.executions.last_s < (_QUICK_WITHOUT_OVERLAP_S if is_alone else self._quick_s)
 
     async def _start_when_announced(
         self, instance: Instance, batch: list[Job], announcing: Awaitable[list[Job]]
@@ -314,7 +319,7 @@ class Scheduler:
             if job.on_release is not None:
                 job.on_release(job, response)  # This queues the next request of its sequence.
         self._idle.append(instance)
-        is_quick = self.executions.last_s < _QUICK_S
+        is_quick = self.executions.last_s < self._quick_s
         if not is_quick:
             self._dispatch()  # The model must not wait while the answers are sent.
         for job, response in answered:

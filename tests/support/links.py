@@ -12,10 +12,10 @@ from deployments.links.connection import Replica
 from deployments.links.frame_socket import FrameSocket
 from deployments.links.replica_set import ReplicaSet, RoutingPolicy
 from deployments.links.sessions import Sessions
+from deployments.links.wire import needs_reference
 from serve_app.config.model_config import ModelConfig
 from serve_app.config.serve_options import ServeOptions
 from serve_app.core.messages import Request, Response
-from serve_app.core.tensors import Buffer
 from serve_app.scheduling.batch_queue import BatchQueue
 from serve_app.scheduling.executions import ExecutionCounters
 from serve_app.scheduling.scheduler import Scheduler
@@ -48,10 +48,10 @@ class _Peer:
         await self._network.calls_pass.wait()
         if self._process.dead:
             raise ConnectionResetError
-        stored = [_Reference(each) if isinstance(each, Buffer) else each for each in attachments]
+        sent = [_Reference(each) if needs_reference(each) else each for each in attachments]
         self._network.calls += frame is not None
-        self._network.stored += len(stored)
-        return frame_by_call(self._id, frame, stored)
+        self._network.stored += sum(isinstance(each, _Reference) for each in sent)
+        return frame_by_call(self._id, frame, sent)
 
 
 class Process:
@@ -143,13 +143,16 @@ class ModelReplica:
         address = self.process.address
         self.replica = Replica(address.actor, address, False, self.sessions.window)
 
-    def run(self, execution):
+    def run(self, execution, is_quick):
         """As the scheduler's one instance."""
         if not self.process.dead:
             self.started += [job.request.id for job in execution.args[1]]
             self._executions.append(execution)
             if not self.blocked:
                 self.finish_one()
+
+    def report(self, callback, may_run_loop):
+        asyncio.get_running_loop().call_soon(callback)
 
     def finish_one(self):
         self._executions.pop(0)()

@@ -140,7 +140,7 @@ class PythonBackend(Backend):
             cause = f"execute returned a {type(answer).__name__}, not an InferenceResponse"
         else:
             try:
-                return answer._export(job.request.outputs)
+                return answer._export(job.request)
             except Exception as error:
                 cause = f"the model's response cannot be sent: {describe(error)}"
         return failure(cause, Code.INTERNAL)

@@ -157,7 +157,7 @@ class InferenceRequest:
         calls = current_model("exec").calls
         if calls.running is None:
             raise TritonModelException("a model cannot call others before it has loaded")
-        inputs = {tensor.name(): tensor._export() for tensor in self._inputs}
+        inputs = {tensor.name(): tensor._export(by_reference=True) for tensor in self._inputs}
         if len(inputs) != len(self._inputs):
             raise TritonModelException("two of the request's inputs have the same name")
         request = replace(self._request, inputs=inputs, holder=None)

@@ -7,7 +7,7 @@ from typing import Any
 from serve_app.backends.python.errors import TritonError, TritonModelException
 from serve_app.backends.python.tensor import Tensor
 from serve_app.core.errors import RequestError
-from serve_app.core.messages import Parameters, Response, failure
+from serve_app.core.messages import Parameters, Request, Response, failure
 from serve_app.core.parameters import scalar
 
 
@@ -34,10 +34,13 @@ class InferenceResponse:
         wrapped._parameters = response.parameters
         return wrapped
 
-    def _export(self, wanted: tuple[str, ...]) -> Response:
+    def _export(self, request: Request) -> Response:
         if self._error is not None:
             return failure(self._error.message(), self._error.code())
-        outputs = {out._name: out._export() for out in self._outputs if out._name in wanted}
+        outputs = {}
+        for tensor in self._outputs:
+            if tensor._name in request.outputs:
+                outputs[tensor._name] = tensor._export(request.by_reference)
         return Response(outputs, None, self._parameters)
 
     def output_tensors(self) -> list[Tensor]:

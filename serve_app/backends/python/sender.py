@@ -26,7 +26,7 @@ class InferenceResponseSender:
         if not isinstance(response, InferenceResponse | None):
             raise TritonModelException(f"send takes an InferenceResponse, not {response!r}")
         final = bool(flags & RESPONSE_COMPLETE_FINAL)
-        exported = Response() if response is None else response._export(self._request.outputs)
+        exported = Response() if response is None else response._export(self._request)
         with self._lock:
             self._check(response is not None, final)
             already_complete = self._answered and not self._decoupled

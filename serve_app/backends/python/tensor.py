@@ -40,12 +40,14 @@ class Tensor:
         tensor._name, tensor._data, tensor._parameters = name, data, parameters
         return tensor
 
-    def _export(self) -> tensors.Tensor:
+    def _export(self, by_reference: bool) -> tensors.Tensor:
         """The values for the server to keep. They are copied, since models reuse their arrays."""
         data = self._data
         if isinstance(data, tensors.Stored):
             return data
-        return as_strings(data) if data.dtype.kind in "OSU" else tensors.snapshot(data)
+        return (
+            as_strings(data) if data.dtype.kind in "OSU" else tensors.snapshot(data, by_reference)
+        )
 
     def name(self) -> str:
         return self._name

@@ -83,7 +83,8 @@ class GrpcConnection(asyncio.BufferedProtocol):
             self._break(error)
         else:
             self.session.report_events(self)
-            self.flush_soon()
+            if self.session.has_output:
+                self.flush_soon()
 
     def stream_opened(self, stream: int, headers: Sequence[Header], ended: bool) -> None:
         if self._state >= State.LINGERING:

@@ -63,6 +63,10 @@ class Http2Session:
         except (ngh2.NGH2Error, ValueError) as error:
             raise ProtocolError(str(error)) from None
 
+    @property
+    def has_output(self) -> bool:
+        return self._session.want_write
+
     def bytes_to_send(self) -> bytes:
         try:
             return self._session.data_to_send()

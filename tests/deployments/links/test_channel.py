@@ -6,7 +6,7 @@ import pytest
 from deployments.links.rpc import RpcChannel, RpcClosedError
 from deployments.links.wire import Cancel, Frame
 from serve_app.core.errors import Code, RequestError
-from serve_app.core.messages import Request
+from serve_app.core.messages import Response
 from serve_app.core.tensors import HUGE_TENSOR_BYTES, LARGE_TENSOR_BYTES
 from tests.support.links import Process, eventually
 
@@ -61,17 +61,23 @@ def test_frames_are_read_in_their_order_however_they_arrive(network):
 
 
 @pytest.mark.parametrize(
-    ("nbytes", "stored_by_socket", "stored_by_call"),
-    [(LARGE_TENSOR_BYTES - 1, 0, 0), (LARGE_TENSOR_BYTES, 0, 1), (HUGE_TENSOR_BYTES, 1, 1)],
+    ("nbytes", "in_pipeline", "by_socket", "by_call"),
+    [
+        (LARGE_TENSOR_BYTES - 1, True, 0, 0),
+        (LARGE_TENSOR_BYTES, True, 0, 1),
+        (HUGE_TENSOR_BYTES, True, 1, 1),
+        (HUGE_TENSOR_BYTES, False, 0, 1),
+    ],
 )
-def test_which_tensors_take_the_store(network, nbytes, stored_by_socket, stored_by_call):
+def test_which_tensors_take_the_store(network, nbytes, in_pipeline, by_socket, by_call):
     async def scenario(network):
         channel, _, far, _ = await opened(network)
-        channel.next_frame().add_request(1, Request({"X": np.zeros(nbytes, np.uint8)}), False)
+        response = Response({"Y": np.zeros(nbytes, np.uint8)})
+        channel.next_frame().add_response(1, response, in_pipeline)
         await asyncio.sleep(0)
         channel.send(Cancel(2))
         await eventually(lambda: far.numbers == [1, 2])
-        assert network.stored == (stored_by_socket if network.socket else stored_by_call)
+        assert network.stored == (by_socket if network.socket else by_call)
 
     network.run(scenario)
 

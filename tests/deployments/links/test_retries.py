@@ -52,7 +52,7 @@ def test_a_notice_is_read_even_if_the_caller_writes_to_the_dead_replica_first(ne
         await eventually(lambda: dying.started)
         start = dying.run
 
-        def start_and_die(execution):
+        def start_and_die(execution, is_quick):
             start(execution)
             dying.process.die()
             for channel in network.caller.channels[:1]:

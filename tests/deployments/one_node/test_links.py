@@ -74,27 +74,19 @@ def test_every_datatype_crosses(server, width):
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 @pytest.mark.parametrize(("sent", "returned"), [(4 * MB, 1), (1, 4 * MB), (4 * MB, 4 * MB)])
-def test_large_tensors_use_the_store_and_leave_it(server, protocol, sent, returned):
+def test_large_tensors_take_the_socket_or_else_the_store(server, protocol, sent, returned):
     before = cluster.store()
     got = server.client.infer("resize", {"X": np.full(sent, returned, np.int32)}, protocol)["Y"]
     assert got.shape == (returned,) and (got == returned + 1).all()
     stored = cluster.store().cumulative_created_bytes - before.cumulative_created_bytes
-    assert round(stored / MB) == round(4 * (sent + returned) / MB)
+    assert round(stored / MB) == (0 if server.local_link else round(4 * (sent + returned) / MB))
     until(lambda: cluster.store().object_store_bytes_used <= before.object_store_bytes_used)
 
 
-def test_a_socket_takes_tensors_of_a_few_megabytes(server):
-    before = cluster.store().cumulative_created_bytes
-    got = server.client.infer("resize", {"X": np.full(MB, MB, np.int32)})["Y"]
-    assert got.shape == (MB,) and (got == MB + 1).all()
-    stored = cluster.store().cumulative_created_bytes - before
-    assert round(stored / MB) == (0 if server.local_link else 8)
-
-
-@pytest.mark.parametrize("count", [2, 2**14])
+@pytest.mark.parametrize("count", [2, 2**16])
 def test_many_strings_take_the_store_where_few_take_a_socket(server, count):
     before = cluster.store().cumulative_created_bytes
-    sent = np.full((1, count), b"a" * (2 * MB // count), object)
+    sent = np.full((1, count), b"a" * (2 * MB // count - 4), object)
     assert np.array_equal(server.client.infer("mirror", {"BYTES": sent})["out_BYTES"], sent)
     stored = cluster.store().cumulative_created_bytes - before
     assert round(stored / MB) == (0 if server.local_link and count == 2 else 4)

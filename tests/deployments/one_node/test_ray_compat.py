@@ -62,10 +62,13 @@ def test_ray_reads_the_variables():
         import os, ray
         from ray._common.usage.usage_lib import usage_stats_enabled
         from ray._private import ray_constants as core
+        from ray.dashboard.modules.reporter import reporter_consts
         from ray.serve._private import constants as serve
         assert not serve.RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD
         assert not serve.RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP
         assert not (usage_stats_enabled() or core.RAY_DEDUP_LOGS or core.ENABLE_RAY_CLUSTER)
+        assert serve.RAY_SERVE_METRICS_EXPORT_INTERVAL_MS == 10_000
+        assert reporter_consts.REPORTER_UPDATE_INTERVAL_MS == 600_000
         assert core.LOG_MONITOR_MAX_OPEN_FILES == 32
         assert core.RAY_FLUSH_DRIVER_LOGS and os.environ[core.RAY_WORKER_NICENESS] == "0"
     """
@@ -74,4 +77,5 @@ def test_ray_reads_the_variables():
     subprocess.run([sys.executable, "-c", code], env=os.environ | variables, check=True)
     # The raylet has no way to show its settings, but knows each by its name.
     raylet = (Path(ray.__file__).parent / "core/src/ray/raylet/raylet").read_bytes()
-    assert b"free_objects_batch_size" in raylet and b"preload_python_modules" in raylet
+    for name in variables.keys() - {"RAY_worker_niceness"}:
+        assert name.isupper() or name.removeprefix("RAY_").encode() in raylet

@@ -7,6 +7,7 @@ import triton_python_backend_utils as pb
 
 from serve_app.core.errors import LoadError
 from serve_app.core.log import logger
+from serve_app.core.messages import Request
 from tests.support.repository import PREAMBLE, io, tensor
 
 TELLS = io(out="BYTES")
@@ -77,7 +78,7 @@ def test_inputs_are_writable_and_outputs_may_be_anything_numpy(repo, serve):
 
 def test_a_response_does_not_change_when_the_model_reuses_its_array():
     reused = np.int32([1])
-    response = pb.InferenceResponse([pb.Tensor("Y", reused)])._export(("Y",))
+    response = pb.InferenceResponse([pb.Tensor("Y", reused)])._export(Request({}, ("Y",)))
     reused += 1
     assert response.outputs["Y"] == 1
 
