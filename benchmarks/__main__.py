@@ -38,22 +38,27 @@ def cpu_cell(measured: list[Measured]) -> str:
     return f"{median(each.cpu_us for each in measured):,.0f}" if measured else "-"
 
 
+def share_of(ours: list[Measured], theirs: list[Measured]) -> float:
+    return median(a.rate / b.rate for a, b in zip(ours, theirs, strict=True))
+
+
 def row(workload: Workload, results: Results) -> str:
     ours = results[workload.manta]
     peer = workload.target.peer if workload.target else "Triton"
     share = verdict = ""
     if theirs := results[peer]:
-        ratio = median(a.rate / b.rate for a, b in zip(ours, theirs, strict=True))
+        ratio = share_of(ours, theirs)
         share = f"{ratio:.2f} of {peer}"
         if workload.target:
             times = workload.target.times
             verdict = f"{times:g}, {'met' if ratio >= times else '**missed**'}"
+    ceiling = f"{share_of(results['Bare'], theirs):.2f}" if results["Bare"] and theirs else ""
     compared = (ours, results[NO_RAY], results["Triton"])
     others = "; ".join(f"{name} {cell(results[name])}" for name in OTHERS if results[name])
     cpu = " / ".join(map(cpu_cell, compared))
     return (
         "| "
-        + " | ".join([workload.title, *map(cell, compared), others, share, verdict, cpu])
+        + " | ".join([workload.title, *map(cell, compared), others, share, verdict, ceiling, cpu])
         + " |"
     )
 
@@ -132,7 +137,7 @@ def main() -> None:
     absent = {name for name, program in PROGRAMS.items() if program in missing} | {*args.without}
 
     print(f"Requests per second: the median of {args.rounds} rounds, and their range\n")
-    titles = ["Workload", "Manta", "`--no-ray`", "Triton", "Others", "Share", "Target"]
+    titles = ["Workload", "Manta", "`--no-ray`", "Triton", "Others", "Share", "Target", "Bare"]
     titles.append("CPU for each request, µs: Manta / `--no-ray` / Triton")
     print(f"| {' | '.join(titles)} |\n" + "|---" * len(titles) + "|", flush=True)
     tails = {}

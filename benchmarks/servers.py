@@ -26,6 +26,7 @@ PROGRAMS = {"Triton": "tritonserver", "MLServer": "mlserver"}
 _PEERS = Path(__file__).with_name("peers")
 _STEPS = ("identity", "identity2", "identity3")
 _START_S = 600
+_KEEP_FREED_MEMORY = (f"MALLOC_MMAP_THRESHOLD_={2**25}", f"MALLOC_TRIM_THRESHOLD_={2**27}")
 _CATCH_UP_S = 0.3
 _SETTLE_S = 2
 """For the work of starting up to die down."""
@@ -81,6 +82,14 @@ def _command(name: str, models: Path, ports: Ports) -> list[str | Path]:
         "Manta, no Ray": [*manta, "--no-ray"],
         "Triton": ["env", "-u", "PYTHONPATH", "tritonserver", *flags, "--allow-metrics=0", pool],
         "MLServer": ["env", *mlserver, "start", _PEERS / "mlserver"],
+        "Bare": [
+            "env",
+            *_KEEP_FREED_MEMORY,
+            sys.executable,
+            _PEERS / "bare.py",
+            models,
+            *map(str, ports),
+        ],
         "Ray Serve": [sys.executable, _PEERS / "plain_serve.py", str(ports.http)],
     }[name]
 

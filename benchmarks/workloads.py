@@ -29,7 +29,7 @@ class Workload:
     protocol: Literal["json", "binary", "grpc", "stream"]
     clients: int
     target: Target | None = None
-    peers: tuple[str, ...] = ("Triton",)
+    peers: tuple[str, ...] = ("Triton", "Bare")
     manta: str = "Manta"
     copies: tuple[str, ...] = ("",)
     """What follows `model` in the name of each model that the load is spread over."""
@@ -55,7 +55,7 @@ def _sentences(*lengths: int) -> Callable[[], list[tuple[Tensors, Tensors]]]:
 
 
 _SMALL = ("addsub", _addsub)
-_JSON_PEERS = ("Triton", "MLServer", "Ray Serve")
+_JSON_PEERS = ("Triton", "Bare", "MLServer", "Ray Serve")
 _MIXED = np.random.default_rng(0).permutation(range(8, 129, 4))
 
 # fmt: off
@@ -66,9 +66,9 @@ WORKLOADS = [
     Workload("no-link", "The same, 64 clients, local link off", *_SMALL, "json", 64,
              Target(30, "Ray Serve"), ("Ray Serve",), manta="Manta, link off"),
     Workload("grpc-64", "Add and subtract, gRPC unary, 64 in flight", *_SMALL, "grpc", 64,
-             Target(1.5), ("Triton", "MLServer")),
+             Target(1.5), ("Triton", "Bare", "MLServer")),
     Workload("grpc-1", "The same, 1 in flight", *_SMALL, "grpc", 1, Target(1)),
-    Workload("stream", "The same, 4 gRPC streams", *_SMALL, "stream", 4, Target(1.5)),
+    Workload("stream", "The same, 4 gRPC streams", *_SMALL, "stream", 4, Target(1.5), ("Triton",)),
     Workload("600kb", "600 KB in and out, binary HTTP, 1 client", "identity", echo(600_000),
              "binary", 1, Target(1.5)),
     Workload("600kb-grpc", "The same, gRPC", "identity", echo(600_000), "grpc", 1, Target(1)),
@@ -88,7 +88,7 @@ WORKLOADS = [
     Workload("minilm", "MiniLM, 32 tokens, binary HTTP, 16 clients", "minilm", _sentences(32),
              "binary", 16, Target(0.9, "ONNX Runtime"), ("Triton", "ONNX Runtime"), longer=2),
     Workload("minilm-mixed", "The same, 8 to 128 tokens, 32 clients", "minilm",
-             _sentences(*_MIXED), "binary", 32, Target(1.2), longer=4),
+             _sentences(*_MIXED), "binary", 32, Target(1.2), ("Triton",), longer=4),
 ]
 # fmt: on
 BY_KEY = {workload.key: workload for workload in WORKLOADS}

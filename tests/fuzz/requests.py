@@ -6,6 +6,7 @@ import functools
 import gzip
 import io
 import zlib
+from urllib.parse import unquote
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -18,11 +19,19 @@ from serve_app.config.signature import Signature
 from serve_app.core.errors import RequestError
 from serve_app.core.tensors import DTYPES, from_buffer, to_buffer
 from serve_app.frontends import amd
-from serve_app.protocol import compression, generate, grpc_infer, grpc_wire, http_infer
+from serve_app.protocol import (
+    compression,
+    generate,
+    grpc_framing,
+    grpc_infer,
+    grpc_wire,
+    http_infer,
+)
 from serve_app.protocol.grpc_infer import InferRequest
 from serve_app.storage.shared_memory.registry import RegionRegistry
 from tests.fuzz.target import Target
-from tests.support.in_memory import Port, config_of, cut
+from tests.support.http2 import framed, recorded_calls
+from tests.support.in_memory import Port, config_of, cut, send_to_grpc_connection
 from tests.support.properties import exactly
 from tests.support.repository import tensor
 
@@ -92,6 +101,30 @@ def grpc_fields(data):
         return message.SerializeToString(deterministic=True)
 
     assert parsed(*grpc_wire.without_raw_inputs(data)) == parsed(data)
+
+
+def grpc_messages(data):
+    """However the bytes are cut, they give the same messages, and all are accounted for."""
+
+    def read(step):
+        reader, messages = grpc_framing.MessageReader(100_000), []
+        for start in range(0, len(data), step):
+            if reader.feed(data[start : start + step]):
+                messages += [(each[0], bytes(each[1])) for each in iter(reader.next_message, None)]
+        assert reader.held_bytes + sum(5 + len(each) for _, each in messages) == len(data)
+        return messages
+
+    assert read(len(data) + 1) == read(1 + len(data) % 61)
+
+
+def grpc_headers(data):
+    detail = grpc_framing.trailers(grpc_framing.Status.INTERNAL, data.decode("latin-1"))[1][1]
+    assert detail == detail.strip() and data.decode("latin-1").startswith(unquote(detail))
+    assert grpc_framing.timeout_s(data) >= 0
+
+
+def http2_stream(data):
+    asyncio.run(send_to_grpc_connection(data, step=1 + len(data) % 97))
 
 
 def compressed(data):
@@ -183,6 +216,13 @@ TARGETS = {
     "http": Target(http_stream, (), [*STREAMS, b"".join(STREAMS)]),
     "grpc": _target(grpc, samples=_MESSAGES),
     "grpc_wire": Target(grpc_fields, (), _MESSAGES),
+    "grpc_framing": Target(
+        grpc_messages,
+        grpc_framing.CallError,
+        [framed(b"a", 1) + framed(b""), framed(bytes(70_000))],
+    ),
+    "grpc_headers": Target(grpc_headers, grpc_framing.CallError, [b"1S", b"99999999u"]),
+    "http2": Target(http2_stream, (), [recorded_calls()]),
     "compression": _target(
         compressed, samples=[gzip.compress(bytes(1000), mtime=0), zlib.compress(b"abc")]
     ),

@@ -2,6 +2,7 @@
 
 import socket
 import struct
+import zlib
 from collections import defaultdict
 from urllib.parse import unquote
 
@@ -31,6 +32,25 @@ def request_headers(path=INFER, **more):
     headers |= {"content-type": "application/grpc", "te": "trailers"}
     headers |= {name.replace("_", "-"): value for name, value in more.items()}
     return [(name.encode(), value.encode()) for name, value in headers.items()]
+
+
+def recorded_calls():
+    """What a client sends for a unary call, a stream, a compressed call, a reset and a ping."""
+    session = ngh2.Connection(ngh2.Role.CLIENT)
+    session.initiate_connection()
+    calls = [
+        (request_headers("/unary", grpc_timeout="9S"), framed(b"one"), True),
+        (request_headers("/stream", key_bin="AA"), framed(b"a") + framed(b""), True),
+        (request_headers("/unary", grpc_encoding="deflate"), framed(zlib.compress(b"z"), 1), False),
+        (request_headers("/stream", grpc_accept_encoding="gzip"), framed(b"b") + b"\0", False),
+    ]
+    for headers, data, ends in calls:
+        stream = session.send_request(headers)
+        session.send_data(stream, data, end_stream=ends)
+    sent = session.data_to_send()
+    session.reset_stream(stream)
+    session.ping()
+    return sent + session.data_to_send()
 
 
 class RawGrpcClient:

@@ -1,7 +1,8 @@
-"""Models and HTTP connections that need no files, threads or sockets."""
+"""Models and connections that need no files, threads or sockets."""
 
 import asyncio
 import itertools
+import time
 from types import SimpleNamespace
 
 from google.protobuf import text_format
@@ -9,6 +10,10 @@ from google.protobuf import text_format
 from serve_app.config.model_config import ModelConfig, apply_defaults
 from serve_app.config.settings import Settings
 from serve_app.core.model_id import ModelId
+from serve_app.frontends import port as ports
+from serve_app.frontends.grpc.call import Method
+from serve_app.frontends.grpc.connection import GrpcConnection
+from serve_app.frontends.grpc.keepalive import KeepalivePolicy
 from serve_app.frontends.http.server import HttpServer
 from serve_app.frontends.ports import Endpoint
 from serve_app.routing.data_plane import DataPlane, ServedModel
@@ -95,6 +100,35 @@ class Port:
             self._unanswered.pop().respond(200)
             while self._soon:
                 self._soon.pop()()
+
+
+async def send_to_grpc_connection(data, step):
+    """Its methods echo. No callback may raise, and no byte may stay counted once it has closed."""
+
+    def find_method(call, path):
+        call.all_headers()
+        if path == b"/unary":
+            return Method(lambda call, message: call.respond([message]))
+        echo = SimpleNamespace(message_received=lambda x: call.send([x]), input_ended=call.finish)
+        return Method(on_open=lambda call: echo)
+
+    faults = []
+    asyncio.get_running_loop().set_exception_handler(lambda _, fault: faults.append(fault))
+    settings = _SETTINGS.model_copy(update={"grpc_infer_response_compression_level": "low"})
+    port = ports.Port(settings, 2**20, step)
+    connection = GrpcConnection(port, KeepalivePolicy.of(settings), find_method, set())
+    connection.connection_made(_Transport())
+    for chunk in cut(data, range(step, len(data), step)):
+        connection.get_buffer(-1)[: len(chunk)] = chunk
+        connection.buffer_updated(len(chunk))
+        await asyncio.sleep(0)
+    for later_s in (0, 100):
+        connection.check_timeouts(time.monotonic() + later_s)
+    connection.drain()
+    await asyncio.sleep(0)
+    connection.connection_lost(None)
+    await asyncio.sleep(0)
+    assert not faults and port.in_flight == 0
 
 
 def cut(data, places):

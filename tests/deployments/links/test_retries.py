@@ -53,7 +53,7 @@ def test_a_notice_is_read_even_if_the_caller_writes_to_the_dead_replica_first(ne
         start = dying.run
 
         def start_and_die(execution, is_quick):
-            start(execution)
+            start(execution, is_quick)
             dying.process.die()
             for channel in network.caller.channels[:1]:
                 send(replica_set)
