@@ -40,7 +40,7 @@ class Request(msgspec.Struct, eq=False):
     """Shared by the requests that an ensemble or a model makes for one of its own. Otherwise 0."""
     trace: str = ""
     """If it is traced, the span that it is part of."""
-    waited_s: float = 0
+    waited_s: float = 0.0
     """How long it has waited already, for a replica or in another's queue."""
 
     by_reference: bool = False

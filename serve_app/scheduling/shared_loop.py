@@ -121,11 +121,12 @@ class LoopInstance(Instance):
     def _next_work(self) -> Work | None:
         if self._shared.is_borrowed_here:
             self._run_loop_until(self._work)
+            self._shared.leave(briefly=self._is_quick)
         return self._work.get()
 
     def wait_for_response(self, start: Callable[[Respond], None]) -> Response:
         # A thread cannot run two loops, and the model may be running one of its own.
-        if not self._is_quick or on_event_loop():
+        if on_event_loop():
             return super().wait_for_response(start)
         arrived: queue.SimpleQueue[Response] = queue.SimpleQueue()
 
@@ -136,16 +137,11 @@ class LoopInstance(Instance):
         self._shared.borrow()
         try:
             start(respond)
-        except BaseException:
-            self._shared.leave(briefly=True)
-            raise
-        self._run_loop_until(arrived)
+            self._run_loop_until(arrived)
+        finally:
+            self._shared.leave(briefly=True)  # Most models go straight on to their next call.
         return arrived.get()
 
     def _run_loop_until(self, awaited: queue.SimpleQueue[Any]) -> None:
-        loop = self._shared
-        try:
-            while awaited.empty():
-                loop.run_forever()
-        finally:
-            loop.leave(briefly=self._is_quick)
+        while awaited.empty():
+            self._shared.run_forever()

@@ -32,8 +32,8 @@ def test_a_task_passes_an_object_ref_that_is_not_stored_again(api):
 
     reference, before = ray.put(np.ones(4 * MB, np.int32)), cluster.store().cumulative_created_bytes
     assert ray.get(call.remote(api, [reference])) == 8 * MB
-    # The output is stored by the replica, and again on its way from the ingress.
-    assert round((cluster.store().cumulative_created_bytes - before) / (16 * MB)) == 2
+    # Only the output is stored, on its way from the ingress.
+    assert round((cluster.store().cumulative_created_bytes - before) / (16 * MB)) == 1
     assert api.infer("twice", {"X": ray.put(np.int32([2]))})["Y"] == 4
     assert api.infer("twice", {"X": np.ones(MB, np.int32)})["Y"].sum() == 2 * MB
 

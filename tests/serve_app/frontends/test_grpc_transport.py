@@ -255,7 +255,8 @@ def test_the_server_pings_and_drops_a_client_that_does_not_answer(serve):
     assert client.infer("m", X)["Y"].size == 1
 
 
-def test_a_call_that_crosses_the_first_goaway_is_answered(serve):
+def test_a_call_that_crosses_the_first_goaway_is_answered(serve, monkeypatch):
+    monkeypatch.setattr("serve_app.frontends.grpc.connection._GOAWAY_TIMEOUT_S", 60)
     client = serve()
     with RawGrpcClient(client) as raw:
         stream = raw.open()
@@ -264,7 +265,7 @@ def test_a_call_that_crosses_the_first_goaway_is_answered(serve):
         stopped = background(client.server.stop, 60)
         while not raw.seen(events.PingReceived):
             raw.read()
-        raw.socket.sendall(on_its_way)
+        raw.socket.sendall(on_its_way + raw.session.data_to_send())  # And the ping's answer.
         assert raw.status(stream) == OK
         raw.wait(lambda: raw.is_closed)
         last_streams = [each.last_stream_id for each in raw.seen(events.GoAwayReceived)]
