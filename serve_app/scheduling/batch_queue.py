@@ -89,6 +89,7 @@ class BatchQueue:
         self._options = options
         self._padding = padding
         self._max_rows: int = config.max_batch_size if config.HasField("dynamic_batching") else 0
+        self.is_plain = not self._max_rows
         self._preferred = frozenset(batching.preferred_batch_size or [self._max_rows])
         self._fewest_rows, self._most_rows = min(self._preferred), max(self._preferred)
         self._delay_s: float = batching.max_queue_delay_microseconds / 1e6 if self._max_rows else 0

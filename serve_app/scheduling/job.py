@@ -55,6 +55,9 @@ class Executor(Protocol):
 class Queue(Protocol):
     """Decides what runs next. `BatchQueue` describes the methods."""
 
+    is_plain: bool
+    """Whether every batch is one request, and is due at once."""
+
     def __len__(self) -> int: ...
 
     def push(self, job: Job) -> float: ...

@@ -99,7 +99,16 @@ class Scheduler:
 
     def submit(self, request: Request, respond: Respond) -> None:
         request.holder = self
-        self.enqueue(Job(request, respond, time.monotonic() - request.waited_s))
+        now = time.monotonic()
+        job = Job(request, respond, now - request.waited_s)
+        # A request that can share no batch has nothing to wait for, if the model is idle.
+        can_skip_queue = self._queue.is_plain and not (self._queued or self._running)
+        if can_skip_queue and (instance := self._take_instance()):
+            if request.root_request_id:
+                self._join_siblings(job)
+            self._announce_and_start(instance, [job], now)
+        else:
+            self.enqueue(job)
 
     def enqueue(self, job: Job) -> None:
         try:
@@ -201,12 +210,16 @@ class Scheduler:
                 return
             for job in batch:
                 self._left_queue(job)
-                self._running[job.request] = job
-            announcing = self.announce(batch)
-            if announcing is None:
-                self._start(instance, batch, now)
-            else:
-                spawn(self._start_when_announced(instance, batch, announcing))
+            self._announce_and_start(instance, batch, now)
+
+    def _announce_and_start(self, instance: Instance, batch: list[Job], now: float) -> None:
+        for job in batch:
+            self._running[job.request] = job
+        announcing = self.announce(batch)
+        if announcing is None:
+            self._start(instance, batch, now)
+        else:
+            spawn(self._start_when_announced(instance, batch, announcing))
 
     def _start(self, instance: Instance, batch: list[Job], now: float) -> None:
         for job in batch:
@@ -320,13 +333,13 @@ class Scheduler:
                 job.on_release(job, response)  # This queues the next request of its sequence.
         self._idle.append(instance)
         is_quick = self.executions.last_s < self._quick_s
-        if not is_quick:
+        if self._queued and not is_quick:
             self._dispatch()  # The model must not wait while the answers are sent.
         for job, response in answered:
             if response is not None:
                 job.stages = took
                 self._answer(job, response)
-        if is_quick:
+        if self._queued and is_quick:
             self._dispatch()  # Its notice of the next batch then shares the answers' frame.
 
     def _rows(self, batch: list[Job]) -> int:

@@ -10,6 +10,8 @@ from serve_app.scheduling.job import Job
 class SlotQueue:
     """The next job of each slot. It holds at most one for each, and refuses none."""
 
+    is_plain = False
+
     def __init__(self, config: ModelConfig, filler: Callable[[Request], Request]) -> None:
         direct = config.sequence_batching.direct
         self._filler = filler

@@ -37,13 +37,16 @@ class ModelCounters:
     last: float = 0.0
     latencies: list[int] = dataclasses.field(default_factory=lambda: [0] * len(_BOUNDS))
     waits: list[int] = dataclasses.field(default_factory=lambda: [0] * len(_BOUNDS))
+    by_batch_size: dict[int, list[float]] = dataclasses.field(default_factory=dict)
+    """The number of executions, and the seconds of each stage."""
     other: Values = dataclasses.field(default_factory=lambda: defaultdict(int))
 
     def executed(self, rows: int, stages: Sequence[float]) -> None:
-        other = self.other
-        other["batches", rows] += 1
-        for stage, seconds in zip(STAGES, stages, strict=True):
-            other[stage, rows] += seconds
+        sums = self.by_batch_size.get(rows) or self.by_batch_size.setdefault(rows, [0, 0, 0, 0])
+        sums[0] += 1
+        sums[1] += stages[0]
+        sums[2] += stages[1]
+        sums[3] += stages[2]
 
     def values(self, epoch: float) -> Values:
         """The counters that are not 0. `epoch` is the time of day at monotonic time 0."""
@@ -57,6 +60,8 @@ class ModelCounters:
         values.update(zip(STAGES, (self.input, self.infer, self.output), strict=True))
         for name, buckets in (("latency", self.latencies), ("wait", self.waits)):
             values |= {(name, bound): n for bound, n in zip(_BOUNDS, buckets, strict=True) if n}
+        for rows, sums in list(self.by_batch_size.items()):
+            values |= {(name, rows): n for name, n in zip(("batches", *STAGES), sums, strict=True)}
         return {field: value for field, value in (values | self.other).items() if value}
 
 

@@ -83,10 +83,12 @@ class PythonBackend(Backend):
         stages.model_begins()
         try:
             answers = self._model.execute(requests[:])
-            if self._decoupled and asyncio.iscoroutine(answers) and not self._stateful:
-                self._execute_in_background(answers, requests)
-                return [None] * len(batch)
-            answers = self._checked(self._loop.result(answers), len(batch))
+            if type(answers) is not list and asyncio.iscoroutine(answers):
+                if self._decoupled and not self._stateful:
+                    self._execute_in_background(answers, requests)
+                    return [None] * len(batch)
+                answers = self._loop.result(answers)
+            answers = self._checked(answers, len(batch))
         except BaseException as error:  # Even sys.exit() fails only this batch.
             return self._fail(requests, error)
         finally:
@@ -112,7 +114,7 @@ class PythonBackend(Backend):
     def _checked(self, answers: Any, count: int) -> Sequence[Any]:
         if answers is None:
             return [None] * count
-        if not isinstance(answers, list | tuple) or len(answers) != count:
+        if not isinstance(answers, (list, tuple)) or len(answers) != count:
             got = len(answers) if isinstance(answers, list | tuple) else type(answers).__name__
             cause = f"a list with one response for each of its {count} requests, not {got}"
         elif self._decoupled and any(answers):
