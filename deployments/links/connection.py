@@ -31,6 +31,9 @@ from serve_app.core.messages import Request, Respond, Response, failure
 from serve_app.core.tasks import spawn
 from serve_app.core.tensors import Stored, read_all
 
+_PROBE_TIMEOUT_S = 5
+"""A replica times its model out too, but may itself be stopped or cut off."""
+
 
 class Call(msgspec.Struct):
     """A request as its caller holds it, on whichever replica it is."""
@@ -106,7 +109,10 @@ class Connection:
         # As one that has had a response, it is neither sent again nor counted as an execution.
         self.calls[id(token)] = Call(token, answers.put_nowait, now, now, responded=True)
         self._channel.send(Probe(id(token)))
-        return (await answers.get()).error is None
+        try:
+            return (await asyncio.wait_for(answers.get(), _PROBE_TIMEOUT_S)).error is None
+        except TimeoutError:
+            return False
 
     def silent_s(self, now: float) -> float:
         """How long it has had requests without a sign of progress."""

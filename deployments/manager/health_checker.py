@@ -22,6 +22,7 @@ from serve_app.core.tasks import spawn
 _PERIOD_S = 1
 _SILENT_S = 3
 _SAMPLE_S = 0.5
+_EXIT_S = 5
 _TASK_START_S = 4
 """About how long Ray takes to start a worker on a busy node, and to run a task there."""
 
@@ -63,8 +64,9 @@ class HealthChecker:
         check, now = self._checks.get(replica), time.monotonic()
         if check is None:
             return _Check(replica.rpc.call(ReplicaApi.activity), now)
-        if check.answer.done() and not check.answer.exception():
-            check.activity, check.warned = check.answer.result(), False
+        if check.answer.done():
+            if not check.answer.exception():
+                check.activity, check.warned = check.answer.result(), False
             check.answer, check.asked_at = replica.rpc.call(ReplicaApi.activity), now
         return check
 
@@ -85,7 +87,7 @@ class HealthChecker:
         elif cause := why_stuck(check.activity, others, loaded.options):
             running = f"has been in one execution for {check.activity.running_s:.0f} s"
             self._replace(loaded, replica, f"{running}, and {cause}")
-            replica.rpc.call(ReplicaApi.exit, stuck=True)
+            spawn(_end(replica, stuck=True))
 
     async def _kill_if_frozen(
         self, loaded: LoadedVersion, replica: MemberConnection, others: list[Activity]
@@ -114,12 +116,21 @@ class HealthChecker:
             is_whole = loaded.is_complete([each.member for each in replicas])
             if is_whole and not any(self._checks[each].ending for each in replicas):
                 self._replace(loaded, failing, "fails every request, while the others answer")
-                failing.rpc.call(ReplicaApi.exit, stuck=False)
+                spawn(_end(failing, stuck=False))
 
     def _replace(self, loaded: LoadedVersion, replica: MemberConnection, cause: str) -> None:
         logger.error("%s %s. It is being replaced.", _label(loaded, replica), cause)
         if replica in self._checks:
             self._checks[replica].ending = True
+
+
+async def _end(replica: MemberConnection, stuck: bool) -> None:
+    """Tell a replica to give its queue back and exit, and kill it if it does not."""
+    replica.rpc.call(ReplicaApi.exit, stuck=stuck)
+    await asyncio.sleep(_EXIT_S)
+    if not replica.rpc.channel.closed:
+        with contextlib.suppress(ray.exceptions.RayError):  # The process or its node is gone.
+            await _on_node_of(replica.member, _kill)
 
 
 def _label(loaded: LoadedVersion, replica: MemberConnection) -> str:

@@ -27,11 +27,12 @@ def why_stuck(own: Activity, others: Sequence[Activity], options: ServeOptions) 
         return ""
     if own.running_s < longest_s * _OUT_OF_CHARACTER:
         return ""
-    if own.abandoned:
+    is_idle = own.cpu < _IDLE_CORES and not own.waits_for_others
+    is_well_known = executions >= _ENOUGH_EXECUTIONS
+    if own.abandoned and (is_idle or is_well_known):
         return "its clients have left"
     # If the others have stopped too, they all wait for the same thing, such as a database.
     others_work = any(each.last_finished_s < own.running_s - 1 for each in others)
-    is_idle = own.cpu < _IDLE_CORES and not own.waits_for_others
-    if is_idle and others_work and executions >= _ENOUGH_EXECUTIONS:
+    if is_idle and others_work and is_well_known:
         return "it computes nothing while the other replicas answer"
     return ""

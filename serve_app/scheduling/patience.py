@@ -5,6 +5,7 @@ that serves in order answers nobody. Serving the newest first then answers as ma
 """
 
 from collections import deque
+from statistics import median
 
 _ENOUGH_SAMPLES = 3
 _MOST_SAMPLES = 32
@@ -30,5 +31,5 @@ class Patience:
 
     def favors_newest(self, oldest_s: float, newest_s: float) -> bool:
         """Whether the oldest request's client is likely to leave soon, and the newest's is not."""
-        safe_s = min(self._ages) / 2
+        safe_s = median(self._ages) / 2  # Some clients leave at once, as when they hedge.
         return newest_s < safe_s <= oldest_s <= max(self._ages) * _OUTLASTED

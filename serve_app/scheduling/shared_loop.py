@@ -33,7 +33,7 @@ class SharedLoop(uvloop.Loop):
         self.before_leaving: Callable[[], None] = lambda: None
         """Called on the loop before the instance leaves it, to send what must not wait."""
         self._turn = threading.Lock()  # Held by the thread that runs the loop.
-        self._instance: int | None = None  # Its thread's id, while it has the turn.
+        self._borrower: int | None = None  # The instance's thread id, while it has the turn.
         self._instance_is_waiting = self._backup_is_watching = False
         self._backup_is_needed = True
         self._left_at = 0.0
@@ -47,7 +47,7 @@ class SharedLoop(uvloop.Loop):
         *args: Any,
         context: contextvars.Context | None = None,
     ) -> asyncio.Handle:
-        if self._instance == get_ident():
+        if self._borrower == get_ident():
             return self.call_soon(callback, *args, context=context)
         handle = super().call_soon_threadsafe(callback, *args, context=context)
         if not self._turn.locked():
@@ -58,7 +58,7 @@ class SharedLoop(uvloop.Loop):
 
     @property
     def is_borrowed_here(self) -> bool:
-        return self._instance == get_ident()
+        return self._borrower == get_ident()
 
     def borrow(self) -> None:
         """Take the turn to run the loop, from the backup if it has it."""
@@ -67,10 +67,10 @@ class SharedLoop(uvloop.Loop):
             super().call_soon_threadsafe(self.stop)
             self._turn.acquire()
             self._instance_is_waiting = False
-        self._instance = get_ident()
+        self._borrower = get_ident()
 
     def leave(self, briefly: bool) -> None:
-        self._instance, self._left_at = None, monotonic()
+        self._borrower, self._left_at = None, monotonic()
         self._turn.release()
         if not briefly:
             self._call_backup()

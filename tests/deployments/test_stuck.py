@@ -27,6 +27,7 @@ def test_a_stuck_replica(own, others):
     [
         pytest.param(Activity(running_s=600, abandoned=True), [], id="its first execution"),
         pytest.param(BLOCKED._replace(executions=500), [], id="nothing to compare with"),
+        pytest.param(BLOCKED._replace(abandoned=True, cpu=1, executions=1), [], id="little known"),
         pytest.param(BLOCKED._replace(cpu=1), [WORKING], id="computing"),
         pytest.param(BLOCKED._replace(waits_for_others=True), [WORKING], id="calling a model"),
         pytest.param(BLOCKED, [WORKING._replace(last_finished_s=21)], id="all wait alike"),

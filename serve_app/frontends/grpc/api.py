@@ -1,6 +1,7 @@
 """KServe v2's gRPC methods."""
 
 import asyncio
+import weakref
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
@@ -37,14 +38,19 @@ class GrpcApi:
         self._access = AccessControl(plane.settings, "grpc")
         self._streams: set[InferStream] = set()
         self._is_stopping = False
-        health = HealthService(plane)
+        self._endless: weakref.WeakSet[Call] = weakref.WeakSet()
+        """The calls that watch health or use reflection, which only their clients would end."""
+        health = self._health = HealthService(plane)
         services: dict[str, Table] = {
             standard_services.INFERENCE: self._table(),
             standard_services.HEALTH: {
-                Category.HEALTH: {"Check": Method(health.check), "Watch": Method(health.watch)}
+                Category.HEALTH: {
+                    "Check": Method(health.check),
+                    "Watch": Method(self._watch_health),
+                }
             },
             standard_services.REFLECTION: {
-                Category.METADATA: {"ServerReflectionInfo": Method(on_open=ReflectionStream)}
+                Category.METADATA: {"ServerReflectionInfo": Method(on_open=self._open_reflection)}
             },
         }
         self._methods = {
@@ -227,11 +233,21 @@ class GrpcApi:
         self._streams.add(stream)
         return stream
 
+    def _watch_health(self, call: Call, data: Buffer) -> None:
+        self._endless.add(call)
+        self._health.watch(call, data)
+
+    def _open_reflection(self, call: Call) -> ReflectionStream:
+        self._endless.add(call)
+        return ReflectionStream(call)
+
     def end_streams(self) -> None:
         """End each stream once its requests are answered. An idle one would hold up a stop."""
         self._is_stopping = True
         for stream in list(self._streams):
             stream.stop_reading()
+        for call in list(self._endless):
+            call.abort(Status.UNAVAILABLE, "the server is stopping")
 
 
 def _send_outputs(

@@ -103,7 +103,7 @@ class Call:
     # Receiving.
 
     def start(self, method: Method) -> None:
-        """Raises CallError, or what the method does."""
+        """Raises CallError."""
         if (timeout := self._headers.get(b"grpc-timeout")) is not None:
             self._deadline = asyncio.get_running_loop().call_later(
                 grpc_framing.timeout_s(timeout),
@@ -255,6 +255,12 @@ class Call:
     def is_behind(self) -> bool:
         """Whether the client has much to read. A stream's sender then waits for `when_sent`."""
         return self._connection.writer.is_behind(self._stream)
+
+    def count_unsent(self, change: int) -> bool:
+        """Count answers that a stream holds back. Gives whether the port has room for them."""
+        port = self._connection.port
+        port.in_flight += change
+        return port.has_room(0, 0)
 
     def when_sent(self, callback: Callable[[], None]) -> None:
         self._connection.writer.when_sent(self._stream, callback)

@@ -25,7 +25,7 @@ class ProtocolError(Exception):
     """The client broke a rule or a limit, and the connection cannot go on."""
 
 
-class Listener(Protocol):
+class EventHandler(Protocol):
     def stream_opened(self, stream: int, headers: Sequence[Header], ended: bool) -> None: ...
 
     def stream_data(self, stream: int, data: bytes, ended: bool) -> None: ...
@@ -73,27 +73,27 @@ class Http2Session:
         except ngh2.NGH2Error as error:
             raise ProtocolError(str(error)) from None
 
-    def report_events(self, listener: Listener) -> None:
-        """Tell the listener what has happened in `receive` and `bytes_to_send`."""
+    def report_events(self, handler: EventHandler) -> None:
+        """Tell the handler what has happened in `receive` and `bytes_to_send`."""
         event: Any
         for event in self._session.events():
             kind = type(event)
             if kind is events.DataReceived:
-                listener.stream_data(event.stream_id, event.data, event.end_stream)
+                handler.stream_data(event.stream_id, event.data, event.end_stream)
             elif kind is events.RequestReceived:
-                listener.stream_opened(event.stream_id, event.headers, event.end_stream)
+                handler.stream_opened(event.stream_id, event.headers, event.end_stream)
             elif kind is events.StreamClosed:
-                listener.stream_closed(event.stream_id)
+                handler.stream_closed(event.stream_id)
             elif kind is events.TrailersReceived:
-                listener.stream_data(event.stream_id, b"", True)
+                handler.stream_data(event.stream_id, b"", True)
             elif kind is events.PingReceived:
-                listener.ping_received()
+                handler.ping_received()
             elif kind is events.PingAcknowledged:
-                listener.ping_answered(event.opaque_data)
+                handler.ping_answered(event.opaque_data)
             elif kind is events.SettingsReceived:
-                listener.settings_received()
+                handler.settings_received()
             elif kind is events.ConnectionClosed:
-                listener.session_ended()
+                handler.session_ended()
 
     def send(
         self,

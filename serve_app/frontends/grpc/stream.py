@@ -12,11 +12,11 @@ from tritonclient.grpc import service_pb2 as pb
 from serve_app.core import offload
 from serve_app.core.errors import RequestError
 from serve_app.core.log import for_client
-from serve_app.core.messages import Request, Response
+from serve_app.core.messages import Request, Respond, Response
 from serve_app.core.tasks import Tasks
 from serve_app.core.tensors import Buffer, Tensor, byte_size
 from serve_app.frontends.access import AccessControl
-from serve_app.frontends.grpc.call import Call
+from serve_app.frontends.grpc.call import NO_ROOM, Call
 from serve_app.frontends.reloads import find_again
 from serve_app.protocol import grpc_infer, grpc_wire
 from serve_app.protocol.grpc_framing import Status
@@ -24,11 +24,12 @@ from serve_app.routing.data_plane import DataPlane, ServedModel
 from serve_app.routing.ordering import ResponseOrder
 from serve_app.storage.shared_memory.registry import RegionRegistry
 
-# Past either, no more is read from the client until it has read some of its responses. A request
-# that is unfinished counts as large as the largest response so far.
+# Past either, no more is read from the client until it has read some of its responses.
 _MAX_UNFINISHED = 10_000
 _MAX_UNFINISHED_BYTES = 128 * 2**20
 _FIRST_GUESS_BYTES = 2**20
+_DECAY = 0.99
+"""An answer that is yet to come counts as the largest so far, times this for each one since."""
 _FINALITY = {
     final: pb.ModelInferResponse(
         parameters={"triton_final_response": pb.InferParameter(bool_param=final)}
@@ -45,6 +46,8 @@ class _Entry(msgspec.Struct, eq=False):
     request: Request | None = None
     format: grpc_infer.ResponseFormat = grpc_infer.PLAIN
     wants_bare_end: bool = False
+    is_in_sequence: bool = False
+    held_bytes: int = 0
 
 
 class InferStream:
@@ -67,7 +70,9 @@ class InferStream:
         self._unfinished: set[_Entry] = set()
         self._unwritten: deque[tuple[_Entry, Response]] = deque()
         self._is_writing = self._is_paused = False
-        self._largest = 0
+        self._in_sequences = 0  # How many of the unfinished requests are.
+        self._expected_bytes: float | None = None
+        self._held_bytes = 0  # Of the responses that wait for their turn, or for the client.
         self._outcome: tuple[Status, str] | None = None  # Set when no more requests will come.
         self._tasks = Tasks()
         call.on_abort = self._end
@@ -113,22 +118,44 @@ class InferStream:
     ) -> None:
         self._access.apply_headers(request, model, self._call)
         entry.model, entry.request, entry.format = model, request, format
-        respond = partial(self._queue_response, entry)
-        model.submit(request, respond if model.decoupled else self._order.take(respond))
+        respond: Respond = partial(self._queue_response, entry)
+        if request.correlation_id:
+            entry.is_in_sequence = True
+            self._in_sequences += 1
+        if not model.decoupled:
+            respond = partial(self._hold, entry, self._order.take(respond))
+        model.submit(request, respond)
 
     def _refuse(self, entry: _Entry, error: Exception) -> None:
         self._order.take(partial(self._queue_response, entry))(Response(error=for_client(error)))
 
     def _is_full(self) -> bool:
         count = len(self._unfinished)
-        each = self._largest or _FIRST_GUESS_BYTES
-        return count >= _MAX_UNFINISHED or (count > 1 and count * each >= _MAX_UNFINISHED_BYTES)
+        if count >= _MAX_UNFINISHED or self._held_bytes >= _MAX_UNFINISHED_BYTES:
+            return True
+        # A sequence's request may be waiting for a slot, which only a later request will free.
+        count -= self._in_sequences
+        each = _FIRST_GUESS_BYTES if self._expected_bytes is None else self._expected_bytes
+        return count > 1 and count * each >= _MAX_UNFINISHED_BYTES
 
     # Responses.
 
+    def _hold(self, entry: _Entry, respond: Respond, response: Response) -> None:
+        """Count an answer until it is written. A decoupled model has flow control of its own."""
+        if self._call.finished:
+            return
+        size = entry.held_bytes = sum(map(_size, response.outputs.values()))
+        if response.error is None:
+            self._expected_bytes = max(size, (self._expected_bytes or 0) * _DECAY)
+        held_before = self._held_bytes
+        self._held_bytes += size
+        if self._call.count_unsent(size) or held_before < _MAX_UNFINISHED_BYTES:
+            respond(response)
+        else:
+            self._call.abort(Status.UNAVAILABLE, NO_ROOM)
+
     def _queue_response(self, entry: _Entry, response: Response) -> None:
         if not self._call.finished:
-            self._largest = max(self._largest, 1 + sum(map(_size, response.outputs.values())))
             self._unwritten.append((entry, response))
             if not self._is_writing:
                 self._write_queued()
@@ -178,12 +205,18 @@ class InferStream:
             self._call.send(_stream_response(body, entry.id, error, response.final))
         if response.final:
             self._unfinished.discard(entry)
+            self._in_sequences -= entry.is_in_sequence
+            self._release(entry.held_bytes)
             if self._is_paused and not self._is_full():
                 self._is_paused = False
                 self._call.resume_reading()
             self._finish_if_done()
         elif entry.request is not None:
             entry.request.acknowledge()
+
+    def _release(self, nbytes: int) -> None:
+        self._held_bytes -= nbytes
+        self._call.count_unsent(-nbytes)
 
     # Ending.
 
@@ -206,6 +239,7 @@ class InferStream:
         self._on_end(self)
         self._tasks.cancel_now()
         self._unwritten.clear()
+        self._release(self._held_bytes)
         unfinished, self._unfinished = self._unfinished, set()
         for entry in unfinished:
             if entry.request is not None:

@@ -90,6 +90,20 @@ def test_a_model_is_ready_only_if_every_replica_says_so(network):
     network.run(scenario)
 
 
+def test_a_replica_that_does_not_say_in_time_is_not_ready(network, monkeypatch):
+    async def scenario(network):
+        replica, answers = HeldReplica(network), asyncio.Event()
+        replica.probe = answers.wait
+        replica_set = network.replica_set([replica])
+        with monkeypatch.context() as patch:
+            patch.setattr("deployments.links.connection._PROBE_TIMEOUT_S", 0.05)
+            assert not await replica_set.probe()
+        answers.set()
+        assert await replica_set.probe()
+
+    network.run(scenario)
+
+
 def test_requests_wait_for_a_model_to_scale_up_from_zero(network):
     async def scenario(network):
         replica, woken = HeldReplica(network), asyncio.Event()

@@ -36,9 +36,13 @@ def model(repo):
     repo.each("m", io(dims=[-1]), "reply(Y=np.arange(get(r)[0], dtype=np.int32))")
 
 
-def in_flight(client):
+def grpc_server(client):
     (server,) = (each for each in client.server.frontends._serving if isinstance(each, GrpcServer))
-    return server._port.in_flight
+    return server
+
+
+def in_flight(client):
+    return grpc_server(client)._port.in_flight
 
 
 def messages(body):
@@ -200,6 +204,49 @@ def test_a_stream_that_is_not_read_holds_up_no_other_call_of_its_connection(repo
         assert len(infer(infer_request("m", [MB // 2]), timeout=60)) > 2 * MB
         unread.cancel()
         until(lambda: not in_flight(client))
+
+
+def test_answers_that_outgrow_a_streams_estimate_are_bounded_too(serve):
+    client = serve(grpc_max_bytes_in_flight=8 * MB)
+    with RawGrpcClient(client, reads=False) as raw:
+        stream = raw.open(STREAM_INFER)
+        raw.send(stream, SMALL)
+        raw.wait(lambda: raw.bodies[stream])
+        raw.send(stream, framed(infer_request("m", [MB])) * 500)
+        until(lambda: not grpc_server(client)._api._streams)
+        assert in_flight(client) < 5 * MB  # What it had begun to send.
+    until(lambda: not in_flight(client))
+
+
+def test_requests_that_wait_for_a_slot_do_not_keep_the_sequences_end_unread(repo, serve):
+    sequences = "sequence_batching { max_sequence_idle_microseconds: 600000000 }"
+    repo.each("wide", io(dims=[-1]) + sequences, "reply(Y=np.zeros(2**20, np.int32))")
+
+    def request(sequence, start=False, end=False):
+        message = service_pb2.ModelInferRequest.FromString(infer_request("wide", [1]))
+        message.parameters["sequence_id"].int64_param = sequence
+        message.parameters["sequence_start"].bool_param = start
+        message.parameters["sequence_end"].bool_param = end
+        return framed(message.SerializeToString())
+
+    with RawGrpcClient(serve()) as raw:
+        stream = raw.open(STREAM_INFER)
+        raw.send(stream, request(1, start=True))
+        raw.wait(lambda: raw.bodies[stream])
+        waiting = request(2, start=True) + request(2) * 38 + request(2, end=True)
+        raw.send(stream, waiting + request(1, end=True), end=True)
+        assert raw.status(stream) == OK and len(raw.bodies[stream]) > 42 * 4 * MB
+
+
+def test_a_watch_of_health_is_ended_when_a_sibling_takes_over(serve):
+    client = serve()
+    with RawGrpcClient(client) as raw:
+        stream = raw.open("/grpc.health.v1.Health/Watch")
+        raw.send(stream, framed(b""), end=True)
+        raw.wait(lambda: raw.bodies[stream])
+        handed_over = background(client.server.hand_over, 4)
+        assert raw.status(stream) == (Status.UNAVAILABLE, "the server is stopping")
+    handed_over.result()
 
 
 def test_a_client_that_pings_too_often_is_dismissed_unless_it_gets_answers(serve):

@@ -79,3 +79,8 @@ def test_patient_clients_are_not_starved_by_others_that_give_up():
 def test_order_is_kept_where_the_config_needs_it(config):
     order = overload(10, lambda n: 2, config)[1]
     assert order == sorted(order)
+
+
+def test_a_few_clients_that_leave_at_once_do_not_undo_the_protection():
+    in_time, _ = overload(2, lambda number: 0.03 if number % 10 == 0 else 2)
+    assert len(in_time) > 0.9 * STEPS
