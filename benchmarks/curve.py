@@ -32,7 +32,8 @@ def main() -> None:
                     got[name, clients].append(measure(workload, server.ports, SECONDS))
     figure, axes = pyplot.subplots(figsize=(7, 4), layout="constrained")
     for name in servers:
-        points = [tuple(map(median, zip(*got[name, n], strict=True))) for n in CLIENTS]
+        rounds = [got[name, n] for n in CLIENTS]
+        points = [(median(x.rate for x in at), median(x.p99_ms for x in at)) for at in rounds]
         axes.plot(*zip(*points, strict=True), marker="o", label=name)
         for clients, point in zip(CLIENTS, points, strict=True):
             axes.annotate(str(clients), point, xytext=(6, -10), textcoords="offset points")
