@@ -23,6 +23,8 @@ FOR_THE_DRIVER = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_DEDUP_LOGS": "0",  # Ray would fold lines that differ only in their numbers.
     "RAY_FLUSH_DRIVER_LOGS": "1",
+    # Or a thread of Serve's that outlives the shutdown could start a second Ray.
+    "RAY_ENABLE_AUTO_CONNECT": "0",
 }
 LESS_BOOKKEEPING = {
     # No record of each actor call, which only Ray's dashboard would show.

@@ -9,8 +9,6 @@ os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 # For a parallel run. At Ray's default of 15, a busy test would starve the replicas of another. At
 # 0, many replicas could starve a new node's agent, which Ray gives only 15 s to start.
 os.environ["RAY_worker_niceness"] = "5"  # noqa: SIM112
-# With a test cluster's many applications, the default of 0.1 would take much of a core.
-os.environ["RAY_SERVE_CONTROL_LOOP_INTERVAL_S"] = "0.3"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ.pop("RAY_ADDRESS", None)
 

@@ -99,14 +99,13 @@ class Scheduler:
 
     def submit(self, request: Request, respond: Respond) -> None:
         request.holder = self
-        now = time.monotonic()
-        job = Job(request, respond, now - request.waited_s)
+        job = Job(request, respond, time.monotonic() - request.waited_s)
         # A request that can share no batch has nothing to wait for, if the model is idle.
         can_skip_queue = self._queue.is_plain and not (self._queued or self._running)
         if can_skip_queue and (instance := self._take_instance()):
             if request.root_request_id:
                 self._join_siblings(job)
-            self._announce_and_start(instance, [job], now)
+            self._announce_and_start(instance, [job], time.monotonic())
         else:
             self.enqueue(job)
 

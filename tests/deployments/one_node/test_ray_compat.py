@@ -69,6 +69,7 @@ def test_ray_reads_the_variables():
         assert not (usage_stats_enabled() or core.RAY_DEDUP_LOGS or core.ENABLE_RAY_CLUSTER)
         assert serve.RAY_SERVE_METRICS_EXPORT_INTERVAL_MS == 10_000
         assert reporter_consts.REPORTER_UPDATE_INTERVAL_MS == 600_000
+        assert not ray._private.auto_init_hook.enable_auto_connect
         assert core.LOG_MONITOR_MAX_OPEN_FILES == 32
         assert core.RAY_FLUSH_DRIVER_LOGS and os.environ[core.RAY_WORKER_NICENESS] == "0"
     """
