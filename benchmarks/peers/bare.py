@@ -59,7 +59,10 @@ class BlockingLink:
         self._socket, self._buffer = sock, np.empty(_BUFFER_BYTES, np.uint8).data
 
     def send(self, batch):
-        self._socket.sendmsg(pack(batch))
+        parts = pack(batch)
+        sent = self._socket.sendmsg(parts)
+        if sent < sum(map(len, parts)):  # As when the benchmark pauses this process.
+            self._socket.sendall(b"".join(parts)[sent:])
 
     def receive(self):
         filled, batch = 0, None
