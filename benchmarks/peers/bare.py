@@ -32,18 +32,17 @@ _BUFFER_BYTES = 2**25
 def pack(batch):
     """A frame: two sizes, the names and shapes of each request's tensors, and their data."""
     head = msgspec.msgpack.encode([{name: x.shape for name, x in each.items()} for each in batch])
-    head += bytes(-len(head) % 4)
     data = [x.data.cast("B") for each in batch for x in each.values()]
-    return [_SIZES.pack(len(head), sum(map(len, data))), head, *data]
+    return [_SIZES.pack(len(head), sum(map(len, data))), head + bytes(-len(head) % 4), *data]
 
 
 def unpack(buffer, filled):
     """The batch in a frame, or None if not all of it has come."""
     head_size, data_size = _SIZES.unpack_from(buffer)
-    offset = _SIZES.size + head_size
+    offset = _SIZES.size + head_size + -head_size % 4
     if filled < offset + data_size:
         return None
-    batch = msgspec.msgpack.decode(bytes(buffer[_SIZES.size : offset]).rstrip(b"\0"))
+    batch = msgspec.msgpack.decode(buffer[_SIZES.size : _SIZES.size + head_size])
     for each in batch:
         for name, shape in each.items():
             each[name] = np.ndarray(shape, np.float32, buffer, offset)
