@@ -20,6 +20,22 @@ def spawn(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
     return task
 
 
+def spawn_guarded(
+    work: Coroutine[Any, Any, None], on_error: Callable[[Exception], None]
+) -> asyncio.Task[None]:
+    """Like `spawn`, but an exception goes to `on_error` and not to the log."""
+
+    async def guarded() -> None:
+        try:
+            await work
+        except Exception as error:
+            on_error(error)
+
+    task = spawn(guarded())
+    task.add_done_callback(lambda _: work.close())  # In case it never began.
+    return task
+
+
 def _finished(task: asyncio.Task[None]) -> None:
     _running.discard(task)
     if not task.cancelled() and task.exception() is not None:

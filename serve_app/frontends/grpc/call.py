@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from serve_app.core.log import for_client
-from serve_app.core.tasks import spawn
+from serve_app.core.tasks import spawn, spawn_guarded
 from serve_app.core.tensors import Buffer
 from serve_app.frontends.grpc import http2
 from serve_app.frontends.grpc.writer import ResponseWriter
@@ -276,16 +276,7 @@ class Call:
 
     def in_background(self, work: Coroutine[Any, Any, None]) -> None:
         """Answer from a task, which is cancelled if the call is aborted."""
-
-        async def guarded() -> None:
-            try:
-                await work
-            except Exception as error:
-                self.fail(error)
-
-        task = spawn(guarded())
-        task.add_done_callback(lambda _: work.close())  # In case it never began.
-        self.on_abort = task.cancel
+        self.on_abort = spawn_guarded(work, self.fail).cancel
 
     def _write(
         self, message: Sequence[Buffer], trailers: Sequence[Header] | None, compressed: bool = False

@@ -2,13 +2,14 @@
 
 import enum
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import msgspec
 
 from serve_app.core.errors import Code, RequestError
 from serve_app.core.log import for_client
-from serve_app.core.tasks import spawn
+from serve_app.core.tasks import spawn_guarded
 from serve_app.core.tensors import Buffer
 from serve_app.protocol import json_text
 
@@ -110,13 +111,4 @@ def answer_json(exchange: Exchange, work: Callable[[], Awaitable[Any]]) -> None:
 
 def in_background(exchange: Exchange, work: Coroutine[Any, Any, None]) -> None:
     """Answer from a task, which is cancelled if the client leaves."""
-
-    async def guarded() -> None:
-        try:
-            await work
-        except Exception as error:
-            fail(exchange, error)
-
-    task = spawn(guarded())
-    task.add_done_callback(lambda _: work.close())  # In case it never began.
-    exchange.on_abort = task.cancel
+    exchange.on_abort = spawn_guarded(work, partial(fail, exchange)).cancel
