@@ -27,7 +27,7 @@ class RouteSubscriber:
         """If `eager`, it connects to every replica, and not only to those that it calls."""
         self.store = StateStore(server)
         self.recorder = Recorder(self.pending)
-        self.transport = RayTransport()
+        self.transport = RayTransport(settings.busy_poll_us)
         self.manager = ManagerClient(self.store, self.transport, self, self.recorder)
         self.data_plane = DataPlane(settings, self.manager, self.manager, self.recorder)
         self._sampler = NodeSampler(self.manager.member.host)
@@ -78,6 +78,7 @@ class RouteSubscriber:
 
     async def apply_settings(self, live: LiveSettings) -> None:
         self.data_plane.apply_settings(live)
+        self.transport.poller.period_s = live.settings.busy_poll_us / 1e6
 
     async def flush(self) -> None:
         self.manager.report()

@@ -55,7 +55,7 @@ class Ingress(RouteSubscriber):
         keep_freed_memory()
         spawn(collect_garbage(generation=2))
         scaling = settings.ingress_options.autoscaling_config
-        self._meter = LoadMeter(time.process_time(), scaling.target_cpu if scaling else 1)
+        self._meter = LoadMeter(self._busy_s(), scaling.target_cpu if scaling else 1)
         if not quiet:
             logger.info("%s", addresses(settings))
 
@@ -96,7 +96,10 @@ class Ingress(RouteSubscriber):
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         """Report CPU time as the load, since one core is what bounds an ingress."""
-        return self._meter.read(time.process_time())
+        return self._meter.read(self._busy_s())
+
+    def _busy_s(self) -> float:
+        return time.process_time() - self.transport.poller.idle_s
 
     async def __del__(self) -> None:
         with contextlib.suppress(Exception):  # Serve itself may be shutting down.

@@ -11,6 +11,7 @@ from collections.abc import Awaitable, Sequence
 from time import monotonic
 from typing import NamedTuple, Protocol, cast
 
+from deployments.links.busy_polling import BusyPoller
 from deployments.links.frame_socket import FrameSocket
 from deployments.links.wire import Attachment, Close, Frame, Message, decode_frame
 from serve_app.core import offload
@@ -66,12 +67,15 @@ class MessageHandler(Protocol):
 
 
 class Channel:
-    def __init__(self, id: str, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(
+        self, id: str, loop: asyncio.AbstractEventLoop, poller: BusyPoller | None = None
+    ) -> None:
         """Any thread may make a channel. `start` comes next, on the loop."""
         self.id = id
         self.loop = loop
         self.closed = False
         self.peer: Peer
+        self._poller = poller
         self._handler: MessageHandler
         self._socket: FrameSocket | None = None
         self._unsent = Frame()
@@ -174,6 +178,7 @@ class Channel:
                 self._hold_frames_during(self._send_by_call(frame, self._sent))
             else:
                 socket.write(frame.encode(self._sent), cast("list[Buffer]", frame.attachments))
+                self._poll_for_next(frame.messages, sent=True)
             self._sent += 1
         if self._sent_delivery is not None:
             self.flush()
@@ -216,6 +221,7 @@ class Channel:
 
     def frame_received(self, frame: Buffer, attachments: Sequence[Attachment]) -> None:
         number, messages = decode_frame(frame)
+        self._poll_for_next(messages, sent=False)
         self._out_of_order[number] = (messages, attachments)
         while self._received in self._out_of_order:
             messages, attachments = self._out_of_order.pop(self._received)
@@ -225,6 +231,11 @@ class Channel:
                     self._close()
                 if not self.closed:
                     self._handler.message_received(message, attachments)
+
+    def _poll_for_next(self, messages: list[Message], sent: bool) -> None:
+        """A frame of several messages comes from a busy process, which needs no polling."""
+        if self._poller is not None and len(messages) == 1:
+            self._poller.note_frame(sent)
 
     def socket_writable(self) -> None:
         self.flush()

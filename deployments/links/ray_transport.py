@@ -14,6 +14,7 @@ import numpy as np
 import psutil
 import ray
 
+from deployments.links.busy_polling import BusyPoller
 from deployments.links.channel import Address, Channel, MessageHandler, attach_socket, frame_by_call
 from deployments.links.frame_socket import FrameSocket
 from deployments.links.wire import Attachment, needs_reference
@@ -31,10 +32,11 @@ class RayTransport:
     listening: ClassVar["RayTransport"]
     """The transport that listens in this process. An actor call has no other way to find it."""
 
-    def __init__(self) -> None:
+    def __init__(self, busy_poll_us: int = 0) -> None:
         self.node: str = ray.get_runtime_context().get_node_id()
         self._loop = asyncio.get_running_loop()
         self._socket: Path | None = None
+        self.poller = BusyPoller(self._loop, busy_poll_us)
 
     async def listen(self, accept: Accept, local_link: bool) -> Address:
         self._accept = accept
@@ -65,7 +67,7 @@ class RayTransport:
 
     def dial(self, address: Address, handler: MessageHandler, greeting: Any = None) -> Channel:
         """Open a channel. It takes messages at once, and sends them when it has opened."""
-        channel = Channel(uuid.uuid4().hex, self._loop)
+        channel = Channel(uuid.uuid4().hex, self._loop, self.poller)
         channel.start(handler, self._open(channel, address, greeting))
         return channel
 
@@ -79,7 +81,7 @@ class RayTransport:
             await channel.connect_socket(address.socket)
 
     def dialled(self, id: str, caller: Any, greeting: Any) -> None:
-        channel = Channel(id, self._loop)
+        channel = Channel(id, self._loop, self.poller)
         channel.peer = _Actor(caller)
         self._loop.call_soon_threadsafe(lambda: channel.start(self._accept(channel, greeting)))
 

@@ -180,6 +180,8 @@ class Settings(StrictModel):
     """GPUs will come: models ask for one and wait, even if the cluster has none now."""
     local_link: bool = True
     """Reach replicas on the same node through Unix sockets."""
+    busy_poll_us: int = Field(default=1000, ge=0, le=10_000)
+    """How many microseconds a process polls for a message that it expects; 0 for never."""
     ingress_replicas: PositiveInt = 1
     """How many processes accept requests."""
     ingress_options: IngressOptions = Field(default_factory=IngressOptions)
