@@ -28,6 +28,7 @@ _STEPS = ("identity", "identity2", "identity3")
 _START_S = 600
 _KEEP_FREED_MEMORY = (f"MALLOC_MMAP_THRESHOLD_={2**25}", f"MALLOC_TRIM_THRESHOLD_={2**27}")
 _CATCH_UP_S = 0.3
+_IDLE_S = 10
 _SETTLE_S = 2
 """For the work of starting up to die down."""
 _ON_LOOPBACK = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -45,6 +46,19 @@ class Running(NamedTuple):
             with contextlib.suppress(psutil.Error):
                 total += sum(process.cpu_times()[:2])
         return total
+
+    def memory_mb(self) -> float:
+        """Of all its processes, as the proportional set size, which counts a shared page once."""
+        total = 0
+        for process in (self.process, *self.process.children(recursive=True)):
+            with contextlib.suppress(psutil.Error):
+                total += process.memory_full_info().pss
+        return total / 2**20
+
+    def idle_cores(self) -> float:
+        before = self.cpu_s()
+        time.sleep(_IDLE_S)
+        return (self.cpu_s() - before) / _IDLE_S
 
 
 def free_ports() -> Ports:
@@ -76,12 +90,14 @@ def _command(name: str, models: Path, ports: Ports) -> list[str | Path]:
     # Otherwise Triton's pool of shared memory grows in steps while the large tensors are timed.
     pool = f"--backend-config=python,shm-default-byte-size={128 * 2**20}"
     mlserver = [f"MLSERVER_HTTP_PORT={ports.http}", f"MLSERVER_GRPC_PORT={ports.grpc}", "mlserver"]
+    for_mlserver = models if (models / "settings.json").exists() else _PEERS / "mlserver"
     return {
         "Manta": manta,
         "Manta, link off": [*manta, "--local-link=false"],
+        "Manta, pooled": [*manta, "--model-defaults={pool: main, pool_python: true}"],
         "Manta, no Ray": [*manta, "--no-ray"],
         "Triton": ["env", "-u", "PYTHONPATH", "tritonserver", *flags, "--allow-metrics=0", pool],
-        "MLServer": ["env", *mlserver, "start", _PEERS / "mlserver"],
+        "MLServer": ["env", *mlserver, "start", for_mlserver],
         "Bare": [
             "env",
             *_KEEP_FREED_MEMORY,

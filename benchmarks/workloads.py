@@ -56,6 +56,7 @@ def _sentences(*lengths: int) -> Callable[[], list[tuple[Tensors, Tensors]]]:
 
 _SMALL = ("addsub", _addsub)
 _JSON_PEERS = ("Triton", "Bare", "MLServer", "Ray Serve")
+_IN_A_POOL = (Target(1.2), ("Triton",), "Manta, pooled")
 _MIXED = np.random.default_rng(0).permutation(range(8, 129, 4))
 
 # fmt: off
@@ -81,10 +82,18 @@ WORKLOADS = [
              echo(64), "json", 1, Target(0.9)),
     Workload("ensemble-16mb", "The same, 16 MB, binary HTTP", "ensemble", echo(16_000_000),
              "binary", 1, Target(1)),
+    Workload("pool-ensemble-small", "In a pool: the ensemble, 64 bytes", "ensemble", echo(64),
+             "json", 1, *_IN_A_POOL),
+    Workload("pool-ensemble-16mb", "In a pool: the ensemble, 16 MB", "ensemble", echo(16_000_000),
+             "binary", 1, *_IN_A_POOL),
     Workload("chain-small", "BLS chain of three calls, 64 bytes, HTTP JSON, 1 client", "chain",
              echo(64), "json", 1, Target(0.9)),
     Workload("chain-16mb", "The same, 16 MB, binary HTTP", "chain", echo(16_000_000), "binary", 1,
              Target(1)),
+    Workload("pool-chain-small", "In a pool: the chain, 64 bytes", "chain", echo(64), "json", 1,
+             *_IN_A_POOL),
+    Workload("pool-chain-16mb", "In a pool: the chain, 16 MB", "chain", echo(16_000_000), "binary",
+             1, *_IN_A_POOL),
     Workload("minilm", "MiniLM, 32 tokens, binary HTTP, 16 clients", "minilm", _sentences(32),
              "binary", 16, Target(0.9, "ONNX Runtime"), ("Triton", "ONNX Runtime"), longer=2),
     Workload("minilm-mixed", "The same, 8 to 128 tokens, 32 clients", "minilm",

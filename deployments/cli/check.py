@@ -10,6 +10,7 @@ from serve_app.config.settings import Settings
 from serve_app.core.errors import LoadError
 from serve_app.core.log import printable
 from serve_app.repository.checking import Outcome, check
+from serve_app.repository.pool_advice import pool_advice
 from serve_app.repository.source import ModelSource
 from serve_app.repository.support import ignored_settings
 
@@ -21,6 +22,7 @@ SETTINGS = (
     "backend_directory",
     "force_cpu",
     "model_defaults",
+    "pools",
     "cache_config",
 )
 """The settings that can change what `manta check` reports."""
@@ -32,7 +34,10 @@ def run(paths: list[str], settings: Settings) -> int:
     for warning in ignored_settings(settings):
         print(f"warning: {printable(warning)}")
         warnings += 1
+    sources = []
     for title, outcome in check(paths, settings):
+        if isinstance(outcome, ModelSource) and outcome.versions:
+            sources.append(outcome)
         lines = _report(outcome, settings)
         print(printable(title))
         for kind, text in lines:
@@ -40,6 +45,8 @@ def run(paths: list[str], settings: Settings) -> int:
         count += 1
         errors += sum(kind == "error" for kind, _ in lines)
         warnings += sum(kind == "warning" for kind, _ in lines)
+    if advice := pool_advice(sources, settings):
+        print(f"hint: {advice}")
     counts = ((count, "model"), (errors, "error"), (warnings, "warning"))
     print(", ".join(_plural(number, noun) for number, noun in counts))
     return 1 if errors else 0
@@ -52,6 +59,12 @@ def _report(source: Outcome, settings: Settings) -> list[tuple[str, str]]:
     if source.is_ensemble:
         steps = dict.fromkeys(step.model_name for step in source.config.ensemble_scheduling.step)
         return [*lines, ("asks", f"nothing of its own; it runs {', '.join(steps)}")]
+    versions = ", ".join(map(str, source.versions))
+    noun = "versions" if len(source.versions) > 1 else "version"
+    what = source.config.backend + (f" for {noun} {versions}" if versions else "")
+    if source.pool:
+        when = ", from its first request" if source.on_demand else ""
+        return [*lines, ("asks", f"{what}: a place in pool {source.pool}{when}")]
     try:
         asks = _describe_placement(source, ClusterResources([{}], [], expects_gpus=True), settings)
         needs_gpu = any(group.kind == Group.KIND_GPU for group in source.config.instance_group)
@@ -61,10 +74,9 @@ def _report(source: Outcome, settings: Settings) -> list[tuple[str, str]]:
                 asks += f"; with no GPU, {without}"
     except ConfigError as error:
         return [*lines, ("error", str(source.file.locate(error)))]
-    versions = ", ".join(map(str, source.versions))
-    noun = "versions" if len(source.versions) > 1 else "version"
-    which = f" for {noun} {versions}" if versions else ""
-    return [*lines, ("asks", f"{source.config.backend}{which}: {asks}")]
+    if source.kept_from_pool:
+        asks += f"; it is in no pool, since {source.kept_from_pool}"
+    return [*lines, ("asks", f"{what}: {asks}")]
 
 
 def _describe_placement(source: ModelSource, cluster: ClusterResources, settings: Settings) -> str:

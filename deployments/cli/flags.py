@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, RootModel, ValidationError
 
-from serve_app.config.serve_options import IngressOptions, ServeOptions
+from serve_app.config.serve_options import IngressOptions, PoolName, PoolOptions, ServeOptions
 from serve_app.config.setting_lists import READERS
 from serve_app.config.settings import Settings
 from serve_app.config.strict import parse_yaml, problems
@@ -34,11 +34,12 @@ _OLDER = {
 }
 _NEED_RAY = (
     *("ray_address", "ingress_replicas", "ingress_options"),
-    *("local_link", "serve_proxy", "wait_for_gpus"),
+    *("local_link", "busy_poll_us", "serve_proxy", "wait_for_gpus"),
 )
 _OFF = ("false", "off", "0")
 _YAML: dict[str, type[BaseModel]]
 _YAML = {"model_defaults": ServeOptions, "ingress_options": IngressOptions}
+_YAML["pools"] = RootModel[dict[PoolName, PoolOptions | None]]
 _REPEATABLE = ("model_repository", "load_model", "backend_config", *READERS)
 _RULES = ("http_restricted_api", "grpc_restricted_protocol")
 
@@ -103,7 +104,8 @@ def read_flags(given: argparse.Namespace) -> tuple[Settings, list[str]]:
         if flag in values:
             chosen[setting] = [*(f"{name}={x}" for x in values[flag]), *chosen.get(setting, [])]
     for name in _YAML.keys() & chosen.keys():
-        chosen[name] = parse_yaml(_YAML[name], chosen[name], _flag(name))
+        parsed = parse_yaml(_YAML[name], chosen[name], _flag(name))
+        chosen[name] = parsed.root if isinstance(parsed, RootModel) else parsed
     if str(chosen.get("serve_proxy", "0")).lower() not in _OFF:
         raise LoadError("--serve-proxy needs a route_prefix, so deploy it with a Serve config")
     try:

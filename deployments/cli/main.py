@@ -20,6 +20,9 @@ from serve_app.frontends.access import AccessControl
 from serve_app.repository.scan import scan
 from serve_app.routing.management import IndexEntry
 
+_MOST_CHECKED = 100
+"""How many models are read before Ray starts, for a quick error. The manager reads them all."""
+
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -62,13 +65,13 @@ def parse(arguments: list[str]) -> argparse.Namespace:
 def _check_locally(settings: Settings) -> None:
     ports.check_tls(settings)
     AccessControl(settings, "http")  # It reads the secrets of both protocols.
-    found = scan(settings)
+    found = scan(settings, _MOST_CHECKED)
     for endpoint in ports.endpoints(settings):
         if not endpoint.optional:
             ports.check_free(endpoint)
     failed = {id.name: str(it) for id, it in found.items() if isinstance(it, LoadError)}
     if failed and settings.exit_on_error:
-        rows = (IndexEntry(name, None, "UNAVAILABLE", cause) for name, cause in failed.items())
+        rows = [IndexEntry(name, None, "UNAVAILABLE", cause) for name, cause in failed.items()]
         logger.error("Models:\n%s", format_table(rows))
         raise LoadError(failure_summary(failed))
 

@@ -1,8 +1,9 @@
-"""What the manager tells a model's replicas to run, when it deploys them."""
+"""What the manager tells replicas to run, when it deploys them."""
 
 from dataclasses import dataclass
 
 from serve_app.backends.base import Device
+from serve_app.config.serve_options import DeploymentOptions, PoolOptions
 from serve_app.config.settings import Settings
 from serve_app.repository.source import ModelSource
 
@@ -38,3 +39,18 @@ class Assignment:
     settings: Settings
     server: str
     """The Serve application of the manager."""
+
+    @property
+    def options(self) -> DeploymentOptions:
+        return self.source.options
+
+
+@dataclass(frozen=True)
+class PoolAssignment:
+    """The models follow once the replica has joined the manager."""
+
+    name: str
+    options: PoolOptions
+    spec: DeploymentSpec
+    settings: Settings
+    server: str

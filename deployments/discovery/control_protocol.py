@@ -9,8 +9,9 @@ from deployments.links.replica_set import RoutingPolicy
 from serve_app.config.live_settings import LiveSettings
 from serve_app.config.model_config import ModelConfig
 from serve_app.config.settings import Settings
+from serve_app.control.pools.registration import Registration
 from serve_app.routing.management import ModelControl, Monitoring
-from serve_app.routing.routes import Routes
+from serve_app.routing.routes import Route, RouteChanges
 from serve_app.storage.folder import Folder
 from serve_app.telemetry.counts import MetricsReport, ModelKey
 from serve_app.telemetry.machine import NodeMetrics
@@ -31,12 +32,16 @@ class Member:
     gpus: list[str] = field(default_factory=list)
     """The GPUs that Ray gave it."""
     subscribed: bool = False
-    """Whether it wants routing snapshots."""
+    """Whether it wants the routes."""
+    has_loaded: bool = False
+    """Whether it is a replica that has taken requests, though it may be stopping now."""
     config: ModelConfig | None = None
     """The config as the backend completed it, once a replica has loaded its model."""
     replica: Replica | None = None
     """How to reach it, while it takes requests."""
     key: ModelKey | None = None
+    execution_record: str = ""
+    """In a pool, the file that says which models it is running."""
     accepts: bool = False
     """Whether it is an ingress whose ports are open."""
 
@@ -46,6 +51,19 @@ class ReplicaSetInfo(NamedTuple):
 
     policy: RoutingPolicy
     replicas_by_rank: list[Replica | None]
+    pool: str = ""
+    """The id of its pool, whose replicas it then has."""
+    on_demand: bool = False
+
+
+class WholeEnsemble(NamedTuple):
+    """What a caller sends a pool's replica, which is to run an ensemble for it.
+
+    So the two cannot disagree about the steps while new routes are on their way.
+    """
+
+    route: Route
+    behind: list[Route]
 
 
 class Activity(NamedTuple):
@@ -66,12 +84,16 @@ class Activity(NamedTuple):
 
 
 @dataclass(frozen=True)
-class RoutingSnapshot:
-    """All that a caller needs to send requests. The manager sends one after each change."""
+class RoutingUpdate:
+    """What has changed of all that a caller needs to send requests."""
 
-    routes: Routes
-    replica_sets: dict[str, ReplicaSetInfo]
-    """By `load_id`."""
+    is_whole: bool
+    """Whether it is a manager's first to this caller, so that whatever it lacks is gone."""
+    routes: RouteChanges
+    replica_sets: dict[str, ReplicaSetInfo | None]
+    """By `load_id`. None for a loaded version that has left the routes."""
+    pools: dict[str, list[Replica | None]]
+    """Every pool's replicas by rank, changed or not."""
     ingresses: int
     started_with: Settings | None
     """The settings that the manager started with. None until its start-up is over."""
@@ -90,13 +112,18 @@ class ManagerApi(ModelControl, Monitoring, Protocol):
     async def restarting(self) -> None:
         """Say that the replica is about to exit, although its load has not failed."""
 
+    async def pooled_load_ended(
+        self, load_id: str, failure: str, config: ModelConfig | None
+    ) -> None:
+        """Report why a pool could not load a model, or that it now has, and any new config."""
+
     async def pause_before_loading(self) -> float:
         """The seconds that a new replica must wait, because those before it kept dying."""
 
-    async def folder_as_loaded(self) -> Folder | None:
+    async def folder_as_loaded(self, load_id: str = "") -> Folder | None:
         """The model's files as they were first loaded, if the repository's have changed since.
 
-        Raises RequestError if they cannot be restored.
+        A pool's replica names the model. Raises RequestError if they cannot be restored.
         """
 
     async def start_up_delay(self) -> str:
@@ -115,18 +142,21 @@ class ManagerApi(ModelControl, Monitoring, Protocol):
 
 
 class MemberApi(Protocol):
-    async def apply_snapshot(self, snapshot: RoutingSnapshot) -> None: ...
+    async def apply_routes(self, update: RoutingUpdate) -> None: ...
 
     async def apply_settings(self, live: LiveSettings) -> None:
         """Take up the settings that need no restart."""
 
-    async def flush(self) -> None:
-        """Report this process's metrics now."""
+    async def flush(self) -> list[ModelKey]:
+        """Report this process's metrics now. A pool's replica gives its resident models."""
 
     async def machine(self) -> NodeMetrics: ...
 
     async def settled(self, load_id: str) -> None:
         """Waits until nothing here can reach a loaded version by routes that were replaced."""
+
+    async def released(self, load_id: str) -> None:
+        """Waits until this caller has its answers from a pooled version that is in no route."""
 
 
 class ReplicaApi(MemberApi, Protocol):
@@ -140,6 +170,22 @@ class ReplicaApi(MemberApi, Protocol):
 
     async def exit(self, stuck: bool) -> None:
         """End the process, so that Serve replaces it. If `stuck`, log where each thread is."""
+
+
+class PoolReplicaApi(MemberApi, Protocol):
+    async def set_models(
+        self, models: list[Registration], set_aside: dict[str, str], others_serve: bool
+    ) -> None:
+        """The first call from each manager. `others_serve` is about the pool's other replicas."""
+
+    async def add_model(self, registration: Registration, needs_config: bool) -> ModelConfig | None:
+        """As `ModelPool.prepare`. Raises RequestError if the load fails."""
+
+    async def remove_model(self, load_id: str) -> None: ...
+
+    async def set_model_aside(self, load_id: str, cause: str) -> None: ...
+
+    async def model_sequences_ended(self, load_id: str) -> None: ...
 
 
 class StartUpProgress(NamedTuple):

@@ -1,25 +1,25 @@
 """A caller's data plane, in step with the manager's routes. No request waits on the manager."""
 
 import asyncio
-from functools import partial
 
-from deployments.discovery.control_protocol import ManagerApi, ReplicaSetInfo, RoutingSnapshot
+from deployments.discovery.control_protocol import ManagerApi, RoutingUpdate
 from deployments.discovery.manager_client import ManagerClient
+from deployments.discovery.replica_sets import ReplicaSets
 from deployments.discovery.state_store import StateStore
 from deployments.links.ray_transport import RayTransport
-from deployments.links.replica_set import ReplicaSet
 from serve_app.config.live_settings import LiveSettings
 from serve_app.config.settings import Settings
-from serve_app.core.tasks import spawn
+from serve_app.core.messages import Servable
 from serve_app.routing.data_plane import DataPlane
-from serve_app.routing.routes import RouteTable
+from serve_app.routing.route_table import EnsembleServable, RouteTable
+from serve_app.routing.routes import Route
 from serve_app.telemetry.counts import ModelKey
 from serve_app.telemetry.machine import NodeMetrics, NodeSampler
 from serve_app.telemetry.recorder import Recorder
 
 
 class RouteSubscriber:
-    """The base of the ingress and of a model's replica, since both call models."""
+    """The base of the ingress and of a replica, since both call models."""
 
     shares_process = False
 
@@ -31,10 +31,9 @@ class RouteSubscriber:
         self.manager = ManagerClient(self.store, self.transport, self, self.recorder)
         self.data_plane = DataPlane(settings, self.manager, self.manager, self.recorder)
         self._sampler = NodeSampler(self.manager.member.host)
-        self._keys: dict[str, ModelKey] = {}
-        self._eager = eager
-        self._table = RouteTable(self.data_plane)
-        self._replica_sets: dict[str, ReplicaSet] = {}
+        changed = self.data_plane.changed.notify
+        self.replica_sets = ReplicaSets(self.transport, self.manager, eager, changed)
+        self._table = RouteTable(self.data_plane, self.servable, self.run_elsewhere)
         self._has_routes = asyncio.Event()
 
     async def subscribe(self) -> None:
@@ -50,38 +49,30 @@ class RouteSubscriber:
         except TimeoutError:
             return []
 
-    async def apply_snapshot(self, snapshot: RoutingSnapshot) -> None:
-        before, self._replica_sets = self._replica_sets, {}
-        for id, info in snapshot.replica_sets.items():
-            replica_set = before.pop(id, None) or self._new_replica_set(id, info)
-            self._replica_sets[id] = replica_set
-            replica_set.set_replicas(info.replicas_by_rank)
-        routes = snapshot.routes.routes
-        self._keys = {id: ModelKey(x.id, x.version) for x in routes for id in x.load_ids}
-        self._table.apply(snapshot.routes, self._replica_sets)
-        for id, replica_set in before.items():
-            spawn(self._close_when_settled(id, replica_set))
+    async def apply_routes(self, update: RoutingUpdate) -> None:
+        self.replica_sets.apply(update, self.settled)
+        routes = self._table.routes
+        self._table.apply(routes.changes_to(update.routes) if update.is_whole else update.routes)
         self._has_routes.set()
 
-    def _new_replica_set(self, load_id: str, info: ReplicaSetInfo) -> ReplicaSet:
-        wake = partial(self.manager.call, ManagerApi.wake, load_id)
-        changed = self.data_plane.changed.notify
-        return ReplicaSet(
-            info.policy, self.transport, self._eager, wake, self._report_failing, changed
-        )
+    def servable(self, load_id: str) -> Servable:
+        return self.replica_sets.by_load_id[load_id]
 
-    def _report_failing(self, replica: str) -> None:
-        spawn(self.manager.call(ManagerApi.replace_failing, replica))
+    def run_elsewhere(self, ensemble: Route, behind: list[Route]) -> EnsembleServable | None:
+        if not self.replica_sets.pool_of(behind):
+            return None
+        return self.replica_sets.for_ensemble(ensemble, behind)
 
     def pending(self) -> list[tuple[ModelKey, int]]:
-        return [(self._keys[id], each.waiting) for id, each in self._replica_sets.items()]
+        return list(self.replica_sets.pending())
 
     async def apply_settings(self, live: LiveSettings) -> None:
         self.data_plane.apply_settings(live)
         self.transport.poller.period_s = live.settings.busy_poll_us / 1e6
 
-    async def flush(self) -> None:
+    async def flush(self) -> list[ModelKey]:
         self.manager.report()
+        return []
 
     async def machine(self) -> NodeMetrics:
         return await asyncio.to_thread(self._sampler.sample, self.data_plane.tracer.live.settings)
@@ -89,11 +80,9 @@ class RouteSubscriber:
     async def settled(self, load_id: str) -> None:
         await self._table.settled(load_id)
 
-    async def _close_when_settled(self, load_id: str, replica_set: ReplicaSet) -> None:
-        await self.settled(load_id)
-        replica_set.close()
+    async def released(self, load_id: str) -> None:
+        await self.replica_sets.released(load_id)
 
     async def disconnect(self) -> None:
-        for replica_set in self._replica_sets.values():
-            replica_set.close()
+        self.replica_sets.close()
         await asyncio.gather(self.manager.leave(), self.data_plane.tracer.close())

@@ -36,11 +36,22 @@ class StateStore:
     def set_manager_address(self, address: Address) -> None:
         ray_compat.kv_put(self._key("manager"), pickle.dumps(address))
 
-    def state(self) -> Any:
-        return self._get("state")
+    def state_log(self) -> tuple[int, list[bytes]]:
+        """The number of the current log of the manager's state, and its records."""
+        log, records = self._get("state") or 0, list[bytes]()
+        while record := ray_compat.kv_get(self._key("state", log, len(records))):
+            records.append(record)
+        return log, records
 
-    def set_state(self, pickled: bytes) -> None:
-        ray_compat.kv_put(self._key("state"), pickled)
+    def append_state(self, log: int, index: int, record: bytes) -> None:
+        ray_compat.kv_put(self._key("state", log, index), record)
+
+    def start_state_log(self, log: int, first_record: bytes) -> None:
+        """Replace the log before this one."""
+        ray_compat.kv_delete_prefix(self._key("state", log, ""))  # From a manager that died here.
+        self.append_state(log, 0, first_record)
+        ray_compat.kv_put(self._key("state"), pickle.dumps(log))
+        ray_compat.kv_delete_prefix(self._key("state", log - 1, ""))
 
     def metrics(self) -> Any:
         return self._get("metrics")

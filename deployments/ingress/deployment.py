@@ -12,7 +12,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from deployments.autoscaling import LoadMeter
-from deployments.discovery.control_protocol import ManagerApi, RoutingSnapshot
+from deployments.discovery.control_protocol import ManagerApi, RoutingUpdate
 from deployments.discovery.route_subscriber import RouteSubscriber
 from deployments.ingress.serve_proxy import ProxiedResponse
 from serve_app.api.service import InferenceService
@@ -59,14 +59,14 @@ class Ingress(RouteSubscriber):
         if not quiet:
             logger.info("%s", addresses(settings))
 
-    async def apply_snapshot(self, snapshot: RoutingSnapshot) -> None:
-        await super().apply_snapshot(snapshot)
-        # During an update, the first snapshot may come from the manager that is being replaced.
-        if snapshot.started_with == self.data_plane.settings and not self._outcome.done():
-            self._outcome.set_result(snapshot.fatal)
-        if snapshot.ingresses > self._ingresses > 0:
+    async def apply_routes(self, update: RoutingUpdate) -> None:
+        await super().apply_routes(update)
+        # During an update, the first routes may come from the manager that is being replaced.
+        if update.started_with == self.data_plane.settings and not self._outcome.done():
+            self._outcome.set_result(update.fatal)
+        if update.ingresses > self._ingresses > 0:
             self._frontends.rebalance()
-        self._ingresses = snapshot.ingresses
+        self._ingresses = update.ingresses
 
     # Calls from Serve.
 

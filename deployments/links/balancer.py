@@ -5,6 +5,7 @@ import random
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from deployments.links.connection import Connection
 from deployments.links.replica_health import is_unlikely
@@ -58,13 +59,16 @@ class Balancer:
         return best
 
     def add(self, connection: Connection) -> None:
-        # Of equally busy replicas the first is chosen: one on this node, but not every caller's.
         connections = [*self.connections.values(), connection]
         _random.shuffle(connections)
-        connections.sort(key=lambda each: not each.is_local)
+        connections.sort(key=self._order)
         self.connections = {each.id: each for each in connections}
         self.update()
         self._start_timer()
+
+    def _order(self, connection: Connection) -> Any:
+        """Of equally busy replicas the first wins: one on this node, but not every caller's."""
+        return not connection.is_local
 
     def remove(self, connection: Connection) -> None:
         del self.connections[connection.id]

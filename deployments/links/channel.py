@@ -45,12 +45,35 @@ class Peer(Protocol):
         """Call `frame_by_call` in the peer. Raises ConnectionError if the peer has died."""
 
 
+class MessageChannel(Protocol):
+    """A `Channel`, which describes these, or one of a channel's streams."""
+
+    loop: asyncio.AbstractEventLoop
+    closed: bool
+
+    @property
+    def congested(self) -> bool: ...
+
+    @property
+    def has_socket(self) -> bool: ...
+
+    def next_frame(self) -> Frame: ...
+
+    def send(self, message: Message) -> None: ...
+
+    def flush_to_socket(self) -> bool: ...
+
+    def delivery(self) -> asyncio.Future[bool]: ...
+
+    def close(self) -> None: ...
+
+
 class Transport(Protocol):
     """What opens channels: `RayTransport`, or a stand-in that needs no cluster."""
 
     node: str
 
-    def dial(self, address: Address, handler: "MessageHandler") -> "Channel": ...
+    def dial(self, address: Address, handler: "MessageHandler") -> MessageChannel: ...
 
 
 class MessageHandler(Protocol):
@@ -71,7 +94,8 @@ class Channel:
         self, id: str, loop: asyncio.AbstractEventLoop, poller: BusyPoller | None = None
     ) -> None:
         """Any thread may make a channel. `start` comes next, on the loop."""
-        self.id = id
+        self.id = self.peer_id = id
+        """The two ends need different ids, since a process may open a channel to itself."""
         self.loop = loop
         self.closed = False
         self.peer: Peer
@@ -101,7 +125,7 @@ class Channel:
         except OSError as error:  # As when a replica has a container of its own.
             logger.debug("a replica's socket is out of reach: %s", error)
         else:
-            socket.write(self.id.encode())
+            socket.write(self.peer_id.encode())
             self.use_socket(socket)
 
     def use_socket(self, socket: FrameSocket) -> None:
@@ -189,7 +213,7 @@ class Channel:
         await self._call(frame.encode(number), frame.attachments)
 
     async def _call(self, data: bytes | None, attachments: list[Attachment]) -> None:
-        if not await self.peer.deliver(self.id, data, attachments):
+        if not await self.peer.deliver(self.peer_id, data, attachments):
             self._close()
 
     def _hold_frames_during(self, work: Awaitable[None]) -> None:
@@ -233,8 +257,8 @@ class Channel:
                     self._handler.message_received(message, attachments)
 
     def _poll_for_next(self, messages: list[Message], sent: bool) -> None:
-        """A frame of several messages comes from a busy process, which needs no polling."""
-        if self._poller is not None and len(messages) == 1:
+        """A frame of many messages comes from a busy process, which needs no polling."""
+        if self._poller is not None and len(messages) <= 2:
             self._poller.note_frame(sent)
 
     def socket_writable(self) -> None:

@@ -59,6 +59,8 @@ class Replica(NamedTuple):
     has_readiness: bool
     window: int
     """How many requests it can run at once. A caller's further requests are on standby."""
+    rank: int = 0
+    """In a pool, its place, which its replacement takes over."""
 
 
 class ConnectionOwner(Protocol):
@@ -82,6 +84,7 @@ class Connection:
         self, model: str, transport: Transport, replica: Replica, owner: ConnectionOwner
     ) -> None:
         self.id = replica.id
+        self.rank = replica.rank
         self.is_local = replica.address.node == transport.node
         self.health = ReplicaHealth()
         self._model = model

@@ -68,6 +68,7 @@ class RayTransport:
     def dial(self, address: Address, handler: MessageHandler, greeting: Any = None) -> Channel:
         """Open a channel. It takes messages at once, and sends them when it has opened."""
         channel = Channel(uuid.uuid4().hex, self._loop, self.poller)
+        channel.peer_id = uuid.uuid4().hex
         channel.start(handler, self._open(channel, address, greeting))
         return channel
 
@@ -76,13 +77,13 @@ class RayTransport:
             peer = channel.peer = _Actor(await asyncio.to_thread(replica_named, address.actor))
         except ValueError:
             raise ConnectionRefusedError(f"{address.actor} is gone") from None
-        await peer.call(_dialled, channel.id, this_actor(), greeting)
+        await peer.call(_dialled, channel.peer_id, channel.id, this_actor(), greeting)
         if address.socket and address.node == self.node:
             await channel.connect_socket(address.socket)
 
-    def dialled(self, id: str, caller: Any, greeting: Any) -> None:
+    def dialled(self, id: str, peer_id: str, caller: Any, greeting: Any) -> None:
         channel = Channel(id, self._loop, self.poller)
-        channel.peer = _Actor(caller)
+        channel.peer, channel.peer_id = _Actor(caller), peer_id
         self._loop.call_soon_threadsafe(lambda: channel.start(self._accept(channel, greeting)))
 
 
@@ -106,8 +107,8 @@ class _Actor:
         return bool(await self.call(_deliver, id, frame, attachments))
 
 
-def _dialled(_: object, id: str, caller: Any, greeting: Any) -> None:
-    RayTransport.listening.dialled(id, caller, greeting)
+def _dialled(_: object, id: str, peer_id: str, caller: Any, greeting: Any) -> None:
+    RayTransport.listening.dialled(id, peer_id, caller, greeting)
 
 
 def _deliver(_: object, id: str, frame: bytes | None, attachments: list[Attachment]) -> bool:

@@ -9,12 +9,12 @@ from typing import NamedTuple
 from deployments.links.balancer import Balancer
 from deployments.links.channel import Transport
 from deployments.links.connection import Call, Connection, Replica
-from deployments.links.pending_requests import PendingRequests
 from serve_app.config.model_config import ModelConfig
 from serve_app.config.serve_options import ServeOptions
 from serve_app.core.errors import Code, quote
 from serve_app.core.messages import SEQUENCE_START, Request, Respond, cancellation, failure
 from serve_app.scheduling.batch_queue import BatchQueue
+from serve_app.scheduling.pending_requests import PendingRequests, queue_policies
 
 _REDIAL_S = 3
 _MOST_DEATHS = 16
@@ -34,8 +34,7 @@ class RoutingPolicy(NamedTuple):
 
     @classmethod
     def of(cls, config: ModelConfig, options: ServeOptions, idempotent: bool) -> "RoutingPolicy":
-        queue_config = ModelConfig(name=config.name)
-        queue_config.dynamic_batching.CopyFrom(config.dynamic_batching)
+        queue_config = queue_policies(config)
         stateful = config.HasField("sequence_batching")
         scales = options.autoscaling_config is not None
         limits = (options.max_queued_requests, options.max_queued_bytes)
@@ -55,7 +54,7 @@ class ReplicaSet:
         transport: Transport,
         eager: bool,
         wake: Callable[[], Awaitable[None]],
-        report_failing: Callable[[str], None],
+        balancer: Balancer,
         on_change: Callable[[], None],
     ) -> None:
         """Unless it is `eager`, it connects on first use. `on_change` hears of its readiness."""
@@ -64,8 +63,8 @@ class ReplicaSet:
         self._stateful = policy.stateful
         self._transport = transport
         self._on_change = on_change
-        self._pending = PendingRequests(policy.new_queue(), wake)
-        self._balancer = Balancer(not policy.stateful, report_failing)
+        self._pending = PendingRequests[Call](policy.new_queue, wake)
+        self._balancer = balancer
         self._connected = eager
         self._closed = False
         self._replicas_by_rank: Sequence[Replica | None] = []

@@ -5,8 +5,8 @@ import time
 from collections.abc import Sequence
 from functools import partial
 
-from deployments.links.channel import Channel
-from deployments.links.standby import StandbyRequests
+from deployments.links.channel import MessageChannel
+from deployments.links.standby import SchedulerView, StandbyRequests
 from deployments.links.wire import (
     Acknowledge,
     Attachment,
@@ -24,25 +24,14 @@ from deployments.links.wire import (
 from serve_app.core.errors import Code
 from serve_app.core.messages import Request, Response, Servable, failure, not_started
 from serve_app.core.tasks import Notifier, spawn
-from serve_app.scheduling.scheduler import Scheduler
 
 _BLOCKED_S = 1
 
 
-class Sessions:
-    """Accepts a replica's callers, measures their load, and drains them when it stops."""
+class BusyTime:
+    """The time that requests have spent in a replica. Unlike a sampled count, it misses none."""
 
-    def __init__(self, servable: Servable, capacity: int) -> None:
-        """`capacity` is the number of requests that the model can run at once."""
-        self.servable = servable
-        self.scheduler = servable if isinstance(servable, Scheduler) else None
-        """None for a sequence model, whose requests cannot go to another replica."""
-        self.standby = StandbyRequests(self.scheduler, capacity) if self.scheduler else None
-        self.window = capacity if self.standby else sys.maxsize
-        self.open: set[_Session] = set()
-        self.draining = self.exiting = self.awaits_callers = False
-        self.changed = Notifier()
-        """Notified when a caller comes or goes, or the last request of one that left ends."""
+    def __init__(self) -> None:
         self._count = self._busy_ns = self._counted_ns = 0
 
     def count(self, change: int) -> None:
@@ -53,16 +42,38 @@ class Sessions:
         self._counted_ns = now
 
     @property
-    def busy_s(self) -> float:
-        """The time that all requests have spent here. Unlike a sampled count, it misses none."""
+    def seconds(self) -> float:
         self.count(0)
         return self._busy_ns / 1e9
+
+
+class Sessions:
+    """Accepts a model's callers, and drains them when its replica stops."""
+
+    def __init__(
+        self,
+        servable: Servable,
+        scheduler: SchedulerView | None,
+        capacity: int,
+        busy_time: BusyTime,
+    ) -> None:
+        """`capacity` is the number of requests that the model can run at once."""
+        self.servable = servable
+        self.scheduler = scheduler
+        """None for a sequence model or an ensemble, whose requests cannot be taken back."""
+        self.standby = StandbyRequests(scheduler, capacity) if scheduler else None
+        self.window = capacity if self.standby else sys.maxsize
+        self.busy_time = busy_time
+        self.open: set[_Session] = set()
+        self.draining = self.exiting = self.awaits_callers = False
+        self.changed = Notifier()
+        """Notified when a caller comes or goes, or the last request of one that left ends."""
 
     @property
     def has_callers(self) -> bool:
         return any(not session.channel.closed for session in self.open)
 
-    def accept(self, channel: Channel, member: object) -> "_Session":
+    def accept(self, channel: MessageChannel, member: object) -> "_Session":
         session = _Session(self, channel)
         self.open.add(session)
         self.changed.notify()
@@ -100,7 +111,7 @@ class Sessions:
 
 
 class _Session:
-    def __init__(self, sessions: Sessions, channel: Channel) -> None:
+    def __init__(self, sessions: Sessions, channel: MessageChannel) -> None:
         self.channel = channel
         self._sessions = sessions
         self.requests: dict[int, Request] = {}
@@ -121,7 +132,7 @@ class _Session:
                 request.by_reference = True
             if message.standby and self._notices is not None:
                 self._notices.add(request, message.call)
-            self._sessions.count(+1)
+            self._sessions.busy_time.count(+1)
             self._sessions.servable.submit(request, partial(self._reply, message.call))
         elif isinstance(message, Cancel) and message.call in self.requests:
             self.requests[message.call].cancel()
@@ -152,7 +163,7 @@ class _Session:
     def _reply(self, call: int, response: Response) -> None:
         request = self.requests.pop(call, None) if response.final else self.requests.get(call)
         if response.final and request is not None:
-            self._sessions.count(-1)
+            self._sessions.busy_time.count(-1)
             if self._notices is not None and self._notices.waiting:
                 self._notices.answered(request)
         if not self.channel.closed:

@@ -8,29 +8,44 @@ for it has left the process.
 import asyncio
 import itertools
 from collections import OrderedDict
-from collections.abc import Awaitable, Collection, Sized
+from collections.abc import Awaitable, Callable, Collection, Sized
+from typing import Protocol
 
-from deployments.links.channel import Channel
+from deployments.links.channel import MessageChannel
 from deployments.links.wire import Starting
 from serve_app.core.messages import Request
+from serve_app.scheduling.executions import Executions
 from serve_app.scheduling.job import Job
-from serve_app.scheduling.scheduler import Scheduler
 
 _DELIVERY_TIMEOUT_S = 1
 _LOOKAHEAD_S = 0.02
 _MOST_BATCHES_AHEAD = 64
 
 
+class SchedulerView(Protocol):
+    """What links need of a `Scheduler`. A pooled model has it too, resident or not."""
+
+    announce: Callable[[list[Job]], Awaitable[list[Job]] | None]
+
+    @property
+    def executions(self) -> Executions: ...
+
+    @property
+    def has_idle_instance(self) -> bool: ...
+
+    def withdraw(self, request: Request) -> None: ...
+
+
 class StandbyRequests:
     """The standby requests of all callers that are not yet free to start."""
 
-    def __init__(self, scheduler: Scheduler, window: int) -> None:
+    def __init__(self, scheduler: SchedulerView, window: int) -> None:
         self.scheduler = scheduler
         self.window = window
         self.notices: dict[Request, StartNotices] = {}
         scheduler.announce = self._announce
 
-    def for_caller(self, channel: Channel, requests: Sized) -> "StartNotices":
+    def for_caller(self, channel: MessageChannel, requests: Sized) -> "StartNotices":
         return StartNotices(self, channel, requests)
 
     def _announce(self, batch: list[Job]) -> Awaitable[list[Job]] | None:
@@ -59,7 +74,7 @@ class StandbyRequests:
 class StartNotices:
     """One caller's standby requests."""
 
-    def __init__(self, standby: StandbyRequests, channel: Channel, requests: Sized) -> None:
+    def __init__(self, standby: StandbyRequests, channel: MessageChannel, requests: Sized) -> None:
         """`requests` are all that the caller has in this replica."""
         self._standby = standby
         self._channel = channel

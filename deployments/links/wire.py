@@ -128,9 +128,26 @@ class Malformed(_Message, tag=12):
     cause: str
 
 
+class OpenStream(_Message, tag=13):
+    """The first message on a stream of a multiplexed channel."""
+
+    greeting: bytes
+
+
+class SelectStream(_Message, tag=14):
+    """The messages that follow belong to this stream. Stream 0 is the channel itself."""
+
+    stream: int
+
+
+class CloseStream(_Message, tag=15):
+    """The last message on a stream. The replica answers with the same."""
+
+
+_Multiplexing: TypeAlias = OpenStream | SelectStream | CloseStream
 _ToReplica: TypeAlias = Submit | Malformed | Cancel | Acknowledge | Probe | Recall | Ping
 _ToCaller: TypeAlias = Reply | Starting | Pong | Draining
-Message: TypeAlias = _ToReplica | _ToCaller | Close | RpcMessage
+Message: TypeAlias = _ToReplica | _ToCaller | _Multiplexing | Close | RpcMessage
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(tuple[int, list[Message]]).decode

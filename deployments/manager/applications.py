@@ -15,7 +15,7 @@ from ray.serve.handle import DeploymentHandle
 from ray.serve.schema import ApplicationStatusOverview
 
 from deployments import autoscaling, ray_compat
-from deployments.discovery.assignment import ENVIRONMENT_VARIABLE, Assignment
+from deployments.discovery.assignment import ENVIRONMENT_VARIABLE, Assignment, PoolAssignment
 from serve_app.config.settings import Settings
 from serve_app.core.log import logger
 from serve_app.core.tasks import spawn
@@ -65,27 +65,26 @@ def running_replicas(status: ApplicationStatusOverview) -> int:
     return sum(count for pairs in counts for state, count in pairs if state == "RUNNING")
 
 
-def _options(assignment: Assignment) -> dict[str, Any]:
-    """The options of a model's deployment."""
-    source, options = assignment.source, common_options(assignment.settings)
-    scaling = source.options.autoscaling_config
+def _options(assignment: Assignment | PoolAssignment) -> dict[str, Any]:
+    """The options of a model's deployment, or of a pool's."""
+    options, scaling = common_options(assignment.settings), assignment.options.autoscaling_config
     if scaling is None:
         options["num_replicas"] = len(assignment.spec.replica_specs)
     else:
         options["autoscaling_config"] = autoscaling.for_serve(scaling)
         options["graceful_shutdown_timeout_s"] += _SCALE_DOWN_DRAIN_S
-    options |= source.options.model_dump(exclude_none=True, include=_FOR_SERVE)
+    options |= assignment.options.model_dump(exclude_none=True, include=_FOR_SERVE)
     actor = options["ray_actor_options"]
     actor["num_gpus"] = assignment.spec.num_gpus
     # Serve would give a model with a runtime_env none of the application's.
     inherited, own = dict(ray.get_runtime_context().runtime_env), actor.get("runtime_env", {})
     variables = inherited.get("env_vars", {}) | (own.get("env_vars") or {})
     actor["runtime_env"] = inherited | own | {"env_vars": variables}
-    if source.environment is not None:
-        folder = assignment.settings.model_cache / "environments" / source.environment.name
+    if isinstance(assignment, Assignment) and (environment := assignment.source.environment):
+        folder = assignment.settings.model_cache / "environments" / environment.name
         variables[ENVIRONMENT_VARIABLE] = str(folder)
         _prepend_path(variables, "PYTHONPATH", folder)
-        if isinstance(source.environment, Packed):
+        if isinstance(environment, Packed):
             _prepend_path(variables, "LD_LIBRARY_PATH", folder / LIBRARIES)
         # Each replica may have to start a second time.
         replicas = scaling.first_replicas if scaling else options["num_replicas"]
@@ -115,7 +114,7 @@ class ServeClient:
     def _call(self, function: Callable[..., Any], *args: Any) -> asyncio.Future[Any]:
         return asyncio.wrap_future(self._thread.submit(function, *args))
 
-    async def start(self, app: str, assignment: Assignment) -> None:
+    async def start(self, app: str, assignment: Assignment | PoolAssignment) -> None:
         """Deploy a model's application, without waiting for it to run."""
 
         def deploy() -> None:

@@ -1,14 +1,16 @@
-"""Model control's `Host` on Ray: it runs each loaded version as Serve applications."""
+"""Runs each loaded version, and each pool, as Serve applications of its own."""
 
 import asyncio
+import contextlib
 import copy
 import dataclasses
 import logging
 import time
 import uuid
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any
 
-from deployments.discovery.assignment import Assignment
+from deployments.discovery.assignment import Assignment, PoolAssignment
 from deployments.discovery.control_protocol import Member, MemberApi, ReplicaApi
 from deployments.discovery.state_store import StateStore
 from deployments.links.replica_set import RoutingPolicy
@@ -16,8 +18,9 @@ from deployments.manager import applications
 from deployments.manager.cluster_resources import cluster_resources, pending_reason
 from deployments.manager.loaded_version import LoadedVersion
 from deployments.manager.members import MemberRegistry, call_each
-from deployments.manager.placement import ClusterResources, place, wants_whole_gpus
-from serve_app.config.model_config import ConfigError, ModelConfig, runs_on
+from deployments.manager.placement import ClusterResources, place, place_pool, wants_whole_gpus
+from serve_app.config.model_config import ConfigError, ModelConfig
+from serve_app.config.serve_options import ServeOptions
 from serve_app.config.settings import Settings
 from serve_app.control.loader import Log
 from serve_app.core.errors import Code, LoadError, RequestError, describe
@@ -25,7 +28,7 @@ from serve_app.core.log import printable
 from serve_app.core.tasks import Notifier, spawn
 from serve_app.repository.source import ModelSource
 from serve_app.storage.folder import LocalFolder
-from serve_app.storage.snapshot import FolderSnapshot
+from serve_app.storage.snapshot import KEPT_BYTES, FolderSnapshot
 from serve_app.storage.upload import Upload
 
 _DIAGNOSE_PERIOD_S = 1
@@ -69,22 +72,44 @@ class ClusterHost:
     ) -> tuple[str, ModelConfig]:
         id = uuid.uuid4().hex[:8]
         source = dataclasses.replace(source, config=copy.deepcopy(source.config), warnings=[])
-        if wants_whole_gpus(source):
-            self._placing_whole_gpus.add(id)
-        try:
+        with self._starting(id, wants_whole_gpus(source)):
             cluster = await self._cluster_resources(id)
             loaded = self._loaded_versions[id] = self._place(id, source, version, cluster)
-            if isinstance(source.folder, Upload):
-                source.folder = await asyncio.to_thread(self._store.keep_upload, id, source.folder)
-            elif isinstance(source.folder, LocalFolder):
-                await asyncio.to_thread(self._keep_snapshot, id, source.folder, version)
+            await self.keep_files(id, source, version, KEPT_BYTES)
             for app, spec in loaded.apps.items():
-                assignment = Assignment(source, version, spec, self._settings, self._store.server)
-                try:
-                    await self.serve.start(app, assignment)
-                except Exception as error:
-                    raise LoadError(f"Ray Serve refused the model: {describe(error)}") from None
-            return id, await self._await_replicas(id, loaded, waiting)
+                await self._deploy(
+                    app, Assignment(source, version, spec, self._settings, self._store.server)
+                )
+            await self._await_replicas(id, loaded, waiting)
+        return id, next(each.config for each in self.members(loaded) if each.config is not None)
+
+    async def start_pool(self, name: str, digest: str, waiting: Callable[[str], None]) -> str:
+        """Deploy a pool with no models, and give its id."""
+        id, options, server = (
+            uuid.uuid4().hex[:8],
+            self._settings.for_pool(name),
+            self._store.server,
+        )
+        with self._starting(id, (options.ray_actor_options.num_gpus or 0) >= 1):
+            spec = place_pool(options, await self._cluster_resources(id))
+            app, as_a_model = (
+                applications.name(server, f"pool-{name}", 0, id),
+                ServeOptions().over(options),
+            )
+            policy = RoutingPolicy.of(ModelConfig(name=name), as_a_model, idempotent=False)
+            pool = LoadedVersion(f"pool {name}", {app: spec}, as_a_model, policy, digest)
+            self._loaded_versions[id] = pool
+            await self._deploy(app, PoolAssignment(name, options, spec, self._settings, server))
+            await self._await_replicas(id, pool, waiting)
+        return id
+
+    @contextlib.contextmanager
+    def _starting(self, id: str, wants_whole_gpus: bool) -> Iterator[None]:
+        """A start that fails, or is cancelled, leaves nothing running."""
+        if wants_whole_gpus:
+            self._placing_whole_gpus.add(id)
+        try:
+            yield
         except BaseException:
             if id in self._loaded_versions:
                 self._loaded_versions[id].stopping = True
@@ -93,9 +118,22 @@ class ClusterHost:
         finally:
             self._note_placed(id)
 
-    def _keep_snapshot(self, id: str, folder: LocalFolder, version: int) -> None:
+    async def _deploy(self, app: str, assignment: Assignment | PoolAssignment) -> None:
         try:
-            self._store.keep_snapshot(id, FolderSnapshot.take(folder, version))
+            await self.serve.start(app, assignment)
+        except Exception as error:
+            raise LoadError(f"Ray Serve refused the model: {describe(error)}") from None
+
+    async def keep_files(self, id: str, source: ModelSource, version: int, room: int) -> None:
+        """Store an upload, or a snapshot of up to `room` bytes, for later replicas."""
+        if isinstance(source.folder, Upload):
+            source.folder = await asyncio.to_thread(self._store.keep_upload, id, source.folder)
+        elif isinstance(source.folder, LocalFolder) and room:
+            await asyncio.to_thread(self._keep_snapshot, id, source.folder, version, room)
+
+    def _keep_snapshot(self, id: str, folder: LocalFolder, version: int, room: int) -> None:
+        try:
+            self._store.keep_snapshot(id, FolderSnapshot.take(folder, version, room))
         except OSError as error:
             raise LoadError(str(error)) from None
 
@@ -138,15 +176,12 @@ class ClusterHost:
             applications.name(self._store.server, name, version, f"{id}{index or ''}"): spec
             for index, spec in enumerate(specs)
         }
-        idempotent = source.options.idempotent
-        if idempotent is None:  # Only Python code can have side effects.
-            idempotent = runs_on(source.config) != "python"
-        policy = RoutingPolicy.of(source.config, source.options, idempotent)
+        policy = RoutingPolicy.of(source.config, source.options, source.is_idempotent)
         return LoadedVersion(name, apps, source.options, policy)
 
     async def _await_replicas(
         self, id: str, loaded: LoadedVersion, waiting: Callable[[str], None]
-    ) -> ModelConfig:
+    ) -> None:
         began = diagnosed = time.monotonic()
         while not loaded.is_complete(members := self.members(loaded)):
             placed = len(members) >= sum(max(1, spec.min_replicas) for spec in loaded.apps.values())
@@ -164,7 +199,6 @@ class ClusterHost:
                 raise LoadError(loaded.cause)
             await self._registry.next_change(_DIAGNOSE_PERIOD_S / 2)
         loaded.has_served = True
-        return next(member.config for member in members if member.config is not None)
 
     async def _pending_reason(self, loaded: LoadedVersion, slow: bool) -> str:
         most_gpus = max(spec.num_gpus for spec in loaded.apps.values())
@@ -178,7 +212,7 @@ class ClusterHost:
         scales, failures, began = loaded.policy.scales, loaded.failures, time.monotonic()
         while not loaded.takes_requests(members := self.members(loaded)):
             limit_s: float = self._settings.model_load_timeout_secs
-            if not scales and all(member.config for member in members):  # None is loading.
+            if not scales and all(member.has_loaded for member in members):  # None is loading.
                 limit_s = min(limit_s, _REPLACEMENT_S)
             if loaded.stopping:
                 cause = "it was unloaded"
@@ -193,16 +227,21 @@ class ClusterHost:
                 await self._registry.next_change(_DIAGNOSE_PERIOD_S)
                 continue
             what = "did not wake" if scales else "has no running replica"
-            raise RequestError(f"model {loaded.model!r} {what}: {cause}", Code.UNAVAILABLE)
+            who = loaded.model if loaded.pool else f"model {loaded.model!r}"
+            raise RequestError(f"{who} {what}: {cause}", Code.UNAVAILABLE)
 
     # Stopping.
 
     async def sequences_ended(self, id: str) -> None:
+        await self.await_sequences(id, self._loaded_versions[id], ReplicaApi.sequences_ended)
+
+    async def await_sequences(
+        self, id: str, deployed: LoadedVersion, method: Callable[..., Any], *args: Any
+    ) -> None:
         await call_each(self._registry.subscribers, MemberApi.settled, id)
         for _ in range(2):  # A request that starts a sequence may have been on its way.
             await asyncio.sleep(_STRAGGLERS_S)
-            replicas = self._registry.of(self._loaded_versions[id].apps)
-            await call_each(replicas, ReplicaApi.sequences_ended)
+            await call_each(self._registry.of(deployed.apps), method, *args)
 
     async def stop(self, id: str) -> None:
         """Let the requests finish, and only then tell Serve, which would not wait for them."""

@@ -5,16 +5,12 @@ Requests never pass through it, and it saves what a successor needs in order to 
 
 import asyncio
 import logging
-import pickle
-from dataclasses import dataclass, field
 
 import ray
 from ray import serve
 
 from deployments.discovery.control_protocol import (
     Member,
-    MemberApi,
-    RoutingSnapshot,
     StartUpProgress,
 )
 from deployments.discovery.state_store import StateStore
@@ -23,33 +19,25 @@ from deployments.links.ray_transport import RayTransport
 from deployments.manager.applications import ServeClient
 from deployments.manager.cluster_host import ClusterHost
 from deployments.manager.health_checker import HealthChecker
-from deployments.manager.loaded_version import LoadedVersion
-from deployments.manager.members import BROADCAST_TIMEOUT_S, MemberRegistry, call_each
+from deployments.manager.members import MemberRegistry
 from deployments.manager.monitor import Monitor
+from deployments.manager.pool_host import PoolHost
+from deployments.manager.publisher import Publisher
 from deployments.manager.service import ManagerService
+from deployments.manager.state import StateLog
 from serve_app.config.live_settings import LiveSettings
 from serve_app.config.settings import Settings
-from serve_app.control.catalog import Catalog
 from serve_app.control.controller import Controller
 from serve_app.control.start_up_report import failure_summary, format_table
 from serve_app.core.errors import LoadError, describe, is_transient
+from serve_app.core.garbage import collect_garbage
 from serve_app.core.log import logger, printable
 from serve_app.core.tasks import spawn
 from serve_app.repository.support import ignored_settings
-from serve_app.routing.routes import Routes
 from serve_app.routing.wait_graph import WaitGraph
 
 _REJOIN_S = 10
 _LONGEST_RETRY_PAUSE_S = 60
-
-
-@dataclass
-class _State:
-    catalog: Catalog = field(default_factory=Catalog)
-    loaded_versions: dict[str, LoadedVersion] = field(default_factory=dict)
-    started: str = ""
-    """The deployment whose start-up is over."""
-    fatal: str = ""
 
 
 class Manager:
@@ -65,29 +53,35 @@ class Manager:
         self._outage = ""
         self._outage_reported = False
         self._store = StateStore(serve.get_replica_context().app_name)
-        self._state: _State = await asyncio.to_thread(self._store.state) or _State()
-        self._saving = asyncio.Lock()
-        self._routes: Routes | None = None
+        state_log = await asyncio.to_thread(StateLog, self._store)
+        self.state = state_log.state
         self._has_started = self._stopping = self._replaced = False
         self.registry = MemberRegistry()
         saved = await asyncio.to_thread(self._store.metrics)
         self.monitor = Monitor(settings, self._store, self.registry, saved)
-        self.loaded_versions = self._state.loaded_versions
+        self.loaded_versions = self.state.loaded_versions
         self.health = HealthChecker(self.registry, self.loaded_versions)
-        self.waits = WaitGraph(lambda label: (self._routes or Routes()).steps_of(label))
-        self.host = ClusterHost(
+        self.publisher = Publisher(
+            state_log, self.registry, lambda: settings if self._has_started else None
+        )
+        self.waits = WaitGraph(self.publisher.routes.steps_of)
+        self.cluster = ClusterHost(
             settings,
             self._store,
             self.registry,
             self.loaded_versions,
-            self._publish,
+            self.publisher.publish,
             self._log,
             ServeClient(replica_class),
+        )
+        self.host = PoolHost(
+            settings, self.state, self._store, self.registry, self.cluster, self._log
         )
         self.controller: asyncio.Future[Controller] = asyncio.get_running_loop().create_future()
         self._transport = RayTransport()
         address = await self._transport.listen(self._accept, settings.local_link)
         await asyncio.to_thread(self._store.set_manager_address, address)
+        spawn(collect_garbage(generation=1))
         self._starting = spawn(self._start())
         self._checking = spawn(self.health.run())
 
@@ -96,7 +90,7 @@ class Manager:
         await self.registry.changed.wait_until(
             lambda: len(self._log_lines) > seen or self._has_started, timeout_s=0.5
         )
-        return StartUpProgress(self._log_lines[seen:], self._has_started, self._state.fatal)
+        return StartUpProgress(self._log_lines[seen:], self._has_started, self.state.fatal)
 
     def _log(self, level: int, text: str) -> None:
         if self._quiet and not self._has_started:
@@ -105,49 +99,23 @@ class Manager:
         else:
             logger.log(level, "%s", text)
 
-    # Routing snapshots.
-
     def _accept(self, channel: Channel, member: Member) -> MessageHandler:
         if self._replaced:
             channel.close()
         return ManagerService(self, channel, member).connection.rpc
 
-    async def _publish(self) -> None:
-        """Save the catalog and then send its routes, so a successor knows all that callers do."""
-        async with self._saving:
-            routes = self._state.catalog.routes()
-            if not self._stopping:
-                await asyncio.to_thread(self._store.set_state, pickle.dumps(self._state))
-            self._routes = routes
-        await self.send_snapshot()
-
-    async def send_snapshot(self) -> None:
-        if self._routes is None or self._replaced:
-            return
-        replica_sets = {
-            id: loaded.replica_set(self.host.members(loaded))
-            for id in self._routes.load_ids
-            if (loaded := self.loaded_versions.get(id))
-        }
-        snapshot = RoutingSnapshot(
-            self._routes,
-            replica_sets,
-            sum(each.member.accepts for each in self.registry.connections),
-            self.settings if self._has_started else None,
-            self._state.fatal,
-        )
-        callers = self.registry.subscribers
-        await call_each(callers, MemberApi.apply_snapshot, snapshot, timeout_s=BROADCAST_TIMEOUT_S)
-
     # The start-up.
 
     async def _start(self) -> None:
-        state = self._state
+        state = self.state
         try:
             await self._take_over()
-            controller = Controller(self.settings, self.host, state.catalog, self._log)
+            controller = Controller(
+                self.settings, self.host, state.catalog, self._log, advises_pools=True
+            )
+            self.host.pools.start_named()
             self.controller.set_result(controller)
-            await self._publish()
+            await self.publisher.publish()
             if state.started == self._deployment:
                 self._quiet = False  # The launcher has stopped asking.
                 logger.warning("The manager died; this one takes over its models")
@@ -162,7 +130,7 @@ class Manager:
         state.started = self._deployment
         self._has_started = True
         self.registry.changed.notify()
-        await self._publish()
+        await self.publisher.publish()
         if not state.fatal:  # Without exit_on_error, it serves the models that did load.
             await self._retry_during_outage(self.controller.result(), "")
 
@@ -178,7 +146,7 @@ class Manager:
     async def _retry_during_outage(self, controller: Controller, fatal: str) -> str:
         """Load the models again and again, for as long as what they lack may come back."""
         pause_s = 1
-        while outage := fatal if is_transient(fatal) else self._state.catalog.outage():
+        while outage := fatal if is_transient(fatal) else self.state.catalog.outage():
             self._outage = f"{outage}. Manta keeps trying."
             logger.error("%s", printable(self._outage))
             self.registry.changed.notify()
@@ -200,22 +168,28 @@ class Manager:
         except LoadError as error:
             return f"{error} (as the head node, {ray.util.get_node_ip_address()}, sees it)"
         self._log(logging.INFO, "Models:\n" + format_table(rows))
-        failed = self._state.catalog.routes().failed
+        failed = self.state.catalog.routes().failed
         return failure_summary(failed) if self.settings.exit_on_error else ""
 
     async def _take_over(self) -> None:
         """Keep what a predecessor had in service, and delete whatever else it left."""
-        catalog, running = self._state.catalog, await self.host.own_applications()
-        versions = self.loaded_versions
+        catalog, running = self.state.catalog, await self.cluster.own_applications()
+        versions, pooled = self.loaded_versions, self.state.pooled
         alive = {id for id, loaded in versions.items() if loaded.apps.keys() <= running.keys()}
-        catalog.drop_lost_models(alive)
-        for id in versions.keys() - catalog.load_ids():
+        pools = {id for id in alive if versions[id].pool and versions[id].has_served}
+        pools -= {id for id in pools if versions[id].stopping}
+        catalog.drop_lost_models(alive | {id for id in pooled if pooled[id].pool in pools})
+        in_service = catalog.load_ids() | pools
+        for id in versions.keys() - in_service:
             versions[id].stopping = True
+        for id in (versions.keys() | pooled.keys()) - in_service:
             spawn(self.host.stop(id))
         known = {app for loaded in versions.values() for app in loaded.apps}
-        spawn(self.host.delete(list(running.keys() - known)))
+        spawn(self.cluster.delete(list(running.keys() - known)))
         # Until its replicas have called, a model would seem to have none.
-        expected = {app: running[app] for id in catalog.load_ids() for app in versions[id].apps}
+        expected = {
+            app: running[app] for id in in_service & versions.keys() for app in versions[id].apps
+        }
         await self.registry.changed.wait_until(
             lambda: all(len(self.registry.of([app])) >= n for app, n in expected.items()), _REJOIN_S
         )
@@ -226,22 +200,23 @@ class Manager:
         """Remove the models with the application, but leave them to a successor on an update."""
         if not hasattr(self, "_starting") or self._stopping:
             return
-        self._stopping = True
+        self._stopping, self.publisher.saves = True, False
         self._starting.cancel()
         self._checking.cancel()
+        self.host.pools.tasks.cancel_now()
         if self.controller.done():
             await self.controller.result().close()
-        serve_client, name = self.host.serve, self._store.server
+        serve_client, name = self.cluster.serve, self._store.server
         while (own := (await serve_client.statuses()).get(name)) and own.status == "DELETING":
             ingress = own.deployments.get("ingress")
             if ingress is None or not any(ingress.replica_states.values()):
                 for loaded in self.loaded_versions.values():
                     loaded.stopping = True
-                await self.host.delete(list(await self.host.own_applications()))
+                await self.cluster.delete(list(await self.cluster.own_applications()))
                 await self.monitor.close()
                 await asyncio.to_thread(self._store.clear)
                 break
             await self.registry.next_change(0.1)
-        self._replaced = True
+        self._replaced, self.publisher.sends = True, False
         await self.monitor.close()
         self._transport.stop_listening()

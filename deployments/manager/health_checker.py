@@ -7,14 +7,13 @@ import asyncio
 import contextlib
 import time
 from dataclasses import dataclass, field
-from typing import Any
 
 import psutil
 import ray
 
-from deployments.discovery.control_protocol import Activity, Member, ReplicaApi
+from deployments.discovery.control_protocol import Activity, ReplicaApi
 from deployments.manager.loaded_version import LoadedVersion
-from deployments.manager.members import MemberConnection, MemberRegistry
+from deployments.manager.members import MemberConnection, MemberRegistry, on_node_of
 from deployments.manager.stuck import SHARE_OF_TIMEOUT, why_stuck
 from serve_app.core.log import logger, printable
 from serve_app.core.tasks import spawn
@@ -98,13 +97,13 @@ class HealthChecker:
             return
         answer = check.answer
         with contextlib.suppress(ray.exceptions.RayError):  # The process or its node is gone.
-            stopped, cpu = await _on_node_of(member, _inspect)
+            stopped, cpu = await on_node_of(member, _inspect, member.pid)
             silent_s = time.monotonic() - check.asked_at
             presumed = check.activity._replace(running_s=silent_s, abandoned=False, cpu=cpu)
             cause = "it is stopped" if stopped else why_stuck(presumed, others, loaded.options)
             if cause and not answer.done():
                 self._replace(loaded, replica, f"has not answered for {silent_s:.0f} s: {cause}")
-                await _on_node_of(member, _kill)
+                await on_node_of(member, _kill, member.pid)
 
     def replace_failing(self, id: str) -> None:
         """Replace a replica that a caller has found failing, but only one of a model at a time."""
@@ -130,19 +129,12 @@ async def _end(replica: MemberConnection, stuck: bool) -> None:
     await asyncio.sleep(_EXIT_S)
     if not replica.rpc.channel.closed:
         with contextlib.suppress(ray.exceptions.RayError):  # The process or its node is gone.
-            await _on_node_of(replica.member, _kill)
+            await on_node_of(replica.member, _kill, replica.member.pid)
 
 
 def _label(loaded: LoadedVersion, replica: MemberConnection) -> str:
     member = replica.member
     return f"A replica of {printable(loaded.model)} (pid {member.pid} on {member.host})"
-
-
-def _on_node_of(member: Member, function: Any) -> Any:
-    """Run a function of a member's process id, as a Ray task on the member's node."""
-    on_node = {"ray.io/node-id": member.node}
-    task = ray.remote(num_cpus=0, max_retries=0, label_selector=on_node)(function)
-    return task.remote(member.pid)
 
 
 def _inspect(pid: int) -> tuple[bool, float]:

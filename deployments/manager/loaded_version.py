@@ -1,4 +1,4 @@
-"""The manager's record of one load of one model version."""
+"""The manager's record of the deployments of one loaded version, or of one pool."""
 
 import time
 from dataclasses import dataclass, field
@@ -21,6 +21,8 @@ class LoadedVersion:
     """Its deployments, by the name of the Serve application that each is."""
     options: ServeOptions
     policy: RoutingPolicy
+    pool: str = ""
+    """If it is a pool: a digest of its name and options. `model` then describes the pool."""
     has_served: bool = False
     stopping: bool = False
     failures: int = 0
@@ -62,7 +64,7 @@ class LoadedVersion:
     def replica_set(self, members: list[Member]) -> ReplicaSetInfo:
         serving = [member for member in members if member.replica]
         replicas = [member.replica for member in serving]
-        if self.policy.stateful:
+        if self.policy.stateful or self.pool:
             before, self._ranks = self._ranks, {}
             replicas = [each for app in self.apps for each in self._by_rank(app, serving, before)]
         return ReplicaSetInfo(self.policy, replicas)
@@ -81,5 +83,6 @@ class LoadedVersion:
             wanted = before.get(replica.id, rank)
             if vacant:
                 self._ranks[replica.id] = wanted if wanted in vacant else vacant[0]
-                by_rank[self._ranks[replica.id]] = replica
+                place = self._ranks[replica.id]
+                by_rank[place] = replica._replace(rank=place) if self.pool else replica
         return by_rank

@@ -3,12 +3,13 @@
 import asyncio
 import contextlib
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from deployments.discovery.control_protocol import Member
 from deployments.links.rpc import RpcChannel
 from serve_app.core.tasks import Notifier
+from serve_app.telemetry.counts import ModelKey
 
 BROADCAST_TIMEOUT_S = 5
 """How long new routes or settings wait for a process that does not answer."""
@@ -18,6 +19,10 @@ BROADCAST_TIMEOUT_S = 5
 class MemberConnection:
     member: Member
     rpc: RpcChannel
+    has_routes: bool = False
+    """Whether this manager has sent it the whole routes, so that changes will do from now on."""
+    resident: list[ModelKey] = field(default_factory=list)
+    """The models that a pool's replica had in memory when it last said."""
 
 
 class MemberRegistry:
@@ -48,3 +53,11 @@ async def call_each(
     if answers := [each.rpc.call(method, *args) for each in connections]:
         await asyncio.wait(answers, timeout=timeout_s)
     return answers
+
+
+def on_node_of(member: Member, function: Any, *args: Any) -> Any:
+    """Run a function as a Ray task on a member's node. Gives an awaitable."""
+    import ray
+
+    on_node = {"ray.io/node-id": member.node}
+    return ray.remote(num_cpus=0, max_retries=0, label_selector=on_node)(function).remote(*args)

@@ -36,8 +36,7 @@ class Monitor:
     async def snapshot(
         self, node: str, rows: list[IndexEntry], machines: bool
     ) -> TelemetrySnapshot:
-        flushed = call_each(self._registry.connections, MemberApi.flush, timeout_s=_ANSWER_S)
-        sampled, _ = await asyncio.gather(self._machines(machines), flushed)
+        sampled, _ = await asyncio.gather(self._machines(machines), self._flush())
         members = [each.member for each in self._registry.connections]
         ingresses = [member.host for member in members if member.accepts]
         targets = sorted(set(ingresses))
@@ -47,10 +46,19 @@ class Monitor:
                 await self._write()
         serving = (member for member in members if member.replica)
         replicas = [RunningReplica(member.key, member.host) for member in serving if member.key]
+        for each in self._registry.connections:
+            replicas += (RunningReplica(key, each.member.host) for key in each.resident)
         gauges = self.aggregator.gauges(targets)
         return TelemetrySnapshot(
             node, targets, self.aggregator.counters, gauges, replicas, ingresses, rows, sampled
         )
+
+    async def _flush(self) -> None:
+        connections = list(self._registry.connections)
+        answers = await call_each(connections, MemberApi.flush, timeout_s=_ANSWER_S)
+        for connection, answer in zip(connections, answers, strict=True):
+            if answer.done() and not answer.exception():
+                connection.resident = answer.result()
 
     async def _machines(self, wanted: bool) -> list[NodeMetrics]:
         """Each node's metrics, from the process that has been on that node longest."""

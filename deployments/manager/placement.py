@@ -8,7 +8,7 @@ from deployments.discovery.assignment import DeploymentSpec, ReplicaSpec
 from serve_app.backends import BACKENDS
 from serve_app.backends.base import USE_CPU_INSTEAD, Device
 from serve_app.config.model_config import ConfigError, Group, runs_on
-from serve_app.config.serve_options import ServeOptions
+from serve_app.config.serve_options import PoolOptions, ServeOptions
 from serve_app.config.settings import Settings
 from serve_app.repository.source import ModelSource
 
@@ -83,6 +83,18 @@ def place(
         if not cluster.expects_gpus:
             _reserve(specs[-1], cluster)
     return specs
+
+
+def place_pool(options: PoolOptions, cluster: ClusterResources) -> DeploymentSpec:
+    """A pool's deployment. Ray chooses its GPUs, and each model's config its instances."""
+    scaling, num_gpus = options.autoscaling_config, options.ray_actor_options.num_gpus or 0
+    most = scaling.max_replicas if scaling else options.num_replicas or 1
+    replica = ReplicaSpec(Device("GPU" if num_gpus else "CPU", ()))
+    least = scaling.min_replicas if scaling else most
+    spec = DeploymentSpec((replica,) * most, num_gpus, least, cluster.only_node)
+    if not cluster.expects_gpus:
+        _reserve(spec, cluster, "pools")
+    return spec
 
 
 def _complete_group(
@@ -160,7 +172,7 @@ def _replica_specs(instances: list[_Instance], source: ModelSource) -> tuple[Rep
     return tuple(replica_specs)
 
 
-def _reserve(spec: DeploymentSpec, cluster: ClusterResources) -> None:
+def _reserve(spec: DeploymentSpec, cluster: ClusterResources, where: str = "serve.yaml") -> None:
     """Promise a deployment its GPUs, or refuse it: Ray would wait forever for ones it lacks."""
     need = spec.num_gpus * spec.min_replicas
     left = round(cluster.gpus - cluster.gpus_promised, 4)
@@ -169,7 +181,7 @@ def _reserve(spec: DeploymentSpec, cluster: ClusterResources) -> None:
         raise ConfigError(
             f"its replicas need {need or spec.num_gpus:g} GPUs, {spec.num_gpus:g} each, but the "
             f"cluster has {max(left, 0):g} left, at most {most:g} on a node; lower num_gpus in "
-            f"serve.yaml, unload a model, {_OR_WAIT}, or, {USE_CPU_INSTEAD}"
+            f"{where}, unload a model, {_OR_WAIT}, or, {USE_CPU_INSTEAD}"
         )
     cluster.gpus_promised += need
 

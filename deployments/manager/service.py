@@ -10,6 +10,7 @@ from deployments.links.rpc import RpcChannel
 from deployments.manager.loaded_version import LoadedVersion
 from deployments.manager.members import MemberConnection
 from serve_app.config.live_settings import SettingsChange
+from serve_app.config.model_config import ModelConfig
 from serve_app.core.errors import LoadError, RequestError
 from serve_app.core.log import logger, printable
 from serve_app.core.tasks import spawn
@@ -35,26 +36,31 @@ class ManagerService:
         self.connection = MemberConnection(member, rpc)
         manager.registry.connections.append(self.connection)
         rpc.call(MemberApi.apply_settings, manager.monitor.live)
+        versions = manager.loaded_versions.items()
+        self._id = next((id for id, loaded in versions if member.app in loaded.apps), "")
+        """The `load_id` of its model, or the id of its pool."""
+        if (loaded := self._loaded_version) is not None and loaded.pool:
+            manager.host.replica_joined(self._id, self.connection)
         spawn(self._changed())
 
     @property
     def _loaded_version(self) -> LoadedVersion | None:
-        app = self.connection.member.app
-        versions = self._manager.loaded_versions.values()
-        return next((loaded for loaded in versions if app in loaded.apps), None)
+        return self._manager.loaded_versions.get(self._id)
 
     async def _changed(self) -> None:
         self._manager.registry.changed.notify()
-        await self._manager.send_snapshot()
+        await self._manager.publisher.publish_replicas()
 
     def _disconnected(self) -> None:
         self._manager.registry.connections.remove(self.connection)
         member, loaded = self.connection.member, self._loaded_version
         if loaded is not None and not loaded.stopping:
+            if loaded.pool and (member.replica or not member.has_loaded):
+                self._manager.host.replica_died(self._id, member)
             if member.replica is not None:
                 logger.warning("A replica of %s died on %s", printable(loaded.model), member.host)
                 loaded.note_death(self._joined_at, time.monotonic() - self._serving_since)
-            elif member.config is None and not self._exit_announced:
+            elif not member.has_loaded and not self._exit_announced:
                 loaded.note_death(self._joined_at, 0)
                 cause = "its process died while loading: it crashed, exited or ran out of memory"
                 loaded.fail(cause)
@@ -66,7 +72,7 @@ class ManagerService:
         self._manager.monitor.aggregator.receive(member.id, member.host, report)
 
     async def snapshot(self, machines: bool) -> TelemetrySnapshot:
-        rows = (await self._manager.controller).states()
+        rows = (await self._manager.controller).not_ready()
         return await self._manager.monitor.snapshot(self.connection.member.host, rows, machines)
 
     async def change(self, change: SettingsChange) -> None:
@@ -95,21 +101,31 @@ class ManagerService:
     async def restarting(self) -> None:
         self._exit_announced = True
 
+    async def pooled_load_ended(
+        self, load_id: str, failure: str, config: ModelConfig | None
+    ) -> None:
+        version = self._manager.host.note_load(load_id, failure)
+        if version is not None and config is not None:
+            controller = await self._manager.controller
+            await controller.complete_config(version.registration.id, load_id, config)
+
     async def pause_before_loading(self) -> float:
+        if self.connection.member.execution_record:
+            await self._manager.host.deaths_looked_into()
         if (loaded := self._loaded_version) is None or not loaded.pause_s:
             return 0
         model = printable(loaded.model)
         logger.warning("%s keeps dying; it loads again in %g s", model, loaded.pause_s)
         return loaded.pause_s
 
-    async def folder_as_loaded(self) -> Folder | None:
-        for id, loaded in self._manager.loaded_versions.items():
-            if loaded.has_served and self.connection.member.app in loaded.apps:
-                try:
-                    return await self._manager.host.folder_as_loaded(id)
-                except LoadError as error:
-                    raise RequestError(str(error)) from None
-        return None
+    async def folder_as_loaded(self, load_id: str = "") -> Folder | None:
+        version = self._manager.state.pooled.get(load_id) if load_id else self._loaded_version
+        if version is None or not version.has_served:
+            return None
+        try:
+            return await self._manager.cluster.folder_as_loaded(load_id or self._id)
+        except LoadError as error:
+            raise RequestError(str(error)) from None
 
     async def start_up_delay(self) -> str:
         return await self._manager.start_up_delay()

@@ -1,1 +1,1 @@
-"""The deployment that runs one version of one model."""
+"""The deployment that runs one version of one model, or a pool of models."""

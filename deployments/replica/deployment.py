@@ -1,26 +1,31 @@
-"""The model deployment. It passes Serve's calls on to a `ModelServer`, on a loop of its own."""
+"""The deployment of a model or a pool. It passes Serve's calls on to a server on its own loop."""
 
 import asyncio
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
-from deployments.discovery.assignment import Assignment
+from deployments.discovery.assignment import Assignment, PoolAssignment
 from deployments.links.channel import flush_channels
 from deployments.replica.model_server import ModelServer
+from deployments.replica.pool_server import PoolServer
 from serve_app.scheduling.shared_loop import SharedLoop
 
 T = TypeVar("T")
 
 
 class ModelReplica:
-    async def __init__(self, assignment: Assignment) -> None:  # type: ignore[misc]
+    async def __init__(self, assignment: Assignment | PoolAssignment) -> None:  # type: ignore[misc]
         self._loop = SharedLoop()
         self._loop.before_leaving = flush_channels
         await self._on_loop(self._start(assignment))
 
-    async def _start(self, assignment: Assignment) -> None:
-        self._server = ModelServer(assignment)
-        await self._server.start(assignment)
+    async def _start(self, assignment: Assignment | PoolAssignment) -> None:
+        self._server = (
+            PoolServer(assignment)
+            if isinstance(assignment, PoolAssignment)
+            else ModelServer(assignment)
+        )
+        await self._server.start()
 
     async def _on_loop(self, work: Coroutine[Any, Any, T]) -> T:
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))

@@ -63,6 +63,8 @@ class Context:
     """How the model calls other models."""
     script: Path | None = None
     """The `model.py` of a custom backend."""
+    in_pool: bool = False
+    """Whether hundreds of other models may be in this process, so that it must be frugal."""
 
     @property
     def version_directory(self) -> Path:

@@ -1,11 +1,24 @@
 """`serve.yaml`: what a model asks of the cluster, which Triton's config cannot say."""
 
-from typing import Any, Literal, Self
+import re
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from serve_app.config.strict import StrictModel
+
+NO_POOL = "none"
+"""As a model's `pool`, this gives it a deployment of its own, whatever the defaults say."""
+
+
+def _checked_pool_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_.-]{1,50}", name):
+        raise ValueError("a pool's name is up to 50 letters, digits, dots, dashes and underscores")
+    return name
+
+
+PoolName = Annotated[str, pydantic.AfterValidator(_checked_pool_name)]
 
 
 class ActorOptions(StrictModel):
@@ -78,7 +91,9 @@ class IngressOptions(StrictModel):
     autoscaling_config: IngressAutoscaling | None = None
 
 
-class ServeOptions(StrictModel):
+class DeploymentOptions(StrictModel):
+    """The options of a Serve deployment, which is one model's or a pool."""
+
     num_replicas: PositiveInt | None = None
     autoscaling_config: ModelAutoscaling | None = None
     ray_actor_options: ActorOptions = Field(default_factory=ActorOptions)
@@ -86,6 +101,39 @@ class ServeOptions(StrictModel):
     health_check_period_s: PositiveFloat = 1
     health_check_timeout_s: PositiveFloat = 30
     graceful_shutdown_timeout_s: PositiveFloat | None = None
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _fixed_or_scaled(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        count, scaling = values.get("num_replicas"), values.get("autoscaling_config")
+        if str(count).lower() == "auto" and isinstance(scaling, dict | None):  # As in Serve.
+            scaling = {"max_replicas": 100} | (scaling or {})
+            return values | {"num_replicas": None, "autoscaling_config": scaling}
+        if count is not None and scaling is not None:
+            raise ValueError("num_replicas and autoscaling_config exclude each other")
+        return values
+
+    def over(self, defaults: "DeploymentOptions") -> Self:
+        """These options, with `defaults` for those not given."""
+        explicit = self.model_dump(exclude_unset=True)
+        base = defaults.model_dump(exclude_unset=True, include=set(type(self).model_fields))
+        actor = base.get("ray_actor_options", {}) | explicit.get("ray_actor_options", {})
+        if self.num_replicas or self.autoscaling_config:  # Either one replaces both defaults.
+            base.pop("num_replicas", None)
+            base.pop("autoscaling_config", None)
+        return self.model_validate(base | explicit | {"ray_actor_options": actor})
+
+
+class PoolOptions(DeploymentOptions):
+    max_resident_bytes: pydantic.ByteSize | None = Field(default=None, gt=0)
+
+
+class ServeOptions(DeploymentOptions):
+    pool: PoolName | None = None
+    pool_python: bool = False
+    load: Literal["at_start", "on_demand"] = "at_start"
     execution_timeout_s: float | None = Field(default=None, gt=0, le=10**6)
     idempotent: bool | None = None
     max_queued_requests: PositiveInt = 10_000
@@ -106,25 +154,12 @@ class ServeOptions(StrictModel):
                 return values | {"requirements": file, "ray_actor_options": actor}
         return values
 
-    @pydantic.model_validator(mode="before")
+    @pydantic.field_validator("pool", mode="before")
     @classmethod
-    def _fixed_or_scaled(cls, values: Any) -> Any:
-        if not isinstance(values, dict):
-            return values
-        count, scaling = values.get("num_replicas"), values.get("autoscaling_config")
-        if str(count).lower() == "auto" and isinstance(scaling, dict | None):  # As in Serve.
-            scaling = {"max_replicas": 100} | (scaling or {})
-            return values | {"num_replicas": None, "autoscaling_config": scaling}
-        if count is not None and scaling is not None:
-            raise ValueError("num_replicas and autoscaling_config exclude each other")
-        return values
+    def _no_pool(cls, value: Any) -> Any:
+        return NO_POOL if value is False or str(value).lower() == NO_POOL else value
 
-    def over(self, defaults: Self) -> Self:
-        """These options, with `defaults` for those not given."""
-        explicit = self.model_dump(exclude_unset=True)
-        base = defaults.model_dump(exclude_unset=True)
-        actor = base.get("ray_actor_options", {}) | explicit.get("ray_actor_options", {})
-        if self.num_replicas or self.autoscaling_config:  # Either one replaces both defaults.
-            base.pop("num_replicas", None)
-            base.pop("autoscaling_config", None)
-        return self.model_validate(base | explicit | {"ray_actor_options": actor})
+    @pydantic.field_validator("load", mode="before")
+    @classmethod
+    def _any_spelling(cls, value: Any) -> Any:
+        return value.lower().replace("-", "_") if isinstance(value, str) else value

@@ -9,7 +9,13 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_va
 
 from serve_app.config import setting_lists
 from serve_app.config.access_rules import checked_pattern, checked_rules
-from serve_app.config.serve_options import IngressOptions, ServeOptions
+from serve_app.config.serve_options import (
+    NO_POOL,
+    IngressOptions,
+    PoolName,
+    PoolOptions,
+    ServeOptions,
+)
 from serve_app.config.store_url import normalize_location
 from serve_app.config.strict import StrictModel
 from serve_app.config.tls import Tls, tls_of
@@ -196,6 +202,8 @@ class Settings(StrictModel):
     """How long a model may take to be placed and loaded."""
     model_defaults: ServeOptions = Field(default_factory=ServeOptions)
     """Defaults for every model's serve.yaml, written as that file is."""
+    pools: dict[PoolName, PoolOptions] = Field(default_factory=dict)
+    """By each pool's name: its replicas, autoscaling, resources and max_resident_bytes."""
 
     @field_validator("model_repository", "load_model", mode="before")
     @classmethod
@@ -221,6 +229,17 @@ class Settings(StrictModel):
         if options.requirements:
             raise ValueError("only a model's own serve.yaml can name a requirements file")
         return options
+
+    @field_validator("pools", mode="before")
+    @classmethod
+    def _named_pools(cls, pools: Any) -> Any:
+        if not isinstance(pools, dict):
+            return pools
+        if NO_POOL in (str(name).lower() for name in pools):
+            raise ValueError(
+                f"{NO_POOL!r} cannot name a pool, since it means that a model has none"
+            )
+        return {name: {} if options is None else options for name, options in pools.items()}
 
     @field_validator("backend_directory", "model_cache_directory", "ovms_config")
     @classmethod
@@ -314,6 +333,19 @@ class Settings(StrictModel):
     @cached_property
     def cache(self) -> setting_lists.CacheConfig:
         return setting_lists.CacheConfig.read(self.cache_config)
+
+    def for_model(self, own: ServeOptions) -> ServeOptions:
+        """A model's options. Those that its serve.yaml does not give come from `model_defaults`."""
+        return own.over(self.model_defaults) if own.model_fields_set else self.model_defaults
+
+    def for_pool(self, name: str) -> PoolOptions:
+        """A pool's options. Those that it does not give come from `model_defaults`."""
+        return self._pools_over_defaults.get(name) or self._pools_over_defaults[""]
+
+    @cached_property
+    def _pools_over_defaults(self) -> dict[str, PoolOptions]:
+        pools = self.pools | {"": PoolOptions()}
+        return {name: options.over(self.model_defaults) for name, options in pools.items()}
 
     def for_backend(self, backend: str) -> dict[str, str]:
         return self.backend_config.get("", {}) | self.backend_config.get(backend, {})

@@ -1,5 +1,6 @@
-"""What model control knows of each model. It does no I/O, and can be pickled for a successor."""
+"""What model control knows of each model. It does no I/O, and its entries can be pickled."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -10,7 +11,7 @@ from serve_app.repository.ensemble_plan import Plan
 from serve_app.repository.ensembles import plan_ensembles
 from serve_app.repository.source import ModelSource
 from serve_app.routing.management import IndexEntry, ModelState
-from serve_app.routing.routes import Route, Routes
+from serve_app.routing.routes import Route, RouteChanges, Routes
 
 UNLOADED = "unloaded"
 
@@ -65,17 +66,52 @@ class CatalogEntry:
         return sorted(self.loaded.digests)
 
 
-@dataclass
 class Catalog:
-    entries: dict[ModelId, CatalogEntry] = field(default_factory=dict)
-    start_up_models: set[ModelId] = field(default_factory=set)
-    """The models that the last start-up was to load."""
+    def __init__(self) -> None:
+        self.entries: dict[ModelId, CatalogEntry] = {}
+        """For reading. Whoever changes an entry gets it from `entry`."""
+        self.start_up_models: set[ModelId] = set()
+        """The models that the last start-up was to load."""
+        self._changed: set[ModelId] = set()
+        self._by_name: defaultdict[str, set[ModelId]] = defaultdict(set)
+        self._ensembles_over: defaultdict[str, set[ModelId]] = defaultdict(set)
+        """By a model's name, the ensembles that have, or once had, a step of that name."""
 
     def entry(self, id: ModelId) -> CatalogEntry:
-        return self.entries.setdefault(id, CatalogEntry())
+        """A model's entry, which from now on counts as changed."""
+        self._changed.add(id)
+        if id not in self.entries:
+            self.put(id, CatalogEntry())
+        return self.entries[id]
 
-    def loaded(self) -> dict[ModelId, LoadedModel]:
-        return {id: entry.loaded for id, entry in self.entries.items() if entry.loaded}
+    def put(self, id: ModelId, entry: CatalogEntry) -> None:
+        self.entries[id] = entry
+        self._by_name[id.name].add(id)
+        self.set_loaded(id, entry.loaded)
+
+    def set_loaded(self, id: ModelId, loaded: LoadedModel | None) -> None:
+        self.entry(id).loaded = loaded
+        for name in _step_names(loaded.ensemble if loaded else None):
+            self._ensembles_over[name].add(id)
+
+    def take_changes(self) -> RouteChanges:
+        """The routes of the models whose entries have changed since this was last called."""
+        changed, self._changed = self._changed, set()
+        return self._route_changes(changed)
+
+    def _route_changes(self, ids: Iterable[ModelId]) -> RouteChanges:
+        changes = RouteChanges()
+        for id in ids:
+            entry = self.entries.get(id) or CatalogEntry()
+            changes.routes[id] = list(_routes(id, entry))
+            if entry.required and entry.failure and not entry.serving:
+                changes.failed.add(id)
+        return changes
+
+    def loaded(self, name: str = "") -> dict[ModelId, LoadedModel]:
+        """The loaded models of one name, or by default all."""
+        ids = self._by_name.get(name, ()) if name else self.entries
+        return {id: loaded for id in ids if (loaded := self.entries[id].loaded)}
 
     def load_ids(self) -> set[str]:
         return {load_id for each in self.loaded().values() for load_id in each.load_ids}
@@ -87,25 +123,42 @@ class Catalog:
             lost = set(self.entries)
         for id in lost:
             del self.entries[id]
+            self._by_name[id.name].discard(id)
             self.start_up_models.discard(id)
-        self.replan()
+        self.replan({*self.entries, *lost})
 
-    def plans(self, changes: dict[ModelId, LoadedModel]) -> dict[ModelId, Plan | LoadError]:
-        """The plan, or the error, that each ensemble would have after these changes."""
-        loaded = self.loaded() | changes
-        models: dict[ModelId, dict[int, ModelConfig] | str] = {
-            id: f"it failed to load: {entry.failure}" if entry.failure else "it is not loaded"
-            for id, entry in self.entries.items()
-        }
-        for id, each in loaded.items():
-            models[id] = {number: version.config for number, version in each.versions.items()}
-        return plan_ensembles((each.ensemble for each in loaded.values() if each.ensemble), models)
+    def plans(
+        self, ids: Iterable[ModelId], changes: dict[ModelId, LoadedModel]
+    ) -> dict[ModelId, Plan | LoadError]:
+        """The plan or error that the ensembles among `ids` would have after these changes."""
+        models: dict[ModelId, dict[int, ModelConfig] | str] = {}
+        ensembles, unseen = [], [id for id in ids if id in self.entries]
+        while unseen:
+            if (id := unseen.pop()) in models:
+                continue
+            failure, loaded = self.entries[id].failure, changes.get(id) or self.entries[id].loaded
+            if loaded is None:
+                models[id] = f"it failed to load: {failure}" if failure else "it is not loaded"
+                continue
+            models[id] = {number: version.config for number, version in loaded.versions.items()}
+            if loaded.ensemble:
+                ensembles.append(loaded.ensemble)
+                unseen += (
+                    id for name in _step_names(loaded.ensemble) for id in self._by_name[name]
+                )
+        return plan_ensembles(ensembles, models)
 
-    def replan(self) -> list[ModelId]:
-        """Plan every ensemble again. Returns those that served until now, and no longer can."""
+    def replan(self, changed: Iterable[ModelId]) -> list[ModelId]:
+        """Plan the ensembles among or over these models. Returns those that no longer serve."""
+        affected = set(changed)
+        unseen = list(affected)
+        while unseen:
+            new = self._ensembles_over.get(unseen.pop().name, set()) - affected
+            affected |= new
+            unseen += new
         lost = []
-        for id, plan in self.plans({}).items():
-            entry = self.entries[id]
+        for id, plan in self.plans(affected, {}).items():
+            entry = self.entry(id)
             if isinstance(plan, LoadError):
                 if entry.plan is not None:
                     lost.append(id)
@@ -139,14 +192,12 @@ class Catalog:
         return ""
 
     def routes(self) -> Routes:
-        routes = [route for id, entry in self.entries.items() for route in _routes(id, entry)]
-        failed = [
-            id.name for id, e in self.entries.items() if e.required and e.failure and not e.serving
-        ]
-        return Routes(routes, failed)
+        routes = Routes()
+        routes.apply(self._route_changes(self.entries))
+        return routes
 
     def rows(self, id: ModelId) -> list[IndexEntry]:
-        entry = self.entries.get(id, CatalogEntry())
+        entry = self.entries.get(id) or CatalogEntry()
         states = dict(entry.non_serving)
         if entry.loaded is not None:
             state: tuple[ModelState, str] = ("READY", "")
@@ -159,12 +210,14 @@ class Catalog:
         return [IndexEntry(id.name, version, *states[version]) for version in ordered]
 
 
-def steps_of(source: ModelSource | None, known: Iterable[ModelId]) -> set[ModelId]:
+def _step_names(source: ModelSource | None) -> set[str]:
+    return {step.model_name for step in source.config.ensemble_scheduling.step} if source else set()
+
+
+def steps_of(source: ModelSource | None, known: Collection[ModelId]) -> set[ModelId]:
     """The models that an ensemble's steps can mean. Any other model has none."""
-    if source is None:
-        return set()
-    names = {step.model_name for step in source.config.ensemble_scheduling.step}
-    return {id for name in names for id in candidates(name, source.id.namespace, known)}
+    namespace = source.id.namespace if source else ""
+    return {id for name in _step_names(source) for id in candidates(name, namespace, known)}
 
 
 def _routes(id: ModelId, entry: CatalogEntry) -> Iterator[Route]:

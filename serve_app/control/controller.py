@@ -19,6 +19,7 @@ from serve_app.core.model_id import ModelId, candidates
 from serve_app.core.tasks import Tasks
 from serve_app.repository.formats.other_servers import followed_roots
 from serve_app.repository.load_override import LoadOverride, check_name
+from serve_app.repository.pool_advice import pool_advice
 from serve_app.repository.scan import Found, Repositories
 from serve_app.repository.source import read_model
 from serve_app.routing.management import IndexEntry
@@ -29,15 +30,23 @@ class Controller:
     """The `Control` of a whole server. `catalog` is empty, or as a predecessor left it."""
 
     def __init__(
-        self, settings: Settings, host: Host, catalog: Catalog, log: Log = logger.log
+        self,
+        settings: Settings,
+        host: Host,
+        catalog: Catalog,
+        log: Log = logger.log,
+        advises_pools: bool = False,
     ) -> None:
+        self._advises_pools = advises_pools
         self._settings = settings
         self._catalog = catalog
         self._host = host
         self._log: Log = lambda level, text: log(level, printable(text))
         self._loader = Loader(settings, catalog, host, self._log)
         self._order = self._loader.order
+        self.complete_config = self._loader.complete_config
         self._tasks = Tasks()
+        self._poller = Poller(settings, catalog, self._loader, self._tasks, self._log)
         self._public_names: dict[str, str] = {}
         self._loader.unloader.resume()
 
@@ -54,6 +63,7 @@ class Controller:
     async def _start_up(self, ticket: Ticket) -> list[IndexEntry]:
         catalog, settings = self._catalog, self._settings
         repositories = await asyncio.to_thread(self._repositories)
+        files = await self._poller.note_files() if settings.polls else {}
         named = repositories.at_start()
         loaded = catalog.loaded()
         dropped = set()
@@ -73,7 +83,13 @@ class Controller:
 
         noun = "model" if len(found) == 1 else "models"
         self._log(logging.INFO, f"Loading {len(found)} {noun}")
-        for id, cause in (await self._loader.load(ticket, found)).items():
+        sources = [each.source for each in found.values() if isinstance(each, Candidate)]
+        if self._advises_pools and (advice := pool_advice(sources, settings)):
+            self._advises_pools = False
+            self._log(logging.INFO, advice)
+        failures = await self._loader.load(ticket, found)
+        self._poller.note_start_up(files, found.keys() - failures.keys())
+        for id, cause in failures.items():
             if catalog.entry(id).serving:
                 self._log(logging.ERROR, f"{id} stays as it was: {cause}")
         orphans = [id for id in loaded if not self._is_in_settings(id, loaded[id].root)]
@@ -85,9 +101,8 @@ class Controller:
         self._order.note_found(ticket, found)
         unnamed = {id for id in found if id.name != ticket.name}
         await self._order.earlier_calls(ticket, unnamed)
-        overridden = {
-            id for id, each in self._catalog.loaded().items() if each.overridden
-        } & unnamed
+        loaded = ((id, self._catalog.entry(id).loaded) for id in unnamed)
+        overridden = {id for id, each in loaded if each and each.overridden}
         return {id: each for id, each in found.items() if id not in overridden}
 
     def _repositories(self) -> Repositories:
@@ -105,8 +120,7 @@ class Controller:
 
     def start_polling(self) -> None:
         if period_s(self._settings):
-            poller = Poller(self._settings, self._catalog, self._loader, self._tasks, self._log)
-            self._tasks.spawn(poller.run())
+            self._tasks.spawn(self._poller.run())
 
     async def close(self) -> None:
         """Cancel the work in progress. The host decides whether loaded versions stop."""
@@ -128,14 +142,21 @@ class Controller:
             rows += [row for row in own if id in locations or row.state not in ("", "UNAVAILABLE")]
         return self._public(row for row in rows if row.state == "READY" or not ready_only)
 
-    def states(self) -> list[IndexEntry]:
-        """The state of each model that was ever to load. It does not read the repositories."""
-        rows = (row for id in sorted(self._catalog.entries) for row in self._rows(id))
-        return self._public(row for row in rows if row.state)
+    def not_ready(self) -> list[IndexEntry]:
+        """The versions that were ever to load and are not ready. It reads no repository."""
+        ids = (id for id, entry in self._catalog.entries.items() if not self._is_ready(entry))
+        rows = (row for id in sorted(ids) for row in self._rows(id))
+        return self._public(row for row in rows if row.state not in ("", "READY"))
+
+    def _is_ready(self, entry: CatalogEntry) -> bool:
+        if entry.loaded is None or entry.failure or entry.non_serving:
+            return False
+        return not any(self._host.why_down(it.load_id) for it in entry.loaded.versions.values())
 
     def _rows(self, id: ModelId) -> Iterator[IndexEntry]:
         """The catalog's rows for a model, corrected for versions that have lost their replicas."""
-        loaded = self._catalog.entries.get(id, CatalogEntry()).loaded
+        entry = self._catalog.entries.get(id)
+        loaded = entry.loaded if entry else None
         for row in self._catalog.rows(id):
             version = loaded.versions.get(row.version or 0) if loaded else None
             if version is not None and (cause := self._host.why_down(version.load_id)):
@@ -143,7 +164,9 @@ class Controller:
             yield row
 
     def _public(self, rows: Iterable[IndexEntry]) -> list[IndexEntry]:
-        return [row._replace(reason=self._for_client(row.reason)) for row in rows]
+        return [
+            row._replace(reason=self._for_client(row.reason)) if row.reason else row for row in rows
+        ]
 
     async def load(self, name: str, override: LoadOverride | None) -> None:
         self._check_mode()
@@ -183,7 +206,7 @@ class Controller:
             await self._loader.unload(ticket, self._catalog.dependents(name, sources))
 
     async def _load(self, name: str, override: LoadOverride | None) -> None:
-        roots = {id: each.root for id, each in self._catalog.loaded().items()}
+        roots = {id: each.root for id, each in self._catalog.loaded(name).items()}
         with self._order.ticket(name) as ticket:
             try:
                 found = await asyncio.to_thread(self._read, name, override, roots)
@@ -204,7 +227,7 @@ class Controller:
     def _read(
         self, name: str, override: LoadOverride | None, loaded: dict[ModelId, str]
     ) -> Candidates:
-        """Read a model and its steps for a load. `loaded` has each loaded model's repository."""
+        """Read a model and its steps for a load. `loaded` has its repository, if it is loaded."""
         repositories = self._repositories()
         found: Found
         if override is not None and override.files:

@@ -50,6 +50,7 @@ def _digest(source: ModelSource, settings: Settings) -> Candidate:
         config.SerializeToString(deterministic=True),
         source.options.model_dump_json(),
         source.environment and source.environment.name,
+        source.pool and settings.for_pool(source.pool).model_dump_json(),
         settings.model_dump_json(include=_LOAD_SETTINGS),
         sorted(settings.for_backend(config.backend).items()),
         custom and (custom.home, sorted(custom.stamps().items())),

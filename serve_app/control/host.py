@@ -20,7 +20,7 @@ class Host(Protocol):
         """
 
     def why_down(self, load_id: str) -> str:
-        """Why a loaded version has no replica and cannot get one, or nothing."""
+        """Why a loaded version cannot serve, as when it can get no replica; or nothing."""
 
     async def publish(self) -> None:
         """Send the catalog's routes to every caller, and return once they all have them."""

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
+from serve_app.config.model_config import ModelConfig
 from serve_app.config.settings import Settings
 from serve_app.control.catalog import UNLOADED, Catalog, LoadedModel, VersionEntry, steps_of
 from serve_app.control.digests import Candidate, Candidates
@@ -20,6 +21,8 @@ from serve_app.repository.source import ModelSource
 Failures: TypeAlias = dict[ModelId, str]
 Log: TypeAlias = Callable[[int, str], None]
 
+_FEW_LOADS = 20
+"""While more than these are under way, a load in a pool gets no line in the log."""
 _UNLOADED_MEANWHILE = "it was unloaded while it loaded"
 
 
@@ -46,11 +49,8 @@ class Loader:
         self.order.note_loaded(ticket, wanted.keys() - changed.keys())
         ensembles = {id for id, each in changed.items() if _is_ensemble(each)}
         coupled = ensembles | {id for id in changed if self._catalog.entry(id).serving}
-        groups: list[set[ModelId]] = []
-        for id in ensembles:
-            group = _with_steps(id, candidates) & coupled
-            group = group.union(*(other for other in groups if other & group))
-            groups = [other for other in groups if not other & group] + [group]
+        groups = _merged(_with_steps(id, candidates) & coupled for id in ensembles)
+        grouped = set[ModelId]().union(*groups)
         for id, each in changed.items():
             if isinstance(each, Candidate) and not self._catalog.entry(id).serving:
                 self._catalog.entry(id).non_serving |= dict.fromkeys(each.digests, ("LOADING", ""))
@@ -58,13 +58,13 @@ class Loader:
 
         async def after_steps(group: set[ModelId]) -> Failures:
             steps = {step for id in group for step in _with_steps(id, candidates)}
-            await asyncio.gather(*(independent[step] for step in steps & independent.keys()))
+            await asyncio.gather(*(independent[step] for step in steps if step in independent))
             return await self._load_in_turn(ticket, {id: changed[id] for id in group})
 
         independent = {
             id: asyncio.create_task(self._load_in_turn(ticket, {id: each}))
             for id, each in changed.items()
-            if not any(id in group for group in groups)
+            if id not in grouped
         }
         for failed in await asyncio.gather(*independent.values(), *map(after_steps, groups)):
             failures |= failed
@@ -74,6 +74,15 @@ class Loader:
             if entry.failure and not entry.serving:
                 unserved[id] = entry.failure
         return unserved | failures
+
+    async def complete_config(self, id: ModelId, load_id: str, config: ModelConfig) -> None:
+        """Serve the config that a model's first load on demand has given."""
+        loaded = self._catalog.entry(id).loaded
+        for version in loaded.versions.values() if loaded else ():
+            if version.load_id == load_id:
+                config.version_policy.CopyFrom(version.config.version_policy)
+                version.config = config
+                await self._switch({}, [id])
 
     async def unload(self, ticket: Ticket, ids: Iterable[ModelId]) -> None:
         """Unload models and call off their earlier loads. What a later call has loaded stays."""
@@ -93,7 +102,12 @@ class Loader:
         loaded = self._catalog.entry(id).loaded
         if loaded is None or isinstance(candidate, LoadError) or self.is_busy(id):
             return True
-        return loaded.digests != candidate.digests
+        return loaded.digests != candidate.digests or not all(
+            map(self._is_up, loaded.versions.values())
+        )
+
+    def _is_up(self, version: VersionEntry) -> bool:
+        return not self._host.why_down(version.load_id)
 
     def _overtaken(self, ticket: Ticket, id: ModelId, asked: Candidate | LoadError) -> Failures:
         """The outcome of a load that a later call overtook. It succeeds if its model serves."""
@@ -127,7 +141,7 @@ class Loader:
                 del self._starting[id]
         failures = {id: cause for id, task in tasks.items() if (cause := _failure(task))}
         started = {id: task.result() for id, task in tasks.items() if id not in failures}
-        for id, plan in self._catalog.plans(started).items():
+        for id, plan in self._catalog.plans(started, started).items():
             is_broken = id in started and isinstance(plan, LoadError)
             if is_broken and self._catalog.entry(id).serving:
                 failures[id] = str(plan)
@@ -138,7 +152,7 @@ class Loader:
             started = {}
         for id, cause in failures.items():
             self._note_failure(id, cause)
-        await self._switch(dict(started))
+        await self._switch(dict(started), failures)
         self.order.note_loaded(ticket, started)
         return failures
 
@@ -151,7 +165,13 @@ class Loader:
         versions: dict[int, VersionEntry] = {}
 
         async def start(number: int) -> None:
-            if before and number in before.versions and before.digests[number] == digests[number]:
+            same = before and before.digests.get(number) == digests[number]
+            if (
+                before
+                and same
+                and number in before.versions
+                and self._is_up(before.versions[number])
+            ):
                 versions[number] = before.versions[number]
             else:
                 versions[number] = await self._start_version(source, number)
@@ -194,7 +214,11 @@ class Loader:
                 cause += f"; it was waiting for {pending_reason}"
             raise LoadError(cause) from None
         took = time.monotonic() - began
-        self._log(logging.INFO, f"Loaded {source.id} {number} in {took:.1f} s")
+        if not source.pool:
+            self._log(logging.INFO, f"Loaded {source.id} {number} in {took:.1f} s")
+        elif len(self._starting) <= _FEW_LOADS:
+            verb = "Registered" if source.on_demand else "Loaded"
+            self._log(logging.INFO, f"{verb} {source.id} {number} in pool {source.pool}")
         return version
 
     def _discard(self, id: ModelId, load_ids: Iterable[str]) -> None:
@@ -212,20 +236,23 @@ class Loader:
             tried = [version for version, it in entry.non_serving.items() if it[0] == "LOADING"]
             entry.non_serving = dict.fromkeys(tried or [None], ("UNAVAILABLE", cause))
 
-    async def _switch(self, changes: dict[ModelId, LoadedModel | None]) -> None:
+    async def _switch(
+        self, changes: dict[ModelId, LoadedModel | None], also_changed: Iterable[ModelId] = ()
+    ) -> None:
         """Put the changes in the catalog, route to the new versions, and then stop the old."""
         replaced = {}
         for id, loaded in changes.items():
             entry = self._catalog.entry(id)
             replaced[id] = entry.loaded
-            entry.loaded, entry.plan, entry.failure = loaded, None, ""
+            self._catalog.set_loaded(id, loaded)
+            entry.plan, entry.failure = None, ""
             kept = loaded.digests if loaded else {}
             entry.non_serving = {
                 version: it if it[0] == "UNLOADING" else ("UNAVAILABLE", UNLOADED)
                 for version, it in entry.non_serving.items()
                 if version is not None and version not in kept
             }
-        for id in self._catalog.replan():
+        for id in self._catalog.replan([*changes, *also_changed]):
             self._catalog.entry(id).required = False
             self._log(logging.WARNING, f"{id} no longer serves: {self._catalog.entry(id).failure}")
         await self.unloader.switch({id: old for id, old in replaced.items() if old is not None})
@@ -242,6 +269,19 @@ def _with_steps(ensemble: ModelId, candidates: Candidates) -> set[ModelId]:
         if isinstance(candidate := candidates[id], Candidate):
             found += steps_of(candidate.source, candidates) - set(found)
     return set(found)
+
+
+def _merged(groups: Iterable[set[ModelId]]) -> list[set[ModelId]]:
+    """The groups, with those that share a model made into one."""
+    merged: list[set[ModelId]] = []
+    seen: set[ModelId] = set()
+    for group in groups:
+        if not seen.isdisjoint(group):
+            group = group.union(*(other for other in merged if not other.isdisjoint(group)))
+            merged = [other for other in merged if other.isdisjoint(group)]
+        merged.append(group)
+        seen |= group
+    return merged
 
 
 def _failure(task: asyncio.Task[LoadedModel]) -> str:

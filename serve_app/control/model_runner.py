@@ -3,13 +3,13 @@
 import asyncio
 import copy
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from serve_app.backends import backend_class
+from serve_app.backends import BACKENDS, backend_class
 from serve_app.backends.base import Backend, Context, Device
 from serve_app.config.hidden_tensors import with_hidden_tensors
 from serve_app.config.image_inputs import decodes_images
@@ -26,19 +26,27 @@ from serve_app.repository.source import OPTIONS_FILE, ModelSource
 from serve_app.routing.model_calls import ModelCaller, ServerContext
 from serve_app.scheduling.batch_queue import BatchQueue
 from serve_app.scheduling.executions import ExecutionCounters, TimeLimit
-from serve_app.scheduling.instance import Instance
+from serve_app.scheduling.instance import Instance, Worker
 from serve_app.scheduling.job import Executor, Queue
 from serve_app.scheduling.padding import PaddedExecutor, Padding
 from serve_app.scheduling.scheduler import Scheduler
 from serve_app.scheduling.sequence_inputs import SequenceInputs
 from serve_app.scheduling.sequences import SequenceBatcher
-from serve_app.scheduling.shared_loop import LoopInstance, SharedLoop
+from serve_app.scheduling.shared_loop import new_instance
+from serve_app.scheduling.shared_threads import SharedInstance, SharedThreads
 from serve_app.scheduling.slot_queue import SlotQueue
 from serve_app.scheduling.warm_up import warm_up
 from serve_app.telemetry.counts import ModelKey
 from serve_app.telemetry.machine import own_gpu
 
 T = TypeVar("T")
+
+
+class InPool(NamedTuple):
+    """What a pool gives each of its models."""
+
+    threads: SharedThreads
+    wrap: Callable[[Executor], Executor]
 
 
 @dataclass
@@ -51,12 +59,14 @@ class ModelRunner:
     backend: Backend
     calls: ModelCaller
     _instances: list[Instance]
+    """Those that have a thread of their own."""
 
     @property
-    def capacity(self) -> int:
-        """How many requests it can run at once."""
-        batches = self.config.HasField("dynamic_batching")
-        return len(self._instances) * (max(1, self.config.max_batch_size) if batches else 1)
+    def is_idle(self) -> bool:
+        """Whether it could be unloaded without a client noticing."""
+        if isinstance(self.servable, SequenceBatcher) and self.servable.has_sequences:
+            return False
+        return not (self.servable.unfinished or self.scheduler.executions.running)
 
     async def sequences_ended(self) -> None:
         if isinstance(self.servable, SequenceBatcher):
@@ -64,11 +74,23 @@ class ModelRunner:
 
     async def unload(self, settings: Settings) -> None:
         """Close the backend, once no request is left. One that takes too long is abandoned."""
-        await _close(self.config.name, self.backend.close, self._instances, settings)
+        instances = self._instances or [Instance()]
+        await _close(self.config.name, self.backend.close, instances, settings)
+
+
+def capacity(config: ModelConfig, device: Device) -> int:
+    """How many requests a model can run at once."""
+    batches = config.HasField("dynamic_batching")
+    return len(device.instances) * (max(1, config.max_batch_size) if batches else 1)
 
 
 async def load(
-    source: ModelSource, version: int, device: Device, settings: Settings, server: ServerContext
+    source: ModelSource,
+    version: int,
+    device: Device,
+    settings: Settings,
+    server: ServerContext,
+    pool: InPool | None = None,
 ) -> ModelRunner:
     """Load a model version and warm it up. Raises LoadError for every way that this can fail."""
     require_entered(source.environment)
@@ -77,9 +99,14 @@ async def load(
     directory = await asyncio.to_thread(_localize, source, config, version, settings)
     backend_settings = settings.for_backend(config.backend)
     script = directory / source.custom_backend.script(version) if source.custom_backend else None
-    context = Context(config, directory, version, device, backend_settings, calls, script)
+    context = Context(
+        config, directory, version, device, backend_settings, calls, script, pool is not None
+    )
     completes = source.folder.lists_no_tensors or not settings.disable_auto_complete_config
-    instances = _instances(device)
+    shared = _shared_instances(config, device, pool)
+    # With shared threads, this one instance only loads the model.
+    has_one = shared or len(device.instances) == 1
+    instances = [new_instance()] if has_one else [Instance() for _ in device.instances]
     made: list[Backend] = []  # The thread may make it after the load is cancelled.
 
     def discard() -> None:
@@ -99,9 +126,14 @@ async def load(
         limit = None
         if seconds := source.options.execution_timeout_s:
             limit = TimeLimit(seconds, server.model_is_stuck, server.data_plane.changed.notify)
+        executor, padding = _executor(context, source.options, backend)
+        if pool is not None:
+            executor = pool.wrap(executor)
         scheduler, servable = _schedule(
-            context, calls, source.options, backend, instances, counters, limit
+            context, source.options, executor, padding, shared or instances, counters, limit
         )
+        calls.running = scheduler.running
+        scheduler.on_cancel = calls.cancel_abandoned
         calls.warming_up = True
         for instance in instances:
             await _run_on(instance, lambda: warm_up(config, directory, backend))
@@ -115,14 +147,16 @@ async def load(
             raise
         located = source.file.locate(error) if isinstance(error, ConfigError) else error
         raise await asyncio.to_thread(lfs.explain, located, source.folder, version) from None
+    if shared:
+        instances.pop().stop()
     return ModelRunner(key, config, servable, scheduler, backend, calls, instances)
 
 
-def _instances(device: Device) -> list[Instance]:
-    loop = asyncio.get_running_loop()
-    if isinstance(loop, SharedLoop) and len(device.instances) == 1:
-        return [LoopInstance(loop)]
-    return [Instance() for _ in device.instances]
+def _shared_instances(config: ModelConfig, device: Device, pool: InPool | None) -> list[Worker]:
+    """A Python model keeps a thread even in a pool, since its code may have thread-local state."""
+    if pool is None or not BACKENDS[runs_on(config)].threaded:
+        return []
+    return [SharedInstance(pool.threads) for _ in device.instances]
 
 
 async def _close(
@@ -179,29 +213,33 @@ def _start(backend: Backend, completes: bool) -> None:
     backend.start()
 
 
-def _schedule(
-    context: Context,
-    calls: ModelCaller,
-    options: ServeOptions,
-    backend: Backend,
-    instances: list[Instance],
-    counters: ExecutionCounters,
-    limit: TimeLimit | None,
-) -> tuple[Scheduler, Scheduler | SequenceBatcher]:
-    config = context.config
+def _executor(
+    context: Context, options: ServeOptions, backend: Backend
+) -> tuple[Executor, Padding | None]:
     executor: Executor = backend
-    if decodes_images(config):
+    if decodes_images(context.config):
         from serve_app.backends.images.decoding import ImageExecutor  # It imports Pillow.
 
         executor = ImageExecutor(backend)
     if padding := _padding(context, options, backend):
         executor = PaddedExecutor(padding, executor)
+    return executor, padding
+
+
+def _schedule(
+    context: Context,
+    options: ServeOptions,
+    executor: Executor,
+    padding: Padding | None,
+    instances: Sequence[Worker],
+    counters: ExecutionCounters,
+    limit: TimeLimit | None,
+) -> tuple[Scheduler, Scheduler | SequenceBatcher]:
+    config = context.config
     inputs = SequenceInputs(config, context.directory)
     queue = _queue(config, options, padding, inputs)
     holds_gil = runs_on(config) == "python"
     scheduler = Scheduler(queue, executor, instances, counters, limit, holds_gil)
-    calls.running = scheduler.running
-    scheduler.on_cancel = calls.cancel_abandoned
     if config.HasField("sequence_batching"):
         return scheduler, SequenceBatcher(config, options, inputs, scheduler)
     return scheduler, scheduler

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from serve_app.config.settings import Settings
@@ -49,6 +50,14 @@ class Poller:
     tasks: Tasks
     log: Log
     _attempts: dict[ModelId, _Attempt] = field(default_factory=dict)
+
+    async def note_files(self) -> dict[ModelId, str]:
+        """Scan before the start-up reads the models, for `note_start_up`."""
+        return await asyncio.to_thread(self._scan)
+
+    def note_start_up(self, files: dict[ModelId, str], loaded: Iterable[ModelId]) -> None:
+        """Spare the first poll from reading again what has not changed since `note_files`."""
+        self._attempts |= {id: _Attempt(files[id]) for id in loaded if id in files}
 
     async def run(self) -> None:
         before, last_error = None, ""

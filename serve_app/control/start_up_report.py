@@ -5,8 +5,14 @@ from collections.abc import Iterable
 from serve_app.core.log import printable
 from serve_app.routing.management import IndexEntry
 
+_MOST_READY_ROWS = 50
 
-def format_table(rows: Iterable[IndexEntry]) -> str:
+
+def format_table(rows: list[IndexEntry]) -> str:
+    """A line for each row. If many are ready, those get one line together."""
+    others = [row for row in rows if row.state != "READY"]
+    if len(rows) - len(others) > _MOST_READY_ROWS:
+        rows = [*others, IndexEntry(f"({len(rows) - len(others)} versions)", None, "READY")]
     cells = [("MODEL", "VERSION", "STATE", "REASON")]
     for model, version, state, failure in rows:
         reason = printable(" ".join(failure.split()))

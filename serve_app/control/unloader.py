@@ -29,6 +29,8 @@ class Unloader:
             # one caller starts may go on through another.
             for successor in successors:
                 successor.starts_sequences = True
+            for id in replaced:
+                self._catalog.entry(id)  # Or the change would not be published.
             await self._host.publish()
         for id, old in replaced.items():
             for number, version in old.versions.items():

@@ -6,20 +6,31 @@ import gc
 import os
 import platform
 
+import psutil
+
 _PERIOD_S = 5
 _MALLOC_OPTIONS = {
     "MALLOC_MMAP_THRESHOLD_": (-3, 32 * 2**20),
     "MALLOC_TRIM_THRESHOLD_": (-1, 128 * 2**20),
 }
 """By the variable with which a user would set it: the option's number in glibc, and its value."""
+_GLIBC_DEFAULT_BYTES = 128 * 1024
+_glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
-def keep_freed_memory() -> None:
+def keep_freed_memory(keep: bool = True) -> None:
     """Or glibc would hand each large buffer back, and fault the next one in page by page."""
-    if platform.libc_ver()[0] == "glibc":
-        for variable, (option, value) in _MALLOC_OPTIONS.items():
-            if variable not in os.environ:
-                ctypes.CDLL(None).mallopt(option, value)
+    for variable, (option, value) in _MALLOC_OPTIONS.items():
+        if _glibc is not None and variable not in os.environ:
+            _glibc.mallopt(option, value if keep else _GLIBC_DEFAULT_BYTES)
+
+
+def memory_in_use() -> int:
+    """The bytes that this process alone has in memory, once the freed ones are handed back."""
+    if _glibc is not None:
+        _glibc.malloc_trim(0)
+    info = psutil.Process().memory_info()
+    return int(info.rss - getattr(info, "shared", 0))
 
 
 async def collect_garbage(generation: int) -> None:

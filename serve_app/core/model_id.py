@@ -1,6 +1,6 @@
 """What tells one model from another."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import NamedTuple
 
 
@@ -17,7 +17,8 @@ class ModelId(NamedTuple):
         return f"{self}:{version}"
 
 
-def candidates(name: str, namespace: str | None, known: Iterable[ModelId]) -> list[ModelId]:
+def candidates(name: str, namespace: str | None, known: Collection[ModelId]) -> list[ModelId]:
     """What a name can mean: the model in the asker's own namespace, or else each of that name."""
-    named = [id for id in known if id.name == name]
-    return [id for id in named if id.namespace == namespace] or named
+    if namespace is not None and ModelId(name, namespace) in known:
+        return [ModelId(name, namespace)]
+    return [id for id in known if id.name == name]

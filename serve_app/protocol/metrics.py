@@ -1,12 +1,13 @@
 """One node's share of the server's Prometheus metrics. All nodes' shares add up to the whole."""
 
+import functools
 import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from serve_app.config.settings import Settings
-from serve_app.routing.data_plane import DataPlane, ServedModel
+from serve_app.routing.data_plane import ServedModel
 from serve_app.routing.management import TelemetrySnapshot
 from serve_app.telemetry import counts
 from serve_app.telemetry.aggregator import target_of
@@ -26,6 +27,8 @@ _MACHINE = {
     "nv_gpu_power_limit": "Watts that the GPU may draw",
     "nv_energy_consumption": "Joules that the GPU has used since its driver loaded",
 }
+_MANY_MODELS = 1000
+"""Past this, a model has series only once it is in memory or has had a request."""
 _ESCAPES = str.maketrans({"\\": r"\\", "\n": r"\n", '"': r"\""})
 
 
@@ -41,7 +44,7 @@ class _Exposition:
         """Add a sample. Values of one series add up, and a family keeps its first kind."""
         known, _, series = self._families.setdefault(name, (kind, about, {}))
         if known == kind:
-            pairs = ",".join(f'{k}="{v.translate(_ESCAPES)}"' for k, v in sorted(labels.items()))
+            pairs = _pairs(tuple(labels.items()))
             line = f"{name}{suffix}{{{pairs}}}" if pairs else name + suffix
             series[line] = series.get(line, 0) + value
 
@@ -55,9 +58,19 @@ class _Exposition:
         total: float,
     ) -> None:
         """Add a histogram. `buckets` has each bucket's own count, under its upper bound."""
-        for bound in (*bounds, math.inf):
-            within = sum(count for upper, count in buckets.items() if float(upper) <= bound)
-            self.add(name, "histogram", about, {**labels, "le": _number(bound)}, within, "_bucket")
+        known, _, series = self._families.setdefault(name, ("histogram", about, {}))
+        if known != "histogram":
+            return
+        start, end = _around_le(name, tuple(labels.items()))
+        left, within = (
+            sorted(((float(upper), n) for upper, n in buckets.items()), reverse=True),
+            0.0,
+        )
+        for bound, text in _with_texts(tuple(bounds)):
+            while left and left[-1][0] <= bound:
+                within += left.pop()[1]
+            line = start + text + end
+            series[line] = series.get(line, 0) + within
         self.add(name, "histogram", about, labels, total, "_sum")
         self.add(name, "histogram", about, labels, sum(buckets.values()), "_count")
 
@@ -70,6 +83,27 @@ class _Exposition:
         return "\n".join([*lines, ""]).encode(errors="replace")
 
 
+@functools.lru_cache(maxsize=64)
+def _pairs(labels: tuple[tuple[str, str], ...]) -> str:
+    return ",".join(f'{key}="{value.translate(_ESCAPES)}"' for key, value in sorted(labels))
+
+
+def _around_le(name: str, labels: tuple[tuple[str, str], ...]) -> tuple[str, str]:
+    """The text of a bucket's series before its bound, and after it."""
+    before = _pairs(tuple(pair for pair in labels if pair[0] < "le"))
+    after = _pairs(tuple(pair for pair in labels if pair[0] > "le"))
+    return (
+        f'{name}_bucket{{{before}{"," if before else ""}le="',
+        f'"{"," if after else ""}{after}}}',
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _with_texts(bounds: tuple[float, ...]) -> list[tuple[float, str]]:
+    return [(bound, _number(bound)) for bound in (*bounds, math.inf)]
+
+
+@functools.lru_cache(maxsize=1024)
 def _number(value: float) -> str:
     if math.isnan(value):
         return "NaN"
@@ -78,7 +112,8 @@ def _number(value: float) -> str:
     return str(int(value)) if value == int(value) and abs(value) < 2**63 else repr(value)
 
 
-def render(plane: DataPlane, snapshot: TelemetrySnapshot) -> bytes:
+def render(settings: Settings, models: list[ServedModel], snapshot: TelemetrySnapshot) -> bytes:
+    """Any thread may call this."""
     out = _Exposition()
     own_node = snapshot.here
     targets = snapshot.targets or [own_node]
@@ -91,12 +126,14 @@ def render(plane: DataPlane, snapshot: TelemetrySnapshot) -> bytes:
             series.setdefault((key.id, key.version), {})[key.gpu] = counters.get(key, {})
     here = [each for each in snapshot.replicas if target_of(each.node, targets) == own_node]
     replicas = Counter((each.key.id, each.key.version) for each in here)
-    for model in plane.models:
+    for model in models:
         model_key = (model.id, int(model.version))
         labels = _labels(model)
+        if len(models) > _MANY_MODELS and model_key not in series and model_key not in pending:
+            continue
         for gpu, values in series.get(model_key, {"": {}}).items():
-            _add_requests(out, plane.settings, labels | ({"gpu_uuid": gpu} if gpu else {}), values)
-        _add_optional(out, plane.settings, model, counters.get(ModelKey(*model_key), {}))
+            _add_requests(out, settings, labels | ({"gpu_uuid": gpu} if gpu else {}), values)
+        _add_optional(out, settings, model, counters.get(ModelKey(*model_key), {}))
         waiting = pending.get(model_key, {}).get("pending", 0)
         about = "Requests that wait to be executed"
         out.add("nv_inference_pending_request_count", "gauge", about, labels, waiting)

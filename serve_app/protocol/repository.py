@@ -79,4 +79,8 @@ def with_dependents(given: dict[str, Any]) -> bool:
 
 
 def index_entry(row: IndexEntry) -> dict[str, str]:
-    return {key: str(value) for key, value in row._asdict().items() if value not in ("", None)}
+    return {
+        key: str(value)
+        for key, value in zip(row._fields, row, strict=True)
+        if value not in ("", None)
+    }

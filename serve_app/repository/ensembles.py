@@ -15,6 +15,7 @@ def plan_ensembles(
 ) -> dict[ModelId, Plan | LoadError]:
     """Plan each ensemble. `models` has every other model's loaded versions, or why it has none."""
     ensembles = {source.id: source for source in sources}
+    known = {*ensembles, *models}
     outcomes: dict[ModelId, Plan | LoadError] = {}
     in_progress: list[ModelId] = []
 
@@ -32,7 +33,7 @@ def plan_ensembles(
         return {number: StepModel(id, config) for number, config in loaded.items()}
 
     def find(namespace: str, name: str, version: str) -> StepModel:
-        matches = candidates(name, namespace, {*ensembles, *models})
+        matches = candidates(name, namespace, known)
         if not matches:
             raise LookupError("no such model is in the repository")
         if len(matches) > 1:

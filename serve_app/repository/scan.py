@@ -77,7 +77,7 @@ class Repositories:
         return found
 
 
-def scan(settings: Settings) -> Found:
-    """Every model to load at start-up."""
+def scan(settings: Settings, most: int | None = None) -> Found:
+    """The models to load at start-up: all, or the first `most` and their steps."""
     repositories = Repositories(settings)
-    return repositories.with_steps(repositories.read(repositories.at_start()))
+    return repositories.with_steps(repositories.read(repositories.at_start()[:most]))

@@ -21,9 +21,11 @@ from serve_app.repository.environments.packed import PARAMETER, read_packed
 from serve_app.repository.environments.requirements_file import read_requirements
 from serve_app.repository.environments.spec import EnvironmentSpec
 from serve_app.repository.formats import other_servers
+from serve_app.repository.pooling import choose_pool
 from serve_app.storage.folder import Folder, require_versions, versions_among
 
 OPTIONS_FILE = "serve.yaml"
+_NO_OPTIONS = ServeOptions()
 _MISNAMED = re.compile(r"(config\.pbtxt|serve\.ya?ml)(\.txt)?", re.IGNORECASE)
 _ANOTHER_PYTHON = {"pip", "uv", "conda", "py_executable", "container", "image_uri"}
 
@@ -43,10 +45,26 @@ class ModelSource:
     warnings: list[str] = field(default_factory=list)
     environment: EnvironmentSpec | None = None
     custom_backend: custom_backends.CustomBackend | None = None
+    own_options: ServeOptions = field(default_factory=lambda: _NO_OPTIONS)
+    """Its serve.yaml, without the defaults."""
+    pool: str = ""
+    """The pool that it runs in. Empty if it has a deployment of its own."""
+    kept_from_pool: str = ""
+    """Why it is not in the pool that it was to join."""
 
     @property
     def is_ensemble(self) -> bool:
         return bool(self.config.platform == "ensemble")
+
+    @property
+    def is_idempotent(self) -> bool:
+        if self.options.idempotent is None:  # Only Python code can have side effects.
+            return model_config.runs_on(self.config) != "python"
+        return self.options.idempotent
+
+    @property
+    def on_demand(self) -> bool:
+        return bool(self.pool) and self.options.load == "on_demand"
 
 
 def read_model(
@@ -71,7 +89,7 @@ def read_model(
         children = folder.children()
         if translated and config.HasField("ensemble_scheduling"):
             children -= {OPTIONS_FILE}  # It belongs to the steps, which share the folder.
-        options = ServeOptions()
+        options = _NO_OPTIONS
         if OPTIONS_FILE in children:
             options = parse_yaml(ServeOptions, folder.read(OPTIONS_FILE), folder.path(OPTIONS_FILE))
         source = ModelSource(ModelId(folder.name, namespace), folder, file, config, options)
@@ -130,6 +148,10 @@ def _interpret(source: ModelSource, children: set[str], settings: Settings) -> N
         source.custom_backend.require(source.versions)
     _read_labels(source)
     source.environment = read_environment(source)
+    if not source.is_ensemble:
+        choice = choose_pool(config, source.own_options, bool(source.environment), settings)
+        source.pool, source.kept_from_pool = choice.pool, choice.obstacle
+        source.warnings += choice.warnings
 
 
 def prepare_config(source: ModelSource, settings: Settings, versions: Iterable[int] = ()) -> None:
@@ -152,7 +174,8 @@ def prepare_config(source: ModelSource, settings: Settings, versions: Iterable[i
         source.warnings.append("autoscaling_config has no effect: sequences need fixed replicas")
     if stateful and source.options.idempotent:
         source.warnings.append("idempotent has no effect: a sequence's request is never retried")
-    source.options = source.options.over(settings.model_defaults)
+    source.own_options = source.options
+    source.options = settings.for_model(source.options)
     if stateful:
         source.options = source.options.model_copy(update={"autoscaling_config": None})
 

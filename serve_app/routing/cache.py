@@ -3,7 +3,7 @@
 import hashlib
 import time
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
@@ -48,9 +48,12 @@ class ResponseCache:
             while self.used > self.capacity():
                 self.used -= self._entries.popitem(last=False)[1].size
 
-    def keep_only(self, owners: "set[CachedModel]") -> None:
-        gone, self._owners = self._owners - owners, owners
+    def add_owners(self, owners: "Iterable[CachedModel]") -> None:
+        self._owners.update(owners)
+
+    def remove_owners(self, gone: "set[CachedModel]") -> None:
         if gone:
+            self._owners -= gone
             for key in [key for key in self._entries if key[0] in gone]:
                 self.used -= self._entries.pop(key).size
 

@@ -1,7 +1,7 @@
 """The models being served. Every frontend finds a model here and submits to it."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from time import monotonic
 
@@ -92,6 +92,10 @@ class ServedModel:
         respond(response)
 
 
+def _order(model: ServedModel) -> tuple[ModelId, int]:
+    return model.id, int(model.version)
+
+
 class DataPlane:
     """Finds served models by name and version, and knows whether the server is ready."""
 
@@ -111,22 +115,48 @@ class DataPlane:
         self.stopping = False
         self.changed = Notifier()
         """Notified when the set of models changes, or the readiness of one or of the server."""
-        self.models: list[ServedModel] = []
+        self._all: set[ServedModel] = set()
+        self._sorted: list[ServedModel] | None = None
         self._models: _ByNameNamespaceAndVersion = {}
         self._highest: dict[str, ServedModel] = {}  # Of the names that only one namespace has.
         self._failed: frozenset[str] = frozenset()
 
-    def update(self, models: Iterable[ServedModel], failed: Iterable[str] = ()) -> None:
-        """Replace the set of models. `failed` names those that the server is unready without."""
-        table: _ByNameNamespaceAndVersion = {}
-        self.models = sorted(models, key=lambda model: (model.id, int(model.version)))
-        for model in self.models:
-            versions = table.setdefault(model.name, {}).setdefault(model.id.namespace, {})
-            versions[model.version] = model
-        self._models, self._failed = table, frozenset(failed)
-        self._highest = {each.name: each for each in self.models if len(table[each.name]) == 1}
-        self.cache.keep_only({model.cached for model in self.models if model.cached})
+    @property
+    def models(self) -> list[ServedModel]:
+        if self._sorted is None:
+            self._sorted = sorted(self._all, key=_order)
+        return self._sorted
+
+    def has(self, name: str) -> bool:
+        return name in self._models
+
+    def update(
+        self,
+        added: Collection[ServedModel],
+        failed: Iterable[str] = (),
+        removed: Collection[ServedModel] = (),
+    ) -> None:
+        """Add and remove models. `failed` names all those that the server is unready without."""
+        self._all.difference_update(removed)
+        self._all.update(added)
+        by_name: dict[str, set[ServedModel]] = {model.name: set() for model in (*added, *removed)}
+        for model in added:
+            by_name[model.name].add(model)
+        for name, models in by_name.items():
+            before = (each for it in self._models.pop(name, {}).values() for each in it.values())
+            self._index(name, models | self._all.intersection(before))
+        self._sorted, self._failed = None, frozenset(failed)
+        self.cache.add_owners(model.cached for model in added if model.cached)
+        self.cache.remove_owners({model.cached for model in removed if model.cached})
         self.changed.notify()
+
+    def _index(self, name: str, models: set[ServedModel]) -> None:
+        self._highest.pop(name, None)
+        for model in sorted(models, key=_order):
+            by_namespace = self._models.setdefault(name, {})
+            by_namespace.setdefault(model.id.namespace, {})[model.version] = model
+        if len(self._models.get(name, ())) == 1:
+            self._highest[name] = max(models, key=_order)
 
     def apply_settings(self, live: LiveSettings) -> None:
         self.tracer.apply_settings(live)
@@ -137,7 +167,7 @@ class DataPlane:
         return not self.stopping and not (self.settings.strict_readiness and self.unready())
 
     def unready(self) -> frozenset[str]:
-        return self._failed | {model.name for model in self.models if not model.ready}
+        return self._failed | {model.name for model in self._all if not model.ready}
 
     async def is_ready(self, name: str, version: str = "", namespace: str = "") -> bool:
         try:

@@ -96,7 +96,7 @@ class StepGraph:
     def response_from(self, request: Request, results: Mapping[int, StepResult]) -> Response:
         outputs = {}
         sequence: Parameters = {}
-        if not request.by_reference:  # Triton gives clients these with every ensemble's response.
+        if not request.callers:  # Triton gives clients these with every ensemble's response.
             sequence["sequence_id"] = request.correlation_id
             sequence["sequence_start"] = bool(request.flags & SEQUENCE_START)
             sequence["sequence_end"] = bool(request.flags & SEQUENCE_END)

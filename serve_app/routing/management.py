@@ -50,6 +50,7 @@ class TelemetrySnapshot:
     ingresses: list[str]
     """The node of each ingress."""
     rows: list[IndexEntry]
+    """The versions that are not ready."""
     machines: list[NodeMetrics]
 
 

@@ -1,6 +1,7 @@
 """Calls from a model to other models (BLS), made from any of its threads."""
 
 import asyncio
+import contextlib
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -81,8 +82,9 @@ class ModelCaller:
         request.by_reference = True
         route = partial(self._route, name, version, request, respond, stream, parents)
         if self.warming_up:
-            self._block_on(self._until_loaded(name))
-        self.loop.call_soon_threadsafe(self._when_subscribed, route)
+            self.loop.call_soon_threadsafe(spawn, self._when_loaded(name, route))
+        else:
+            self.loop.call_soon_threadsafe(self._when_subscribed, route)
 
     def _when_subscribed(self, route: Callable[[], None]) -> None:
         """The first calls wait for the routes, and keep their order."""
@@ -159,11 +161,19 @@ class ModelCaller:
             self._answered(request, Response(error=cycle_error(cycle)))
             request.cancel()
 
+    async def _when_loaded(self, name: str, route: Callable[[], None]) -> None:
+        try:
+            await self._server.subscribe()
+            with contextlib.suppress(RequestError):  # The index is out of reach.
+                await self._until_loaded(name)
+        finally:
+            route()
+
     async def _until_loaded(self, name: str) -> None:
         """Wait while a model loads. A warm-up may call one that is loading at the same time."""
-        while not any(model.name == name for model in self._plane.models):
+        while not self._plane.has(name):
             changed = self._plane.changed.next_change()
-            rows = (await self._plane.monitoring.snapshot(machines=False)).rows
+            rows = await self._plane.control.index(ready_only=False)
             if not any(row.name == name and row.state in ("LOADING", "READY") for row in rows):
                 return
             await changed.wait()

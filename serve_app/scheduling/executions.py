@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from serve_app.scheduling.instance import Instance
+from serve_app.scheduling.instance import Worker
 from serve_app.scheduling.job import Job
 from serve_app.telemetry.recorder import ModelCounters
 
@@ -33,34 +33,34 @@ class Executions:
 
     def __init__(self, timeout_s: float | None, overran: Callable[[list[Job]], None]) -> None:
         """`overran` gets each batch that passes the timeout. Its instance is then `stuck`."""
-        self._timeout_s = timeout_s
+        self.timeout_s = timeout_s
         self._overran = overran
-        self._deadlines: dict[Instance, asyncio.TimerHandle] = {}
-        self.running: dict[Instance, list[Job]] = {}
+        self._deadlines: dict[Worker, asyncio.TimerHandle] = {}
+        self.running: dict[Worker, list[Job]] = {}
         """Each busy instance's batch, oldest first."""
-        self.stuck: set[Instance] = set()
+        self.stuck: set[Worker] = set()
         self.finished = 0
         self.last_finished_at = 0.0
         self.last_s = 0.0
         self.longest_s = 0.0
 
-    def begin(self, instance: Instance, batch: list[Job]) -> None:
+    def begin(self, instance: Worker, batch: list[Job]) -> None:
         self.running[instance] = batch
-        if self._timeout_s:
-            self._check_time(instance, self._timeout_s)
+        if self.timeout_s:
+            self._check_time(instance, self.timeout_s)
 
-    def end(self, instance: Instance) -> None:
+    def end(self, instance: Worker) -> None:
         batch = self.running.pop(instance)
         self.finished += 1
         self.last_finished_at = time.monotonic()
         self.last_s = self.last_finished_at - batch[0].started
         if self.last_s > self.longest_s:
             self.longest_s = self.last_s
-        if self._timeout_s:
+        if self.timeout_s:
             self._deadlines.pop(instance).cancel()
             self.stuck.discard(instance)
 
-    def _check_time(self, instance: Instance, timeout_s: float) -> None:
+    def _check_time(self, instance: Worker, timeout_s: float) -> None:
         """Time spent waiting for a stream's reader does not count."""
         batch = self.running[instance]
         for job in batch:

@@ -4,13 +4,21 @@ import asyncio
 import queue
 import threading
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 from serve_app.core.messages import Respond, Response
 
 Work: TypeAlias = Callable[[], object]
 
 _thread = threading.local()
+
+
+class Worker(Protocol):
+    """What a scheduler needs of an instance, whether that has a thread or shares one."""
+
+    def run(self, work: Work, is_quick: bool = False) -> None: ...
+
+    def report(self, callback: Callable[[], None], may_run_loop: bool) -> None: ...
 
 
 class Instance:
@@ -25,6 +33,10 @@ class Instance:
 
     def stop(self) -> None:
         self.run(None)
+
+    @property
+    def is_this_thread(self) -> bool:
+        return getattr(_thread, "instance", None) is self
 
     # These run on the instance's thread.
 

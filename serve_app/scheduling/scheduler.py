@@ -18,7 +18,7 @@ from serve_app.core.messages import (
 )
 from serve_app.core.tasks import Notifier, spawn
 from serve_app.scheduling.executions import ExecutionCounters, Executions, TimeLimit
-from serve_app.scheduling.instance import Instance
+from serve_app.scheduling.instance import Worker
 from serve_app.scheduling.job import Executor, Job, Queue, Send
 from serve_app.scheduling.response_stream import ResponseStream
 from serve_app.telemetry import stages
@@ -41,7 +41,7 @@ class Scheduler:
         self,
         queue: Queue,
         backend: Executor,
-        instances: list[Instance],
+        instances: Sequence[Worker],
         stats: ExecutionCounters,
         limit: TimeLimit | None = None,
         holds_gil: bool = False,
@@ -211,7 +211,7 @@ class Scheduler:
                 self._left_queue(job)
             self._announce_and_start(instance, batch, now)
 
-    def _announce_and_start(self, instance: Instance, batch: list[Job], now: float) -> None:
+    def _announce_and_start(self, instance: Worker, batch: list[Job], now: float) -> None:
         for job in batch:
             self._running[job.request] = job
         announcing = self.announce(batch)
@@ -220,7 +220,7 @@ class Scheduler:
         else:
             spawn(self._start_when_announced(instance, batch, announcing))
 
-    def _start(self, instance: Instance, batch: list[Job], now: float) -> None:
+    def _start(self, instance: Worker, batch: list[Job], now: float) -> None:
         for job in batch:
             job.started = now
         self.executions.begin(instance, batch)
@@ -232,7 +232,7 @@ class Scheduler:
         return self.executions.last_s < (_QUICK_WITHOUT_OVERLAP_S if is_alone else self._quick_s)
 
     async def _start_when_announced(
-        self, instance: Instance, batch: list[Job], announcing: Awaitable[list[Job]]
+        self, instance: Worker, batch: list[Job], announcing: Awaitable[list[Job]]
     ) -> None:
         announced = await announcing
         for job in batch:
@@ -259,7 +259,7 @@ class Scheduler:
             self._drop(job, failure(_STUCK, Code.UNAVAILABLE))
         self._limit.readiness_changed()
 
-    def _take_instance(self) -> Instance | None:
+    def _take_instance(self) -> Worker | None:
         try:
             return self._idle.pop()  # After a check, another thread could take the last one.
         except IndexError:
@@ -267,7 +267,7 @@ class Scheduler:
 
     # The Python API runs a request on the calling thread, while it holds an idle instance.
 
-    def borrow_instance(self) -> Instance | None:
+    def borrow_instance(self) -> Worker | None:
         return None if self._queued or self._limit else self._take_instance()
 
     def run_inline(self, request: Request, respond: Respond) -> None:
@@ -283,7 +283,7 @@ class Scheduler:
         assert response is not None
         self._answer(job, response)
 
-    def return_instance(self, instance: Instance) -> None:
+    def return_instance(self, instance: Worker) -> None:
         self._idle.append(instance)
         if self._queued:
             self._loop.call_soon_threadsafe(self._dispatch)
@@ -299,7 +299,7 @@ class Scheduler:
             logger.exception("execute failed")
             return [failure(describe(error), Code.INTERNAL) for _ in batch]
 
-    def _execute(self, instance: Instance, batch: list[Job]) -> None:
+    def _execute(self, instance: Worker, batch: list[Job]) -> None:
         responses = self._responses(batch, BaseException)  # Nothing may end the thread.
         took = stages.since(batch[0].started)
         is_streaming = responses[0] is None  # Its responses come from other threads.
@@ -316,7 +316,7 @@ class Scheduler:
 
     def _executed(
         self,
-        instance: Instance,
+        instance: Worker,
         batch: list[Job],
         responses: Sequence[Response | None],
         took: tuple[float, float, float],

@@ -76,6 +76,10 @@ class SequenceBatcher(messages.Wrapper):
     def unfinished(self) -> int:
         return self._count + self._inner.unfinished
 
+    @property
+    def has_sequences(self) -> bool:
+        return bool(self._sequences)
+
     async def sequences_ended(self) -> None:
         await self._changed.wait_until(lambda: not self._sequences)
 

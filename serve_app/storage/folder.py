@@ -77,8 +77,8 @@ class Folder(abc.ABC):
 
 class LocalFolder(Folder):
     def children(self, relative: str = "") -> set[str]:
-        folder = Path(self.location, relative)
-        return {f"{path.name}/" if path.is_dir() else path.name for path in folder.iterdir()}
+        folder = os.path.join(self.location, relative) if relative else self.location
+        return {f"{each.name}/" if is_folder(each) else each.name for each in os.scandir(folder)}
 
     def stamps(self) -> dict[str, Stamp]:
         return dict(_walk(self.location, "", frozenset()))
@@ -95,9 +95,17 @@ class LocalFolder(Folder):
         return Path(self.location)
 
 
-def _walk(folder: str, prefix: str, ancestors: frozenset[str]) -> Iterator[tuple[str, Stamp]]:
+def is_folder(entry: os.DirEntry[str]) -> bool:
+    """Only a link needs a call to the system, and a broken one is no folder."""
+    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+
+
+def _walk(
+    folder: str, prefix: str, ancestors: frozenset[tuple[int, int]]
+) -> Iterator[tuple[str, Stamp]]:
     """Stamp everything in a folder. Links are followed, as a load does, but not in a cycle."""
-    real = os.path.realpath(folder)
+    info = os.stat(folder)
+    real = (info.st_dev, info.st_ino)
     if real in ancestors:
         return
     for entry in list(os.scandir(folder)):

@@ -8,7 +8,7 @@ from typing import Protocol
 from serve_app.config.model_config import CONFIG_FILE
 from serve_app.config.store_url import is_url, parse_url
 from serve_app.core.errors import LoadError
-from serve_app.storage.folder import IGNORED, Folder, LocalFolder
+from serve_app.storage.folder import IGNORED, Folder, LocalFolder, is_folder
 
 
 class Root(Protocol):
@@ -31,7 +31,7 @@ class LocalRoot:
     def names(self) -> list[str]:
         root = Path(self.location)
         try:
-            names = [path.name for path in root.iterdir() if path.is_dir()]
+            names = [entry.name for entry in os.scandir(root) if is_folder(entry)]
             is_model = is_one_model(root)
         except (FileNotFoundError, NotADirectoryError):
             why = "is not a folder" if root.exists() else "does not exist"

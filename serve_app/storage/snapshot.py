@@ -25,13 +25,13 @@ class FolderSnapshot(ListedFolder):
     samples: dict[str, str]
 
     @classmethod
-    def take(cls, folder: LocalFolder, version: int) -> "FolderSnapshot":
+    def take(cls, folder: LocalFolder, version: int, room: int = KEPT_BYTES) -> "FolderSnapshot":
+        """`room` is how many bytes of files it keeps whole."""
         listing = {k: v for k, v in folder.stamps().items() if not of_other_version(k, version)}
         files = [path for path in listing if not path.endswith("/")]
         files.sort(key=lambda path: (not path.endswith(".py"), listing[path].size))
         kept: dict[str, bytes] = {}
         samples: dict[str, str] = {}
-        room = KEPT_BYTES
         for path in files:
             try:
                 if listing[path].size <= room:

@@ -48,6 +48,12 @@ class ModelCounters:
         sums[2] += stages[1]
         sums[3] += stages[2]
 
+    @property
+    def stamp(self) -> tuple[float, ...]:
+        """It changes whenever a counter does, and is much quicker to get than their `values`."""
+        executions = sum(sums[0] for sums in list(self.by_batch_size.values()))
+        return self.last, executions, sum(self.other.values())
+
     def values(self, epoch: float) -> Values:
         """The counters that are not 0. `epoch` is the time of day at monotonic time 0."""
         values: Values = {
@@ -74,10 +80,14 @@ class Recorder:
         self._pending = pending
         self._epoch = time.time() - time.monotonic()
         self._reported = MetricsReport({}, {})
+        self._stamps: dict[ModelKey, tuple[float, ...]] = {}
 
     def report(self, whole: bool = False) -> MetricsReport | None:
         """The counters that changed since the last report, and all gauges. None if no change."""
-        counters: Counts = {key: it.values(self._epoch) for key, it in self.model_counters.items()}
+        counters: Counts = {}
+        for key, model in list(self.model_counters.items()):
+            if self._stamps.get(key) != (stamp := model.stamp):
+                self._stamps[key], counters[key] = stamp, model.values(self._epoch)
         gauges: Counts = {}
         for key, count in self._pending():
             if count:
@@ -86,11 +96,13 @@ class Recorder:
             for series, values in self.custom.items():
                 group = gauges if series.kind == "gauge" else counters
                 group[series] = dict(values)
-        before, self._reported = self._reported, MetricsReport(counters, gauges)
+        totals, gauges_before = self._reported
+        changed = {key: it for key, it in counters.items() if totals.get(key) != it}
+        totals |= changed
+        self._reported = MetricsReport(totals, gauges)
         if whole:
-            return self._reported
-        changed = {key: it for key, it in counters.items() if before.counters.get(key) != it}
-        return MetricsReport(changed, gauges) if changed or gauges != before.gauges else None
+            return MetricsReport(dict(totals), gauges)
+        return MetricsReport(changed, gauges) if changed or gauges != gauges_before else None
 
 
 class RequestCounter:

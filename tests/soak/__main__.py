@@ -23,6 +23,7 @@ from tritonclient.utils import InferenceServerException
 from tests.soak.clients import (
     IDEMPOTENT,
     PATIENCE_S,
+    POOL,
     VICTIMS,
     Caller,
     WrongAnswerError,
@@ -82,9 +83,10 @@ class Soak:
         until(lambda: all(cluster.pids(self.server.app, name) for name in names))
 
     def reload(self, number):
-        config = self.server.client.call("/v2/models/reloaded/config")[1]
-        config["parameters"] = {"number": {"string_value": str(number)}}
-        self.server.client.load("reloaded", config=json.dumps(config))
+        for model in ("reloaded", "pooled"):
+            config = self.server.client.call(f"/v2/models/{model}/config")[1]
+            config["parameters"] = {"number": {"string_value": str(number)}}
+            self.server.client.load(model, config=json.dumps(config))
 
     def run(self, seconds):
         stop, deadline = threading.Event(), time.monotonic() + seconds
@@ -156,7 +158,7 @@ def main():
     flags = ["--model-control-mode=explicit", "--load-model=*", "--ingress-replicas=2"]
     with tempfile.TemporaryDirectory() as folder:
         write_models(repo := Repository(Path(folder)))
-        with cluster.Deployed(repo, "--force-cpu=true", *flags) as server:
+        with cluster.Deployed(repo, "--force-cpu=true", POOL, *flags) as server:
             soak = Soak(server)
             soak.run(seconds / 10)
             warm = soak.holdings()

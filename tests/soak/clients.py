@@ -17,9 +17,13 @@ from tests.support.repository import io
 
 PATIENCE_S = 60
 """A request that takes longer is hung."""
-VICTIMS = ("negate", "relay", "count", "total")
+VICTIMS = ("negate", "relay", "count", "total", "pool-main")
 """The models whose replicas are killed. That of `double` is spared, to show its growth."""
 IDEMPOTENT = "negate"
+COLD = [f"cold{number}" for number in range(10)]
+"""They load on demand, in a pool with room for a few of them."""
+POOL = "--pools={main: {max_resident_bytes: 60 MiB}}"
+_POOLED = {"serve.yaml": "pool: main"}
 
 
 class WrongAnswerError(Exception):
@@ -36,6 +40,20 @@ def write_models(repo):
     steps = [("double", "X", "a"), ("reloaded", "a", "b"), ("negate", "b", "Y")]
     config = "max_batch_size: 8" + io(dims=[-1])
     pipelines.ensemble(repo, "steps", config, *(pipelines.step(*each) for each in steps))
+    repo.each("pooled", rows, "reply(Y=get(r) + 1)", files=_POOLED)
+    pipelines.relay(repo, "pooled_relay", "pooled", rows, files=_POOLED)
+    for name in COLD:
+        body = """
+            def initialize(self, args):
+                self.weights = np.ones(8 * 2**20, np.uint8)
+            def execute(self, requests):
+                return [reply(Y=get(r) * 3) for r in requests]
+        """
+        repo.python(name, rows, body, files={"serve.yaml": "{pool: main, load: on_demand}"})
+    repo.onnx("pooled_negate", [make_node("Neg", ["X"], ["Y"])], {"X": side}, {"Y": side}, rows)
+    repo.add("pooled_negate", None, _POOLED)
+    steps = [("cold0", "X", "a"), ("pooled", "a", "b"), ("pooled_negate", "b", "Y")]
+    pipelines.ensemble(repo, "pooled_steps", config, *(pipelines.step(*each) for each in steps))
     pipelines.counter(repo)
     pipelines.total(repo, strategy="oldest { max_candidate_sequences: 256 }")
 
@@ -46,6 +64,9 @@ _RIGHT = {
     "negate": lambda x: -x,
     "relay": lambda x: x * 2,
     "steps": lambda x: -(x * 2 + 1),
+    "pooled_relay": lambda x: x + 1,
+    "pooled_negate": lambda x: -x,
+    "pooled_steps": lambda x: -(x * 3 + 1),
 }
 
 
@@ -91,6 +112,10 @@ class Caller:
     def large(self):
         self._check((1, self._random.choice([100_000, 1_000_000, 2_500_000])))
 
+    def cold(self):
+        x = self._values.integers(0, 2**20, (1, 4), "i4")
+        _expect(self._infer(self._random.choice(COLD), x), x * 3)
+
     def sequence(self):
         id, total = self._random.randrange(1, 2**62), 0
         for index in range(4):
@@ -132,6 +157,7 @@ class Caller:
 CALLS = {
     Caller.small: 80,
     Caller.large: 2,
+    Caller.cold: 2,
     Caller.sequence: 5,
     Caller.stream: 5,
     Caller.bad: 5,

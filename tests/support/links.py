@@ -7,11 +7,12 @@ from concurrent.futures import Future
 import numpy as np
 from google.protobuf import text_format
 
+from deployments.links.balancer import Balancer
 from deployments.links.channel import Address, Channel, attach_socket, frame_by_call, open_channels
 from deployments.links.connection import Replica
 from deployments.links.frame_socket import FrameSocket
 from deployments.links.replica_set import ReplicaSet, RoutingPolicy
-from deployments.links.sessions import Sessions
+from deployments.links.sessions import BusyTime, Sessions
 from deployments.links.wire import needs_reference
 from serve_app.config.model_config import ModelConfig
 from serve_app.config.serve_options import ServeOptions
@@ -99,7 +100,7 @@ class HeldReplica:
 
     def __init__(self, network, node="here"):
         self.held, self.is_ready = [], True
-        self.sessions = Sessions(self, 1)
+        self.sessions = Sessions(self, None, 1, BusyTime())
         self.process = Process(network, node, self.sessions.accept)
         self.replica = Replica(
             self.process.address.actor, self.process.address, True, self.sessions.window
@@ -138,7 +139,9 @@ class ModelReplica:
         config = config_of(config)
         counters = ExecutionCounters(ModelCounters(), "", False)
         self.scheduler = Scheduler(BatchQueue(config, ServeOptions()), self, [self], counters)
-        self.sessions = Sessions(self.scheduler, max(1, config.max_batch_size))
+        self.sessions = Sessions(
+            self.scheduler, self.scheduler, max(1, config.max_batch_size), BusyTime()
+        )
         self.process = Process(network, "here", self.sessions.accept)
         address = self.process.address
         self.replica = Replica(address.actor, address, False, self.sessions.window)
@@ -201,7 +204,8 @@ class Network:
 
         policy = RoutingPolicy.of(config_of(config), ServeOptions(**options), idempotent)
         wake = wake or asyncio.Event().wait
-        replica_set = ReplicaSet(policy, self.caller, True, wake, self.reported.append, on_change)
+        balancer = Balancer(not policy.stateful, self.reported.append)
+        replica_set = ReplicaSet(policy, self.caller, True, wake, balancer, on_change)
         replica_set.set_replicas([each and each.replica for each in replicas])
         return replica_set
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import onnxruntime as ort
+import psutil
 
 from serve_app.backends.base import Context
 from serve_app.backends.graph import Graph, GraphTensor
@@ -26,6 +27,7 @@ _SESSION_SWITCHES = (
     "session.intra_op.allow_spinning",
     "session.inter_op.allow_spinning",
 )
+_BYTES_FOR_A_THREAD = 4 * 2**20
 _ARENA_SHRINKAGE = "memory.enable_memory_arena_shrinkage"
 
 
@@ -123,15 +125,34 @@ def _open_session(context: Context) -> ort.InferenceSession:
     return session
 
 
+def _threads_in_pool(context: Context, most: int) -> int:
+    """A small model runs on its caller's thread alone. 0 leaves the number to the runtime.
+
+    The runtime can share one thread pool among sessions, but then refuses any other session, such
+    as one that a Python model opens.
+    """
+    files = context.version_directory.rglob("*")
+    threads = (
+        1 + sum(file.stat().st_size for file in files if file.is_file()) // _BYTES_FOR_A_THREAD
+    )
+    return (
+        threads
+        if threads == 1 or threads < (most or psutil.cpu_count(logical=False) or 1)
+        else most
+    )
+
+
 def _session_options(context: Context) -> ort.SessionOptions:
     options = ort.SessionOptions()
     share = os.environ.get("OMP_NUM_THREADS", "")  # The runtime itself does not read it.
     threads = int(share) if share.isdecimal() else 0
+    if context.in_pool:
+        threads = _threads_in_pool(context, most=threads)
     options.intra_op_num_threads = context.number("intra_op_thread_count", threads)
     options.inter_op_num_threads = context.number("inter_op_thread_count", 0)
     if context.switch("execution_mode", False):
         options.execution_mode = ort.ExecutionMode.ORT_PARALLEL
-    options.enable_cpu_mem_arena = context.switch("enable_mem_arena", True)
+    options.enable_cpu_mem_arena = context.switch("enable_mem_arena", not context.in_pool)
     options.enable_mem_pattern = context.switch("enable_mem_pattern", True)
     level = context.config.optimization.graph.level
     options.graph_optimization_level = _LEVELS.get(level, _Level.ORT_ENABLE_ALL)

@@ -1,9 +1,11 @@
 """The routes of the metrics port: Prometheus's, and the status page's. They only read."""
 
+import asyncio
 import json
 from collections.abc import Callable
 from functools import partial
 from importlib import resources
+from urllib.parse import parse_qs
 
 from serve_app.config.access_rules import Category
 from serve_app.frontends.http.api import HttpApi
@@ -59,7 +61,9 @@ class MetricsApi:
     def _metrics(self, exchange: Exchange) -> None:
         async def answer() -> None:
             snapshot = await self._plane.monitoring.snapshot(machines=True)
-            exchange.respond(200, [metrics.render(self._plane, snapshot)], _PROMETHEUS)
+            settings, models = self._plane.settings, self._plane.models
+            text = await asyncio.to_thread(metrics.render, settings, models, snapshot)
+            exchange.respond(200, [text], _PROMETHEUS)
 
         in_background(exchange, answer())
 
@@ -72,11 +76,17 @@ class MetricsApi:
         host = (exchange.header(b"host") or b"").decode("latin-1")
         restriction = self._access.restriction(Category.INFERENCE)
         target = curl_target(self._plane.settings, restriction, host)
+        query = parse_qs(exchange.target.partition(b"?")[2].decode(errors="replace"))
+        wanted = query.get("filter", [""])[0]
 
         async def answer() -> None:
             snapshot = await self._plane.monitoring.snapshot(machines=False)
+            models = self._plane.models
+            report = await asyncio.to_thread(
+                self._reporter.report, models, snapshot, target, wanted
+            )
             # Unlike the protocol's encoder, this one takes a lone surrogate in a reason.
-            text = json.dumps(self._reporter.report(snapshot, target), separators=(",", ":"))
+            text = json.dumps(report, separators=(",", ":"))
             exchange.respond(200, [text.encode()], JSON + _HEADERS)
 
         in_background(exchange, answer())

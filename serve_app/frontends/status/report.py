@@ -1,8 +1,9 @@
 """What the page shows. Fields are picked one by one, so that no secret can come along."""
 
+import heapq
 import re
 from collections import Counter, defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from serve_app.control.catalog import UNLOADED
@@ -15,43 +16,82 @@ from serve_app.telemetry.counts import Values, by_label, by_model
 
 _FOLDERS = re.compile(r"""(?<![^\s'"(\[=,])(?:\w+:/)?(?:/[^\s/'"]+)+/""")
 _MAX_REASON_CHARACTERS = 2000
+_MOST_MODELS = 200
+_MOST_WORDS = 8
+
+
+class _Row(NamedTuple):
+    model: ServedModel | None
+    entry: dict[str, Any]
+    """At least its name and state."""
+    totals: Values
+
+
+def _chosen(rows: list[_Row], wanted: str) -> list[_Row]:
+    """All of a few rows. Of many, those in trouble and then those with the most requests."""
+    if len(rows) <= _MOST_MODELS:
+        return rows
+    for word in dict.fromkeys(wanted.lower().split()[:_MOST_WORDS]):
+        rows = [row for row in rows if word in f"{row.entry['name']} {row.entry['state']}".lower()]
+
+    def order(row: _Row) -> tuple[bool, float]:
+        return row.entry["state"] not in ("failed", "unready"), -row.totals.get("success", 0)
+
+    return heapq.nsmallest(_MOST_MODELS, rows, key=order)
 
 
 class Reporter:
     def __init__(self, plane: DataPlane) -> None:
         self._plane = plane
-        # Requests share this loop, so what does not change is not worked out every second.
+        # What does not change is not worked out every second.
         self._descriptions: WeakKeyDictionary[ServedModel, tuple[object, dict[str, Any]]]
         self._descriptions = WeakKeyDictionary()
 
-    def report(self, snapshot: TelemetrySnapshot, target: CurlTarget) -> dict[str, Any]:
-        """The JSON that the page polls. Its counters are totals; the page works out the rates."""
-        models = self._plane.models
+    def report(
+        self,
+        models: list[ServedModel],
+        snapshot: TelemetrySnapshot,
+        target: CurlTarget,
+        wanted: str,
+    ) -> dict[str, Any]:
+        """The JSON that the page polls. Its counters are totals; the page works out the rates.
+
+        Of many models it has some of those with the `wanted` words in their name or state.
+        """
         totals = by_model([*snapshot.counters.values(), *snapshot.gauges.values()])
         nodes: defaultdict[object, Counter[str]] = defaultdict(Counter)
         for replica in snapshot.replicas:
             nodes[replica.key.id, replica.key.version][replica.node] += 1
+        served = {(model.name, int(model.version)) for model in models}
+        # A row has no namespace, so one that failed may share its name with one that serves.
+        rows = [
+            _Row(None, _unserved(row), {})
+            for row in snapshot.rows
+            if row.reason or (row.name, row.version) not in served
+        ]
+        for model in models:
+            key = (model.id, int(model.version))
+            state = _state(model, key in nodes) | {"name": model.name}
+            rows.append(_Row(model, state, totals.get(key, {})))
+
         namespaces = Counter(id.name for id in {model.id for model in models})
         versions = Counter(model.id for model in models)
         entries = []
-        for model in models:
-            key = (model.id, int(model.version))
-            entries.append(
-                self._description(model, target, namespaces[model.name] > 1, versions[model.id] > 1)
-                | _state(model, nodes[key].total())
-                | {"nodes": sorted(nodes[key].items()), "totals": _totals(totals.get(key, {}))}
-            )
-        served = {(model.name, int(model.version)) for model in models}
-        for row in snapshot.rows:
-            # A row has no namespace, so one that failed may share its name with one that serves.
-            if row.state != "READY" and (row.reason or (row.name, row.version) not in served):
-                entries.append(_unserved(row))
+        for shown, entry, values in _chosen(rows, wanted):
+            if shown is not None:
+                facts = (target, namespaces[shown.name] > 1, versions[shown.id] > 1)
+                on = nodes.get((shown.id, int(shown.version)), Counter())
+                entry = self._description(shown, *facts) | entry
+                entry |= {"nodes": sorted(on.items()), "totals": _totals(values)}
+            entries.append(entry)
         return {
             "version": __version__,
             "ready": self._plane.ready,
             "ingresses": len(snapshot.ingresses),
             "nodes": len({*snapshot.ingresses, *(each.node for each in snapshot.replicas)}),
-            "models": sorted(entries, key=lambda entry: entry["name"]),
+            "total": len(rows),
+            "failed": sum(row.entry["state"] == "failed" for row in rows),
+            "models": sorted(entries, key=lambda entry: (entry["name"], "totals" not in entry)),
         }
 
     def _description(
@@ -94,14 +134,14 @@ class Reporter:
         }
 
 
-def _state(model: ServedModel, replicas: int) -> dict[str, str]:
+def _state(model: ServedModel, has_replicas: bool) -> dict[str, str]:
     is_ensemble = model.config.platform == "ensemble"
     if not model.ready:
         reason = "One of its steps is not ready." if is_ensemble else "No replica takes requests."
         return {"state": "unready", "reason": reason}
-    if replicas or is_ensemble:
+    if has_replicas or is_ensemble:
         return {"state": "ready", "reason": ""}
-    return {"state": "scaled to zero", "reason": "The next request starts a replica."}
+    return {"state": "scaled to zero", "reason": "The next request loads it."}
 
 
 def _unserved(row: IndexEntry) -> dict[str, Any]:

@@ -104,9 +104,9 @@ def test_busy_time_grows_only_while_there_are_requests(network):
         replica, *_ = await one_request(network)
         await asyncio.sleep(0.02)
         replica.echo_all()
-        busy_s = replica.sessions.busy_s
+        busy_s = replica.sessions.busy_time.seconds
         await asyncio.sleep(0.02)
-        assert replica.sessions.busy_s == busy_s > 0.01
+        assert replica.sessions.busy_time.seconds == busy_s > 0.01
 
     network.run(scenario)
 

@@ -92,7 +92,7 @@ def test_the_cache_answers_as_the_model_would(script, failing, at_once, capacity
     models = [adder(failing, at_once, step=step) for step in (1, 2)]
     steps = []
     fronts = [CachedModel(cache, model_of(config_of(io()))._counter, model) for model in models]
-    cache.keep_only(set(fronts))
+    cache.add_owners(fronts)
 
     def submit(choice):
         world.submit(fronts[choice < 2], choice % 2, (1, 2) if choice % 3 else (2, 1))
@@ -106,7 +106,7 @@ def test_the_cache_answers_as_the_model_would(script, failing, at_once, capacity
                 assert final.outputs["Y"].tolist() == (request.inputs["X"] + step).tolist()
             else:
                 assert request.cancelled or int(request.id) in failing
-        cache.keep_only(set())
+        cache.remove_owners(set(fronts))
         assert cache.used == 0
 
     world.run(scenario())

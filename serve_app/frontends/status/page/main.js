@@ -28,9 +28,10 @@ function show(report) {
     if (element === next) next = next.nextSibling;
     else part("models").insertBefore(element, next);
   }
-  const failed = report.models.filter((model) => model.state === "failed").length;
+  const { total, failed } = report;
+  const shown = report.models.length < total ? `, ${report.models.length} shown` : "";
   write(part("counts"), [
-    counted(report.models.length, "model") + (failed ? `, ${failed} failed` : ""),
+    counted(total, "model") + (failed ? `, ${failed} failed` : "") + shown,
     counted(report.nodes, "node"),
     counted(report.ingresses, "ingress", "ingresses"),
   ].join(" · "));
@@ -44,7 +45,7 @@ function filter() {
   const words = part("filter").value.toLowerCase().split(/\s+/);
   for (const card of cards.values()) card.element.hidden = !card.matches(words);
   part("empty").hidden = !answered || [...cards.values()].some((card) => !card.element.hidden);
-  write(part("empty"), cards.size ? "No model matches." : "No model is loaded.");
+  write(part("empty"), cards.size || part("filter").value ? "No model matches." : "No model is loaded.");
 }
 
 function setHealth(state, problem = "") {
@@ -59,7 +60,10 @@ function setHealth(state, problem = "") {
 async function poll() {
   let response, body;
   try {
-    response = await fetch("status.json", { signal: AbortSignal.timeout(TIMEOUT_MS) });
+    // Of many models, the server sends only some that match.
+    const filter = part("filter").value;
+    const url = filter ? `status.json?${new URLSearchParams({ filter })}` : "status.json";
+    response = await fetch(url, { signal: AbortSignal.timeout(TIMEOUT_MS) });
     body = await response.json();
   } catch {
     return setHealth("no answer", "The server does not answer. This page keeps asking.");

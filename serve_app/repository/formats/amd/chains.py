@@ -1,6 +1,9 @@
 """A chain, several models in one folder, as an ensemble over models named CHAIN.STAGE."""
 
 import contextlib
+import functools
+import os
+import time
 from dataclasses import dataclass
 
 from serve_app.config.model_config import ConfigError, ModelConfig
@@ -9,6 +12,9 @@ from serve_app.repository.formats.amd import finding
 from serve_app.repository.formats.amd.parsing import Stage, parse
 from serve_app.storage.folder import AliasFolder, Folder, ListedFolder
 from serve_app.storage.roots import LocalRoot, Root
+
+_CLOCK_TICK_S = 2
+"""On the coarsest file system, two changes this close can leave a folder the same time."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,8 @@ class _WithStages:
         names = self._root.names()
         for name in names:
             with contextlib.suppress(LoadError, OSError):  # The chain's own load reports it.
+                if not _may_be_chain(f"{self.location}/{name}"):
+                    continue
                 stages = _stages(self._root.folder(name))
                 self._stages |= {each.name: each for each in stages if each.name not in names}
         return [*names, *self._stages]
@@ -45,6 +53,18 @@ class _WithStages:
 def with_stages(root: Root) -> Root:
     """Add chains' stages to a local repository. In a store, the search would slow every load."""
     return _WithStages(root) if isinstance(root, LocalRoot) else root
+
+
+def _may_be_chain(path: str) -> bool:
+    """Every load asks this of every folder, so one that has not changed is not listed again."""
+    changed_at = os.stat(path).st_ctime
+    return changed_at > time.time() - _CLOCK_TICK_S or _has_toml_or_namesake(path, changed_at)
+
+
+@functools.lru_cache(maxsize=100_000)
+def _has_toml_or_namesake(path: str, changed_at: float) -> bool:
+    namesake = os.path.basename(path)
+    return any(name.endswith(".toml") or name == namesake for name in os.listdir(path))
 
 
 def _stages(folder: Folder) -> list[StageFolder]:

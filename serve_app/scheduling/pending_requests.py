@@ -1,12 +1,22 @@
-"""The requests that a caller holds while a model has no replica: it scales up, or one died."""
+"""The requests that wait for a model which has no replica, or is not resident in its pool."""
 
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from functools import cached_property
+from typing import Generic, Protocol, TypeVar
 
-from deployments.links.connection import Call
+from serve_app.config.model_config import ModelConfig
 from serve_app.core.errors import Code, RequestError
-from serve_app.core.messages import Request, Response, cancellation, failure, queue_timeout
+from serve_app.core.messages import (
+    Request,
+    Respond,
+    Response,
+    cancellation,
+    failure,
+    not_started,
+    queue_timeout,
+)
 from serve_app.core.tasks import spawn
 from serve_app.scheduling.batch_queue import BatchQueue
 from serve_app.scheduling.job import Job
@@ -15,15 +25,43 @@ _RETRY_S = 0.1
 """The pause before asking again, if the replica that woke has not become reachable."""
 
 
-class PendingRequests:
-    def __init__(self, queue: BatchQueue, wake: Callable[[], Awaitable[None]]) -> None:
-        """`queue` has the model's limits, priorities and timeouts. `wake` waits for a replica."""
-        self._queue = queue
+class _Held(Protocol):
+    @property
+    def request(self) -> Request: ...
+
+    @property
+    def respond(self) -> Respond: ...
+
+    @property
+    def arrived(self) -> float: ...
+
+
+Call = TypeVar("Call", bound=_Held)
+
+
+def queue_policies(config: ModelConfig) -> ModelConfig:
+    """A model's name and queue policies. With no batch size, every request is due at once."""
+    policies = ModelConfig(name=config.name)
+    policies.dynamic_batching.CopyFrom(config.dynamic_batching)
+    return policies
+
+
+class PendingRequests(Generic[Call]):
+    def __init__(
+        self, new_queue: Callable[[], BatchQueue], wake: Callable[[], Awaitable[None]]
+    ) -> None:
+        """The queue has the model's limits, priorities and timeouts. `wake` waits for the model."""
+        self._new_queue = new_queue
         self._wake = wake
         self._waiting: dict[Request, tuple[Job, Call]] = {}
         self._waking: asyncio.Task[None] | None = None
         self.sequences: set[int | str] = set()
         """The sequences whose first request is held."""
+
+    @cached_property
+    def _queue(self) -> BatchQueue:
+        """Made on first use, since most of a pool's thousands of models never need one."""
+        return self._new_queue()
 
     def __len__(self) -> int:
         return len(self._waiting)
@@ -48,7 +86,7 @@ class PendingRequests:
     def take_all(self) -> list[Call]:
         """Remove and give the requests, in the order in which the model should get them."""
         calls: list[Call] = []
-        while self._queue:
+        while self._waiting:
             batch = self._queue.take(time.monotonic())
             assert isinstance(batch, list)
             calls += map(self._forget, batch)
@@ -72,17 +110,24 @@ class PendingRequests:
                 await self._wake()
             except RequestError as error:
                 self.reject_all(str(error))
-            await asyncio.sleep(_RETRY_S)
+            if self._waiting:
+                await asyncio.sleep(_RETRY_S)
 
     def _time_out(self, job: Job) -> None:
         if self._queue.time_out(job):
             self._forget(job).respond(queue_timeout())
 
     def cancel(self, request: Request) -> None:
+        self._drop(request, cancellation())
+
+    def withdraw(self, request: Request) -> None:
+        self._drop(request, not_started())
+
+    def _drop(self, request: Request, response: Response) -> None:
         if request in self._waiting:
             job, _ = self._waiting[request]
             self._queue.remove(job)
-            self._forget(job).respond(cancellation())
+            self._forget(job).respond(response)
 
     def acknowledge(self, request: Request) -> None:
         pass

@@ -1,0 +1,98 @@
+"""Sends callers what has changed of the routes and the replicas."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable
+
+from deployments.discovery.control_protocol import Member, MemberApi, ReplicaSetInfo, RoutingUpdate
+from deployments.manager.members import BROADCAST_TIMEOUT_S, MemberRegistry
+from deployments.manager.state import StateLog
+from serve_app.config.settings import Settings
+from serve_app.core.tasks import Tasks
+from serve_app.routing.routes import RouteChanges, Routes
+
+
+class Publisher:
+    def __init__(
+        self, log: StateLog, registry: MemberRegistry, started_with: Callable[[], Settings | None]
+    ) -> None:
+        self.routes = Routes()
+        """As the callers have them."""
+        self.saves = self.sends = True
+        self._log = log
+        self._state = log.state
+        self._registry = registry
+        self._started_with = started_with
+        self._has_routes = False
+        self._replica_sets: dict[str, ReplicaSetInfo] = {}
+        self._unsent = RouteChanges()
+        self._saving = asyncio.Lock()
+        self._next: asyncio.Task[None] | None = None
+        self._tasks = Tasks()
+
+    async def publish(self) -> None:
+        """Save the catalog and then send its routes, so a successor knows all that callers do.
+
+        All who call this during one save share the next.
+        """
+        self._next = self._next or self._tasks.start(self._save_and_send())
+        await asyncio.shield(self._next)
+
+    async def _save_and_send(self) -> None:
+        async with self._saving:
+            self._next = None
+            self._unsent = self._unsent.followed_by(self._state.catalog.take_changes())
+            if self.saves:
+                await self._log.save(self._unsent.routes)
+            changes, self._unsent = self._unsent, RouteChanges()
+            self._has_routes = True
+            answers = self._send(changes)
+        await _wait(answers)
+
+    async def publish_replicas(self) -> None:
+        """Tell callers of the processes that have come or gone."""
+        if self._has_routes:
+            await _wait(self._send(RouteChanges()))
+
+    def _send(self, changes: RouteChanges) -> list[asyncio.Future[None]]:
+        before = {id for model in changes.routes for id in self.routes.load_ids_of(model)}
+        self.routes.apply(changes)
+        after = {id for model in changes.routes for id in self.routes.load_ids_of(model)}
+        changed: dict[str, ReplicaSetInfo | None] = dict.fromkeys(before - after)
+        for load_id in before - after:
+            del self._replica_sets[load_id]
+        for load_id in after - before:
+            if (pooled := self._state.pooled.get(load_id)) is not None:
+                info = ReplicaSetInfo(pooled.policy, [], pooled.pool, pooled.registration.on_demand)
+                changed[load_id] = self._replica_sets[load_id] = info
+        pools = {}
+        for id, info in self._deployments().items():
+            if self._state.loaded_versions[id].pool:
+                pools[id] = info.replicas_by_rank
+            elif (id in after or id in self._replica_sets) and self._replica_sets.get(id) != info:
+                changed[id] = self._replica_sets[id] = info
+
+        ingresses = sum(each.member.accepts for each in self._registry.connections)
+        rest = (pools, ingresses, self._started_with(), self._state.fatal)
+        answers = []
+        for caller in self._registry.subscribers if self.sends else ():
+            update = RoutingUpdate(False, changes, changed, *rest)
+            if not caller.has_routes:
+                caller.has_routes = True
+                update = RoutingUpdate(True, self.routes.whole(), dict(self._replica_sets), *rest)
+            answers.append(caller.rpc.call(MemberApi.apply_routes, update))
+        return answers
+
+    def _deployments(self) -> dict[str, ReplicaSetInfo]:
+        by_app: defaultdict[str, list[Member]] = defaultdict(list)
+        for connection in self._registry.connections:
+            by_app[connection.member.app].append(connection.member)
+        return {
+            id: loaded.replica_set([member for app in loaded.apps for member in by_app[app]])
+            for id, loaded in self._state.loaded_versions.items()
+        }
+
+
+async def _wait(answers: list[asyncio.Future[None]]) -> None:
+    if answers:
+        await asyncio.wait(answers, timeout=BROADCAST_TIMEOUT_S)

@@ -1,0 +1,111 @@
+"""What a manager saves for its successor, as a log of changes. Each record is saved whole."""
+
+import asyncio
+import pickle
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from deployments.discovery.state_store import StateStore
+from deployments.links.replica_set import RoutingPolicy
+from deployments.manager.loaded_version import LoadedVersion
+from serve_app.control.catalog import Catalog, CatalogEntry
+from serve_app.control.pools.registration import Registration
+from serve_app.core.model_id import ModelId
+
+_MOST_RECORDS = 500
+_SMALL_LOG_BYTES = 2**20
+
+
+@dataclass
+class PooledVersion:
+    """The manager's record of one loaded version in a pool."""
+
+    pool: str
+    """The id of its pool, among the `loaded_versions`."""
+    registration: Registration
+    policy: RoutingPolicy
+    has_stored_files: bool
+    has_served: bool = False
+    failure: str = ""
+    """Why a replica last failed to load it, unless one has loaded it since."""
+    set_aside: str = ""
+    """Why its pool no longer runs it."""
+
+
+class _Record(NamedTuple):
+    entries: dict[ModelId, CatalogEntry | None]
+    pooled: dict[str, PooledVersion | None]
+    start_up_models: set[ModelId] | None
+    """None if they are as before."""
+    loaded_versions: dict[str, LoadedVersion]
+    started: str
+    fatal: str
+
+
+@dataclass
+class ManagerState:
+    catalog: Catalog = field(default_factory=Catalog)
+    loaded_versions: dict[str, LoadedVersion] = field(default_factory=dict)
+    pooled: dict[str, PooledVersion] = field(default_factory=dict)
+    changed_pooled: set[str] = field(default_factory=set)
+    """The `load_ids` in `pooled`, or gone from it, that are yet to be saved."""
+    started: str = ""
+    """The deployment whose start-up is over."""
+    fatal: str = ""
+
+    def apply(self, record: _Record) -> None:
+        for id, entry in record.entries.items():
+            if entry is not None:
+                self.catalog.put(id, entry)
+        for load_id, version in record.pooled.items():
+            self.pooled.pop(load_id, None)
+            if version is not None:
+                self.pooled[load_id] = version
+        if record.start_up_models is not None:
+            self.catalog.start_up_models = record.start_up_models
+        self.loaded_versions = record.loaded_versions
+        self.started, self.fatal = record.started, record.fatal
+
+
+class StateLog:
+    def __init__(self, store: StateStore) -> None:
+        """This blocks, to read what a predecessor saved."""
+        self._store = store
+        self._log, records = store.state_log()
+        self.state = ManagerState()
+        for record in records:
+            self.state.apply(pickle.loads(record))
+        self._records = self._bytes = self._first_bytes = 0
+        self._start_up_models: set[ModelId] = set()
+
+    async def save(self, changed: Iterable[ModelId]) -> None:
+        """Append the changes, or start a new log if this one has grown long. One call at a time."""
+        state = self.state
+        pooled, state.changed_pooled = state.changed_pooled, set()
+        is_long = self._bytes > 3 * max(self._first_bytes, _SMALL_LOG_BYTES)
+        # If the write fails, no record counts as written, so the next call saves everything.
+        index, self._records = self._records, 0
+        if 0 < index < _MOST_RECORDS and not is_long:
+            record = self._pickled(changed, pooled, is_first=False)
+            await asyncio.to_thread(self._store.append_state, self._log, index, record)
+            self._records, self._bytes = index + 1, self._bytes + len(record)
+        else:
+            record = self._pickled(state.catalog.entries, state.pooled, is_first=True)
+            await asyncio.to_thread(self._store.start_state_log, self._log + 1, record)
+            self._log, self._records = self._log + 1, 1
+            self._bytes = self._first_bytes = len(record)
+
+    def _pickled(self, models: Iterable[ModelId], pooled: Iterable[str], is_first: bool) -> bytes:
+        state, start_up_models = self.state, None
+        if is_first or state.catalog.start_up_models != self._start_up_models:
+            start_up_models = self._start_up_models = set(state.catalog.start_up_models)
+        record = _Record(
+            {id: state.catalog.entries.get(id) for id in models},
+            {load_id: state.pooled.get(load_id) for load_id in pooled},
+            start_up_models,
+            state.loaded_versions,
+            state.started,
+            state.fatal,
+        )
+        return pickle.dumps(record)

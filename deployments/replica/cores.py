@@ -1,0 +1,29 @@
+"""How many threads a replica's runtimes may use."""
+
+import os
+import sys
+
+import ray
+import threadpoolctl
+
+from deployments.ray_compat import node_environment
+
+
+def share_cores(replicas: int) -> None:
+    """Divide the node's cores between a model's replicas, unless the user has set the threads.
+
+    Ray holds a replica that reserves no CPU to one thread, where Triton lets it use every core.
+    """
+    runtime_env = ray.get_runtime_context().runtime_env
+    wanted = node_environment() | runtime_env.get("env_vars", {})
+    if "OMP_NUM_THREADS" not in wanted:
+        os.environ.pop("OMP_NUM_THREADS", None)
+        threads = max(1, _usable_cpus() // max(1, replicas))
+        if replicas > 1:
+            os.environ["OMP_NUM_THREADS"] = str(threads)
+        if "OPENBLAS_NUM_THREADS" not in wanted:  # NumPy's has started already.
+            threadpoolctl.threadpool_limits(threads, user_api="blas")
+
+
+def _usable_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1

@@ -1,0 +1,118 @@
+"""Makes a data plane's models out of routes. One whose route is the same stays as it is."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple, Protocol
+
+from serve_app.core.messages import Servable
+from serve_app.core.model_id import ModelId
+from serve_app.core.tasks import spawn
+from serve_app.routing.data_plane import DataPlane, ServedModel
+from serve_app.routing.ensemble import Ensemble
+from serve_app.routing.routes import Route, RouteChanges, Routes
+from serve_app.routing.sequence_handover import SequenceHandover
+
+
+class EnsembleServable(Servable, Protocol):
+    async def drained(self) -> None:
+        """Wait until it has no requests. It has been replaced, and gets no more."""
+
+
+RunElsewhere = Callable[[Route, list[Route]], EnsembleServable | None]
+"""Given an ensemble and the routes behind it: what runs it whole in another process, if any can."""
+
+
+class _Built(NamedTuple):
+    route: Route
+    model: ServedModel
+    steps: dict[int, ServedModel]
+    ensemble: EnsembleServable | None = None
+    load_ids_behind: frozenset[str] = frozenset()
+
+
+class RouteTable:
+    def __init__(
+        self,
+        plane: DataPlane,
+        servables: Callable[[str], Servable],
+        run_elsewhere: RunElsewhere = lambda route, behind: None,
+    ) -> None:
+        """`servables` gives the servable of a `load_id`."""
+        self.routes = Routes()
+        self._plane = plane
+        self._servables = servables
+        self._run_elsewhere = run_elsewhere
+        self._built: dict[ModelId, dict[int, _Built]] = {}
+        self._ensembles_over: defaultdict[ModelId, set[ModelId]] = defaultdict(set)
+        self._unfinished: dict[asyncio.Task[None], frozenset[str]] = {}
+        """For each replaced ensemble that still has requests, the `load_ids` that it calls."""
+
+    def apply(self, changes: RouteChanges) -> None:
+        """Update the data plane. This takes time for what changed, and none for the rest."""
+        self.routes.apply(changes)
+        affected = self._with_ensembles(changes.routes)
+        before = {id: self._built.pop(id, {}) for id in affected}
+        routes = (route for id in affected for route in self.routes.by_model.get(id, ()))
+        models = {self._model_for(route, before) for route in routes}
+        gone = [old for each in before.values() for old in each.values() if old.model not in models]
+        self._plane.update(models, self.routes.failed, [old.model for old in gone])
+        for old in gone:
+            if old.ensemble is not None:
+                task = spawn(old.ensemble.drained())
+                self._unfinished[task] = old.load_ids_behind
+                task.add_done_callback(self._unfinished.pop)
+
+    def build_apart(self, ensemble: Route, behind: Iterable[Route]) -> Servable:
+        """An ensemble over exactly these routes. The data plane does not get to know of it."""
+        by_model: defaultdict[ModelId, list[Route]] = defaultdict(list)
+        for route in behind:
+            by_model[route.id].append(route)
+        self.routes.apply(RouteChanges(by_model))
+        return self._model_for(ensemble, {}).servable
+
+    def _with_ensembles(self, ids: Iterable[ModelId]) -> set[ModelId]:
+        """These models, and the ensembles that run them at any depth."""
+        found, unseen = set(ids), list(ids)
+        while unseen:
+            new = self._ensembles_over.pop(unseen.pop(), set()) - found
+            found |= new
+            unseen += new
+        return found
+
+    def _model_for(self, route: Route, before: Mapping[ModelId, dict[int, _Built]]) -> ServedModel:
+        built = self._built.setdefault(route.id, {})
+        if route.version not in built:
+            steps = {}
+            for index, step in route.plan.steps.items() if route.plan else ():
+                steps[index] = self._model_for(self.routes.of_step(step), before)
+                self._ensembles_over[step.model].add(route.id)
+            old = before.get(route.id, {}).get(route.version)
+            is_same = old is not None and (old.route, old.steps) == (route, steps)
+            built[route.version] = old if old and is_same else self._build(route, steps, old)
+        return built[route.version].model
+
+    def _build(self, route: Route, steps: dict[int, ServedModel], old: _Built | None) -> _Built:
+        def served(servable: Servable) -> ServedModel:
+            key = (route.id, route.version)
+            return ServedModel(self._plane, *key, route.config, route.labels, servable)
+
+        if route.plan is None:
+            loaded_versions = [self._servables(load_id) for load_id in route.load_ids]
+            if len(loaded_versions) == 1:
+                return _Built(route, served(loaded_versions[0]), steps)
+            handover = SequenceHandover(loaded_versions, route.starts_sequences)
+            return _Built(route, served(handover), steps)
+        behind = list(self.routes.behind(route))
+        ensemble = self._run_elsewhere(route, behind)
+        if ensemble is None:
+            ensemble = Ensemble(route.id.label(route.version), route.config, route.plan, steps)
+            if old is not None and isinstance(old.ensemble, Ensemble):
+                ensemble.latest_in_sequence = old.ensemble.latest_in_sequence
+        load_ids = frozenset(load_id for each in behind for load_id in each.load_ids)
+        return _Built(route, served(ensemble), steps, ensemble, load_ids)
+
+    async def settled(self, load_id: str) -> None:
+        """Wait until no replaced ensemble can still send a request to this loaded version."""
+        if tasks := [task for task, called in self._unfinished.items() if load_id in called]:
+            await asyncio.wait(tasks)
