@@ -11,6 +11,9 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 1000 --user-group --create-home manta
 
+# Where GKE mounts the driver's libraries. Other runtimes register them with the loader.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+
 # No virtual environment: KubeRay can use a login shell, which resets PATH.
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore
 WORKDIR /opt/manta

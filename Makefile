@@ -4,6 +4,11 @@ WORKERS ?= 2
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
+GPU_PYTHON_VERSION ?= 3.12
+GPU_PLATFORMS := $(patsubst %,--platform manylinux%_x86_64,1 2014 _2_17 _2_24 _2_27 _2_28)
+GPU_PYTHON := $(if $(wildcard .gpu-wheels),PYTHONPATH=$(CURDIR):$(CURDIR)/.gpu-packages $(PYTHON),$(BIN)/python)
+GPU_TESTS := tests/gpu $(patsubst %,tests/serve_app/backends/test_%.py,onnx pt2 tensorrt torchscript)
+
 export RAY_USAGE_STATS_ENABLED ?= 0
 export RAY_DEDUP_LOGS ?= 0
 export RAY_worker_niceness ?= 0
@@ -18,7 +23,7 @@ export RAY_SERVE_METRICS_EXPORT_INTERVAL_MS ?= 10000
 # Despite its name, this keeps a local Ray on loopback on any system.
 export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER ?= 0
 
-.PHONY: run run-minilm run-torch run-generate install bytecode test test-quick lint bench soak lock
+.PHONY: run run-minilm run-torch run-generate install bytecode test test-quick test-gpu gpu-wheels lint bench soak lock
 
 run: .venv/.runtime bytecode
 	$(BIN)/serve run configs/app.yaml
@@ -45,6 +50,22 @@ test: install
 
 test-quick: install
 	$(BIN)/pytest -n $(WORKERS) --quick $(ARGS)
+
+# For a GPU machine with no network: see docs/gpus.md.
+gpu-wheels:
+	rm -rf .gpu-wheels
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --dest .gpu-wheels \
+		--python-version $(GPU_PYTHON_VERSION) $(GPU_PLATFORMS) \
+		-c constraints.txt -r tests/gpu/requirements.txt
+	@du -sh .gpu-wheels
+
+test-gpu: $(if $(wildcard .gpu-wheels),.gpu-packages,install)
+	$(GPU_PYTHON) -m pytest -m 'gpu and not ray' $(GPU_TESTS) $(ARGS); tests=$$?; \
+		$(GPU_PYTHON) -m benchmarks.gpu && exit $$tests
+
+.gpu-packages: .gpu-wheels
+	rm -rf $@
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --target $@ .gpu-wheels/*.whl
 
 lint: install
 	$(BIN)/ruff check .

@@ -86,7 +86,7 @@ def repository(server: str, models: Collection[str]) -> Iterator[Path]:
 def _command(name: str, models: Path, ports: Ports) -> list[str | Path]:
     flags = [f"--model-repository={models}", "--http-address=127.0.0.1", "--grpc-address=127.0.0.1"]
     flags += [f"--http-port={ports.http}", f"--grpc-port={ports.grpc}"]
-    manta = [Path(sys.executable).with_name("manta"), "serve", *flags]
+    manta = [sys.executable, "-m", "deployments.cli", "serve", *flags]
     # Otherwise Triton's pool of shared memory grows in steps while the large tensors are timed.
     pool = f"--backend-config=python,shm-default-byte-size={128 * 2**20}"
     mlserver = [f"MLSERVER_HTTP_PORT={ports.http}", f"MLSERVER_GRPC_PORT={ports.grpc}", "mlserver"]

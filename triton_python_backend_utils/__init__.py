@@ -23,13 +23,12 @@ from serve_app.backends.python.model_config import (
     get_output_config_by_name,
     using_decoupled_model_transaction_policy,
 )
+from serve_app.backends.python.preferred_memory import MemoryType, PreferredMemory
 from serve_app.backends.python.request import (
     REQUEST_RELEASE_ALL,
     REQUEST_RELEASE_RESCHEDULE,
     InferenceRequest,
     InferenceTrace,
-    MemoryType,
-    PreferredMemory,
     get_input_tensor_by_name,
 )
 from serve_app.backends.python.response import InferenceResponse, get_output_tensor_by_name

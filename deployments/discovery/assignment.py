@@ -22,7 +22,7 @@ class ReplicaSpec:
 
 @dataclass(frozen=True)
 class DeploymentSpec:
-    """One Serve deployment. The replica of rank n runs `replica_specs[n]`."""
+    """One Serve deployment. Each replica claims one of `replica_specs` from the manager."""
 
     replica_specs: tuple[ReplicaSpec, ...]
     num_gpus: float

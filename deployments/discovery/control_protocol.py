@@ -18,6 +18,14 @@ from serve_app.telemetry.machine import NodeMetrics
 
 
 @dataclass(frozen=True)
+class ReplicaClaim:
+    index: int
+    """Its place in its deployment's `replica_specs`."""
+    gpus: tuple[str, ...]
+    """The GPUs that it runs on, as CUDA_VISIBLE_DEVICES names them."""
+
+
+@dataclass(frozen=True)
 class Member:
     """An ingress or a replica, as it describes itself to each manager that it joins."""
 
@@ -31,6 +39,7 @@ class Member:
     pid: int
     gpus: list[str] = field(default_factory=list)
     """The GPUs that Ray gave it."""
+    claim: ReplicaClaim | None = None
     subscribed: bool = False
     """Whether it wants the routes."""
     has_loaded: bool = False
@@ -116,6 +125,9 @@ class ManagerApi(ModelControl, Monitoring, Protocol):
         self, load_id: str, failure: str, config: ModelConfig | None
     ) -> None:
         """Report why a pool could not load a model, or that it now has, and any new config."""
+
+    async def claim(self) -> ReplicaClaim:
+        """What a new replica is to run, and where. Raises RequestError if no GPU is left for it."""
 
     async def pause_before_loading(self) -> float:
         """The seconds that a new replica must wait, because those before it kept dying."""

@@ -2,6 +2,7 @@
 
 import asyncio
 
+from deployments import ray_compat
 from deployments.discovery.control_protocol import ManagerApi, RoutingUpdate
 from deployments.discovery.manager_client import ManagerClient
 from deployments.discovery.replica_sets import ReplicaSets
@@ -30,7 +31,8 @@ class RouteSubscriber:
         self.transport = RayTransport(settings.busy_poll_us)
         self.manager = ManagerClient(self.store, self.transport, self, self.recorder)
         self.data_plane = DataPlane(settings, self.manager, self.manager, self.recorder)
-        self._sampler = NodeSampler(self.manager.member.host)
+        gpus = ray_compat.node_environment().get("CUDA_VISIBLE_DEVICES")  # A replica sees fewer.
+        self._sampler = NodeSampler(self.manager.member.host, gpus)
         changed = self.data_plane.changed.notify
         self.replica_sets = ReplicaSets(self.transport, self.manager, eager, changed)
         self._table = RouteTable(self.data_plane, self.servable, self.run_elsewhere)

@@ -61,6 +61,8 @@ class Replica(NamedTuple):
     """How many requests it can run at once. A caller's further requests are on standby."""
     rank: int = 0
     """In a pool, its place, which its replacement takes over."""
+    gpus: tuple[str, ...] = ()
+    """The UUIDs of the GPUs on which it can open a client's CUDA shared memory."""
 
 
 class ConnectionOwner(Protocol):

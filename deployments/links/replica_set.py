@@ -132,6 +132,12 @@ class ReplicaSet:
             self._connect_all()
         return all(await asyncio.gather(*(each.probe() for each in self._balancer.usable)))
 
+    def sees_gpu(self, gpu: str) -> bool:
+        replicas = self._replicas.values()
+        return bool(replicas) and all(
+            gpu in each.gpus and each.address.node == self._transport.node for each in replicas
+        )
+
     # Requests.
 
     def submit(self, request: Request, respond: Respond) -> None:

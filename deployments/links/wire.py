@@ -7,6 +7,8 @@ import msgspec
 import numpy as np
 
 from serve_app.core.errors import Code, RequestError
+from serve_app.core.gpu.device_tensor import DeviceTensor
+from serve_app.core.gpu.ipc import CudaSlice, InCudaRegion
 from serve_app.core.messages import Parameters, Request, Response, Timing
 from serve_app.core.offload import MANY_VALUES
 from serve_app.core.tensors import (
@@ -33,7 +35,7 @@ Attachment: TypeAlias = Buffer | Reference
 
 # Name, datatype, shape and data. In place of its data, a large tensor has its size and its index
 # among the frame's attachments. The data is decoded as a bytearray so that models can write to it.
-_Packed: TypeAlias = tuple[str, str, tuple[int, ...], bytearray | tuple[int, int]]
+_Packed: TypeAlias = tuple[str, str, tuple[int, ...], bytearray | tuple[int, int] | CudaSlice]
 
 
 class _Message(msgspec.Struct, array_like=True, gc=False):
@@ -56,6 +58,7 @@ class Submit(_Message, tag=0):
     trace: str
     waited_s: float
     by_reference: bool
+    cuda_outputs: dict[str, CudaSlice] | None
     standby: bool
     """Whether the replica must send `Starting` before it runs this request."""
 
@@ -221,10 +224,15 @@ class Frame:
             return _encode((number, [_encodable(message) for message in self.messages]))
 
     def add_request(self, call: int, request: Request, standby: bool) -> None:
+        try:
+            inputs = self._pack(request.inputs, False)
+        except RequestError as error:  # A tensor could not be read from its GPU.
+            self.messages.append(_bad_request(call, error))
+            return
         self.messages.append(
             Submit(
                 call,
-                self._pack(request.inputs, False),
+                inputs,
                 request.outputs,
                 request.id,
                 request.parameters,
@@ -238,6 +246,7 @@ class Frame:
                 request.trace,
                 request.waited_s,
                 request.by_reference,
+                request.cuda_outputs,
                 standby,
             )
         )
@@ -254,10 +263,8 @@ class Frame:
         for name, tensor in tensors.items():
             data: Any
             dtype, size = tensor.dtype, tensor.nbytes
-            if isinstance(tensor, Stored):
-                data = (size, len(self.attachments))
-                self.attachments.append(tensor.reference)
-                self.needs_store = True
+            if not isinstance(tensor, np.ndarray):
+                data = self._pack_unread(tensor)
             elif size < _SMALL_BYTES and not dtype.hasobject:
                 data = tensor.tobytes()
                 self.nbytes += size
@@ -276,6 +283,17 @@ class Frame:
                     data = (len(data), len(self.attachments) - 1)
             packed.append((name, DATATYPES[dtype], tensor.shape, data))
         return packed
+
+    def _pack_unread(self, tensor: Stored | DeviceTensor | InCudaRegion) -> object:
+        if isinstance(tensor, InCudaRegion):
+            return tensor.place
+        if isinstance(tensor, Stored):
+            self.attachments.append(tensor.reference)
+            self.needs_store = True
+        else:  # It leaves a pool for another process.
+            self.attachments.append(to_buffer(tensor.to_host()))
+            self.nbytes += tensor.nbytes
+        return (tensor.nbytes, len(self.attachments) - 1)
 
 
 def _is_worth_storing(tensor: Array, nbytes: int) -> bool:
@@ -309,6 +327,7 @@ def read_request(message: Submit, attachments: Sequence[Attachment]) -> Request:
         message.trace,
         message.waited_s,
         message.by_reference,
+        message.cuda_outputs,
     )
 
 
@@ -323,7 +342,9 @@ def _unpack(
 ) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for name, datatype, shape, data in packed:
-        if isinstance(data, tuple):
+        if isinstance(data, CudaSlice):
+            tensors[name] = InCudaRegion(DTYPES[datatype], shape, data)
+        elif isinstance(data, tuple):
             dtype, attached = DTYPES[datatype], attachments[data[1]]
             if isinstance(attached, Buffer):
                 tensors[name] = from_buffer(name, dtype, shape, attached)

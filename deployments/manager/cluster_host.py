@@ -11,13 +11,13 @@ from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 from deployments.discovery.assignment import Assignment, PoolAssignment
-from deployments.discovery.control_protocol import Member, MemberApi, ReplicaApi
+from deployments.discovery.control_protocol import Member, MemberApi, ReplicaApi, ReplicaClaim
 from deployments.discovery.state_store import StateStore
 from deployments.links.replica_set import RoutingPolicy
-from deployments.manager import applications
+from deployments.manager import applications, gpu_claims
 from deployments.manager.cluster_resources import cluster_resources, pending_reason
 from deployments.manager.loaded_version import LoadedVersion
-from deployments.manager.members import MemberRegistry, call_each
+from deployments.manager.members import MemberConnection, MemberRegistry, call_each
 from deployments.manager.placement import ClusterResources, place, place_pool, wants_whole_gpus
 from serve_app.config.model_config import ConfigError, ModelConfig
 from serve_app.config.serve_options import ServeOptions
@@ -153,13 +153,22 @@ class ClusterHost:
         # Which GPUs are left to share is known once Ray has handed out the whole ones.
         if cluster.gpu_names and id not in self._placing_whole_gpus:
             await self._placed.wait_until(lambda: not self._placing_whole_gpus, _WHOLE_GPUS_WAIT_S)
-        for loaded in (each for each in self._loaded_versions.values() if not each.stopping):
-            for app, spec in loaded.apps.items():
-                cluster.gpus_promised += spec.num_gpus * spec.min_replicas
-                if spec.num_gpus >= 1:
-                    for connection in self._registry.of([app]):
-                        cluster.taken.update(connection.member.gpus)
+        self._note_gpus_in_use(cluster)
         return cluster
+
+    def _note_gpus_in_use(self, cluster: ClusterResources) -> None:
+        members = [each.member for each in self._registry.connections]
+        gpu_claims.note_gpus_in_use(cluster, self._loaded_versions.values(), members)
+
+    async def claim(self, loaded: LoadedVersion, connection: MemberConnection) -> ReplicaClaim:
+        cluster, app = ClusterResources([], []), connection.member.app
+        if connection.member.gpus:
+            cluster = await asyncio.to_thread(cluster_resources, self._settings)
+            self._note_gpus_in_use(cluster)
+        siblings = [each.member for each in self._registry.of([app]) if each is not connection]
+        claim = gpu_claims.claim(connection.member, loaded.apps[app], siblings, cluster)
+        connection.member = dataclasses.replace(connection.member, claim=claim)
+        return claim
 
     def _place(
         self, id: str, source: ModelSource, version: int, cluster: ClusterResources
@@ -184,10 +193,11 @@ class ClusterHost:
     ) -> None:
         began = diagnosed = time.monotonic()
         while not loaded.is_complete(members := self.members(loaded)):
-            placed = len(members) >= sum(max(1, spec.min_replicas) for spec in loaded.apps.values())
-            if placed:
-                self._note_placed(id)
+            wanted = sum(max(1, spec.min_replicas) for spec in loaded.apps.values())
+            if placed := len(members) >= wanted:
                 waiting("")
+            if sum(member.claim is not None for member in members) >= wanted:
+                self._note_placed(id)
             if not loaded.failures and time.monotonic() - diagnosed > _DIAGNOSE_PERIOD_S:
                 diagnosed = time.monotonic()
                 if cause := await self.serve.failure_of(loaded.apps):

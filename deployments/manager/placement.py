@@ -25,6 +25,10 @@ class ClusterResources:
     """On a cluster of one node, its GPUs as CUDA_VISIBLE_DEVICES names them. Otherwise empty."""
     taken: set[str] = field(default_factory=set)
     """Those of `gpu_names` that a model has to itself."""
+    sharers: dict[str, set[str]] = field(default_factory=dict)
+    """By GPU, the models and pools that have a share of it."""
+    booked: set[str] = field(default_factory=set)
+    """The GPUs on which Ray has booked those shares."""
     gpus_promised: float = 0
     expects_gpus: bool = False
     only_node: str = ""
@@ -41,12 +45,30 @@ class ClusterResources:
     def shared_gpus(self) -> list[int]:
         return [index for index, name in enumerate(self.gpu_names) if name not in self.taken]
 
+    @property
+    def untaken_gpus(self) -> list[str]:
+        return [name for name in self.gpu_names if name not in self.taken]
+
+    @property
+    def unused_gpus(self) -> list[str]:
+        return [name for name in self.untaken_gpus if name not in self.sharers]
+
+    def why_no_gpus(self, wanted: int) -> str:
+        users = sorted({model for models in self.sharers.values() for model in models})
+        shared = f"; the shared ones run {', '.join(users[:5])}" if users else ""
+        return (
+            f"it needs {wanted} GPUs to itself, but {len(self.unused_gpus)} are unused{shared}. "
+            "Load it before the models that share GPUs, or confine those with `gpus` in their "
+            "instance_group"
+        )
+
 
 class _Instance(NamedTuple):
     name: str
     kind: Any
     gpu: int
     visible_gpus: str | None
+    is_automatic: bool
 
 
 def _is_pinned(source: ModelSource, cluster: ClusterResources) -> bool:
@@ -65,10 +87,12 @@ def place(
     asked = source.options.ray_actor_options.num_gpus
     instances: dict[bool, list[_Instance]] = {}
     for group in source.config.instance_group:
+        is_automatic = group.kind == Group.KIND_AUTO and not asked
         _complete_group(group, source, cluster, settings)
         if not group.passive:
             uses_gpu = group.kind != Group.KIND_CPU and cluster.has_gpus and asked != 0
-            instances.setdefault(uses_gpu, []).extend(_instances(group, source, cluster))
+            made = _instances(group, source, cluster, is_automatic)
+            instances.setdefault(uses_gpu, []).extend(made)
     if not instances:
         raise ConfigError("every instance group is passive", "passive")
     by_default = settings.model_defaults.ray_actor_options.num_gpus
@@ -138,7 +162,7 @@ def _complete_group(
         group.count = BACKENDS[runs_on(source.config)].default_cpu_count if on_cpu else 1
 
 
-def _instances(group: Group, source: ModelSource, cluster: ClusterResources) -> Iterator[_Instance]:
+def _instances(group: Group, source: ModelSource, cluster: ClusterResources, is_automatic: bool) -> Iterator[_Instance]:
     # Ray packs fractions onto its first GPU, and cannot be asked for a certain one.
     pinned = _is_pinned(source, cluster)
     kind = Group.Kind.Name(group.kind).removeprefix("KIND_")
@@ -148,7 +172,7 @@ def _instances(group: Group, source: ModelSource, cluster: ClusterResources) -> 
             visible = None
             if pinned and kind != "CPU":
                 visible = cluster.gpu_names[gpu] if kind == "GPU" else everything
-            yield _Instance(f"{group.name}_{index}", kind, gpu, visible)
+            yield _Instance(f"{group.name}_{index}", kind, gpu, visible, is_automatic)
 
 
 def _replica_specs(instances: list[_Instance], source: ModelSource) -> tuple[ReplicaSpec, ...]:
@@ -168,7 +192,8 @@ def _replica_specs(instances: list[_Instance], source: ModelSource) -> tuple[Rep
         lap, index = divmod(rank, len(planned))
         names = tuple(f"{each.name}_{lap}" if lap else each.name for each in planned[index])
         first = planned[index][0]
-        replica_specs.append(ReplicaSpec(Device(first.kind, names), first.visible_gpus))
+        device = Device(first.kind, names, all(each.is_automatic for each in planned[index]))
+        replica_specs.append(ReplicaSpec(device, first.visible_gpus))
     return tuple(replica_specs)
 
 
@@ -183,6 +208,8 @@ def _reserve(spec: DeploymentSpec, cluster: ClusterResources, where: str = "serv
             f"cluster has {max(left, 0):g} left, at most {most:g} on a node; lower num_gpus in "
             f"{where}, unload a model, {_OR_WAIT}, or, {USE_CPU_INSTEAD}"
         )
+    if spec.num_gpus >= 1 and cluster.gpu_names and len(cluster.unused_gpus) < need:
+        raise ConfigError(cluster.why_no_gpus(int(need)))
     cluster.gpus_promised += need
 
 

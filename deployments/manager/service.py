@@ -4,7 +4,7 @@ import math
 import time
 from typing import TYPE_CHECKING
 
-from deployments.discovery.control_protocol import Member, MemberApi
+from deployments.discovery.control_protocol import Member, MemberApi, ReplicaClaim
 from deployments.links.channel import Channel
 from deployments.links.rpc import RpcChannel
 from deployments.manager.loaded_version import LoadedVersion
@@ -108,6 +108,11 @@ class ManagerService:
         if version is not None and config is not None:
             controller = await self._manager.controller
             await controller.complete_config(version.registration.id, load_id, config)
+
+    async def claim(self) -> ReplicaClaim:
+        if (loaded := self._loaded_version) is None:
+            raise RequestError("the model was unloaded")
+        return await self._manager.cluster.claim(loaded, self.connection)
 
     async def pause_before_loading(self) -> float:
         if self.connection.member.execution_record:

@@ -39,11 +39,9 @@ class ModelServer(ReplicaServer):
         assignment = self._assignment
         settings, source, spec = assignment.settings, assignment.source, assignment.spec
         context = serve.get_replica_context()
-        replica_spec = spec.replica_specs[context.rank.rank % len(spec.replica_specs)]
-        if replica_spec.visible_gpus is not None and spec.node == self.transport.node:
-            os.environ["CUDA_VISIBLE_DEVICES"] = replica_spec.visible_gpus
         try:
             await asyncio.sleep(await self.manager.call(ManagerApi.pause_before_loading))
+            replica_spec = spec.replica_specs[(await self.claim()).index]
             restored = await self.manager.call(ManagerApi.folder_as_loaded)
             source.folder = restored or source.folder
             await self._enter_environment(assignment)
@@ -66,7 +64,7 @@ class ModelServer(ReplicaServer):
         if limit_s := source.options.execution_timeout_s:
             spawn(watchdog.exit_if_frozen(limit_s))
         replica = Replica(
-            context.replica_tag, address, model.backend.has_readiness, self._sessions.window
+            context.replica_tag, address, model.backend.has_readiness, self._sessions.window, gpus=await self.gpus_for_regions()
         )
         self.manager.update(has_loaded=True, config=model.config, replica=replica, key=model.key)
 

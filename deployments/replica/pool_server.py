@@ -48,12 +48,18 @@ class PoolServer(ReplicaServer):
     async def start(self) -> None:
         """The models load after this, since Serve would not replace a replica that died here."""
         await asyncio.sleep(await self.manager.call(ManagerApi.pause_before_loading))
+        try:
+            await self.claim()
+        except RequestError as error:
+            await self.manager.call(ManagerApi.load_failed, str(error))
+            raise
         self._record.delete_those_of_the_dead()
         local_link = self.data_plane.settings.local_link
         address = await self.transport.listen(self._sessions.accept, local_link)
         keep_freed_memory()
         spawn(collect_garbage(generation=1))  # Before any model loads, or it could never be freed.
-        spawn(self._join(Replica(serve.get_replica_context().replica_tag, address, True, 0)))
+        tag, gpus = serve.get_replica_context().replica_tag, await self.gpus_for_regions()
+        spawn(self._join(Replica(tag, address, True, 0, gpus=gpus)))
 
     async def _join(self, replica: Replica) -> None:
         """Load a predecessor's models. If no other replica serves, take requests meanwhile."""

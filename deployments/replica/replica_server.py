@@ -3,17 +3,22 @@
 import abc
 import asyncio
 import contextlib
+import os
 import time
+
+from ray import serve
 
 from deployments.autoscaling import LOAD, LoadMeter
 from deployments.discovery.assignment import Assignment, PoolAssignment
-from deployments.discovery.control_protocol import Activity
+from deployments.discovery.control_protocol import Activity, ManagerApi, ReplicaClaim
 from deployments.discovery.route_subscriber import RouteSubscriber
 from deployments.links.sessions import BusyTime
 from deployments.replica import watchdog
 from deployments.replica.cores import share_cores
 from serve_app.config.live_settings import LiveSettings
 from serve_app.control.model_runner import ModelRunner
+from serve_app.core import log, model_process
+from serve_app.core.gpu.driver import usable_gpus
 
 _LEAVE_TIMEOUT_S = 6
 
@@ -22,15 +27,32 @@ class ReplicaServer(RouteSubscriber, abc.ABC):
     """It follows the routes only once a model of its own calls another."""
 
     def __init__(self, assignment: Assignment | PoolAssignment) -> None:
+        log.source = f"[{serve.get_replica_context().deployment}] "
         LiveSettings(assignment.settings).configure_logging()
         super().__init__(assignment.settings, assignment.server, eager=False)
         self.busy_time = BusyTime()
-        scaling, spec = assignment.options.autoscaling_config, assignment.spec
+        scaling = assignment.options.autoscaling_config
         self._meter = LoadMeter(0, scaling.target_ongoing_requests if scaling else 1)
         self._cpu_meter = LoadMeter(time.process_time(), 1)
         self._stopped = False
-        if not assignment.options.ray_actor_options.num_cpus:
-            share_cores(spec.min_replicas if spec.node else 1)
+        self._reserves_cpus = bool(assignment.options.ray_actor_options.num_cpus)
+        model_process.clear_command_line()
+
+    async def claim(self) -> ReplicaClaim:
+        """Learn what to run, and take its cores and GPUs. This comes before CUDA is started."""
+        claim = await self.manager.call(ManagerApi.claim)
+        self.manager.update(claim=claim)
+        if self.manager.member.gpus:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(claim.gpus)
+        if not self._reserves_cpus:
+            share_cores(claim.replicas_on_node)
+        return claim
+
+    async def gpus_for_regions(self) -> tuple[str, ...]:
+        """Starting CUDA can break a model that forks, so only `allow_client_shm` does that."""
+        if self.manager.member.gpus and self.data_plane.settings.allow_client_shm:
+            return await asyncio.to_thread(usable_gpus)
+        return ()
 
     @abc.abstractmethod
     async def start(self) -> None: ...

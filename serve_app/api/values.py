@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from serve_app.backends.python import dlpack
 from serve_app.backends.python.datatypes import as_strings
 from serve_app.backends.python.errors import TritonModelException
-from serve_app.core import messages
+from serve_app.core import dlpack, messages
 from serve_app.core import parameters as reserved
 from serve_app.core.errors import RequestError, describe
 from serve_app.core.messages import Parameters, Response
-from serve_app.core.tensors import DATATYPES, LARGE_TENSOR_BYTES, Array, Tensor
+from serve_app.core.tensors import DATATYPES, LARGE_TENSOR_BYTES, Array, Tensor, read
 
 
 @dataclass
@@ -42,13 +41,12 @@ def to_array(name: str, value: Any) -> Array:
     """A caller's value as an array, with no copy unless it is on a GPU or not contiguous."""
     if type(value) is not np.ndarray:
         try:
-            has_dlpack = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
-            if has_dlpack or type(value).__name__ == "PyCapsule":
-                value = dlpack.to_array(value)
+            if dlpack.is_dlpack(value) and not isinstance(value, np.ndarray):
+                value = read(dlpack.from_dlpack(value))
             else:
                 is_text = isinstance(value, list | tuple) and np.asarray(value).dtype.kind in "SU"
                 value = np.asarray(value, object if is_text else None)
-        except (TritonModelException, BufferError, RuntimeError, ValueError) as error:
+        except (RequestError, RuntimeError, ValueError) as error:
             raise RequestError(f"{name!r} is no tensor: {describe(error)}") from None
     array: Array = value
     if array.dtype.kind in "OSU":
@@ -73,9 +71,9 @@ def to_message(request: Request, convert: Callable[[str, Any], Tensor]) -> messa
 def buffers_of(request: Request) -> dict[str, Array]:
     buffers = {}
     for name, buffer in (request.into or {}).items():
-        on_cpu = getattr(buffer, "__dlpack_device__", tuple)()[:1] == dlpack.CPU_DEVICE[:1]
+        on_cpu = getattr(buffer, "__dlpack_device__", tuple)()[:1] == (dlpack.CPU,)
         if on_cpu and not isinstance(buffer, np.ndarray):
-            buffer = dlpack.to_array(buffer)
+            buffer = dlpack.from_dlpack(buffer)
         is_array = isinstance(buffer, np.ndarray)
         if not (is_array and buffer.flags.c_contiguous and buffer.flags.writeable):
             raise RequestError(f"the buffer for {name!r} must be contiguous, writable CPU memory")

@@ -6,6 +6,7 @@ platform and default file name a `Format` in `config/model_config.py`.
 """
 
 import importlib
+import shlex
 from dataclasses import dataclass
 
 from serve_app.backends.base import Backend
@@ -25,6 +26,8 @@ class BackendInfo:
     """Whether it releases the GIL, so that instances can be threads which share the weights."""
     package: str = ""
     """Its runtime, if that does not come with Manta: the name of both module and package."""
+    versions: str = ""
+    """The versions of `package` to install."""
     default_cpu_count: int = 1
     completes_config: bool = True
     """Whether a model's file can tell what its config leaves out."""
@@ -34,20 +37,15 @@ class BackendInfo:
     """The config fields that it acts on, of those that not every backend does."""
     parameters: tuple[str, ...] | None = None
     """The config `parameters` that it acts on; None if they are for the model to read."""
-    ignored_parameters: tuple[str, ...] = ()
     accelerators: tuple[str, ...] = ()
     """The execution accelerators that it acts on, such as `gpu:tensorrt`."""
-    also_needs: tuple[str, ...] = ()
-    """Other packages to install together with `package`."""
 
     @property
     def install_command(self) -> str:
-        return " ".join(("pip install", self.package, *self.also_needs))
+        return f"pip install {shlex.quote(self.package + self.versions)}"
 
     def reads_parameter(self, key: str) -> bool:
-        if self.parameters is None:
-            return key not in self.ignored_parameters
-        return key in self.parameters
+        return self.parameters is None or key in self.parameters
 
 
 BACKENDS = {
@@ -112,7 +110,7 @@ BACKENDS = {
         "serve_app.backends.tensorrt.backend:TensorRtBackend",
         threaded=True,
         package="tensorrt",
-        also_needs=("cuda-bindings",),
+        versions="<11",
         settings=("plugins", "version-compatible"),
         fields=("batch_input", "batch_output"),
         parameters=("execution_context_allocation_strategy",),
@@ -146,7 +144,6 @@ BACKENDS = {
     "python": BackendInfo(
         "serve_app.backends.python.backend:PythonBackend",
         threaded=False,
-        ignored_parameters=("FORCE_CPU_ONLY_INPUT_TENSORS",),
     ),
 }
 

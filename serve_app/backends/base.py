@@ -49,6 +49,12 @@ class Device:
     kind: Literal["CPU", "GPU", "MODEL"]
     instances: tuple[str, ...]
     """The name of each instance, which is a thread that runs the model."""
+    is_automatic: bool = False
+    """Whether the model has a GPU only because one was there, and could do without."""
+
+
+class NoGpuError(LoadError):
+    """A model is placed on a GPU, but its runtime cannot use one. The text says what to do."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +71,7 @@ class Context:
     """The `model.py` of a custom backend."""
     in_pool: bool = False
     """Whether hundreds of other models may be in this process, so that it must be frugal."""
+    gpu_staging: bool = False
 
     @property
     def version_directory(self) -> Path:
@@ -112,6 +119,8 @@ class Backend(abc.ABC):
 
     input_bounds: Mapping[str, InputBounds] = {}
     """The bounds of its inputs, if it knows them once it has started."""
+    copies_ahead = False
+    """Whether each instance is to have a second thread, which copies the next batch to the GPU."""
 
     def __init__(self, context: Context) -> None:
         self.context = context

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from serve_app.backends.base import Backend
+from serve_app.backends.stacker import Stacker
+from serve_app.backends.staging import RunOnGpu, StagedBatches
 from serve_app.config.hidden_tensors import batch_inputs, scattered_outputs, with_hidden_tensors
 from serve_app.config.model_config import ModelConfig, datatype_of
 from serve_app.core.errors import Code, RequestError
@@ -31,10 +33,22 @@ class StackingBackend(Backend):
     def run(self, inputs: dict[str, Array], names: list[str]) -> list[Array]:
         """Run the model on the stacked inputs, and return the named outputs."""
 
+    def staged_run(self) -> RunOnGpu | None:
+        """Its `run` for tensors on the GPU, if it has one for this model.
+
+        That is given inputs that are complete, and a stream that it may use. The outputs must be
+        complete too, and must neither change afterwards nor share memory with an input.
+        """
+        return None
+
     def start(self) -> None:
         config = with_hidden_tensors(self.context.config)
         self.prepare(config)
-        self._stacker = Stacker(config, self)
+        device = self.context.device
+        self._stacker: Stacker | StagedBatches = Stacker(config, self.run)
+        if self.context.gpu_staging and device.kind == "GPU" and (run := self.staged_run()):
+            self._stacker = StagedBatches(config, run, len(device.instances))
+            self.copies_ahead = not config.HasField("sequence_batching")
 
     def execute(self, batch: list[Job], open_stream: OpenStream) -> list[Response]:
         requests = [job.request for job in batch]
@@ -44,76 +58,6 @@ class StackingBackend(Backend):
         valid = [request for request in requests if errors[request] is None]
         responses = iter(self._stacker.execute(valid) if valid else ())
         return [errors[request] or next(responses) for request in requests]
-
-
-class Stacker:
-    def __init__(self, config: ModelConfig, backend: StackingBackend) -> None:
-        self._run = backend.run
-        self._batched: bool = config.max_batch_size > 0
-        self._ragged = {entry.name for entry in config.input if entry.allow_ragged_batch}
-        self._outputs: list[str] = [entry.name for entry in config.output]
-        self._batch_inputs = batch_inputs(config)
-        self._scattered = scattered_outputs(config)
-
-    def execute(self, batch: list[Request]) -> list[Response]:
-        wanted = {name for request in batch for name in request.outputs}
-        names = [name for name in self._outputs if name in wanted]
-        inputs = {name: self._stack(name, batch) for name in batch[0].inputs}
-        for name, entry in self._batch_inputs.items():
-            inputs[name] = self._batch_input(entry, _shapes(batch, entry.source_input[0]))
-        responses = [Response() for _ in batch]
-        stages.model_begins()
-        outputs = self._run(inputs, names)
-        stages.model_ends()
-        for name, array in zip(names, outputs, strict=True):
-            shares = self._split(name, array, batch)
-            for request, response, share in zip(batch, responses, shares, strict=True):
-                if name in request.outputs:
-                    response.outputs[name] = share
-        return responses
-
-    def _stack(self, name: str, batch: list[Request]) -> Array:
-        arrays = [read(request.inputs[name]) for request in batch]
-        if self._batched and name in self._ragged:
-            arrays = [array.reshape(-1) for array in arrays]
-        return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
-
-    def _batch_input(self, entry: Any, shapes: list[tuple[int, ...]]) -> Array:
-        """Compute a `batch_input`, which tells the model where requests lie in a ragged input."""
-        counts = [math.prod(shape) for shape in shapes]
-        values: Any = counts
-        if entry.kind == entry.BATCH_ACCUMULATED_ELEMENT_COUNT:
-            values = np.cumsum(counts)
-        elif entry.kind == entry.BATCH_ACCUMULATED_ELEMENT_COUNT_WITH_ZERO:
-            values = np.cumsum([0, *counts])
-        elif entry.kind == entry.BATCH_MAX_ELEMENT_COUNT_AS_SHAPE:
-            values = np.zeros(max(counts))
-        elif entry.kind in (entry.BATCH_ITEM_SHAPE, entry.BATCH_ITEM_SHAPE_FLATTEN):
-            values = [s[1:] for s in shapes for _ in range(s[0])] if self._batched else shapes
-            if entry.kind == entry.BATCH_ITEM_SHAPE_FLATTEN:
-                values = np.ravel(values)
-        return np.asarray(values, DTYPES[datatype_of(entry)])
-
-    def _split(self, name: str, array: Array, batch: list[Request]) -> list[Array]:
-        if name in self._scattered:
-            shapes = _shapes(batch, self._scattered[name])
-            counts = [math.prod(shape) for shape in shapes]
-            if array.size != sum(counts):
-                cause = f"has {array.size} values, but its batch_output needs {sum(counts)}"
-                raise wrong_output(name, cause)
-            return list(map(np.reshape, _cut(array.reshape(-1), counts), shapes))
-        if not self._batched or not batch[0].inputs:
-            return [array] * len(batch)
-        rows = [next(iter(request.inputs.values())).shape[0] for request in batch]
-        if array.shape[:1] != (sum(rows),):
-            cause = f"has shape {list(array.shape)} for a batch of {sum(rows)}"
-            hint = "a model whose first dimension is not the batch needs max_batch_size 0"
-            raise wrong_output(name, f"{cause}; {hint}")
-        return _cut(array, rows)
-
-
-def wrong_output(name: str, cause: str) -> RequestError:
-    return RequestError(f"output {name!r} {cause}", Code.INTERNAL)
 
 
 def _decode_text(request: Request, names: Collection[str]) -> Response | None:
@@ -127,13 +71,3 @@ def _decode_text(request: Request, names: Collection[str]) -> Response | None:
     return None
 
 
-def _shapes(batch: list[Request], name: str) -> list[tuple[int, ...]]:
-    return [request.inputs[name].shape if name in request.inputs else (0,) for request in batch]
-
-
-def _cut(array: Array, sizes: list[int]) -> list[Array]:
-    shares, start = [], 0
-    for size in sizes:
-        shares.append(array[start : start + size])
-        start += size
-    return shares

@@ -64,7 +64,7 @@ class Settings(StrictModel):
     id: str = "manta"
     """The name in the server's metadata."""
     allow_client_shm: bool = False
-    """Let clients on an ingress's node pass tensors in system shared memory."""
+    """Let clients on an ingress's node pass tensors in system or CUDA shared memory."""
 
     allow_http: bool = True
     """Serve HTTP."""
@@ -184,6 +184,8 @@ class Settings(StrictModel):
     """Run every model on the CPU, whatever its instance_group says."""
     wait_for_gpus: bool = False
     """GPUs will come: models ask for one and wait, even if the cluster has none now."""
+    gpu_staging: bool = False
+    """Feed models on a GPU through pinned buffers, and leave a step's outputs on the GPU."""
     local_link: bool = True
     """Reach replicas on the same node through Unix sockets."""
     busy_poll_us: int = Field(default=1000, ge=0, le=10_000)

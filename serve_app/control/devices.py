@@ -23,6 +23,7 @@ def first_device(source: ModelSource, has_gpu: bool, settings: Settings) -> Devi
     if group.kind == Group.KIND_GPU and may and not has_gpu:
         cause = f"instance group {group.name!r} needs a GPU, but there is none"
         raise source.file.locate(ConfigError(f"{cause}; {USE_CPU_INSTEAD}", "KIND_GPU"))
+    is_automatic = group.kind == Group.KIND_AUTO and not source.options.ray_actor_options.num_gpus
     if not (may and group.kind == Group.KIND_MODEL):
         group.kind = Group.KIND_GPU if may and has_gpu else Group.KIND_CPU
     if not backend.threaded or config.HasField("sequence_batching"):
@@ -31,4 +32,5 @@ def first_device(source: ModelSource, has_gpu: bool, settings: Settings) -> Devi
         as_on_ray = source.pool and group.kind == Group.KIND_CPU
         group.count = backend.default_cpu_count if as_on_ray else 1
     kind: Any = Group.Kind.Name(group.kind).removeprefix("KIND_")
-    return Device(kind, tuple(f"{config.name}_0_{index}" for index in range(group.count)))
+    names = tuple(f"{config.name}_0_{index}" for index in range(group.count))
+    return Device(kind, names, is_automatic)

@@ -13,7 +13,7 @@ from serve_app.storage.folder import of_other_version
 
 # The settings whose change reloads a model.
 # The others take effect without a reload, or reach a model through its options.
-_LOAD_SETTINGS = {"disable_auto_complete_config", "force_cpu", "local_link"}
+_LOAD_SETTINGS = {"disable_auto_complete_config", "force_cpu", "local_link", "gpu_staging", "allow_client_shm"}
 
 
 class Candidate(NamedTuple):

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import copy
 import dataclasses
+import os
 import time
 import uuid
 from collections.abc import Callable
@@ -54,7 +55,8 @@ class LocalHost:
         self.controller = Controller(settings, self, self._catalog)
         self.recorder = Recorder(self._pending)
         self.data_plane = DataPlane(settings, self.controller, self, self.recorder)
-        self._sampler = NodeSampler(_NODE)
+        self.data_plane.runs_models = True
+        self._sampler = NodeSampler(_NODE, os.environ.get("CUDA_VISIBLE_DEVICES"))
         self._table = RouteTable(self.data_plane, self._servable)
         self.routes = self._table.routes
         self._waits = WaitGraph(self.routes.steps_of)

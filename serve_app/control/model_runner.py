@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import dataclasses
 import gc
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
@@ -10,10 +11,10 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from serve_app.backends import BACKENDS, backend_class
-from serve_app.backends.base import Backend, Context, Device
+from serve_app.backends.base import USE_CPU_INSTEAD, Backend, Context, Device, NoGpuError
 from serve_app.config.hidden_tensors import with_hidden_tensors
 from serve_app.config.image_inputs import decodes_images
-from serve_app.config.model_config import ConfigError, ModelConfig, apply_defaults, runs_on
+from serve_app.config.model_config import ConfigError, Group, ModelConfig, apply_defaults, runs_on
 from serve_app.config.serve_options import ServeOptions
 from serve_app.config.settings import Settings
 from serve_app.config.validation import validate_complete
@@ -25,6 +26,7 @@ from serve_app.repository.environments.entering import require_entered
 from serve_app.repository.source import OPTIONS_FILE, ModelSource
 from serve_app.routing.model_calls import ModelCaller, ServerContext
 from serve_app.scheduling.batch_queue import BatchQueue
+from serve_app.scheduling.cuda_regions import CudaRegionExecutor
 from serve_app.scheduling.executions import ExecutionCounters, TimeLimit
 from serve_app.scheduling.instance import Instance, Worker
 from serve_app.scheduling.job import Executor, Queue
@@ -93,6 +95,27 @@ async def load(
     pool: InPool | None = None,
 ) -> ModelRunner:
     """Load a model version and warm it up. Raises LoadError for every way that this can fail."""
+    try:
+        return await _load(source, version, device, settings, server, pool)
+    except NoGpuError as error:
+        if not device.is_automatic:
+            raise LoadError(f"the model is placed on a GPU, but {error}; {USE_CPU_INSTEAD}") from None
+        logger.warning("%s runs on the CPU, although there is a GPU: %s", source.id, error)
+    on_cpu = dataclasses.replace(source, config=copy.deepcopy(source.config))
+    for group in on_cpu.config.instance_group:
+        group.kind = Group.KIND_CPU
+        del group.gpus[:]
+    return await _load(on_cpu, version, Device("CPU", device.instances), settings, server, pool)
+
+
+async def _load(
+    source: ModelSource,
+    version: int,
+    device: Device,
+    settings: Settings,
+    server: ServerContext,
+    pool: InPool | None,
+) -> ModelRunner:
     require_entered(source.environment)
     config = copy.deepcopy(source.config)
     calls = ModelCaller(source.id, version, server)
@@ -100,7 +123,7 @@ async def load(
     backend_settings = settings.for_backend(config.backend)
     script = directory / source.custom_backend.script(version) if source.custom_backend else None
     context = Context(
-        config, directory, version, device, backend_settings, calls, script, pool is not None
+        config, directory, version, device, backend_settings, calls, script, pool is not None, settings.gpu_staging
     )
     completes = source.folder.lists_no_tensors or not settings.disable_auto_complete_config
     shared = _shared_instances(config, device, pool)
@@ -119,6 +142,10 @@ async def load(
         await _run_on(instances[0], lambda: made.append(_open(context)))
         backend = made[0]
         await _run_on(instances[0], lambda: _start(backend, completes))
+        if backend.copies_ahead and shared:
+            shared += _shared_instances(config, device, pool)
+        elif backend.copies_ahead:
+            instances += [Instance() for _ in device.instances]
         gpu = await asyncio.to_thread(own_gpu) if device.kind == "GPU" else ""
         key = ModelKey(source.id, version, gpu)
         batched = config.max_batch_size > 0
@@ -127,6 +154,8 @@ async def load(
         if seconds := source.options.execution_timeout_s:
             limit = TimeLimit(seconds, server.model_is_stuck, server.data_plane.changed.notify)
         executor, padding = _executor(context, source.options, backend)
+        if settings.allow_client_shm:
+            executor = CudaRegionExecutor(executor)
         if pool is not None:
             executor = pool.wrap(executor)
         scheduler, servable = _schedule(
@@ -143,7 +172,7 @@ async def load(
         if not isinstance(error, Exception):  # A cancellation does not wait for the model's code.
             raise
         await asyncio.shield(closing)
-        if not isinstance(error, LoadError):
+        if isinstance(error, NoGpuError) or not isinstance(error, LoadError):
             raise
         located = source.file.locate(error) if isinstance(error, ConfigError) else error
         raise await asyncio.to_thread(lfs.explain, located, source.folder, version) from None

@@ -8,6 +8,7 @@ from typing import Protocol, TypeAlias
 import msgspec
 
 from serve_app.core.errors import Code, RequestError
+from serve_app.core.gpu.ipc import CudaSlice
 from serve_app.core.tensors import Tensor
 
 Parameters: TypeAlias = dict[str, bool | int | float | str]
@@ -45,6 +46,10 @@ class Request(msgspec.Struct, eq=False):
 
     by_reference: bool = False
     """Whether the caller takes large outputs as they lie in the store, unread."""
+    cuda_outputs: dict[str, CudaSlice] | None = None
+    """The outputs that go to CUDA shared memory. None if no input comes from there either."""
+    keep_on_gpu: bool = False
+    """Whether the caller takes outputs as they lie on a GPU. No link passes this on."""
     cancelled: bool = False
     holder: "Holder | None" = None
     """The part of the server that has the request now, and gets its `cancel` and `acknowledge`."""

@@ -17,6 +17,8 @@ import numpy.typing as npt
 
 from serve_app.core import offload
 from serve_app.core.errors import Code, RequestError, quote
+from serve_app.core.gpu.device_tensor import DeviceTensor
+from serve_app.core.gpu.ipc import InCudaRegion
 
 Array: TypeAlias = npt.NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
@@ -72,7 +74,7 @@ class Stored:
         return from_buffer("stored tensor", self.dtype, self.shape, data.data)
 
 
-Tensor: TypeAlias = Array | Stored
+Tensor: TypeAlias = Array | Stored | DeviceTensor | InCudaRegion
 
 
 LARGE_TENSOR_BYTES = 2**20
@@ -94,19 +96,24 @@ def snapshot(array: Array, by_reference: bool) -> Tensor:
 
 def read(tensor: Tensor) -> Array:
     """The tensor's values, which may be read-only. This can block: keep it off the event loop."""
-    if isinstance(tensor, Stored):
-        try:
-            return tensor._view(tensor.reference.future().result())
-        except Exception:  # The store's errors are its own.
-            raise _lost() from None
-    return tensor
+    if isinstance(tensor, np.ndarray):
+        return tensor
+    if isinstance(tensor, DeviceTensor):
+        return tensor.to_host()
+    assert isinstance(tensor, Stored)  # A region is opened before anything reads the request.
+    try:
+        return tensor._view(tensor.reference.future().result())
+    except Exception:  # The store's errors are its own.
+        raise _lost() from None
 
 
 async def read_all(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """These tensors as arrays, with each `Stored` one read from the store."""
+    """These tensors as arrays, with each read from the store or from its GPU."""
     arrays = dict(tensors)
     for name, tensor in tensors.items():
-        if isinstance(tensor, Stored):
+        if isinstance(tensor, DeviceTensor):
+            arrays[name] = await asyncio.to_thread(tensor.to_host)
+        elif isinstance(tensor, Stored):
             try:
                 data = await asyncio.wrap_future(tensor.reference.future())
                 if tensor.dtype.hasobject and math.prod(tensor.shape) > offload.MANY_VALUES:
@@ -125,7 +132,7 @@ def _lost() -> RequestError:
 
 def byte_size(tensor: Tensor) -> int:
     """The length of the tensor's binary form."""
-    if tensor.dtype.hasobject and not isinstance(tensor, Stored):
+    if tensor.dtype.hasobject and isinstance(tensor, np.ndarray):
         return sum(map(len, tensor.flat)) + _LENGTH.size * tensor.size
     return tensor.nbytes
 

@@ -17,7 +17,6 @@ from serve_app.core.tensors import BYTES, DATATYPES, Array, Buffer, DType, from_
 from serve_app.protocol import grpc_wire, large_protobuf, shared_tensors
 from serve_app.protocol.classification import classify
 from serve_app.routing.data_plane import ServedModel
-from serve_app.storage.shared_memory.region import RegionSlice
 from serve_app.storage.shared_memory.registry import RegionRegistry
 
 InferRequest: TypeAlias = service_pb2.ModelInferRequest
@@ -40,7 +39,7 @@ class ResponseFormat(msgspec.Struct, frozen=True):
     """The outputs that a client wants classified, or in shared memory."""
 
     classes: dict[str, int]
-    shared_memory: dict[str, RegionSlice]
+    shared_memory: dict[str, shared_tensors.SharedOutput]
 
     def encode(self, model: ServedModel, request_id: str, response: Response) -> list[Buffer]:
         """The parts of a serialized `ModelInferResponse`."""
@@ -54,10 +53,11 @@ class ResponseFormat(msgspec.Struct, frozen=True):
                 array = classify(model, name, array, count)
             if array.size > offload.MANY_VALUES and array.dtype.hasobject:
                 offload.leave_loop()
-            data = to_buffer(array)
             if self.shared_memory and name in self.shared_memory:
-                shared_tensors.write_output(self.shared_memory[name], name, data)
-                data = b""  # Unlike inputs, every output has an entry.
+                shared_tensors.write_output(self.shared_memory[name], name, array)
+                data: Buffer = b""  # Unlike inputs, every output has an entry.
+            else:
+                data = to_buffer(array)
             parts += _output(name, array.dtype, array.shape, len(data)), data
         return parts
 
@@ -78,7 +78,7 @@ class ResponseFormat(msgspec.Struct, frozen=True):
                     continue
             output = reply.outputs.add(name=name, datatype=datatype, shape=array.shape)
             if name in self.shared_memory:
-                shared_tensors.write_output(self.shared_memory[name], name, to_buffer(array))
+                shared_tensors.write_output(self.shared_memory[name], name, array)
             else:
                 getattr(output.contents, _CONTENTS[datatype]).extend(array.ravel().tolist())
         _write_parameters(reply.parameters, response.parameters or {})
@@ -128,8 +128,7 @@ def decode(
                 _check_raw_count(message, len(raw))
                 if given.contents.ListFields():
                     raise RequestError(f"input {name!r} is in shared memory, and has contents too")
-                tensor = shared_tensors.read_input(registry, name, dtype, shape, options)
-                request.inputs[name] = tensor
+                shared_tensors.add_input(registry, request, name, dtype, shape, options)
             if options:
                 parameters.apply_to_input(request, name, options)
             if shared:
@@ -155,10 +154,19 @@ def decode(
                 given = read_parameters(output.parameters)
                 format = ResponseFormat({}, {}) if format is PLAIN else format
                 if shared_tensors.REGION in given:
-                    place = shared_tensors.output_slice(registry, output.name, given)
+                    place = shared_tensors.add_output(registry, request, output.name, given)
                     format.shared_memory[output.name] = place
                 format.classes[output.name] = parameters.classes_wanted(given)
     return request, format
+
+
+def decode_for(
+    model: ServedModel, message: InferRequest, raw: Sequence[Buffer], registry: RegionRegistry
+) -> tuple[Request, ResponseFormat]:
+    decoded = decode(model.signature, message, raw, registry)
+    if decoded[0].cuda_outputs is not None:
+        shared_tensors.route_cuda_tensors(registry, decoded[0], model)
+    return decoded
 
 
 def _check_raw_count(message: InferRequest, count: int) -> None:

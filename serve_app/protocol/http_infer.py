@@ -25,7 +25,6 @@ from serve_app.protocol import json_text, shared_tensors
 from serve_app.protocol.classification import classify
 from serve_app.protocol.json_tensors import json_values, splice
 from serve_app.routing.data_plane import ServedModel
-from serve_app.storage.shared_memory.region import RegionSlice
 from serve_app.storage.shared_memory.registry import RegionRegistry
 
 HEADER_LENGTH = b"inference-header-content-length"
@@ -77,7 +76,7 @@ class ResponseFormat(msgspec.Struct):
     binary_by_default: bool = False
     binary: dict[str, bool] = msgspec.field(default_factory=dict)
     classes: dict[str, int] = msgspec.field(default_factory=dict)
-    shared_memory: dict[str, RegionSlice] | None = None
+    shared_memory: dict[str, shared_tensors.SharedOutput] | None = None
 
     def encode(self, model: ServedModel, request_id: str, response: Response) -> list[Buffer]:
         """The reply's JSON, then the data of each binary output."""
@@ -91,7 +90,7 @@ class ResponseFormat(msgspec.Struct):
                 offload.leave_loop()
             output = _ReplyOutput(name, DATATYPES[array.dtype], array.shape)
             if self.shared_memory and name in self.shared_memory:
-                shared_tensors.write_output(self.shared_memory[name], name, to_buffer(array))
+                shared_tensors.write_output(self.shared_memory[name], name, array)
             elif self.binary.get(name, self.binary_by_default):
                 parts.append(to_buffer(array))
                 output.parameters = {"binary_data_size": len(parts[-1])}
@@ -158,8 +157,7 @@ def _decode_input(
         if shared := shared_tensors.REGION in given.parameters:
             if size is not None or given.data is not None:
                 raise RequestError(f"input {name!r} is in shared memory, and has data as well")
-            tensor = shared_tensors.read_input(registry, name, dtype, shape, given.parameters)
-            request.inputs[name] = tensor
+            shared_tensors.add_input(registry, request, name, dtype, shape, given.parameters)
         if given.parameters:
             parameters.apply_to_input(request, name, given.parameters)
         if shared:
@@ -198,7 +196,8 @@ def _decode_options(parsed: _Body, request: Request, registry: RegionRegistry) -
             if given:
                 if shared_tensors.REGION in given:
                     format.shared_memory = format.shared_memory or {}
-                    format.shared_memory[name] = shared_tensors.output_slice(registry, name, given)
+                    shared = shared_tensors.add_output(registry, request, name, given)
+                    format.shared_memory[name] = shared
                 binary = parameters.switch("binary_data", given.pop("binary_data", binary))
             format.binary[name] = binary
             if given:

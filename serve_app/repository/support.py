@@ -1,6 +1,5 @@
 """Finding the config fields and settings that Manta ignores, and the runtimes that are missing."""
 
-import importlib.metadata
 import importlib.util
 import os
 from collections.abc import Iterator
@@ -66,8 +65,7 @@ def ignored_fields(config: ModelConfig, settings: Settings) -> Iterator[str]:
 def missing_runtimes(config: ModelConfig) -> Iterator[str]:
     """The commands that install what a model needs and this environment lacks."""
     backend = BACKENDS[runs_on(config)]
-    lacks = any(not list(importlib.metadata.distributions(name=n)) for n in backend.also_needs)
-    if lacks or (backend.package and importlib.util.find_spec(backend.package) is None):
+    if backend.package and importlib.util.find_spec(backend.package) is None:
         yield backend.install_command
     used = accelerators.requested(config).keys() & backend.accelerators
     if "cpu:openvino" in used and importlib.util.find_spec(OPENVINO_PROVIDER) is None:

@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+
 from serve_app.core import messages
 from serve_app.core.messages import FROM_CACHE, Parameters, Request, Respond, Response
-from serve_app.core.tensors import Array, Stored, Tensor, byte_size, to_buffer
+from serve_app.core.tensors import Array, Tensor, byte_size, to_buffer
 from serve_app.telemetry.recorder import RequestCounter
 
 _ENTRY_BYTES = 512
@@ -89,7 +91,7 @@ class CachedModel(messages.Wrapper):
         self, key: bytes, asked: frozenset[str], took_s: float, respond: Respond, response: Response
     ) -> None:
         began = time.monotonic()
-        arrays = {name: t for name, t in response.outputs.items() if not isinstance(t, Stored)}
+        arrays = {name: t for name, t in response.outputs.items() if isinstance(t, np.ndarray)}
         size = _ENTRY_BYTES + len(repr(response.parameters)) + sum(map(_size, arrays.values()))
         whole = response.error is None and len(arrays) == len(response.outputs)
         if whole and size <= self._cache.capacity():
@@ -113,10 +115,10 @@ def _size(array: Array) -> int:
 
 
 def _key(request: Request) -> bytes | None:
-    """A digest of a request's inputs; None if one lies in the object store, and stays unread."""
+    """A digest of a request's inputs; None if one lies in the object store or on a GPU."""
     digest = hashlib.sha256()
     for name, tensor in sorted(request.inputs.items()):
-        if isinstance(tensor, Stored):
+        if not isinstance(tensor, np.ndarray):
             return None
         data = to_buffer(tensor)
         digest.update(repr((name, tensor.shape, len(data))).encode())

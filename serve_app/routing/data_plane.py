@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from time import monotonic
+from typing import Protocol, runtime_checkable
 
 from serve_app.config.live_settings import LiveSettings
 from serve_app.config.model_config import ModelConfig, is_cached
@@ -28,6 +29,11 @@ def cycle_error(labels: Sequence[str]) -> RequestError:
     return RequestError(f"the models call one another in a cycle: {path}")
 
 
+@runtime_checkable
+class _Placed(Protocol):
+    def sees_gpu(self, gpu: str) -> bool: ...
+
+
 class ServedModel:
     """One loaded version of a model."""
 
@@ -50,6 +56,7 @@ class ServedModel:
         self.signature = Signature(config)
         self.servable = servable
         self.tracer = plane.tracer
+        self._is_in_this_process = plane.runs_models
         self._counter = RequestCounter(plane.recorder, id, version, config)
         self.cached = (
             CachedModel(plane.cache, self._counter, servable) if is_cached(config) else None
@@ -64,6 +71,11 @@ class ServedModel:
 
     async def probe(self) -> bool:
         return self.ready and await self.servable.probe()
+
+    def sees_gpu(self, gpu: str) -> bool:
+        """Whether every process that may run a request sees this GPU of this node, by its UUID."""
+        servable = self.servable
+        return self._is_in_this_process or (isinstance(servable, _Placed) and servable.sees_gpu(gpu))
 
     def submit(self, request: Request, respond: Respond, via: Submit | None = None) -> None:
         """Check, trace and count a request, and pass it to the servable, or to `via` if given."""
@@ -98,6 +110,9 @@ def _order(model: ServedModel) -> tuple[ModelId, int]:
 
 class DataPlane:
     """Finds served models by name and version, and knows whether the server is ready."""
+
+    runs_models = False
+    """Whether all the models run in this process."""
 
     def __init__(
         self, settings: Settings, control: ModelControl, monitoring: Monitoring, recorder: Recorder

@@ -32,6 +32,9 @@ class Ensemble:
     async def probe(self) -> bool:
         return all(await asyncio.gather(*(model.probe() for model in self.models.values())))
 
+    def sees_gpu(self, gpu: str) -> bool:
+        return all(model.sees_gpu(gpu) for model in self.models.values())
+
     async def drained(self) -> None:
         await self._changed.wait_until(lambda: not self._executions)
 

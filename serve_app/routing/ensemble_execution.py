@@ -16,6 +16,7 @@ from typing import Any
 import msgspec
 
 from serve_app.core.errors import RequestError
+from serve_app.core.gpu.device_tensor import DeviceTensor
 from serve_app.core.log import for_client
 from serve_app.core.messages import Request, Respond, Response, cancellation, new_root_request_id
 from serve_app.core.tasks import spawn
@@ -170,11 +171,14 @@ class EnsembleExecution:
 
     def _make_response(self, scope: _Scope) -> None:
         response = self._graph.response_from(self._request, scope.results)
-        if self._request.by_reference or Stored not in map(type, response.outputs.values()):
-            scope.response = response
-        else:
+        kinds = set(map(type, response.outputs.values()))
+        leaves_store = Stored in kinds and not self._request.by_reference
+        leaves_gpu = DeviceTensor in kinds and not self._request.keep_on_gpu
+        if leaves_store or leaves_gpu:
             scope.running[OUTPUTS] = Request({})  # It keeps the scope open during the read.
             spawn(self._read_outputs(scope, response))
+        else:
+            scope.response = response
 
     async def _read_outputs(self, scope: _Scope, response: Response) -> None:
         try:

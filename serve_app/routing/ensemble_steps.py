@@ -1,8 +1,10 @@
 """The tensors and parameters that pass between an ensemble's steps. Large tensors stay unread."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 
 import msgspec
+import numpy as np
 from msgspec.structs import replace
 
 from serve_app.config.model_config import ModelConfig
@@ -10,7 +12,7 @@ from serve_app.config.signature import Signature, TensorSpec, fits
 from serve_app.core import parameters
 from serve_app.core.errors import RequestError
 from serve_app.core.messages import SEQUENCE_END, SEQUENCE_START, Parameters, Request, Response
-from serve_app.core.tensors import Stored, Tensor
+from serve_app.core.tensors import Tensor
 from serve_app.repository.ensemble_plan import INPUTS, Plan, Step, TensorSource
 from serve_app.routing.data_plane import ServedModel
 
@@ -54,6 +56,15 @@ class StepGraph:
         for index, step in steps.items():
             self._add(step.scope, index, step.inputs.values())
         self._add(plan.scope_of(sources), OUTPUTS, sources)
+        fed = [source for step in steps.values() for source in step.inputs.values()]
+        self._feeding_steps = {source.step for source in fed}
+        uses = Counter((source.step, source.name) for source in (*fed, *sources))
+        self._only_outputs = {
+            name: source
+            for name, source in zip(outputs, sources, strict=True)
+            if uses[source.step, source.name] == 1
+        }
+        """The ensemble's outputs whose tensors have no other use."""
         self.stateful_steps = frozenset(index for index, step in steps.items() if step.stateful)
         self.streams_into_sequences = not self.stateful_steps <= self.scopes[INPUTS].keys()
 
@@ -73,9 +84,16 @@ class StepGraph:
             callers=(*parent.callers, self._label),
             root_request_id=root_request_id,
             by_reference=True,
+            keep_on_gpu=parent.keep_on_gpu or index in self._feeding_steps,
             cancelled=False,
             holder=None,
         )
+        if parent.cuda_outputs:
+            request.cuda_outputs = {
+                source.name: parent.cuda_outputs[name]
+                for name, source in self._only_outputs.items()
+                if source.step == index and name in parent.cuda_outputs
+            }
         for name, source in step.inputs.items():
             result = results[source.step]
             if (tensor := result.tensors.get(source.name)) is not None:
@@ -128,7 +146,7 @@ def _steps_needed(plan: Plan, outputs: list[TensorSource]) -> dict[int, Step]:
 
 def _read_only(tensor: Tensor) -> Tensor:
     """A read-only view, since in one process a step's write would change other steps' inputs."""
-    if isinstance(tensor, Stored):
+    if not isinstance(tensor, np.ndarray):
         return tensor
     view = tensor.view()
     view.setflags(write=False)

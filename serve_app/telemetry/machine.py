@@ -24,7 +24,9 @@ class NodeMetrics:
 
 
 class NodeSampler:
-    def __init__(self, node: str) -> None:
+    def __init__(self, node: str, visible_gpus: str | None) -> None:
+        """`visible_gpus` is the CUDA_VISIBLE_DEVICES that the server has on this node."""
+        self._visible_gpus = visible_gpus
         self._last = NodeMetrics(node)
         self._sampled = float("-inf")
         self._cpu_times = _cpu_times()
@@ -33,7 +35,7 @@ class NodeSampler:
         if time.monotonic() - self._sampled >= settings.metrics_interval_ms / 1000:
             self._sampled = time.monotonic()
             cpu = self._cpu() if settings.allow_cpu_metrics else {}
-            gpus = _gpus() if settings.allow_gpu_metrics else {}
+            gpus = _gpus(self._visible_gpus) if settings.allow_gpu_metrics else {}
             self._last = NodeMetrics(self._last.node, cpu, gpus)
         return self._last
 
@@ -67,7 +69,7 @@ def _nvml() -> Any:
     return pynvml
 
 
-def _gpus() -> dict[str, dict[str, float]]:
+def _gpus(visible: str | None) -> dict[str, dict[str, float]]:
     if (nvml := _nvml()) is None:
         return {}
     readings: dict[str, Callable[[Any], float]] = {
@@ -79,22 +81,50 @@ def _gpus() -> dict[str, dict[str, float]]:
         "nv_energy_consumption": lambda gpu: nvml.nvmlDeviceGetTotalEnergyConsumption(gpu) / 1000,
     }
     found: dict[str, dict[str, float]] = {}
-    for index in range(nvml.nvmlDeviceGetCount()):
+    for uuid, gpu in _devices(visible).items():
         for name, read in readings.items():
             with contextlib.suppress(nvml.NVMLError):  # Not every GPU has every sensor.
-                gpu = nvml.nvmlDeviceGetHandleByIndex(index)
-                found.setdefault(nvml.nvmlDeviceGetUUID(gpu), {})[name] = read(gpu)
+                found.setdefault(uuid, {})[name] = read(gpu)
+    return found
+
+
+def _devices(visible: str | None) -> dict[str, Any]:
+    """NVML's handle for each GPU that a CUDA_VISIBLE_DEVICES leaves, in its order, by UUID.
+
+    An entry is a number or the start of a UUID. As in CUDA, an invalid one ends the list.
+    """
+    if (nvml := _nvml()) is None:
+        return {}
+    found: dict[str, Any] = {}
+    with contextlib.suppress(nvml.NVMLError):
+        handles = map(nvml.nvmlDeviceGetHandleByIndex, range(nvml.nvmlDeviceGetCount()))
+        by_uuid = {nvml.nvmlDeviceGetUUID(handle): handle for handle in handles}
+        if visible is None:
+            return by_uuid
+        for entry in map(str.strip, visible.split(",")):
+            if entry.startswith("MIG-"):
+                found[entry] = nvml.nvmlDeviceGetHandleByUUID(entry)
+                continue
+            named = [u for i, u in enumerate(by_uuid) if entry == str(i) or u.startswith(entry)]
+            if not entry or len(named) != 1:
+                break
+            found[named[0]] = by_uuid[named[0]]
     return found
 
 
 def own_gpu() -> str:
     """The UUID of the first GPU that this process sees, or nothing."""
-    if (nvml := _nvml()) is None:
-        return ""
-    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
-    if not first.isdigit():
-        return first
-    try:
-        return str(nvml.nvmlDeviceGetUUID(nvml.nvmlDeviceGetHandleByIndex(int(first))))
-    except nvml.NVMLError:
-        return ""
+    return next(iter(_devices(os.environ.get("CUDA_VISIBLE_DEVICES"))), "")
+
+
+def describe_own_gpu() -> str:
+    """A sentence for the message of a runtime that cannot use the GPU."""
+    nvml, gpus = _nvml(), _devices(os.environ.get("CUDA_VISIBLE_DEVICES"))
+    if not gpus:
+        return "This process sees no GPU" if nvml else "This machine has no NVIDIA driver"
+    gpu, driver = next(iter(gpus.values())), nvml.nvmlSystemGetDriverVersion()
+    with contextlib.suppress(nvml.NVMLError):
+        major, minor = nvml.nvmlDeviceGetCudaComputeCapability(gpu)
+        name = nvml.nvmlDeviceGetName(gpu)
+        return f"The GPU is {name}, of compute capability {major}.{minor}, with driver {driver}"
+    return f"The driver is {driver}"

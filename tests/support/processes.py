@@ -14,6 +14,8 @@ import psutil
 from tests.support.client import Client, free_ports, until
 
 BIN = Path(sys.executable).parent
+# `make test-gpu` runs from the source, with no script installed.
+MANTA = [BIN / "manta"] if (BIN / "manta").exists() else [sys.executable, "-m", "deployments.cli"]
 
 
 class Command:
@@ -80,4 +82,4 @@ class MantaServe(Command):
         ports = ports or free_ports()
         self.client = Client(**ports)
         port_flags = [f"--{name.replace('_', '-')}={port}" for name, port in ports.items()]
-        super().__init__(BIN / "manta", "serve", *port_flags, *flags)
+        super().__init__(*MANTA, "serve", *port_flags, *flags)

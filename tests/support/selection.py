@@ -14,6 +14,7 @@ MARKED_PATHS = {
     "deployments/two_nodes": "ray",
     "deployments/three_nodes": "ray",
     "deployments/test_command.py": "ray",
+    "gpu": "gpu",
     "serve_app/backends/test_contract.py": "slow",
     "serve_app/backends/test_pt2.py": "slow",
     "serve_app/backends/test_resnet.py": "slow",

@@ -11,13 +11,16 @@ import psutil
 
 from serve_app.backends.base import Context
 from serve_app.backends.graph import Graph, GraphTensor
+from serve_app.backends.onnx.binding import ELEMENT_TYPES, run_bound
+from serve_app.backends.staging import Local, RunOnGpu
+from serve_app.core.gpu.driver import Stream
 from serve_app.backends.onnx.providers import load_providers, require_started, wanted_providers
 from serve_app.backends.stacking import StackingBackend
 from serve_app.config.model_config import ModelConfig
 from serve_app.core.errors import Code, LoadError, RequestError
 from serve_app.core.tensors import BF16, DATATYPES, Array, strings
 
-_ONNX_BFLOAT16 = 16
+_ONNX_BFLOAT16 = ELEMENT_TYPES[BF16]
 _DATATYPES = {f"tensor({dtype.name})": name for dtype, name in DATATYPES.items()}
 _DATATYPES |= {"tensor(float)": "FP32", "tensor(double)": "FP64", "tensor(string)": "BYTES"}
 _Level = ort.GraphOptimizationLevel
@@ -74,6 +77,18 @@ class OnnxBackend(StackingBackend):
             raise RequestError(f"ONNX Runtime failed: {error}", Code.INTERNAL) from None
         return [_from_runtime(output) for output in outputs]
 
+    def staged_run(self) -> RunOnGpu | None:
+        nodes = (*self._session.get_inputs(), *self._session.get_outputs())
+        are_numbers = all(_DATATYPES.get(node.type, "BYTES") != "BYTES" for node in nodes)
+        return self._run_on_gpu if are_numbers else None
+
+    def _run_on_gpu(self, inputs: dict[str, Local], names: list[str], _: Stream) -> list[Local]:
+        feed = {name: x.reshape(()) if name in self._scalars else x for name, x in inputs.items()}
+        try:
+            return run_bound(self._session, feed, names, self._options)
+        except Exception as error:  # The runtime's exceptions share no base class.
+            raise RequestError(f"ONNX Runtime failed: {error}", Code.INTERNAL) from None
+
 
 def _to_runtime(array: Array) -> Any:
     if array.dtype != BF16:
@@ -117,10 +132,9 @@ def _open_session(context: Context) -> ort.InferenceSession:
     options = _session_options(context)
     providers = load_providers(wanted, options)
     try:
-        session = ort.InferenceSession(str(file), options, providers)
+        session = ort.InferenceSession(str(file), options, providers, enable_fallback=False)
     except Exception as error:  # The runtime's exceptions share no base class.
         raise LoadError(f"ONNX Runtime cannot load {file}: {error}") from None
-    session.disable_fallback()
     require_started(wanted, session)
     return session
 

@@ -8,21 +8,15 @@ from typing import Any
 import onnxruntime as ort
 
 from serve_app.backends import OPENVINO_PROVIDER, accelerators
-from serve_app.backends.base import USE_CPU_INSTEAD, Context
+from serve_app.backends.base import Context
+from serve_app.backends.onnx.cuda_check import CUDA, require_cuda, why_not_loaded
 from serve_app.config.model_config import ConfigError
 from serve_app.config.setting_lists import SWITCHES
 from serve_app.core.errors import LoadError
 from serve_app.core.log import logger
 
-CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+CPU = "CPUExecutionProvider"
 TENSORRT, OPENVINO = "TensorrtExecutionProvider", "OpenVINOExecutionProvider"
-_NOT_STARTED = {
-    CUDA: "the model is placed on a GPU, but ONNX Runtime could not start CUDA: it needs the "
-    f"NVIDIA driver, and the libraries of manta-serve's cuda extra; {USE_CPU_INSTEAD}",
-    TENSORRT: "ONNX Runtime could not start the tensorrt accelerator. Check its parameters, and "
-    "that the TensorRT which the runtime was built for is there: pip install 'tensorrt<11'",
-    OPENVINO: "ONNX Runtime could not start the openvino accelerator",
-}
 _PRECISIONS = ("FP32", "FP16", "BF16", "INT8")
 _RENAMED = {
     "max_workspace_size_bytes": "trt_max_workspace_size",
@@ -67,8 +61,8 @@ def load_providers(
             options.add_provider_for_devices(devices, wanted[OPENVINO])
             return None
         return [(OPENVINO, {"device_type": "CPU"} | wanted[OPENVINO]), CPU]
-    if CUDA in wanted and CUDA in built_in:
-        ort.preload_dlls()
+    if CUDA in wanted:
+        require_cuda()
     if TENSORRT in wanted:
         with contextlib.suppress(ImportError):  # The libraries may be on the system's path.
             importlib.import_module("tensorrt_libs")
@@ -78,10 +72,13 @@ def load_providers(
 def require_started(wanted: dict[str, dict[str, str]], session: ort.InferenceSession) -> None:
     """Raise if a provider did not start. The runtime would only log that, and carry on."""
     missing = wanted.keys() - session.get_providers()
-    if TENSORRT in missing and CUDA in missing:  # Either one's failure drops both.
-        raise LoadError(f"{_NOT_STARTED[TENSORRT]}. Or else {_NOT_STARTED[CUDA]}")
+    if TENSORRT in missing:
+        raise LoadError(
+            f"ONNX Runtime could not start the tensorrt accelerator: {why_not_loaded('tensorrt')}. "
+            "Check its parameters, and install manta-serve's extra tensorrt"
+        )
     if missing:
-        raise LoadError(_NOT_STARTED[missing.pop()])
+        raise LoadError(f"ONNX Runtime could not start {missing.pop()}; the log has the reason")
 
 
 @functools.cache

@@ -18,6 +18,7 @@ from serve_app.backends.python.model_config import ModelConfig
 from serve_app.backends.python.request import REQUEST_RELEASE_RESCHEDULE, InferenceRequest
 from serve_app.backends.python.response import InferenceResponse
 from serve_app.backends.python.sender import InferenceResponseSender
+from serve_app.config.model_config import ConfigError
 from serve_app.config.model_config_json import config_to_dict
 from serve_app.core.errors import Code, LoadError, RequestError, describe
 from serve_app.core.log import logger
@@ -62,6 +63,7 @@ class PythonBackend(Backend):
         self._decoupled: bool = context.config.model_transaction_policy.decoupled
         self._stateful: bool = context.config.HasField("sequence_batching")
         self._iterative: bool = context.config.sequence_batching.iterative_sequence
+        self._cpu_only = _forces_cpu_inputs(context)
         args = {
             "model_config": self._config_json(),
             "model_instance_kind": context.device.kind,
@@ -78,7 +80,8 @@ class PythonBackend(Backend):
         self._model = model  # Only a model that was initialized is finalized.
 
     def execute(self, batch: list[Job], open_stream: OpenStream) -> list[Response | None]:
-        requests = [InferenceRequest._wrap(job, open_stream, self._decoupled) for job in batch]
+        wrap = InferenceRequest._wrap
+        requests = [wrap(job, open_stream, self._decoupled, self._cpu_only) for job in batch]
         token = executing.set([job.request for job in batch])
         stages.model_begins()
         try:
@@ -210,6 +213,14 @@ class PythonBackend(Backend):
             report.stack.clear()
         logger.error("%s", "".join(report.format()).rstrip())
         return f"{ours[-1].filename}:{ours[-1].lineno}" if ours else str(self.context.file)
+
+
+def _forces_cpu_inputs(context: Context) -> bool:
+    key = "FORCE_CPU_ONLY_INPUT_TENSORS"
+    given = context.text(key) or "yes"
+    if given.lower() not in ("yes", "no"):
+        raise ConfigError(f"parameter {key} must be yes or no, not {given!r}", f'"{key}"')
+    return given.lower() == "yes"
 
 
 def _close_sender(request: InferenceRequest) -> bool:

@@ -13,14 +13,11 @@ from serve_app.scheduling.instance import wait_for_response
 
 Start = Callable[[Respond], None]
 """Submits a call's request, given the function that gets its responses."""
-
-
-def wait(start: Start) -> InferenceResponse:
-    return InferenceResponse._wrap(wait_for_response(start))
+Wrap = Callable[[Response], InferenceResponse]
 
 
 def wait_async(
-    start: Start, calls: ModelCalls, request: Request
+    start: Start, calls: ModelCalls, request: Request, wrap: Wrap
 ) -> asyncio.Future[InferenceResponse]:
     """Start a call and return a future, as in Triton, so that it runs before it is awaited."""
     loop = asyncio.get_running_loop()
@@ -28,7 +25,7 @@ def wait_async(
 
     def deliver(response: Response) -> None:
         if not answer.done():
-            answer.set_result(InferenceResponse._wrap(response))
+            answer.set_result(wrap(response))
 
     def respond(response: Response) -> None:
         with contextlib.suppress(RuntimeError):  # The model's own loop may have closed.
@@ -64,7 +61,8 @@ class _ResponseQueue:
 class ResponseIterator:
     """The responses of a decoupled call. The last may be empty."""
 
-    def __init__(self, start: Start, calls: ModelCalls, request: Request) -> None:
+    def __init__(self, start: Start, calls: ModelCalls, request: Request, wrap: Wrap) -> None:
+        self._wrap = wrap
         self._on_loop = calls.loop.call_soon_threadsafe
         self._queue = _ResponseQueue(request)
         self._finished = False
@@ -80,7 +78,7 @@ class ResponseIterator:
         self._finished = response.final
         if not response.final:
             self._on_loop(self._queue.request.acknowledge)
-        return InferenceResponse._wrap(response)
+        return self._wrap(response)
 
     def cancel(self) -> None:
         self._on_loop(self._queue.request.cancel)

@@ -14,29 +14,18 @@ from serve_app.backends.base import ModelCalls
 from serve_app.backends.python import bls
 from serve_app.backends.python.errors import TritonModelException
 from serve_app.backends.python.hosting import current_model
-from serve_app.backends.python.response import checked_parameters, checked_tensors
+from serve_app.backends.python.preferred_memory import PreferredMemory
+from serve_app.backends.python.response import InferenceResponse, checked_parameters, checked_tensors
 from serve_app.backends.python.sender import InferenceResponseSender, RecordingSender
 from serve_app.backends.python.tensor import Tensor
 from serve_app.core import parameters as reserved
 from serve_app.core.errors import RequestError, quote
-from serve_app.core.messages import Parameters, Request
+from serve_app.core.messages import Parameters, Request, Response
+from serve_app.scheduling.instance import wait_for_response
 from serve_app.scheduling.job import Job, OpenStream
 
 REQUEST_RELEASE_ALL = 1
 REQUEST_RELEASE_RESCHEDULE = 2
-
-
-class MemoryType(enum.Enum):
-    TRITONSERVER_MEMORY_GPU = 0
-    TRITONSERVER_MEMORY_CPU = 1
-
-
-@dataclasses.dataclass
-class PreferredMemory:
-    """Where a call's outputs should lie. It has no effect: Manta's tensors are on the CPU."""
-
-    preferred_memory_type: MemoryType
-    preferred_device_id: int = 0
 
 
 class InferenceTrace:
@@ -50,6 +39,7 @@ class InferenceTrace:
 
 class InferenceRequest:
     _model_name = _model_version = ""
+    _preferred_memory: PreferredMemory | None = None
     _release_flags = REQUEST_RELEASE_ALL
     _sender: InferenceResponseSender | RecordingSender | None = None
     _served: tuple[Job, OpenStream, bool] | None = None
@@ -69,6 +59,7 @@ class InferenceRequest:
         parameters: Parameters | None = None,
     ) -> None:
         self._inputs = checked_tensors(inputs)
+        self._preferred_memory = preferred_memory
         self._model_name = str(model_name)
         self._model_version = "" if int(model_version) == -1 else str(int(model_version))
         id = str(correlation_id) if isinstance(correlation_id, str) else int(correlation_id)
@@ -87,12 +78,12 @@ class InferenceRequest:
             raise TritonModelException(str(error)) from None
 
     @classmethod
-    def _wrap(cls, job: Job, open_stream: OpenStream, decoupled: bool) -> "InferenceRequest":
+    def _wrap(cls, job: Job, open_stream: OpenStream, decoupled: bool, cpu_only: bool) -> "InferenceRequest":
         """Wrap a request that comes from the server, without the constructor's checks."""
         self = cls.__new__(cls)
         request = self._request = job.request
         given = request.input_parameters or {}
-        self._inputs = [Tensor._wrap(n, data, given.get(n)) for n, data in request.inputs.items()]
+        self._inputs = [Tensor._wrap(n, data, given.get(n), cpu_only) for n, data in request.inputs.items()]
         self._served = (job, open_stream, decoupled)
         return self
 
@@ -144,23 +135,29 @@ class InferenceRequest:
 
     def exec(self, decoupled: bool = False) -> Any:
         start, calls, request = self._prepare(decoupled)
-        return bls.ResponseIterator(start, calls, request) if decoupled else bls.wait(start)
+        return bls.ResponseIterator(start, calls, request, self._answer) if decoupled else self._answer(wait_for_response(start))
 
     def async_exec(self, decoupled: bool = False) -> asyncio.Future[Any]:
         if not decoupled:
-            return bls.wait_async(*self._prepare(decoupled))
+            return bls.wait_async(*self._prepare(decoupled), self._answer)
         responses = asyncio.get_running_loop().create_future()
         responses.set_result(self.exec(decoupled=True))
         return responses
+
+    def _answer(self, response: Response) -> InferenceResponse:
+        preferred = self._preferred_memory
+        return InferenceResponse._wrap(preferred._move(response) if preferred else response)
 
     def _prepare(self, decoupled: bool) -> tuple[bls.Start, ModelCalls, Request]:
         calls = current_model("exec").calls
         if calls.running is None:
             raise TritonModelException("a model cannot call others before it has loaded")
-        inputs = {tensor.name(): tensor._export(by_reference=True) for tensor in self._inputs}
+        # Only a model in the same process can read a tensor from the GPU.
+        inputs = {x.name(): x._export(True, calls.shares_process) for x in self._inputs}
         if len(inputs) != len(self._inputs):
             raise TritonModelException("two of the request's inputs have the same name")
-        request = replace(self._request, inputs=inputs, holder=None)
+        on_gpu = self._preferred_memory is None or self._preferred_memory._is_gpu
+        request = replace(self._request, inputs=inputs, holder=None, keep_on_gpu=on_gpu)
         name, version = self._model_name, self._model_version
         return partial(calls.submit, name, version, request, stream=decoupled), calls, request
 

@@ -30,7 +30,7 @@ class InferenceResponse:
     def _wrap(cls, response: Response) -> "InferenceResponse":
         """Wrap a response that comes from another model."""
         error = TritonError(str(response.error), response.error.code) if response.error else None
-        wrapped = cls([Tensor._wrap(*output) for output in response.outputs.items()], error)
+        wrapped = cls([Tensor._wrap(*x, None, False) for x in response.outputs.items()], error)
         wrapped._parameters = response.parameters
         return wrapped
 
@@ -40,7 +40,7 @@ class InferenceResponse:
         outputs = {}
         for tensor in self._outputs:
             if tensor._name in request.outputs:
-                outputs[tensor._name] = tensor._export(request.by_reference)
+                outputs[tensor._name] = tensor._export(request.by_reference, request.keep_on_gpu)
         return Response(outputs, None, self._parameters)
 
     def output_tensors(self) -> list[Tensor]:

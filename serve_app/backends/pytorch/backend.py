@@ -7,25 +7,27 @@ from typing import Any
 
 import torch
 
-from serve_app.backends.base import USE_CPU_INSTEAD, Context
-from serve_app.backends.pytorch.program import Program, to_numpy
+from serve_app.backends.base import Context, NoGpuError
+from serve_app.backends.pytorch.program import Program, datatype, to_numpy
 from serve_app.backends.pytorch.pt2 import CompiledPackage, ExportedProgram
 from serve_app.backends.pytorch.torchscript import TorchScript
-from serve_app.backends.stacking import StackingBackend, wrong_output
+from serve_app.backends.stacking import StackingBackend
+from serve_app.backends.stacker import wrong_output
 from serve_app.config.model_config import ConfigError, ModelConfig, datatype_of
 from serve_app.config.signature import TensorSpec
+from serve_app.backends.staging import Local, RunOnGpu
+from serve_app.core import dlpack
 from serve_app.core.errors import LoadError
+from serve_app.core.gpu.driver import Stream
+from serve_app.telemetry.machine import describe_own_gpu
 from serve_app.core.tensors import DATATYPES, Array, strings
 
 
 class PyTorchBackend(StackingBackend):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        if context.device.kind == "GPU" and not torch.cuda.is_available():
-            raise LoadError(
-                f"the model is placed on a GPU, but PyTorch {torch.__version__} cannot use CUDA "
-                f"here; {USE_CPU_INSTEAD}"
-            )
+        if context.device.kind == "GPU":
+            _require_cuda()
         self._inference_mode = context.switch("INFERENCE_MODE", True)
         self._clean_cache = context.switch("ENABLE_CACHE_CLEANING", False)
         torch.backends.cudnn.enabled = not context.switch("DISABLE_CUDNN", False)
@@ -58,6 +60,27 @@ class PyTorchBackend(StackingBackend):
             torch.cuda.empty_cache()
         return outputs
 
+    def staged_run(self) -> RunOnGpu | None:
+        has_text = self.text_inputs or any(x.datatype == "BYTES" for x in self._outputs.values())
+        return None if has_text else self._run_on_gpu
+
+    def _run_on_gpu(self, inputs: dict[str, Any], names: list[str], stream: Stream) -> list[Local]:
+        mode = torch.inference_mode() if self._inference_mode else torch.no_grad()
+        with mode, torch.cuda.stream(torch.cuda.ExternalStream(stream.handle)):
+            named = zip(names, self._program.run(inputs, names), strict=True)
+            outputs = [self._gpu_output(self._outputs[name], value) for name, value in named]
+        stream.wait()
+        if self._clean_cache:
+            torch.cuda.empty_cache()
+        return outputs
+
+    def _gpu_output(self, spec: TensorSpec, result: Any) -> Local:
+        if not isinstance(result, torch.Tensor) or datatype(result.dtype) != spec.datatype:
+            return self._output(spec, result, {})  # It says what is wrong.
+        # A copy, since it may be an input, or a buffer that the model reuses.
+        copy = torch.atleast_1d(result).clone(memory_format=torch.contiguous_format)
+        return dlpack.from_dlpack(torch.utils.dlpack.to_dlpack(copy), is_complete=True)
+
     def _output(self, spec: TensorSpec, result: Any, inputs: dict[str, Array]) -> Array:
         if isinstance(result, torch.Tensor):
             array = to_numpy(result)
@@ -83,6 +106,18 @@ class PyTorchBackend(StackingBackend):
             cause = f"has {len(items)} strings, which do not tell a shape {list(spec.model_shape)}"
             raise wrong_output(spec.name, cause)
         return strings([item.encode() for item in items], shape)
+
+
+def _require_cuda() -> None:
+    """Run a kernel, since a build may see a GPU for which it has none."""
+    try:
+        torch.ones(1, device="cuda").add(1).item()
+    except (AssertionError, RuntimeError) as error:
+        reason = str(error).partition("\n")[0]
+        raise NoGpuError(
+            f"PyTorch {torch.__version__} cannot use CUDA here: {reason}. {describe_own_gpu()}. "
+            "Install a build of PyTorch for that GPU and driver"
+        ) from None
 
 
 def _open(context: Context) -> Program:

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 
 from serve_app.config.model_config import ModelConfig
+from serve_app.core import dlpack
+from serve_app.core.gpu.device_tensor import DeviceTensor
 from serve_app.core.tensors import BF16, DATATYPES, Array
 
 _INDEXED = re.compile(r".*?__([0-9]+)")
@@ -32,7 +34,9 @@ def positions(names: list[str]) -> dict[str, int]:
     return indexed if len(indexed) == len(names) else {name: i for i, name in enumerate(names)}
 
 
-def to_torch(array: Array, device: torch.device) -> torch.Tensor:
+def to_torch(array: Array | DeviceTensor, device: torch.device) -> torch.Tensor:
+    if isinstance(array, DeviceTensor):
+        return torch.utils.dlpack.from_dlpack(dlpack.to_capsule(array))
     # A model may write to its inputs, and compiled code assumes their strides.
     array = np.require(array, requirements=["A", "C", "W"])
     if array.dtype == BF16:

@@ -7,7 +7,7 @@ import torch
 
 from serve_app.backends.base import Context
 from serve_app.backends.pytorch.program import Program, positions, to_torch
-from serve_app.backends.stacking import wrong_output
+from serve_app.backends.stacker import wrong_output
 from serve_app.config.hidden_tensors import input_names
 from serve_app.config.model_config import ConfigError, ModelConfig, datatype_of
 from serve_app.core.tensors import Array

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from serve_app.backends import accelerators
-from serve_app.backends.base import USE_CPU_INSTEAD, Context
+from serve_app.backends.base import Context, NoGpuError
 from serve_app.config.model_config import ConfigError
 from serve_app.core.errors import LoadError
 
@@ -16,9 +16,9 @@ _INIT_OPS = "TF_INIT_OPS_FILE"
 def open_session(context: Context) -> Any:
     """A session on an empty graph. Unlike TensorFlow 2's loader, it takes options per model."""
     if context.device.kind == "GPU" and not tf.config.list_physical_devices("GPU"):
-        raise LoadError(
-            f"the model is placed on a GPU, but TensorFlow {tf.__version__} cannot use CUDA here: "
-            f"it needs the NVIDIA driver, and pip install 'tensorflow[and-cuda]'; {USE_CPU_INSTEAD}"
+        raise NoGpuError(
+            f"TensorFlow {tf.__version__} cannot use CUDA here: "
+            "it needs the NVIDIA driver, and pip install 'tensorflow[and-cuda]'"
         )
     for library in context.config.model_operations.op_library_filename:
         tf.load_op_library(library)

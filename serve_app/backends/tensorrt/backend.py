@@ -10,7 +10,10 @@ from serve_app.backends.graph import check_batch_limit
 from serve_app.backends.stacking import StackingBackend
 from serve_app.backends.tensorrt.engine import Engine
 from serve_app.backends.tensorrt.profiles import OutOfRange, choose, largest_batch, wanted_profiles
-from serve_app.backends.tensorrt.runner import Runner, start_cuda
+from serve_app.backends.tensorrt.runner import Runner
+from serve_app.backends.staging import GPU, RunOnGpu
+from serve_app.core.gpu import driver
+from typing import Any
 from serve_app.config.model_config import ConfigError, ModelConfig
 from serve_app.core.errors import Code, LoadError, RequestError
 from serve_app.core.messages import Response, failure
@@ -31,8 +34,8 @@ class TensorRtBackend(StackingBackend):
             raise ConfigError(message, f'"{_STRATEGY}"')
         self._strategy = getattr(trt.ExecutionContextAllocationStrategy, strategy)
         try:
-            start_cuda()
-        except (RequestError, RuntimeError) as error:
+            driver.synchronize(GPU)
+        except RequestError as error:
             raise LoadError(f"TensorRT needs a GPU and the NVIDIA driver: {error}") from None
         self._engine = Engine(context)
         indices = wanted_profiles(context.config, self._engine.native.num_optimization_profiles)
@@ -72,15 +75,18 @@ class TensorRtBackend(StackingBackend):
         half = len(batch) // 2
         return self.execute(batch[:half], open_stream) + self.execute(batch[half:], open_stream)
 
-    def run(self, inputs: dict[str, Array], names: list[str]) -> list[Array]:
+    def run(self, inputs: dict[str, Any], names: list[str], keep_on_gpu: bool = False) -> list[Any]:
         inputs = inputs | {name: inputs[name].reshape(()) for name in self._scalars}
         profile = choose(self._profiles, inputs)
         runner = self._idle.get()
         try:
-            return runner.run(profile, inputs, names)
+            return runner.run(profile, inputs, names, keep_on_gpu)
         finally:
             self._idle.put(runner)
 
+    def staged_run(self) -> RunOnGpu:
+        return lambda inputs, names, stream: self.run(inputs, names, keep_on_gpu=True)
+
     def close(self) -> None:
         while not self._idle.empty():
-            self._idle.get().close()
+            self._idle.get()

@@ -1,76 +1,48 @@
 """One instance's share of an engine: a CUDA stream, buffers, and a context for each profile."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import tensorrt as trt
-from cuda.bindings import runtime as cuda
 
 from serve_app.backends.tensorrt.engine import LOG, Engine
 from serve_app.core.errors import Code, LoadError, RequestError
-from serve_app.core.tensors import DTYPES, Array, DType
-
-
-def _checked(outcome: tuple[Any, ...]) -> Any:
-    status, *results = outcome
-    if status != cuda.cudaError_t.cudaSuccess:
-        raise RequestError(f"CUDA failed: {status.name}", Code.INTERNAL)
-    return results[0] if results else None
-
-
-def start_cuda() -> None:
-    _checked(cuda.cudaSetDevice(0))
-
-
-class _Stream:
-    def __init__(self) -> None:
-        self.handle = int(_checked(cuda.cudaStreamCreateWithFlags(cuda.cudaStreamNonBlocking)))
-
-    def wait(self) -> None:
-        _checked(cuda.cudaStreamSynchronize(self.handle))
-
-    def close(self) -> None:
-        cuda.cudaStreamDestroy(self.handle)
+from serve_app.core.tensors import DTYPES, Array, DType, read
+from serve_app.backends.staging import GPU, Local
+from serve_app.core.gpu.device_tensor import DeviceTensor
+from serve_app.core.gpu.driver import Memory, Stream
 
 
 class _Buffer:
     """Memory on the GPU. It only grows, since freeing memory stalls the whole GPU."""
 
-    def __init__(self, stream: _Stream) -> None:
+    def __init__(self, stream: Stream) -> None:
         self._stream = stream
-        self._address = self._size = 0
+        self._memory = Memory.on_gpu(GPU, 0)  # TensorRT needs an address for an empty tensor too.
 
     def reserve(self, size: int) -> int:
-        """The address of that many bytes. TensorRT needs one for an empty tensor too."""
-        if max(size, 1) > self._size:
-            self.close()
-            self._address = int(_checked(cuda.cudaMalloc(max(size, 1))))
-            self._size = max(size, 1)
-        return self._address
+        """The address of that many bytes."""
+        if size > self._memory.nbytes:
+            self._memory = Memory.on_gpu(GPU, size)
+        return self._memory.address
 
     def write(self, array: Array) -> int:
-        """Start copying a contiguous array to the GPU. It must live until `_Stream.wait`."""
+        """Start copying a contiguous array to the GPU. It must live until `Stream.wait`."""
         address = self.reserve(array.nbytes)
-        self._copy(address, array.ctypes.data, array.nbytes, "cudaMemcpyHostToDevice")
+        self._stream.copy(address, array.ctypes.data, array.nbytes)
         return address
 
-    def read(self, shape: tuple[int, ...], dtype: DType) -> Array:
-        """Start copying from the GPU. The array is filled once `_Stream.wait` returns."""
-        array = np.empty(shape, dtype)
-        self._copy(array.ctypes.data, self._address, array.nbytes, "cudaMemcpyDeviceToHost")
-        return array
+    def read(self, shape: tuple[int, ...], dtype: DType, keep_on_gpu: bool) -> Local:
+        """Start copying out of the buffer. The tensor is filled once `Stream.wait` returns."""
+        copy = DeviceTensor.empty(dtype, shape, GPU) if keep_on_gpu else np.empty(shape, dtype)
+        self._stream.copy(_address(copy), self._memory.address, copy.nbytes)
+        return copy
 
-    def _copy(self, target: int, source: int, size: int, direction: str) -> None:
-        if size:
-            kind = getattr(cuda.cudaMemcpyKind, direction)
-            _checked(cuda.cudaMemcpyAsync(target, source, size, kind, self._stream.handle))
 
-    def close(self) -> None:
-        if self._address:
-            cuda.cudaFree(self._address)
-        self._address = self._size = 0
+def _address(tensor: Local) -> int:
+    return tensor.address if isinstance(tensor, DeviceTensor) else tensor.ctypes.data
 
 
 class _OutputAllocator(trt.IOutputAllocator):  # type: ignore[misc]
@@ -99,7 +71,7 @@ class _OutputAllocator(trt.IOutputAllocator):  # type: ignore[misc]
 class Runner:
     def __init__(self, engine: Engine, profiles: Iterable[int], strategy: Any) -> None:
         self._engine = engine
-        self._stream = _Stream()
+        self._stream = Stream(GPU)
         graph = engine.graph
         self._dtypes = {name: DTYPES[tensor.datatype] for name, tensor in graph.outputs.items()}
         self._buffers = {name: _Buffer(self._stream) for name in graph.inputs | graph.outputs}
@@ -113,32 +85,39 @@ class Runner:
             raise LoadError(f"TensorRT cannot start profile {profile}: {LOG.last_error}")
         return context
 
-    def run(self, profile: int, inputs: dict[str, Array], names: list[str]) -> list[Array]:
+    def run(
+        self, profile: int, inputs: Mapping[str, Local], names: list[str], keep_on_gpu: bool
+    ) -> list[Local]:
         context = self._contexts[profile]
         # Held here, since TensorRT and CUDA are given only their addresses.
-        inputs = {
-            name: np.require(array, requirements=["C", "A"]) for name, array in inputs.items()
-        }
-        outputs: dict[str, Array] = {}
+        inputs = {name: self._usable(name, tensor) for name, tensor in inputs.items()}
+        outputs: dict[str, Local] = {}
         try:
             self._bind_inputs(context, inputs)
             shapes = self._bind_outputs(context, outputs)
             _require(context.execute_async_v3(self._stream.handle))
             for name in set(names) - outputs.keys():
                 shape = self._allocators[name].shape if -1 in shapes[name] else shapes[name]
-                outputs[name] = self._buffers[name].read(shape, self._dtypes[name])
+                outputs[name] = self._buffers[name].read(shape, self._dtypes[name], keep_on_gpu)
         finally:
             self._stream.wait()
-        return [np.atleast_1d(outputs[name]) for name in names]
+        return [outputs[name].reshape(outputs[name].shape or (1,)) for name in names]
 
-    def _bind_inputs(self, context: Any, inputs: dict[str, Array]) -> None:
-        for name, array in inputs.items():
-            on_host = name in self._engine.on_host
-            address = array.ctypes.data if on_host else self._buffers[name].write(array)
-            _require(context.set_input_shape(name, array.shape))
+    def _usable(self, name: str, tensor: Local) -> Local:
+        if isinstance(tensor, DeviceTensor) and name not in self._engine.on_host:
+            return tensor
+        return np.require(read(tensor), requirements=["C", "A"])
+
+    def _bind_inputs(self, context: Any, inputs: Mapping[str, Local]) -> None:
+        for name, tensor in inputs.items():
+            if isinstance(tensor, DeviceTensor) or name in self._engine.on_host:
+                address = _address(tensor)
+            else:
+                address = self._buffers[name].write(tensor)
+            _require(context.set_input_shape(name, tensor.shape))
             _require(context.set_tensor_address(name, address))
 
-    def _bind_outputs(self, context: Any, on_host: dict[str, Array]) -> dict[str, tuple[int, ...]]:
+    def _bind_outputs(self, context: Any, on_host: dict[str, Local]) -> dict[str, tuple[int, ...]]:
         """Give every output memory, wanted or not. Returns their shapes, and fills `on_host`."""
         shapes = {}
         for name, dtype in self._dtypes.items():
@@ -150,17 +129,11 @@ class Runner:
                 _require(context.set_output_allocator(name, self._allocators[name]))
                 continue
             if name in self._engine.on_host:
-                address = on_host.setdefault(name, np.empty(shape, dtype)).ctypes.data
+                address = _address(on_host.setdefault(name, np.empty(shape, dtype)))
             else:
                 address = self._buffers[name].reserve(math.prod(shape) * dtype.itemsize)
             _require(context.set_tensor_address(name, address))
         return shapes
-
-    def close(self) -> None:
-        self._contexts.clear()
-        for buffer in self._buffers.values():
-            buffer.close()
-        self._stream.close()
 
 
 def _require(succeeded: bool) -> None:

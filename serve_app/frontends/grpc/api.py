@@ -11,6 +11,7 @@ from tritonclient.grpc import service_pb2 as pb
 from serve_app.config.access_rules import Category
 from serve_app.core import offload
 from serve_app.core.errors import Code, RequestError, quote
+from serve_app.core.gpu.ipc import CudaRegion
 from serve_app.core.messages import Request, Response
 from serve_app.core.tensors import Buffer
 from serve_app.frontends.access import AccessControl
@@ -24,7 +25,7 @@ from serve_app.protocol.grpc_framing import CallError, Status
 from serve_app.protocol.statistics import model_statistics
 from serve_app.repository.load_override import read_override
 from serve_app.routing.data_plane import DataPlane, ServedModel
-from serve_app.storage.shared_memory.registry import RegionRegistry, refuse_cuda
+from serve_app.storage.shared_memory.registry import RegionRegistry
 
 Table: TypeAlias = dict[Category, dict[str, Method]]
 """A service's methods, by category and name."""
@@ -180,12 +181,16 @@ class GrpcApi:
         return pb.SystemSharedMemoryUnregisterResponse()
 
     async def _cuda_status(self, message: Any) -> Any:
-        return pb.CudaSharedMemoryStatusResponse()
+        regions = {each["name"]: each for each in self._registry.status(message.name, CudaRegion)}
+        return pb.CudaSharedMemoryStatusResponse(regions=regions)
 
     async def _register_cuda(self, message: Any) -> Any:
-        refuse_cuda()
+        where = (message.raw_handle, message.device_id, message.byte_size)
+        await self._registry.register_cuda(message.name, *where)
+        return pb.CudaSharedMemoryRegisterResponse()
 
     async def _unregister_cuda(self, message: Any) -> Any:
+        await self._registry.unregister(message.name, CudaRegion)
         return pb.CudaSharedMemoryUnregisterResponse()
 
     def _infer(self, call: Call, data: Buffer) -> None:
@@ -214,7 +219,7 @@ class GrpcApi:
     def _decode(
         self, model: ServedModel, message: Any, raw: Sequence[Buffer], call: Call
     ) -> tuple[Request, grpc_infer.ResponseFormat]:
-        return grpc_infer.decode(model.signature, message, raw, self._registry)
+        return grpc_infer.decode_for(model, message, raw, self._registry)
 
     def _submit(
         self, call: Call, model: ServedModel, request: Request, format: grpc_infer.ResponseFormat

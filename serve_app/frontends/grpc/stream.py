@@ -85,7 +85,7 @@ class InferStream:
         try:
             parsed, raw = grpc_infer.parse_request(message)
             model = self._find_model(entry, parsed)
-            decoded = grpc_infer.decode(model.signature, parsed, raw, self._registry)
+            decoded = grpc_infer.decode_for(model, parsed, raw, self._registry)
             self._submit(entry, model, *decoded)
         except offload.LargeWork:
             self._call.pause_reading()  # So the order holds.
@@ -99,8 +99,8 @@ class InferStream:
     async def _receive_large(self, entry: _Entry, message: Buffer) -> None:
         try:
             parsed, raw = await offload.in_thread(grpc_infer.parse_request, message)
-            signature = self._find_model(entry, parsed).signature
-            decode = partial(grpc_infer.decode, signature, parsed, raw, self._registry)
+            model = self._find_model(entry, parsed)
+            decode = partial(grpc_infer.decode_for, model, parsed, raw, self._registry)
             request, format = await offload.in_thread(decode)
             model = find_again(self._plane, parsed.model_name, parsed.model_version, request)
             self._submit(entry, model, request, format)

@@ -21,6 +21,9 @@ from serve_app.frontends.reloads import find_again
 from serve_app.protocol import compression, generate, http_infer, metadata
 from serve_app.protocol.http_infer import ResponseFormat
 from serve_app.routing.data_plane import DataPlane, ServedModel
+from serve_app.core.gpu.ipc import CudaRegion
+from serve_app.protocol import shared_tensors
+from serve_app.storage.shared_memory.region import Region
 from serve_app.storage.shared_memory.registry import RegionRegistry
 
 _BINARY = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
@@ -51,7 +54,8 @@ class HttpApi:
     def _table(self) -> UrlTable:
         """Every route. In a path, {model} stands for a name, with or without a version."""
         control = extensions.RepositoryRoutes(self._plane)
-        memory = extensions.SharedMemoryRoutes(self._registry)
+        memory = extensions.SharedMemoryRoutes(self._registry, Region)
+        cuda = extensions.SharedMemoryRoutes(self._registry, CudaRegion)
         telemetry = extensions.TelemetryRoutes(self._plane)
         generate_once = functools.partial(self._generate, answer_once)
         generate_stream = functools.partial(self._generate, answer_with_events)
@@ -91,11 +95,11 @@ class HttpApi:
                 "/v2/systemsharedmemory/region/{region}/status": (GET, memory.status),
                 "/v2/systemsharedmemory/region/{region}/register": (POST, memory.register),
                 "/v2/systemsharedmemory/region/{region}/unregister": (POST, memory.unregister),
-                "/v2/cudasharedmemory/status": (GET, memory.cuda_status),
-                "/v2/cudasharedmemory/unregister": (POST, memory.cuda_unregister),
-                "/v2/cudasharedmemory/region/{region}/status": (GET, memory.cuda_status),
-                "/v2/cudasharedmemory/region/{region}/register": (POST, memory.cuda_register),
-                "/v2/cudasharedmemory/region/{region}/unregister": (POST, memory.cuda_unregister),
+                "/v2/cudasharedmemory/status": (GET, cuda.status),
+                "/v2/cudasharedmemory/unregister": (POST, cuda.unregister),
+                "/v2/cudasharedmemory/region/{region}/status": (GET, cuda.status),
+                "/v2/cudasharedmemory/region/{region}/register": (POST, cuda.register_cuda),
+                "/v2/cudasharedmemory/region/{region}/unregister": (POST, cuda.unregister),
             },
         }
 
@@ -200,7 +204,10 @@ class HttpApi:
 
     def _decode(self, model: ServedModel, exchange: Exchange) -> tuple[Request, ResponseFormat]:
         header_length = exchange.headers.get(http_infer.HEADER_LENGTH)
-        return http_infer.decode(model.signature, exchange.body, header_length, self._registry)
+        decoded = http_infer.decode(model.signature, exchange.body, header_length, self._registry)
+        if decoded[0].cuda_outputs is not None:
+            shared_tensors.route_cuda_tensors(self._registry, decoded[0], model)
+        return decoded
 
     def _generate(self, answer: Answer, exchange: Exchange, name: str, version: str) -> None:
         async def decode_and_answer() -> None:

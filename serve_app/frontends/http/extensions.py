@@ -10,7 +10,7 @@ from serve_app.frontends.http.exchange import Exchange, answer_json
 from serve_app.protocol import json_text, live_settings, repository
 from serve_app.protocol.statistics import model_statistics
 from serve_app.routing.data_plane import DataPlane
-from serve_app.storage.shared_memory.registry import RegionRegistry, refuse_cuda
+from serve_app.storage.shared_memory.registry import AnyRegion, RegionRegistry
 
 _Size = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -21,18 +21,30 @@ class _Registration(msgspec.Struct):
     offset: _Size = 0
 
 
+class _RawHandle(msgspec.Struct):
+    b64: bytes
+
+
+class _CudaRegistration(msgspec.Struct):
+    raw_handle: _RawHandle
+    device_id: _Size
+    byte_size: _Size
+
+
+_decode_cuda_registration = json_text.Decoder(_CudaRegistration).decode
 _decode_registration = json_text.Decoder(_Registration).decode
 _decode_object = json_text.Decoder(dict[str, Any]).decode
 
 
 class SharedMemoryRoutes:
-    """The shared-memory routes. Without a region's name, one means all regions."""
+    """The routes for one kind of shared memory. Without a region's name, one means all regions."""
 
-    def __init__(self, registry: RegionRegistry) -> None:
+    def __init__(self, registry: RegionRegistry, kind: type[AnyRegion]) -> None:
+        self._kind = kind
         self._registry = registry
 
     def status(self, exchange: Exchange, name: str, version: str) -> None:
-        exchange.respond_json(self._registry.status(name))
+        exchange.respond_json(self._registry.status(name, self._kind))
 
     def register(self, exchange: Exchange, name: str, version: str) -> None:
         async def register() -> None:
@@ -41,17 +53,16 @@ class SharedMemoryRoutes:
 
         answer_json(exchange, register)
 
+    def register_cuda(self, exchange: Exchange, name: str, version: str) -> None:
+        async def register() -> None:
+            given = await offload.run(_decode_cuda_registration, exchange.body)
+            handle = given.raw_handle.b64
+            await self._registry.register_cuda(name, handle, given.device_id, given.byte_size)
+
+        answer_json(exchange, register)
+
     def unregister(self, exchange: Exchange, name: str, version: str) -> None:
-        answer_json(exchange, lambda: self._registry.unregister(name))
-
-    def cuda_status(self, exchange: Exchange, name: str, version: str) -> None:
-        exchange.respond(200, [b"[]"])
-
-    def cuda_register(self, exchange: Exchange, name: str, version: str) -> None:
-        refuse_cuda()
-
-    def cuda_unregister(self, exchange: Exchange, name: str, version: str) -> None:
-        exchange.respond(200)
+        answer_json(exchange, lambda: self._registry.unregister(name, self._kind))
 
 
 class RepositoryRoutes:

@@ -1,1 +1,1 @@
-"""System shared memory: tensors that clients on this node keep in /dev/shm."""
+"""Shared memory: tensors that clients on this node keep in /dev/shm, or on a GPU."""

@@ -22,7 +22,7 @@ _RESERVED = ("plasma", "sem.", "triton_python_backend_shm_region_")
 """Keys that clients may not use: Ray's object store, semaphores, and a neighbouring Triton's."""
 
 
-class Region(msgspec.Struct, frozen=True, array_like=True):
+class Region(msgspec.Struct, frozen=True, array_like=True, tag=True):
     name: str
     key: str
     offset: int
@@ -59,10 +59,7 @@ class RegionSlice(NamedTuple):
         with self._opened(os.O_WRONLY):
             pass
 
-    def write(self, output: str, data: Buffer) -> None:
-        if len(data) > self.byte_size:
-            limit = f"its shared_memory_byte_size is {self.byte_size}"
-            raise RequestError(f"output {output!r} takes {len(data)} bytes, but {limit}")
+    def write(self, data: Buffer) -> None:
         with self._opened(os.O_WRONLY) as (file, start):
             view = memoryview(data)
             done = 0

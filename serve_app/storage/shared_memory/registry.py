@@ -7,18 +7,28 @@ import hashlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any, NoReturn
+from typing import IO, Any, TypeAlias
 
 import msgspec
 
 from serve_app.core.errors import Code, RequestError, quote
+from serve_app.core.gpu.driver import IPC_HANDLE_BYTES
+from serve_app.core.gpu.ipc import CudaRegion, CudaSlice
 from serve_app.storage.node_cache import exclusive_lock
+from serve_app.storage.shared_memory.cuda_copier import CudaCopier
 from serve_app.storage.shared_memory.region import Region, RegionSlice
+
+AnyRegion: TypeAlias = Region | CudaRegion
+Place: TypeAlias = RegionSlice | CudaSlice
 
 _OFF = "shared memory is off; start the server with --allow-client-shm true"
 _MAX_REGIONS = 16_384
 _MAX_NAME_LENGTH = 512
-_decode = msgspec.json.Decoder(dict[str, Region]).decode
+_STATUS_FIELDS = {
+    Region: ("name", "key", "offset", "byte_size"),
+    CudaRegion: ("name", "device_id", "byte_size"),
+}
+_decode = msgspec.json.Decoder(dict[str, AnyRegion]).decode
 
 
 class _RegionTable:
@@ -32,7 +42,7 @@ class _RegionTable:
         """Join the processes that use `stem`. The first finds the table empty."""
         self._path = stem.with_suffix(".regions")
         self._lock_file = stem.with_name("regions.lock")
-        self._regions: dict[str, Region] = {}
+        self._regions: dict[str, AnyRegion] = {}
         # The file last read. It is kept open, so that no later file can have its inode.
         self._source: tuple[IO[bytes], os.stat_result] | None = None
         with exclusive_lock(self._lock_file):
@@ -46,7 +56,7 @@ class _RegionTable:
             if self._clear_if_alone():
                 Path(self._members.name).unlink(missing_ok=True)
 
-    def read(self) -> dict[str, Region]:
+    def read(self) -> dict[str, AnyRegion]:
         try:
             if not (self._source and os.path.samestat(self._source[1], self._path.stat())):
                 self._drop_cache()
@@ -57,7 +67,7 @@ class _RegionTable:
             self._drop_cache()
         return self._regions
 
-    def add(self, region: Region) -> None:
+    def add(self, region: AnyRegion) -> None:
         with self._changing() as regions:
             if region.name in regions:
                 message = f"shared memory region {quote(region.name)} is already registered"
@@ -66,15 +76,16 @@ class _RegionTable:
                 raise RequestError(f"{_MAX_REGIONS} regions are registered; unregister some")
             regions[region.name] = region
 
-    def remove(self, name: str) -> None:
+    def remove(self, name: str, kind: type[AnyRegion]) -> int:
+        """Remove the named region if it is of this kind, or all that are. Gives how many remain."""
         with self._changing() as regions:
-            if name:
-                regions.pop(name, None)
-            else:
-                regions.clear()
+            of_kind = {key for key, region in regions.items() if isinstance(region, kind)}
+            for key in of_kind & {name} if name else of_kind:
+                del regions[key]
+            return len(of_kind & regions.keys())
 
     @contextlib.contextmanager
-    def _changing(self) -> Iterator[dict[str, Region]]:
+    def _changing(self) -> Iterator[dict[str, AnyRegion]]:
         """Yield the regions to edit, then save them. Waits for other processes. Thread-safe."""
         with exclusive_lock(self._lock_file):
             regions = _decode(self._path.read_bytes()) if self._path.exists() else {}
@@ -103,6 +114,7 @@ class RegionRegistry:
 
     def __init__(self) -> None:
         self._table: _RegionTable | None = None
+        self.cuda_copier = CudaCopier()
 
     def open(self, group: str, folder: Path) -> None:
         """Turn shared memory on. Processes of the same `group` share their registrations."""
@@ -112,44 +124,55 @@ class RegionRegistry:
         table, self._table = self._table, None
         if table is not None:
             table.leave()
+            self.cuda_copier.stop()
 
-    def status(self, name: str) -> list[dict[str, Any]]:
-        """Describe the named region, or all regions if `name` is empty."""
+    def status(self, name: str, kind: type[AnyRegion] = Region) -> list[dict[str, Any]]:
+        """Describe the named region, or all regions of this kind if `name` is empty."""
         if self._table is None:
             return []
-        regions = [self._find(name)] if name else self._table.read().values()
-        return [
-            {"name": each.name, "key": each.key, "offset": each.offset, "byte_size": each.byte_size}
-            for each in sorted(regions, key=lambda each: each.name)
-        ]
+        regions = [self._find(name, kind)] if name else self._table.read().values()
+        ours = sorted((x for x in regions if isinstance(x, kind)), key=lambda each: each.name)
+        return [{field: getattr(each, field) for field in _STATUS_FIELDS[kind]} for each in ours]
 
     async def register(self, name: str, key: str, offset: int, byte_size: int) -> None:
+        table = self._table_to_add_to(name, key)
+        await asyncio.to_thread(table.add, Region.find(name, key, offset, byte_size))
+
+    async def register_cuda(self, name: str, handle: bytes, device_id: int, byte_size: int) -> None:
+        table = self._table_to_add_to(name)
+        if len(handle) != IPC_HANDLE_BYTES:
+            raise RequestError(f"a CUDA IPC handle has {IPC_HANDLE_BYTES} bytes, not {len(handle)}")
+        region = await asyncio.to_thread(self.cuda_copier.find, name, handle, device_id, byte_size)
+        await asyncio.to_thread(table.add, region)
+
+    def _table_to_add_to(self, name: str, key: str = "") -> _RegionTable:
         if self._table is None:
             raise RequestError(_OFF, Code.UNSUPPORTED)
         if not name or max(len(name), len(key)) > _MAX_NAME_LENGTH:
             raise RequestError(f"a region's name and key have 1 to {_MAX_NAME_LENGTH} characters")
-        await asyncio.to_thread(self._table.add, Region.find(name, key, offset, byte_size))
+        return self._table
 
-    async def unregister(self, name: str) -> None:
+    async def unregister(self, name: str, kind: type[AnyRegion] = Region) -> None:
         """Drop the named region, or all if `name` is empty. Requests in flight keep theirs."""
         if self._table is not None:
-            await asyncio.to_thread(self._table.remove, name)
+            remaining = await asyncio.to_thread(self._table.remove, name, kind)
+            if kind is CudaRegion and not remaining:
+                await asyncio.to_thread(self.cuda_copier.stop)
 
-    def place(self, name: str, offset: int, byte_size: int) -> RegionSlice:
+    def place(self, name: str, offset: int, byte_size: int) -> Place:
         region = self._find(name)
         if offset + byte_size > region.byte_size:
             room = f"shared memory region {quote(name)}, which has {region.byte_size}"
             raise RequestError(f"{byte_size} bytes at offset {offset} do not fit in {room}")
+        if isinstance(region, CudaRegion):
+            return CudaSlice(region, offset, byte_size)
         return RegionSlice(region, offset, byte_size)
 
-    def _find(self, name: str) -> Region:
+    def _find(self, name: str, kind: type = object) -> AnyRegion:
         if self._table is None:
             raise RequestError(_OFF)
-        if (region := self._table.read().get(name)) is None:
+        region = self._table.read().get(name)
+        if region is None or not isinstance(region, kind):
             message = f"shared memory region {quote(name)} is not registered"
             raise RequestError(message, Code.NOT_FOUND)
         return region
-
-
-def refuse_cuda() -> NoReturn:
-    raise RequestError("CUDA shared memory is not supported; use the system's", Code.UNSUPPORTED)

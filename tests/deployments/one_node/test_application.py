@@ -1,6 +1,11 @@
 import os
+import signal
 
 import numpy as np
+import pytest
+from onnx import TensorProto, helper
+from tritonclient.utils import InferenceServerException
+from serve_app.telemetry.machine import own_gpu
 
 from tests.support import cluster
 from tests.support.client import background, until
@@ -42,6 +47,36 @@ def test_placement_on_logical_gpus(repo):
         assert [gpus_asked(m) for m in ("whole", "shared", "mixed")] == [[1], [0.01], [0, 0.01]]
         assert "asks for GPU 7" in server.output
     assert not cluster.model_apps(server.app)
+
+
+def test_gpus_stay_right_through_later_loads_and_deaths(repo):
+    config, where = io(out="BYTES"), 'reply(Y=text([os.environ["CUDA_VISIBLE_DEVICES"], os.getpid()]))'
+    repo.each("shared", config + "instance_group { kind: KIND_GPU gpus: [1, 2] }", where)
+    for name in ("whole", "one_more"):
+        repo.each(name, config, where, files={"serve.yaml": "ray_actor_options: {num_gpus: 1}"})
+    spec = (TensorProto.INT32, [1])
+    repo.onnx("auto", [helper.make_node("Neg", ["X"], ["Y"])], {"X": spec}, {"Y": spec})
+    with cluster.Deployed(repo, "--model-control-mode=explicit", "--load-model=shared") as server:
+        client = server.client
+        client.load("whole")
+        assert client.told("whole")[0] == "0"
+        with pytest.raises(InferenceServerException, match="the shared ones run shared"):
+            client.load("one_more")
+
+        def gpus():
+            pids = cluster.pids(server.app, "shared")
+            seen = dict(c.result() for c in [background(client.told, "shared") for _ in range(16)])
+            return len(seen) == 2 and set(seen.values()) == set(pids) and seen
+
+        killed = until(gpus)["1"]
+        os.kill(killed, signal.SIGKILL)
+        until(lambda: len(set(cluster.pids(server.app, "shared")) - {killed}) == 2)
+        assert until(gpus, 60).keys() == {"1", "2"}
+        if not own_gpu():  # These GPUs are only logical, so the runtime cannot start on them.
+            client.load("auto")
+            assert client.infer("auto", X)["Y"] == -1
+            assert client.call("/v2/models/auto/config")[1]["instance_group"][0]["kind"] == "KIND_CPU"
+            until(lambda: "auto runs on the CPU" in server.output, 30)
 
 
 def test_broken_models_do_not_stop_the_others(repo):

@@ -85,7 +85,7 @@ def test_the_contract(repo, serve, name):
         ("export", "pip install torch"),
         ("graphdef", "pip install tensorflow"),
         ("openvino", "pip install openvino"),
-        ("plan", "pip install tensorrt cuda-bindings"),
+        ("plan", "pip install 'tensorrt<11'"),
     ],
 )
 def test_a_missing_runtime_gives_the_command(repo, serve, monkeypatch, name, command):

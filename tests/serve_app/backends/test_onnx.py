@@ -7,6 +7,7 @@ import pytest
 from onnx import TensorProto as T
 from onnx.helper import make_node
 
+from serve_app import Server
 from serve_app.backends import OPENVINO_PROVIDER
 from serve_app.backends.onnx import providers
 from serve_app.core.errors import LoadError
@@ -122,6 +123,19 @@ def test_a_gpu_model_never_falls_back(repo, serve):
         serve(kind="GPU")
 
 
+@pytest.mark.skipif(HAS_GPU, reason="this machine has a GPU")
+def test_without_cudas_libraries_auto_falls_back_and_gpu_gives_the_reason(repo, monkeypatch, caplog):
+    monkeypatch.setattr("serve_app.control.local_host.own_gpu", lambda: "GPU-1")
+    unary(repo)
+    with Server(repo.path) as server:
+        assert server.infer("m", {"X": np.float32([[1, 2]])})["Y"].tolist() == [[-1, -2]]
+        assert server.config("m")["instance_group"][0]["kind"] == "KIND_CPU"
+    assert "m runs on the CPU" in caplog.text and "onnxruntime-gpu[cuda,cudnn]" in caplog.text
+    unary(repo, "instance_group { kind: KIND_GPU }")
+    with pytest.raises(LoadError, match=r"cannot open shared object file|is for the CPU"):
+        Server(repo.path)
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 def test_on_a_gpu(repo, serve):
@@ -156,7 +170,7 @@ def test_a_wrong_parameter_of_an_accelerator(repo, serve, given):
 @pytest.mark.skipif(HAS_GPU, reason="this machine has a GPU")
 def test_the_tensorrt_accelerator_is_never_dropped(repo, serve):
     unary(repo, accelerator("tensorrt"))
-    with pytest.raises(LoadError, match="could not start the tensorrt accelerator"):
+    with pytest.raises(LoadError, match="could not start CUDA"):
         serve(kind="GPU")
 
 

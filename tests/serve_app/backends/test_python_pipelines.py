@@ -197,13 +197,6 @@ def test_dlpack_on_a_served_input(repo, serve):
     assert serve().infer("m", {"X": np.int32([1, 2])})["Y"].tolist() == [2, 1]
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_dlpack_from_a_gpu():
-    for export in (lambda x: x, torch.utils.dlpack.to_dlpack):
-        assert pb.Tensor.from_dlpack("T", export(torch.ones(1, device="cuda"))).as_numpy() == 1
-
-
 def test_custom_metrics_keep_their_values():
     counter = pb.MetricFamily("n", "d", pb.MetricFamily.COUNTER).Metric(labels={"a": "b"})
     counter.increment(2)

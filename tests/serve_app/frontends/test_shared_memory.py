@@ -196,7 +196,7 @@ def test_while_it_is_off_and_for_cuda(client, file, protocol):
         for name in ("", "r"):
             triton.unregister_system_shared_memory(name)
             triton.unregister_cuda_shared_memory(name)
-        with pytest.raises(InferenceServerException, match="CUDA shared memory is not supported"):
+        with pytest.raises(InferenceServerException, match="shared memory is off"):
             triton.register_cuda_shared_memory("r", b"AAAA", 0, 16)
         with pytest.raises(InferenceServerException, match="--allow-client-shm true"):
             triton.register_system_shared_memory("r", file.name, 16)

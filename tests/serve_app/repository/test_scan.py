@@ -146,7 +146,6 @@ def test_files_as_windows_saves_them(repo):
         ("optimization { cuda { graphs: true } }", {}, "optimization.cuda"),
         ("instance_group { rate_limiter { priority: 1 } }", {}, "instance_group.rate_limiter"),
         ('backend: "onnxruntime" parameters { key: "typo" value {} }', {}, "parameters['typo']"),
-        ('parameters { key: "FORCE_CPU_ONLY_INPUT_TENSORS" value {} }', {}, "FORCE_CPU_ONLY"),
         ("", {"serve.yml": ""}, "serve.yml is not read"),
         (None, {"Config.pbtxt": ""}, "Config.pbtxt is not read"),
         (tensor("output", "Y", more='label_filename: "l"'), {"l": "# title\na"}, "has 2 lines"),

@@ -1,0 +1,55 @@
+"""Which instances and GPUs a starting replica gets. It does no I/O.
+
+On one node Manta puts shared replicas on GPUs as Triton would, while Ray books all their fractions
+on its first GPU. So Ray's choice for a replica of another kind may be in use after all.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from deployments.discovery.assignment import DeploymentSpec
+from deployments.discovery.control_protocol import Member, ReplicaClaim
+from deployments.manager.loaded_version import LoadedVersion
+from deployments.manager.placement import ClusterResources
+from serve_app.core.errors import RequestError
+
+
+def note_gpus_in_use(
+    cluster: ClusterResources, versions: Iterable[LoadedVersion], members: list[Member]
+) -> None:
+    """Fill in which GPUs the loaded versions have to themselves, and which they share."""
+    claims: dict[str, list[Member]] = {}
+    for member in members:
+        claims.setdefault(member.app, []).append(member)
+    for loaded in (each for each in versions if not each.stopping):
+        for app, spec in loaded.apps.items():
+            cluster.gpus_promised += spec.num_gpus * spec.min_replicas
+            gpus = {gpu for each in claims.get(app, ()) if each.claim for gpu in each.claim.gpus}
+            if spec.num_gpus >= 1:
+                cluster.taken |= gpus
+                continue
+            for replica in spec.replica_specs:  # Also those that are not running now.
+                gpus.update(replica.visible_gpus.split(",") if replica.visible_gpus else ())
+            for gpu in gpus:
+                cluster.sharers.setdefault(gpu, set()).add(loaded.model)
+            cluster.booked.update(gpu for each in claims.get(app, ()) for gpu in each.gpus)
+
+
+def claim(
+    member: Member, spec: DeploymentSpec, siblings: list[Member], cluster: ClusterResources
+) -> ReplicaClaim:
+    """The first `ReplicaSpec` that no sibling runs. Serve's rank can be any for a replacement."""
+    staying = (each for each in siblings if each.replica or not each.has_loaded)
+    runners = Counter(each.claim.index for each in staying if each.claim)
+    index = min(range(len(spec.replica_specs)), key=runners.__getitem__)
+    pinned = spec.replica_specs[index].visible_gpus
+    if not cluster.gpu_names or member.node != spec.node:
+        return ReplicaClaim(index, tuple(member.gpus))
+    if pinned is not None:
+        return ReplicaClaim(index, tuple(filter(None, pinned.split(","))))
+    free = cluster.unused_gpus if spec.num_gpus >= 1 else cluster.untaken_gpus
+    if len(free) < len(member.gpus):
+        raise RequestError(cluster.why_no_gpus(len(member.gpus)))
+    # Ray gives no other application a whole GPU that it has booked for this server.
+    ours = [*member.gpus, *sorted(cluster.booked), *cluster.gpu_names]
+    return ReplicaClaim(index, tuple(sorted(free, key=ours.index)[: len(member.gpus)]))
