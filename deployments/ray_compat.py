@@ -4,7 +4,10 @@
 the `manta` command reads the variables below without it.
 """
 
+import os
 import re
+import sys
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -38,6 +41,7 @@ LESS_BOOKKEEPING = {
     "REPORTER_UPDATE_INTERVAL_MS": "600000",
 }
 """None of these delays healing or scaling, as a slower control loop in Serve would."""
+_PRELOAD = "RAY_preload_python_modules"
 FOR_A_LOCAL_CLUSTER = {
     **LESS_BOOKKEEPING,
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name: bind to loopback, on any system.
@@ -50,7 +54,7 @@ FOR_A_LOCAL_CLUSTER = {
     # Ray's log monitor closes the files of dead workers only when it has this many open.
     "RAY_LOG_MONITOR_MAX_OPEN_FILES": "32",
     # Ray starts some workers early. With this they do their importing while they wait.
-    "RAY_preload_python_modules": "deployments.manager.deployment,deployments.replica.deployment",
+    _PRELOAD: "deployments.manager.deployment,deployments.replica.deployment",
 }
 
 _NAMESPACE = "manta"
@@ -90,15 +94,46 @@ def session_folder(context: Any) -> Path:
     return Path(context.address_info["session_dir"])
 
 
-def begin_deploying(app: str, application: Any, wait_for_deployments: bool = False) -> None:
+def begin_deploying(
+    app: str, application: Any, wait_for_deployments: bool = False, can_resize: bool = False
+) -> None:
     """Deploy an application with no route, and do not wait for it to run."""
     from ray import serve
 
     serve.run_many(
-        [serve.RunTarget(application, app, route_prefix=None)],
+        [serve.RunTarget(application, app, route_prefix=None, external_scaler_enabled=can_resize)],
         wait_for_ingress_deployment_creation=wait_for_deployments,
         wait_for_applications_running=False,
     )
+
+
+def set_replicas(app: str, deployment: str, count: int) -> None:
+    """What Serve's REST API for external scalers does. That needs Ray's dashboard, and this not."""
+    import ray
+    from ray.serve._private.common import DeploymentID
+    from ray.serve.context import _get_global_client
+
+    client: Any = _get_global_client()
+    ray.get(
+        client._controller.update_deployment_replicas.remote(DeploymentID(deployment, app), count)
+    )
+
+
+def run_at_worker_start(function: Callable[[], None]) -> dict[str, str]:
+    """Variables for a `runtime_env` whose workers call `function` on their main thread.
+
+    Serve runs none of a replica's code there. A Ray of Manta's own gets no variables, since they
+    would cost it its early workers. Those import the replica's module on their main thread.
+    """
+    if os.environ.get(_PRELOAD) == FOR_A_LOCAL_CLUSTER[_PRELOAD]:
+        return {}
+    return {"__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR": f"{function.__module__}.{function.__name__}"}
+
+
+def is_importing_for_a_worker() -> bool:
+    """Whether this is the main thread of a Ray worker."""
+    is_worker = sys.argv[0].endswith("default_worker.py")
+    return is_worker and threading.current_thread() is threading.main_thread()
 
 
 def begin_deleting(app: str) -> None:

@@ -8,7 +8,8 @@ from serve_app.backends.python.datatypes import (
     triton_string_to_numpy,
     triton_to_numpy_type,
 )
-from serve_app.backends.python.errors import TritonError, TritonModelException
+from serve_app.backends.python.errors import TritonError
+from serve_app.backends.python.exceptions import TritonModelException
 from serve_app.backends.python.hosting import (
     get_model_dir,
     is_model_ready,

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 
+from deployments.cli.trial import try_model
 from deployments.discovery.assignment import DeploymentSpec
 from deployments.manager.placement import ClusterResources, demand, describe_demand, place
 from serve_app.config.model_config import ConfigError, Group
@@ -20,6 +21,8 @@ SETTINGS = (
     "model_namespacing",
     "disable_auto_complete_config",
     "backend_directory",
+    "backend_config",
+    "model_cache_directory",
     "force_cpu",
     "model_defaults",
     "pools",
@@ -28,20 +31,22 @@ SETTINGS = (
 """The settings that can change what `manta check` reports."""
 
 
-def run(paths: list[str], settings: Settings) -> int:
+def run(paths: list[str], settings: Settings, loads: bool = False) -> int:
     """Print a report on each model under these paths. Gives the exit status."""
     count = errors = warnings = 0
     for warning in ignored_settings(settings):
         print(f"warning: {printable(warning)}")
         warnings += 1
-    sources = []
-    for title, outcome in check(paths, settings):
-        if isinstance(outcome, ModelSource) and outcome.versions:
-            sources.append(outcome)
+    outcomes = list(check(paths, settings))
+    sources = [each for _, each in outcomes if isinstance(each, ModelSource) and each.versions]
+    for title, outcome in outcomes:
         lines = _report(outcome, settings)
+        has_error = any(kind == "error" for kind, _ in lines)
+        if loads and isinstance(outcome, ModelSource) and outcome.versions and not has_error:
+            lines += try_model(outcome, sources, settings)
         print(printable(title))
         for kind, text in lines:
-            print(f"  {kind}: {printable(text)}")
+            print(f"  {kind}: {printable(text)}", flush=loads)
         count += 1
         errors += sum(kind == "error" for kind, _ in lines)
         warnings += sum(kind == "warning" for kind, _ in lines)

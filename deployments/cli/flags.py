@@ -18,10 +18,10 @@ _IGNORED = """
     allow-sagemaker allow-vertex-ai buffer-manager-thread-count cache-directory
     cuda-memory-pool-byte-size cuda-virtual-address-size enable-peer-access
     grpc-infer-allocation-pool-size grpc-infer-thread-count grpc-max-response-pool-size host-policy
-    http-thread-count log-file min-supported-compute-capability model-load-gpu-limit
+    http-thread-count min-supported-compute-capability model-load-gpu-limit
     model-load-retry-count model-load-thread-count pinned-memory-pool-byte-size rate-limit
     rate-limit-resource repoagent-directory sagemaker-address sagemaker-port
-    sagemaker-safe-port-range sagemaker-thread-count trace-file trace-log-frequency
+    sagemaker-safe-port-range sagemaker-thread-count
     vertex-ai-default-model vertex-ai-port vertex-ai-thread-count
 """.split()  # noqa: SIM905
 
@@ -30,6 +30,8 @@ _OLDER = {
     "trace-level": ("trace_config", "level"),
     "trace-rate": ("trace_config", "rate"),
     "trace-count": ("trace_config", "count"),
+    "trace-file": ("trace_config", "triton,file"),
+    "trace-log-frequency": ("trace_config", "triton,log-frequency"),
     "response-cache-byte-size": ("cache_config", "local,size"),
 }
 _NEED_RAY = (
@@ -69,7 +71,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-ray", action="store_true", help=about)
     hidden = argparse.SUPPRESS
     parser.add_argument("--model-store", dest="model_repository", action="append", help=hidden)
-    parser.add_argument("--strict-model-config", dest="disable_auto_complete_config", help=hidden)
+    parser.add_argument("--strict-model-config", help=hidden)
     for name in (*_IGNORED, *_OLDER):
         parser.add_argument(f"--{name}", dest=name, action="append", help=hidden)
 
@@ -85,7 +87,7 @@ def _placeholder(name: str) -> str:
         return "YAML"
     if name in _RULES:
         return "RULE"
-    if name.endswith(("_cert", "_key")) or name == "ovms_config":
+    if name.endswith(("_cert", "_key")) or name in ("ovms_config", "log_file"):
         return "FILE"
     if kind == Path | None:
         return "DIR"
@@ -100,6 +102,8 @@ def read_flags(given: argparse.Namespace) -> tuple[Settings, list[str]]:
         warnings += [f"{_flag(x)} has no effect with --no-ray" for x in _NEED_RAY if x in values]
         values.pop("serve_proxy", None)
     chosen = {name: value for name, value in values.items() if name in Settings.model_fields}
+    if "strict_model_config" in values:  # As in Triton, the newer flag wins.
+        chosen.setdefault("disable_auto_complete_config", values["strict_model_config"])
     for flag, (setting, name) in _OLDER.items():
         if flag in values:
             chosen[setting] = [*(f"{name}={x}" for x in values[flag]), *chosen.get(setting, [])]

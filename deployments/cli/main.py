@@ -1,6 +1,7 @@
 """The command line. It checks all that it can before Ray starts, and imports no Ray itself."""
 
 import argparse
+import os
 import re
 import signal
 import sys
@@ -45,11 +46,13 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     checking = commands.add_parser(
         "check",
         help="report what is wrong with models, and what they would ask of a cluster",
-        epilog="No model is run. The exit status is 1 if there is an error, and otherwise 0.",
+        epilog="The exit status is 1 if there is an error, and otherwise 0.",
     )
     about = "A repository, a model's folder, a config.pbtxt, "
     about += "or OpenVINO Model Server's config.json."
     checking.add_argument("paths", nargs="*", metavar="PATH", help=about)
+    about = "Also load each model here, without Ray, and send it one request. This runs its code."
+    checking.add_argument("--load", action="store_true", help=about)
     flags.add_settings(checking, check.SETTINGS)
     given, unknown = parser.parse_known_args(arguments)
     if unknown:
@@ -60,6 +63,12 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     if given.command == "check" and not (given.paths or given.ovms_config):
         parser.error("check needs a PATH, or --ovms-config")
     return given
+
+
+def _check_files_for_output(settings: Settings) -> None:
+    for what, file in (("log", settings.log_file), ("trace", settings.traces.file)):
+        if file and (os.path.isdir(file) or not os.path.isdir(os.path.dirname(file) or ".")):
+            raise LoadError(f"the {what} file {file} must be a file in a folder that exists")
 
 
 def _check_locally(settings: Settings) -> None:
@@ -81,8 +90,9 @@ def run() -> None:
     try:
         if given.command == "check":
             given.model_repository = "."  # The paths take its place.
-            sys.exit(check.run(given.paths, flags.read_flags(given)[0]))
+            sys.exit(check.run(given.paths, flags.read_flags(given)[0], given.load))
         settings, warnings = flags.read_flags(given)
+        _check_files_for_output(settings)
         LiveSettings(settings).configure_logging()
         for warning in warnings:
             logger.warning("%s", warning)

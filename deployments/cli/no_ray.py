@@ -13,6 +13,7 @@ import uvloop
 from serve_app.config.settings import Settings
 from serve_app.control.local_host import LocalHost
 from serve_app.control.start_up_report import failure_summary, format_table
+from serve_app.core import model_process
 from serve_app.core.errors import LoadError
 from serve_app.core.garbage import collect_garbage
 from serve_app.core.log import logger
@@ -39,6 +40,8 @@ async def _run(settings: Settings, stop_signals: list[signal.Signals]) -> int:
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     for number in stop_signals:
         loop.add_signal_handler(number, stop.set)
+    model_process.clear_command_line()
+    model_process.allow_signal_handlers(reserved=stop_signals)
     spawn(collect_garbage(generation=1))  # Before any model loads, or it could never be freed.
     host, status = _Host(settings, shares_process=True), 0
     try:

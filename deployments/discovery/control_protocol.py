@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 from deployments.links.connection import Replica
 from deployments.links.replica_set import RoutingPolicy
+from serve_app.backends.base import Device
 from serve_app.config.live_settings import LiveSettings
 from serve_app.config.model_config import ModelConfig
 from serve_app.config.settings import Settings
@@ -15,6 +16,7 @@ from serve_app.routing.routes import Route, RouteChanges
 from serve_app.storage.folder import Folder
 from serve_app.telemetry.counts import MetricsReport, ModelKey
 from serve_app.telemetry.machine import NodeMetrics
+from serve_app.telemetry.trace_file import Record
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,9 @@ class ReplicaClaim:
     """Its place in its deployment's `replica_specs`."""
     gpus: tuple[str, ...]
     """The GPUs that it runs on, as CUDA_VISIBLE_DEVICES names them."""
+    device: Device
+    replicas_on_node: int
+    """How many of its deployment's replicas share its cores, as far as is known."""
 
 
 @dataclass(frozen=True)
@@ -112,6 +117,8 @@ class RoutingUpdate:
 
 class ManagerApi(ModelControl, Monitoring, Protocol):
     async def report(self, report: MetricsReport) -> None: ...
+
+    async def add_trace(self, records: list[Record]) -> None: ...
 
     async def update(self, member: Member) -> None:
         """Replace the calling process's description. Returns when every caller knows of it."""

@@ -25,6 +25,7 @@ from serve_app.core.tasks import Notifier, spawn
 from serve_app.repository.load_override import LoadOverride
 from serve_app.routing.management import IndexEntry, TelemetrySnapshot
 from serve_app.telemetry.recorder import Recorder
+from serve_app.telemetry.trace_file import Record
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -119,6 +120,10 @@ class ManagerClient:
 
     async def snapshot(self, machines: bool) -> TelemetrySnapshot:
         return await self.call(ManagerApi.snapshot, machines)
+
+    def save_trace(self, records: list[Record]) -> None:
+        if self._rpc is not None:
+            self._rpc.call(ManagerApi.add_trace, records)
 
     async def change(self, change: SettingsChange) -> None:
         await self.call(ManagerApi.change, change)

@@ -5,6 +5,7 @@ The calls go to a replica's actor and not through a Serve handle; docs/architect
 
 import asyncio
 import os
+import sys
 import uuid
 from collections.abc import Callable
 from pathlib import Path
@@ -26,6 +27,10 @@ from serve_app.core.tensors import Array, Buffer, Reference
 
 Accept = Callable[[Channel, Any], MessageHandler]
 """Gets each channel that another process opens, with the greeting that it gave to `dial`."""
+
+if np.__version__.startswith("1."):
+    # In a model's own environment. Other processes' arrays in the store name NumPy 2's module.
+    sys.modules["numpy._core.numeric"] = sys.modules["numpy.core.numeric"]
 
 
 class RayTransport:

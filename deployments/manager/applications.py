@@ -18,6 +18,7 @@ from deployments import autoscaling, ray_compat
 from deployments.discovery.assignment import ENVIRONMENT_VARIABLE, Assignment, PoolAssignment
 from serve_app.config.settings import Settings
 from serve_app.core.log import logger
+from serve_app.core.model_process import allow_signal_handlers
 from serve_app.core.tasks import spawn
 from serve_app.repository.environments.entering import LIBRARIES
 from serve_app.repository.environments.packed import Packed
@@ -30,6 +31,8 @@ _FOR_SERVE = {
     "health_check_timeout_s",
     "graceful_shutdown_timeout_s",
 }
+_GRAPHS = {"onnxruntime", "openvino", "tensorflow", "tensorrt"}
+"""The backends that run none of the user's Python."""
 _SCALE_DOWN_DRAIN_S = 600
 _STATUS_AGE_S = 0.2
 
@@ -60,6 +63,10 @@ def name(server: str, model: str, version: int, unique: str) -> str:
     return f"{name_prefix(server)}{label}~{version}~{unique}"
 
 
+def _deployment_of(app: str) -> str:
+    return app.split("~")[-3]
+
+
 def running_replicas(status: ApplicationStatusOverview) -> int:
     counts = (each.replica_states.items() for each in status.deployments.values())
     return sum(count for pairs in counts for state, count in pairs if state == "RUNNING")
@@ -79,6 +86,8 @@ def _options(assignment: Assignment | PoolAssignment) -> dict[str, Any]:
     # Serve would give a model with a runtime_env none of the application's.
     inherited, own = dict(ray.get_runtime_context().runtime_env), actor.get("runtime_env", {})
     variables = inherited.get("env_vars", {}) | (own.get("env_vars") or {})
+    if isinstance(assignment, PoolAssignment) or assignment.source.config.backend not in _GRAPHS:
+        variables = ray_compat.run_at_worker_start(allow_signal_handlers) | variables
     actor["runtime_env"] = inherited | own | {"env_vars": variables}
     if isinstance(assignment, Assignment) and (environment := assignment.source.environment):
         folder = assignment.settings.model_cache / "environments" / environment.name
@@ -118,11 +127,16 @@ class ServeClient:
         """Deploy a model's application, without waiting for it to run."""
 
         def deploy() -> None:
-            model = app.split("~")[-3]
+            model = _deployment_of(app)
             deployment = serve.deployment(self._replica_class, name=model, **_options(assignment))
-            ray_compat.begin_deploying(app, deployment.bind(assignment))
+            is_fixed = assignment.options.autoscaling_config is None
+            ray_compat.begin_deploying(app, deployment.bind(assignment), can_resize=is_fixed)
 
         await self._call(deploy)
+
+    async def set_replicas(self, app: str, count: int) -> None:
+        """Add or remove replicas, and leave the others running. This does not wait for them."""
+        await self._call(ray_compat.set_replicas, app, _deployment_of(app), count)
 
     async def delete(self, app: str) -> None:
         """Delete an application, without waiting for it to be gone."""

@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
-from deployments.discovery.assignment import Assignment, PoolAssignment
+from deployments.discovery.assignment import Assignment, DeploymentSpec, PoolAssignment
 from deployments.discovery.control_protocol import Member, MemberApi, ReplicaApi, ReplicaClaim
 from deployments.discovery.state_store import StateStore
 from deployments.links.replica_set import RoutingPolicy
@@ -58,9 +58,13 @@ class ClusterHost:
 
     def why_down(self, load_id: str) -> str:
         loaded = self._loaded_versions.get(load_id)
-        if loaded is None or not loaded.cause or loaded.takes_requests(self.members(loaded)):
+        if loaded is None or not (loaded.cause or loaded.pause_s):
             return ""
-        return f"a new replica failed to load: {loaded.cause}"
+        if loaded.takes_requests(self.members(loaded)):
+            return ""
+        if loaded.cause:
+            return f"a new replica failed to load: {loaded.cause}"
+        return "its replicas keep dying soon after they start; see the server's log"
 
     async def publish(self) -> None:
         await self._publish()
@@ -82,6 +86,36 @@ class ClusterHost:
                 )
             await self._await_replicas(id, loaded, waiting)
         return id, next(each.config for each in self.members(loaded) if each.config is not None)
+
+    async def rescale(
+        self, id: str, source: ModelSource, version: int, waiting: Callable[[str], None]
+    ) -> bool:
+        loaded = self._loaded_versions[id]
+        source = dataclasses.replace(source, config=copy.deepcopy(source.config), warnings=[])
+        cluster = await asyncio.to_thread(cluster_resources, self._settings)
+        others = (each for each in self._loaded_versions.values() if each is not loaded)
+        gpu_claims.note_gpus_in_use(cluster, others, self._all_members())
+        before, wanted = loaded.apps, self._place(id, source, version, cluster).apps
+        if _shares(before) != _shares(wanted):  # The cluster has changed since the load.
+            return False
+        loaded.failures = 0
+        try:
+            await self._resize(loaded, wanted)
+            await self._await_replicas(id, loaded, waiting)
+            # Or the next change would count a replica that is about to stop.
+            count = sum(len(spec.replica_specs) for spec in wanted.values())
+            while sum(member.replica is not None for member in self.members(loaded)) > count:
+                await self._registry.next_change(_DIAGNOSE_PERIOD_S / 2)
+        except BaseException:
+            await asyncio.shield(self._resize(loaded, before))
+            raise
+        loaded.options = source.options
+        return True
+
+    async def _resize(self, loaded: LoadedVersion, apps: dict[str, DeploymentSpec]) -> None:
+        loaded.apps = apps
+        for app, spec in apps.items():
+            await self.serve.set_replicas(app, len(spec.replica_specs))
 
     async def start_pool(self, name: str, digest: str, waiting: Callable[[str], None]) -> str:
         """Deploy a pool with no models, and give its id."""
@@ -157,8 +191,10 @@ class ClusterHost:
         return cluster
 
     def _note_gpus_in_use(self, cluster: ClusterResources) -> None:
-        members = [each.member for each in self._registry.connections]
-        gpu_claims.note_gpus_in_use(cluster, self._loaded_versions.values(), members)
+        gpu_claims.note_gpus_in_use(cluster, self._loaded_versions.values(), self._all_members())
+
+    def _all_members(self) -> list[Member]:
+        return [each.member for each in self._registry.connections]
 
     async def claim(self, loaded: LoadedVersion, connection: MemberConnection) -> ReplicaClaim:
         cluster, app = ClusterResources([], []), connection.member.app
@@ -285,3 +321,7 @@ class ClusterHost:
             if app.startswith(applications.name_prefix(self._store.server))
             and status.status != "DELETING"
         }
+
+
+def _shares(apps: dict[str, DeploymentSpec]) -> dict[str, float]:
+    return {app: spec.num_gpus for app, spec in apps.items()}

@@ -42,14 +42,21 @@ def claim(
     staying = (each for each in siblings if each.replica or not each.has_loaded)
     runners = Counter(each.claim.index for each in staying if each.claim)
     index = min(range(len(spec.replica_specs)), key=runners.__getitem__)
-    pinned = spec.replica_specs[index].visible_gpus
+    replica, neighbours = spec.replica_specs[index], spec.min_replicas if spec.node else 1
+    gpus = _gpus_for(member, spec, replica.visible_gpus, cluster)
+    return ReplicaClaim(index, tuple(gpus), replica.device, neighbours)
+
+
+def _gpus_for(
+    member: Member, spec: DeploymentSpec, pinned: str | None, cluster: ClusterResources
+) -> list[str]:
     if not cluster.gpu_names or member.node != spec.node:
-        return ReplicaClaim(index, tuple(member.gpus))
+        return member.gpus
     if pinned is not None:
-        return ReplicaClaim(index, tuple(filter(None, pinned.split(","))))
+        return pinned.split(",") if pinned else []
     free = cluster.unused_gpus if spec.num_gpus >= 1 else cluster.untaken_gpus
     if len(free) < len(member.gpus):
         raise RequestError(cluster.why_no_gpus(len(member.gpus)))
     # Ray gives no other application a whole GPU that it has booked for this server.
     ours = [*member.gpus, *sorted(cluster.booked), *cluster.gpu_names]
-    return ReplicaClaim(index, tuple(sorted(free, key=ours.index)[: len(member.gpus)]))
+    return sorted(free, key=ours.index)[: len(member.gpus)]

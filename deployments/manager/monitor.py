@@ -11,6 +11,7 @@ from serve_app.config.settings import Settings
 from serve_app.routing.management import IndexEntry, RunningReplica, TelemetrySnapshot
 from serve_app.telemetry.aggregator import MetricsAggregator
 from serve_app.telemetry.machine import NodeMetrics
+from serve_app.telemetry.trace_file import TraceFiles
 
 _ANSWER_S = 0.5
 """How long a process has to send its metrics. A slower one is shown as it last reported."""
@@ -28,6 +29,7 @@ class Monitor:
         self.aggregator, live = saved or (MetricsAggregator(), LiveSettings(settings))
         self.live = live if live.settings == settings else LiveSettings(settings)
         self.live.configure_logging()
+        self.trace_files = TraceFiles(continues=saved is not None)
         self._store = store
         self._registry = registry
         self._saving = asyncio.Lock()

@@ -162,7 +162,9 @@ def _complete_group(
         group.count = BACKENDS[runs_on(source.config)].default_cpu_count if on_cpu else 1
 
 
-def _instances(group: Group, source: ModelSource, cluster: ClusterResources, is_automatic: bool) -> Iterator[_Instance]:
+def _instances(
+    group: Group, source: ModelSource, cluster: ClusterResources, is_automatic: bool
+) -> Iterator[_Instance]:
     # Ray packs fractions onto its first GPU, and cannot be asked for a certain one.
     pinned = _is_pinned(source, cluster)
     kind = Group.Kind.Name(group.kind).removeprefix("KIND_")

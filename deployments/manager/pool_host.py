@@ -102,6 +102,12 @@ class PoolHost:
         self._state.changed_pooled.add(id)
         return id, config
 
+    async def rescale(
+        self, load_id: str, source: ModelSource, version: int, waiting: Callable[[str], None]
+    ) -> bool:
+        """A model in a pool has the pool's replicas."""
+        return bool(source.pool) or await self._cluster.rescale(load_id, source, version, waiting)
+
     async def _add_to_replicas(
         self, pooled: PooledVersion, needs_config: bool
     ) -> ModelConfig | None:

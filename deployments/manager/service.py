@@ -18,6 +18,7 @@ from serve_app.repository.load_override import LoadOverride
 from serve_app.routing.management import IndexEntry, TelemetrySnapshot
 from serve_app.storage.folder import Folder
 from serve_app.telemetry.counts import MetricsReport
+from serve_app.telemetry.trace_file import Record
 
 if TYPE_CHECKING:
     from deployments.manager.deployment import Manager
@@ -70,6 +71,9 @@ class ManagerService:
     async def report(self, report: MetricsReport) -> None:
         member = self.connection.member
         self._manager.monitor.aggregator.receive(member.id, member.host, report)
+
+    async def add_trace(self, records: list[Record]) -> None:
+        self._manager.monitor.trace_files.save(self._manager.monitor.live, records)
 
     async def snapshot(self, machines: bool) -> TelemetrySnapshot:
         rows = (await self._manager.controller).not_ready()

@@ -37,15 +37,15 @@ class ModelServer(ReplicaServer):
 
     async def start(self) -> None:
         assignment = self._assignment
-        settings, source, spec = assignment.settings, assignment.source, assignment.spec
+        settings, source = assignment.settings, assignment.source
         context = serve.get_replica_context()
         try:
             await asyncio.sleep(await self.manager.call(ManagerApi.pause_before_loading))
-            replica_spec = spec.replica_specs[(await self.claim()).index]
+            device = (await self.claim()).device
             restored = await self.manager.call(ManagerApi.folder_as_loaded)
             source.folder = restored or source.folder
             await self._enter_environment(assignment)
-            model = await load(source, assignment.version, replica_spec.device, settings, self)
+            model = await load(source, assignment.version, device, settings, self)
         except Exception as error:
             cause = str(error) if isinstance(error, LoadError | RequestError) else describe(error)
             cause = cause.replace("on this node", f"on node {self.manager.member.host}")
@@ -55,7 +55,7 @@ class ModelServer(ReplicaServer):
         if isinstance(model.servable, SequenceBatcher):
             model.servable.is_replacement = await self.manager.call(ManagerApi.has_served)
         scheduler = model.scheduler if model.servable is model.scheduler else None
-        window = capacity(model.config, replica_spec.device)
+        window = capacity(model.config, device)
         self._sessions = Sessions(model.servable, scheduler, window, self.busy_time)
         address = await self.transport.listen(self._sessions.accept, settings.local_link)
         self._model = model
@@ -64,7 +64,11 @@ class ModelServer(ReplicaServer):
         if limit_s := source.options.execution_timeout_s:
             spawn(watchdog.exit_if_frozen(limit_s))
         replica = Replica(
-            context.replica_tag, address, model.backend.has_readiness, self._sessions.window, gpus=await self.gpus_for_regions()
+            context.replica_tag,
+            address,
+            model.backend.has_readiness,
+            self._sessions.window,
+            gpus=await self.gpus_for_regions(),
         )
         self.manager.update(has_loaded=True, config=model.config, replica=replica, key=model.key)
 

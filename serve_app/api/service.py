@@ -27,6 +27,7 @@ class InferenceService:
     def submit(
         self, name: str, version: str, request: Request, stream: bool, respond: Respond
     ) -> None:
+        model = None
         try:
             model = self._plane.find(name, version)
             if model.decoupled and not stream:
@@ -35,6 +36,8 @@ class InferenceService:
                 model.signature.check_tensor(input, tensor)
             classes = unsigned(CLASSIFICATION, request.parameters.pop(CLASSIFICATION, 0))
         except RequestError as error:
+            if model is not None:
+                model.note_refusal(error)
             respond(Response(error=error.with_traceback(None)))
             return
         if classes:

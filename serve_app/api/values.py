@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from serve_app.backends.python.datatypes import as_strings
-from serve_app.backends.python.errors import TritonModelException
 from serve_app.core import dlpack, messages
 from serve_app.core import parameters as reserved
 from serve_app.core.errors import RequestError, describe

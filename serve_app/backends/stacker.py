@@ -15,7 +15,9 @@ from serve_app.telemetry import stages
 
 
 class Stacker:
-    def __init__(self, config: ModelConfig, run: Callable[[dict[str, Array], list[str]], list[Array]]) -> None:
+    def __init__(
+        self, config: ModelConfig, run: Callable[[dict[str, Array], list[str]], list[Array]]
+    ) -> None:
         self._run = run
         self._batched: bool = config.max_batch_size > 0
         self._ragged = {entry.name for entry in config.input if entry.allow_ragged_batch}

@@ -1,22 +1,17 @@
 """Batches for runtimes that take one set of tensors: requests stacked, and outputs split again."""
 
 import abc
-import math
 from collections.abc import Collection
-from typing import Any
-
-import numpy as np
 
 from serve_app.backends.base import Backend
 from serve_app.backends.stacker import Stacker
 from serve_app.backends.staging import RunOnGpu, StagedBatches
-from serve_app.config.hidden_tensors import batch_inputs, scattered_outputs, with_hidden_tensors
-from serve_app.config.model_config import ModelConfig, datatype_of
-from serve_app.core.errors import Code, RequestError
+from serve_app.config.hidden_tensors import with_hidden_tensors
+from serve_app.config.model_config import ModelConfig
+from serve_app.core.errors import Code
 from serve_app.core.messages import Request, Response, failure
-from serve_app.core.tensors import DTYPES, Array, read, strings
+from serve_app.core.tensors import Array, read, strings
 from serve_app.scheduling.job import Job, OpenStream
-from serve_app.telemetry import stages
 
 
 class StackingBackend(Backend):
@@ -69,5 +64,3 @@ def _decode_text(request: Request, names: Collection[str]) -> Response | None:
         except UnicodeDecodeError:
             return failure(f"input {name!r} must be UTF-8 text", Code.INVALID_ARG)
     return None
-
-

@@ -4,10 +4,12 @@ import logging
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from logging.handlers import WatchedFileHandler
 from typing import Any, NamedTuple, Self
 
 from serve_app.config.setting_lists import trace_value
 from serve_app.config.settings import Settings
+from serve_app.core import log
 from serve_app.core.errors import Code, RequestError, quote
 from serve_app.core.log import logger
 
@@ -42,10 +44,11 @@ class LiveSettings:
 
     def log_settings(self) -> dict[str, Any]:
         flags = {name: getattr(self.settings, name) for name in (*_SWITCHES, "log_format")}
-        return {"log_file": "", "log_verbose_level": self.settings.log_verbose} | flags | self.log
+        flags["log_file"] = str(self.settings.log_file or "")
+        return {"log_verbose_level": self.settings.log_verbose} | flags | self.log
 
     def configure_logging(self) -> None:
-        """Send this process's log to standard error, at the levels that are set now."""
+        """Send this process's log to standard error or its file, at the levels that are set now."""
         current = self.log_settings()
         enabled = {
             logging.DEBUG: current["log_verbose_level"] > 0,
@@ -53,16 +56,28 @@ class LiveSettings:
             logging.WARNING: current["log_warning"],
             logging.ERROR: current["log_error"],
         }
-        formatter = logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S")
+        handler: logging.Handler = logging.StreamHandler()
+        source = problem = ""
+        if file := self.settings.log_file:
+            try:
+                handler, source = WatchedFileHandler(file, errors="backslashreplace"), log.source
+            except OSError as error:
+                problem = f"the log file {file} cannot be opened on this node: {error.strerror}"
+        layout = "%(source)s%(asctime)s %(levelname)s %(message)s"
+        formatter = logging.Formatter(layout, "%H:%M:%S", defaults={"source": source})
         if current["log_format"] == "ISO8601":
             formatter.datefmt = "%Y-%m-%dT%H:%M:%SZ"
             formatter.converter = time.gmtime
-        handler = logging.StreamHandler()
         handler.setFormatter(formatter)
         handler.addFilter(lambda record: enabled.get(record.levelno, True))
-        logger.handlers = [handler]
+        replaced, logger.handlers = logger.handlers, [handler]
+        for old in replaced:
+            if isinstance(old, WatchedFileHandler):
+                old.close()
         logger.propagate = False
         logger.setLevel(logging.DEBUG if enabled[logging.DEBUG] else logging.INFO)
+        if problem:
+            logger.warning("%s", problem)
 
     def trace_settings(self, model: str = "") -> dict[str, Any]:
         return self.settings.traces.sampling | self.trace.get("", {}) | self.trace.get(model, {})

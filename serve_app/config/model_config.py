@@ -4,6 +4,7 @@ Triton's own `ModelConfig` message is Manta's internal config. It comes from `tr
 models import too: a second copy of the `inference.*` messages would clash with that one.
 """
 
+import contextlib
 import copyreg
 import io
 import re
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
+from serve_app.config.strict import suggest
 from serve_app.core.errors import LoadError
 
 ModelConfig: TypeAlias = model_config_pb2.ModelConfig
@@ -61,7 +63,7 @@ class ConfigFile(NamedTuple):
         except text_format.ParseError as error:
             place = f":{error.GetLine()}:{error.GetColumn()}" if error.GetLine() else ""
             cause = re.sub(r"^\d+(:\d+)? : ", "", str(error))
-            raise LoadError(f"{self.path}{place}: {cause[-500:]}") from None
+            raise LoadError(f"{self.path}{place}: {cause[-500:]}{name_hint(cause)}") from None
         except (ValueError, RecursionError) as error:  # Protobuf lets these through, with no place.
             raise LoadError(f"{self.path}: {str(error)[:500]}") from None
 
@@ -78,6 +80,20 @@ class ConfigFile(NamedTuple):
                 position = found.start()
                 line = ":" + str(text.count("\n", 0, position) + 1)
         return LoadError(f"{self.path}{line}: {error}")
+
+
+def name_hint(cause: str) -> str:
+    """A "did you mean" for protobuf's complaint about a field or an enum's value; or nothing."""
+    pool = ModelConfig.DESCRIPTOR.file.pool
+    with contextlib.suppress(KeyError):  # A message of another server's format.
+        if found := re.search(r'Message type "([\w.]+)" has no field named "(\w+)"', cause):
+            return suggest(found[2], pool.FindMessageTypeByName(found[1]).fields_by_name)
+        if found := re.search(r'Enum type "([\w.]+)" has no value named (\w+)', cause):
+            names = pool.FindEnumTypeByName(found[1]).values_by_name
+            typed = found[2].upper().replace("FLOAT", "FP")
+            with_prefix = [name for name in names if name.partition("_")[2] == typed]
+            return suggest(with_prefix[0] if with_prefix else typed, names)
+    return ""
 
 
 class Format(NamedTuple):

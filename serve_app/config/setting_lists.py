@@ -3,6 +3,8 @@
 Each reader raises ValueError for what is wrong, and lists what it ignores.
 """
 
+import contextlib
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +12,8 @@ from typing import Any
 from serve_app.core.errors import quote
 
 _LEVELS = ("OFF", "TIMESTAMPS", "TENSORS")
-_SAMPLING = {"trace_level": ["OFF"], "trace_rate": 1000, "trace_count": -1}
+_OLDER_LEVELS = {"FALSE": "OFF"} | dict.fromkeys(("TRUE", "ON", "MIN", "MAX"), "TIMESTAMPS")
+_SAMPLING = {"trace_level": ["OFF"], "trace_rate": 1000, "trace_count": -1, "log_frequency": 0}
 _MINIMUMS = {"trace_rate": 0, "trace_count": -1, "log_frequency": 0}
 _BATCHING = {
     "bsp_max_queue_size": "max_queue_size",
@@ -32,6 +35,14 @@ def as_texts(value: Any) -> Any:
             items = entry if isinstance(entry, list) else [entry]
             texts += [f"{name}={item}" for item in items]
     return texts
+
+
+def with_absolute_file(text: str) -> str:
+    """The process that writes the traces may have another working directory."""
+    ((name, value),) = _pairs([text])
+    if name == "triton,file" and value:
+        return f"{name}={os.path.abspath(os.path.expanduser(value))}"
+    return text
 
 
 def _pairs(texts: list[str]) -> Iterator[tuple[str, str]]:
@@ -68,6 +79,8 @@ def trace_value(name: str, value: Any) -> Any:
 @dataclass
 class TraceConfig:
     sampling: dict[str, Any] = field(default_factory=_SAMPLING.copy)
+    file: str = ""
+    """Where traces go in Triton's own format. If empty, they go through OpenTelemetry."""
     url: str | None = None
     resource: dict[str, str] = field(default_factory=dict)
     batching: dict[str, int] = field(default_factory=dict)
@@ -76,11 +89,18 @@ class TraceConfig:
     @classmethod
     def read(cls, texts: list[str]) -> "TraceConfig":
         traces = cls()
-        levels = []
+        levels, mode = [], ""
         for name, value in _pairs(texts):
             group, _, key = name.rpartition(",")
             if name == "level":
-                levels.append("OFF" if value == "False" else value)  # As YAML reads OFF.
+                levels.append(_OLDER_LEVELS.get(value.upper(), value.upper()))
+            elif name == "mode":
+                if (mode := value.lower()) not in ("triton", "opentelemetry"):
+                    raise ValueError(f"mode must be triton or opentelemetry, not {quote(value)}")
+            elif name == "triton,file":
+                traces.file = value
+            elif name == "triton,log-frequency":
+                traces.sampling["log_frequency"] = trace_value("log_frequency", value)
             elif name in ("rate", "count"):
                 traces.sampling[f"trace_{name}"] = trace_value(f"trace_{name}", value)
             elif name == "opentelemetry,url":
@@ -90,25 +110,49 @@ class TraceConfig:
                 traces.resource[attribute] = text
             elif group == "opentelemetry" and key in _BATCHING:
                 traces.batching[_BATCHING[key]] = _number(name, value, 1)
-            elif (name, value.lower()) != ("mode", "opentelemetry"):
-                traces.ignored.append(f"mode={value}" if name == "mode" else name)
-        traces.sampling["trace_level"] = trace_value("trace_level", levels or ["OFF"])
+            else:
+                traces.ignored.append(name)
+        if mode == "opentelemetry" and traces.file:
+            traces.file = ""
+            traces.ignored.append("triton,file (the mode is opentelemetry)")
+        elif mode == "triton" and not traces.file:
+            traces.ignored.append("mode=triton (there is no triton,file)")
+        elif traces.file and (traces.url or traces.resource or traces.batching):
+            traces.ignored.append("opentelemetry (there is a triton,file)")
+        checked = [trace_value("trace_level", level)[0] for level in levels or ["OFF"]]
+        # As in Triton, OFF wins over any other level.
+        traces.sampling["trace_level"] = trace_value(
+            "trace_level", "OFF" if "OFF" in checked else checked
+        )
         if "TENSORS" in traces.sampling["trace_level"]:
             traces.ignored.append("level=TENSORS")
         return traces
+
+
+def _quantiles(text: str) -> tuple[float, ...]:
+    """From Triton's QUANTILE:ERROR,... The errors are not needed."""
+    with contextlib.suppress(ValueError):
+        shares = {float(pair.partition(":")[0]) for pair in text.split(",")}
+        if all(0 <= share <= 1 for share in shares):
+            return tuple(sorted(shares))
+    raise ValueError(f"summary_quantiles must be like 0.5:0.05,0.99:0.001, not {quote(text)}")
 
 
 @dataclass
 class MetricsConfig:
     counter_latencies: bool = True
     histogram_latencies: bool = False
+    summary_latencies: bool = False
+    summary_quantiles: tuple[float, ...] = (0.5, 0.9, 0.95, 0.99, 0.999)
     ignored: list[str] = field(default_factory=list)
 
     @classmethod
     def read(cls, texts: list[str]) -> "MetricsConfig":
         metrics = cls()
         for name, value in _pairs(texts):
-            if name not in ("counter_latencies", "histogram_latencies"):
+            if name == "summary_quantiles":
+                metrics.summary_quantiles = _quantiles(value)
+            elif name not in ("counter_latencies", "histogram_latencies", "summary_latencies"):
                 metrics.ignored.append(name)
             elif value.lower() not in SWITCHES:
                 raise ValueError(f"{name} must be true or false, not {quote(value)}")

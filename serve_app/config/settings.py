@@ -1,11 +1,19 @@
 """The server's settings. One model backs both the application's `args` and the command's flags."""
 
+import re
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+)
 
 from serve_app.config import setting_lists
 from serve_app.config.access_rules import checked_pattern, checked_rules
@@ -140,6 +148,8 @@ class Settings(StrictModel):
     """Show warnings."""
     log_error: bool = True
     """Show errors."""
+    log_file: Path | None = None
+    """Append the log to this file, in place of standard error. Each node has its own."""
     log_format: Literal["default", "ISO8601"] = "default"
     """How a log line gives its time."""
 
@@ -153,12 +163,12 @@ class Settings(StrictModel):
     """Include each node's CPU and memory in the metrics."""
     allow_gpu_metrics: bool = True
     """Include each node's GPUs in the metrics."""
-    metrics_interval_ms: PositiveFloat = 2000
+    metrics_interval_ms: NonNegativeFloat = 2000
     """How long a reading of CPU, memory and GPU metrics is reused."""
     metrics_config: TextList = Field(default_factory=list)
-    """counter_latencies=BOOL or histogram_latencies=BOOL."""
+    """counter_latencies, histogram_latencies or summary_latencies=BOOL; or summary_quantiles."""
     trace_config: TextList = Field(default_factory=list)
-    """A setting of traces, such as level=TIMESTAMPS, rate=N or opentelemetry,url=URL."""
+    """For traces: level=TIMESTAMPS, rate=N, triton,file=PATH, opentelemetry,url=URL and so on."""
     cache_config: TextList = Field(default_factory=list)
     """local,size=BYTES turns the response cache on."""
 
@@ -243,10 +253,21 @@ class Settings(StrictModel):
             )
         return {name: {} if options is None else options for name, options in pools.items()}
 
-    @field_validator("backend_directory", "model_cache_directory", "ovms_config")
+    @field_validator("backend_directory", "model_cache_directory", "ovms_config", "log_file")
     @classmethod
     def _absolute(cls, path: Path | None) -> Path | None:
         return path.expanduser().absolute() if path else None
+
+    @field_validator("log_file", "metrics_address", mode="before")
+    @classmethod
+    def _empty_is_unset(cls, value: Any) -> Any:
+        return None if value == "" else value
+
+    @field_validator("exit_timeout_secs", "log_verbose", "metrics_interval_ms", mode="before")
+    @classmethod
+    def _negative_is_zero(cls, value: Any) -> Any:
+        """Triton takes any integer for these."""
+        return 0 if re.fullmatch(r"-\d+", str(value)) else value
 
     @field_validator("model_control_mode", "grpc_infer_response_compression_level", mode="before")
     @classmethod
@@ -279,7 +300,7 @@ class Settings(StrictModel):
     @classmethod
     def _readable(cls, texts: list[str], info: pydantic.ValidationInfo) -> list[str]:
         setting_lists.READERS[str(info.field_name)](texts)
-        return texts
+        return list(map(setting_lists.with_absolute_file, texts))
 
     @pydantic.model_validator(mode="after")
     def _consistent(self) -> Self:

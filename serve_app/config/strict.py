@@ -31,8 +31,9 @@ class StrictModel(BaseModel):
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(word[:200].lower(), list(known), n=1)
-    return f"; did you mean {close[0]!r}?" if close else ""
+    spellings = {name.lower(): name for name in known}
+    close = difflib.get_close_matches(word[:200].lower(), spellings, n=1)
+    return f"; did you mean {spellings[close[0]]!r}?" if close else ""
 
 
 def problems(error: ValidationError) -> list[tuple[str, str]]:
@@ -52,6 +53,18 @@ def explain(error: ValidationError) -> str:
 
 class _Loader(yaml.SafeLoader):
     """A YAML loader that refuses a repeated key, where PyYAML would silently keep the last."""
+
+    def scan_to_next_token(self) -> None:
+        """YAML allows a tab wherever it does not indent, but PyYAML skips only spaces."""
+        super().scan_to_next_token()
+        while self.peek() == "\t":
+            mark, may_indent = self.get_mark(), self.allow_simple_key and not self.flow_level
+            while self.peek() in " \t":
+                self.forward()
+            if may_indent and self.peek() not in "#\r\n\0":
+                problem = "a tab cannot indent YAML: use spaces"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
+            super().scan_to_next_token()
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         try:

@@ -13,8 +13,6 @@ from serve_app.repository.source import ModelSource
 from serve_app.routing.management import IndexEntry, ModelState
 from serve_app.routing.routes import Route, RouteChanges, Routes
 
-UNLOADED = "unloaded"
-
 
 @dataclass
 class VersionEntry:
@@ -22,6 +20,7 @@ class VersionEntry:
     """The host's name for the loaded version."""
     config: ModelConfig
     """The config as the backend completed it."""
+    load_s: float = 0
     draining: tuple[str, ...] = ()
     """The loaded versions that this one replaced and that have open sequences, newest first."""
     starts_sequences: bool = True
@@ -39,6 +38,8 @@ class LoadedModel:
     labels: dict[str, list[str]]
     versions: dict[int, VersionEntry]
     ensemble: ModelSource | None
+    num_replicas: int | None = None
+    """As its options give it. The digests leave it out, since it can change without a reload."""
 
     @property
     def load_ids(self) -> set[str]:
@@ -52,6 +53,8 @@ class CatalogEntry:
     """An ensemble's plan. The ensemble serves only while it has one."""
     failure: str = ""
     """Why the last load failed, or why the ensemble has no plan."""
+    reload_failure: str = ""
+    """Why the last load failed, while an earlier one still serves."""
     non_serving: dict[int | None, tuple[ModelState, str]] = field(default_factory=dict)
     """The state and reason of each version that does not serve."""
     requested: bool = False
@@ -104,8 +107,8 @@ class Catalog:
         for id in ids:
             entry = self.entries.get(id) or CatalogEntry()
             changes.routes[id] = list(_routes(id, entry))
-            if entry.required and entry.failure and not entry.serving:
-                changes.failed.add(id)
+            if entry.failure and not entry.serving:
+                changes.failed[id] = entry.required
         return changes
 
     def loaded(self, name: str = "") -> dict[ModelId, LoadedModel]:
@@ -201,6 +204,8 @@ class Catalog:
         states = dict(entry.non_serving)
         if entry.loaded is not None:
             state: tuple[ModelState, str] = ("READY", "")
+            if entry.reload_failure:
+                state = ("READY", f"its last reload failed: {entry.reload_failure}")
             if not entry.serving:
                 state = ("UNAVAILABLE", entry.failure)
             states |= dict.fromkeys(entry.loaded.digests, state)
@@ -233,5 +238,11 @@ def _routes(id: ModelId, entry: CatalogEntry) -> Iterator[Route]:
             version = loaded.versions[number]
             load_ids = (version.load_id, *version.draining)
             yield Route(
-                id, number, version.config, loaded.labels, load_ids, version.starts_sequences
+                id,
+                number,
+                version.config,
+                loaded.labels,
+                load_ids,
+                version.starts_sequences,
+                load_s=version.load_s,
             )

@@ -21,7 +21,7 @@ from serve_app.repository.formats.other_servers import followed_roots
 from serve_app.repository.load_override import LoadOverride, check_name
 from serve_app.repository.pool_advice import pool_advice
 from serve_app.repository.scan import Found, Repositories
-from serve_app.repository.source import read_model
+from serve_app.repository.source import ModelSource, read_model
 from serve_app.routing.management import IndexEntry
 from serve_app.storage.upload import UPLOADS, Upload
 
@@ -143,13 +143,13 @@ class Controller:
         return self._public(row for row in rows if row.state == "READY" or not ready_only)
 
     def not_ready(self) -> list[IndexEntry]:
-        """The versions that were ever to load and are not ready. It reads no repository."""
+        """The catalog's versions that are not ready or failed to reload. No repository is read."""
         ids = (id for id, entry in self._catalog.entries.items() if not self._is_ready(entry))
         rows = (row for id in sorted(ids) for row in self._rows(id))
-        return self._public(row for row in rows if row.state not in ("", "READY"))
+        return self._public(row for row in rows if row.reason or row.state not in ("", "READY"))
 
     def _is_ready(self, entry: CatalogEntry) -> bool:
-        if entry.loaded is None or entry.failure or entry.non_serving:
+        if entry.loaded is None or entry.failure or entry.reload_failure or entry.non_serving:
             return False
         return not any(self._host.why_down(it.load_id) for it in entry.loaded.versions.values())
 
@@ -167,6 +167,12 @@ class Controller:
         return [
             row._replace(reason=self._for_client(row.reason)) if row.reason else row for row in rows
         ]
+
+    async def load_sources(self, sources: Iterable[ModelSource]) -> dict[ModelId, str]:
+        """Load models that have been read already. Gives the cause of each failure."""
+        found = with_digests({source.id: source for source in sources}, self._settings)
+        with self._order.ticket() as ticket:
+            return await self._loader.load(ticket, found)
 
     async def load(self, name: str, override: LoadOverride | None) -> None:
         self._check_mode()
@@ -233,9 +239,12 @@ class Controller:
         if override is not None and override.files:
             folder = Upload.of(name, override.files)
             ids = candidates(name, None, loaded) or repositories.named(name) or [ModelId(name)]
-            found = {
-                id: read_model(folder, self._settings, id.namespace, override.config) for id in ids
-            }
+            found = {}
+            for id in ids:
+                try:
+                    found[id] = read_model(folder, self._settings, id.namespace, override.config)
+                except LoadError as error:
+                    found[id] = error
         elif ids := repositories.named(name):
             found = repositories.read(ids, override.config if override else None)
         elif any(loaded[id] == UPLOADS for id in candidates(name, None, loaded)):

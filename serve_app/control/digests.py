@@ -13,7 +13,13 @@ from serve_app.storage.folder import of_other_version
 
 # The settings whose change reloads a model.
 # The others take effect without a reload, or reach a model through its options.
-_LOAD_SETTINGS = {"disable_auto_complete_config", "force_cpu", "local_link", "gpu_staging", "allow_client_shm"}
+_LOAD_SETTINGS = {
+    "disable_auto_complete_config",
+    "force_cpu",
+    "local_link",
+    "gpu_staging",
+    "allow_client_shm",
+}
 
 
 class Candidate(NamedTuple):
@@ -45,10 +51,11 @@ def _digest(source: ModelSource, settings: Settings) -> Candidate:
     config.CopyFrom(source.config)
     config.ClearField("version_policy")
     custom = source.custom_backend
+    is_stateful = config.HasField("sequence_batching")  # Its sequences are divided among replicas.
     common = (
         source.folder.location,
         config.SerializeToString(deterministic=True),
-        source.options.model_dump_json(),
+        source.options.model_dump_json(exclude=None if is_stateful else {"num_replicas"}),
         source.environment and source.environment.name,
         source.pool and settings.for_pool(source.pool).model_dump_json(),
         settings.model_dump_json(include=_LOAD_SETTINGS),

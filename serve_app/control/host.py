@@ -19,6 +19,14 @@ class Host(Protocol):
         If this raises LoadError or is cancelled, it leaves nothing running.
         """
 
+    async def rescale(
+        self, load_id: str, source: ModelSource, version: int, waiting: Callable[[str], None]
+    ) -> bool:
+        """Give a loaded version the `num_replicas` of `source`, or say that it must load anew.
+
+        If this raises LoadError or is cancelled, the number stays as it was.
+        """
+
     def why_down(self, load_id: str) -> str:
         """Why a loaded version cannot serve, as when it can get no replica; or nothing."""
 

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from serve_app.config.model_config import ModelConfig
 from serve_app.config.settings import Settings
-from serve_app.control.catalog import UNLOADED, Catalog, LoadedModel, VersionEntry, steps_of
+from serve_app.control.catalog import Catalog, LoadedModel, VersionEntry, steps_of
 from serve_app.control.digests import Candidate, Candidates
 from serve_app.control.host import Host
 from serve_app.control.ordering import CallOrder, Ticket
@@ -16,7 +16,9 @@ from serve_app.control.unloader import Unloader
 from serve_app.core.errors import LoadError, describe
 from serve_app.core.log import logger
 from serve_app.core.model_id import ModelId
-from serve_app.repository.source import ModelSource
+from serve_app.repository.source import OVERRIDE_IS_WHOLE, ModelSource
+from serve_app.routing.management import UNLOADED
+from serve_app.storage.upload import UPLOADS
 
 Failures: TypeAlias = dict[ModelId, str]
 Log: TypeAlias = Callable[[int, str], None]
@@ -47,6 +49,8 @@ class Loader:
             failures |= self._overtaken(ticket, id, candidates[id])
         changed = {id: each for id, each in wanted.items() if self._differs(id, each)}
         self.order.note_loaded(ticket, wanted.keys() - changed.keys())
+        for id in wanted.keys() - changed.keys():
+            self._catalog.entry(id).reload_failure = ""  # Its files are as they were again.
         ensembles = {id for id, each in changed.items() if _is_ensemble(each)}
         coupled = ensembles | {id for id in changed if self._catalog.entry(id).serving}
         groups = _merged(_with_steps(id, candidates) & coupled for id in ensembles)
@@ -101,6 +105,8 @@ class Loader:
     def _differs(self, id: ModelId, candidate: Candidate | LoadError) -> bool:
         loaded = self._catalog.entry(id).loaded
         if loaded is None or isinstance(candidate, LoadError) or self.is_busy(id):
+            return True
+        if loaded.num_replicas != candidate.source.options.num_replicas:
             return True
         return loaded.digests != candidate.digests or not all(
             map(self._is_up, loaded.versions.values())
@@ -163,24 +169,29 @@ class Loader:
         source, digests = candidate
         before = self._catalog.entry(id).loaded
         versions: dict[int, VersionEntry] = {}
+        root, replicas = source.folder.location.rpartition("/")[0], source.options.num_replicas
+        had_tensors = root != UPLOADS
+        if before is not None:
+            had_tensors = any(_has_tensors(each.config) for each in before.versions.values())
 
         async def start(number: int) -> None:
-            same = before and before.digests.get(number) == digests[number]
-            if (
-                before
-                and same
-                and number in before.versions
-                and self._is_up(before.versions[number])
-            ):
-                versions[number] = before.versions[number]
+            is_same = before is not None and before.digests.get(number) == digests[number]
+            running = before.versions.get(number) if before and is_same else None
+            if running is None or not self._is_up(running):
+                versions[number] = await self._start_version(source, number, None)
+            elif before and before.num_replicas != source.options.num_replicas:
+                versions[number] = await self._start_version(source, number, running)
             else:
-                versions[number] = await self._start_version(source, number)
+                versions[number] = running
+            if source.overridden and had_tensors and not _has_tensors(versions[number].config):
+                raise LoadError(f"the config given has no inputs or outputs; {OVERRIDE_IS_WHOLE}")
 
         for warning in source.warnings:
             self._log(logging.WARNING, f"{id}: {warning}")
-        root = source.folder.location.rpartition("/")[0]
         if source.is_ensemble:
-            return LoadedModel(root, source.overridden, digests, source.labels, {}, source)
+            return LoadedModel(
+                root, source.overridden, digests, source.labels, {}, source, replicas
+            )
         try:
             async with asyncio.TaskGroup() as starts:
                 for number in source.versions:
@@ -190,9 +201,14 @@ class Loader:
             raise
         for version in versions.values():
             version.config.version_policy.CopyFrom(source.config.version_policy)
-        return LoadedModel(root, source.overridden, digests, source.labels, versions, None)
+        return LoadedModel(
+            root, source.overridden, digests, source.labels, versions, None, replicas
+        )
 
-    async def _start_version(self, source: ModelSource, number: int) -> VersionEntry:
+    async def _start_version(
+        self, source: ModelSource, number: int, running: VersionEntry | None
+    ) -> VersionEntry:
+        """`running` differs only in its number of replicas, so the host may keep it."""
         non_serving = self._catalog.entry(source.id).non_serving
         began = time.monotonic()
         pending_reason = ""
@@ -207,13 +223,15 @@ class Loader:
         waiting("")
         try:
             async with asyncio.timeout(self._timeout_s):
+                if running and await self._host.rescale(running.load_id, source, number, waiting):
+                    return running
                 version = VersionEntry(*await self._host.start(source, number, waiting))
         except TimeoutError:
             cause = f"not loaded within {self._timeout_s} s (model_load_timeout_secs)"
             if pending_reason:
                 cause += f"; it was waiting for {pending_reason}"
             raise LoadError(cause) from None
-        took = time.monotonic() - began
+        took = version.load_s = time.monotonic() - began
         if not source.pool:
             self._log(logging.INFO, f"Loaded {source.id} {number} in {took:.1f} s")
         elif len(self._starting) <= _FEW_LOADS:
@@ -231,7 +249,9 @@ class Loader:
 
     def _note_failure(self, id: ModelId, cause: str) -> None:
         entry = self._catalog.entry(id)
-        if not entry.serving:
+        if entry.serving:
+            entry.reload_failure = cause
+        else:
             entry.failure = cause
             tried = [version for version, it in entry.non_serving.items() if it[0] == "LOADING"]
             entry.non_serving = dict.fromkeys(tried or [None], ("UNAVAILABLE", cause))
@@ -245,7 +265,7 @@ class Loader:
             entry = self._catalog.entry(id)
             replaced[id] = entry.loaded
             self._catalog.set_loaded(id, loaded)
-            entry.plan, entry.failure = None, ""
+            entry.plan, entry.failure, entry.reload_failure = None, "", ""
             kept = loaded.digests if loaded else {}
             entry.non_serving = {
                 version: it if it[0] == "UNLOADING" else ("UNAVAILABLE", UNLOADED)
@@ -256,6 +276,10 @@ class Loader:
             self._catalog.entry(id).required = False
             self._log(logging.WARNING, f"{id} no longer serves: {self._catalog.entry(id).failure}")
         await self.unloader.switch({id: old for id, old in replaced.items() if old is not None})
+
+
+def _has_tensors(config: ModelConfig) -> bool:
+    return bool(config.input or config.output)
 
 
 def _is_ensemble(candidate: Candidate | LoadError) -> bool:

@@ -34,6 +34,7 @@ from serve_app.scheduling.job import Executor
 from serve_app.telemetry.counts import MetricsReport, ModelKey
 from serve_app.telemetry.machine import NodeSampler, own_gpu
 from serve_app.telemetry.recorder import Recorder
+from serve_app.telemetry.trace_file import Record, TraceFiles
 
 _OPTIONS_OF_REPLICAS = {
     *("num_replicas", "autoscaling_config", "max_replicas_per_node", "ray_actor_options"),
@@ -55,6 +56,7 @@ class LocalHost:
         self.controller = Controller(settings, self, self._catalog)
         self.recorder = Recorder(self._pending)
         self.data_plane = DataPlane(settings, self.controller, self, self.recorder)
+        self._trace_files = TraceFiles()
         self.data_plane.runs_models = True
         self._sampler = NodeSampler(_NODE, os.environ.get("CUDA_VISIBLE_DEVICES"))
         self._table = RouteTable(self.data_plane, self._servable)
@@ -108,6 +110,12 @@ class LocalHost:
         for name in unused:
             logger.warning("%s: %s has no effect without Ray", source.id, name)
         return device
+
+    async def rescale(
+        self, load_id: str, source: ModelSource, version: int, waiting: Callable[[str], None]
+    ) -> bool:
+        logger.warning("%s: num_replicas has no effect without Ray", source.id)
+        return True
 
     def why_down(self, load_id: str) -> str:
         model = self._pooled(load_id)
@@ -173,6 +181,9 @@ class LocalHost:
             self.controller.not_ready(),
             [await asyncio.to_thread(self._sampler.sample, settings)] if machines else [],
         )
+
+    def save_trace(self, records: list[Record]) -> None:
+        self._trace_files.save(self.data_plane.tracer.live, records)
 
     async def change(self, change: SettingsChange) -> None:
         self.data_plane.apply_settings(self.data_plane.tracer.live.changed(change))

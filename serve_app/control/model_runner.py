@@ -99,7 +99,9 @@ async def load(
         return await _load(source, version, device, settings, server, pool)
     except NoGpuError as error:
         if not device.is_automatic:
-            raise LoadError(f"the model is placed on a GPU, but {error}; {USE_CPU_INSTEAD}") from None
+            raise LoadError(
+                f"the model is placed on a GPU, but {error}; {USE_CPU_INSTEAD}"
+            ) from None
         logger.warning("%s runs on the CPU, although there is a GPU: %s", source.id, error)
     on_cpu = dataclasses.replace(source, config=copy.deepcopy(source.config))
     for group in on_cpu.config.instance_group:
@@ -123,7 +125,15 @@ async def _load(
     backend_settings = settings.for_backend(config.backend)
     script = directory / source.custom_backend.script(version) if source.custom_backend else None
     context = Context(
-        config, directory, version, device, backend_settings, calls, script, pool is not None, settings.gpu_staging
+        config,
+        directory,
+        version,
+        device,
+        backend_settings,
+        calls,
+        script,
+        pool is not None,
+        settings.gpu_staging,
     )
     completes = source.folder.lists_no_tensors or not settings.disable_auto_complete_config
     shared = _shared_instances(config, device, pool)

@@ -1,9 +1,10 @@
 """Stopping replaced loaded versions without losing a request or a sequence."""
 
-from serve_app.control.catalog import UNLOADED, Catalog, LoadedModel, VersionEntry
+from serve_app.control.catalog import Catalog, LoadedModel, VersionEntry
 from serve_app.control.host import Host
 from serve_app.core.model_id import ModelId
 from serve_app.core.tasks import Tasks
+from serve_app.routing.management import UNLOADED
 
 
 class Unloader:

@@ -8,6 +8,8 @@ import re
 from serve_app.core.errors import Code, RequestError
 
 logger = logging.getLogger("manta")
+source = ""
+"""In a replica, "[MODEL] ". It starts each line that the replica writes to a log file."""
 
 
 def for_client(error: BaseException) -> RequestError:

@@ -1,5 +1,6 @@
 """The parameters of requests and tensors, and the names among them that the protocol reserves."""
 
+from collections.abc import Collection
 from typing import Any
 
 from serve_app.core.errors import RequestError, quote
@@ -8,6 +9,15 @@ from serve_app.core.messages import SEQUENCE_END, SEQUENCE_START, Parameters, Re
 MAX_CORRELATION_ID_BYTES = 128
 _RESERVED = {"sequence_id", "sequence_start", "sequence_end", "priority", "timeout"}
 _RESERVED |= {"headers", "binary_data_output"}
+_NOT_A_MODELS = {"sequence_id", "sequence_start", "sequence_end", "binary_data_output"}
+"""In another case these are a mistake. A `Timeout` or a `Priority` may be meant for the model."""
+_OF_TENSORS = {"classification", "binary_data", "binary_data_size"}
+_OF_TENSORS |= {"shared_memory_region", "shared_memory_offset", "shared_memory_byte_size"}
+
+
+def refuse_wrong_case(what: str, name: str, known: Collection[str]) -> None:
+    if name not in known and name.lower() in known:
+        raise RequestError(f"{what} {quote(name)} is unknown; did you mean {name.lower()!r}?")
 
 
 def is_reserved(name: str) -> bool:
@@ -30,6 +40,7 @@ def apply_to_request(request: Request, given: dict[str, Any]) -> None:
         elif name.startswith("triton_"):
             raise RequestError(f"parameter {quote(name)}: names that start so are reserved")
         else:
+            refuse_wrong_case("parameter", name, _NOT_A_MODELS)
             request.parameters[name] = scalar(name, value)
 
 
@@ -45,6 +56,8 @@ def classes_wanted(given: dict[str, Any]) -> int:
 
 
 def of_tensor(given: dict[str, Any]) -> Parameters:
+    for name in given:
+        refuse_wrong_case("parameter", name, _OF_TENSORS)
     # Triton ignores a tensor's parameters that are not scalars, so some clients send such ones.
     return {
         name: scalar(name, value)

@@ -49,6 +49,7 @@ class AccessControl:
             "http": _restrictions(settings.http_restricted_api, ""),
             "grpc": _restrictions(settings.grpc_restricted_protocol, _GRPC_PREFIX),
         }
+        self._protocol = protocol
         self._restrictions = restrictions[protocol]
         # Of both protocols, since a client may send the same headers on each.
         of_both = [*restrictions["http"].values(), *restrictions["grpc"].values()]
@@ -64,7 +65,9 @@ class AccessControl:
         """Apply trace and forwarded headers to every decoded request. Raises RequestError."""
         if model.tracer.on:
             parent = headers.header(b"traceparent") or b""
-            request.trace = model.tracer.sample(model.name, parent.decode("latin-1"))
+            request.trace = model.tracer.sample(
+                model.name, parent.decode("latin-1"), self._protocol
+            )
         if self._forwarded is not None:
             for spelled, value in headers.all_headers():
                 if len(spelled) > _MAX_NAME_LENGTH or spelled.lower() in self._private:

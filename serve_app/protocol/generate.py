@@ -1,11 +1,13 @@
 """The generate extension: a flat JSON object in, and one out for each response."""
 
+import itertools
 import math
 from typing import Any, cast
 
-from serve_app.config.signature import Signature, TensorSpec
+from serve_app.config.signature import Signature, TensorSpec, fits
+from serve_app.config.strict import suggest
 from serve_app.core import parameters, values
-from serve_app.core.errors import RequestError
+from serve_app.core.errors import RequestError, quote
 from serve_app.core.long_array import long_array
 from serve_app.core.messages import Request, Response
 from serve_app.core.tensors import Array, Buffer
@@ -13,6 +15,7 @@ from serve_app.protocol import json_text
 from serve_app.protocol.json_tensors import json_values, splice
 from serve_app.routing.data_plane import ServedModel
 
+_MAX_RANK = 32
 _decode_body = json_text.Decoder(dict[str, Any]).decode
 
 
@@ -31,19 +34,44 @@ def decode(signature: Signature, body: Buffer) -> Request:
         if name in given:
             value = given.pop(name)
             data = value if isinstance(value, list) else [value]
-            long = long_array(data)
-            shape = _shape(spec, long.count if long else len(data))
+            shape = _shape(spec, _nesting(name, data, _MAX_RANK))
             signature.check_input(name, spec.datatype, shape)
             request.inputs[name] = values.from_json(name, spec.dtype, shape, data)
     if isinstance(given.get("id"), str):
         request.id = given["id"]
-    parameters.apply_to_request(request, given)
+    for name, value in given.items():
+        if isinstance(value, list):
+            takes = f"it takes {list(signature.inputs)}{suggest(name, signature.inputs)}"
+            cause = f"{quote(name)} is a list, so no parameter, and the model has no such input"
+            raise RequestError(f"{cause}; {takes}")
     signature.check(request)  # Now, so that a wrong request gets a plain error and not a stream.
+    parameters.apply_to_request(request, given)
     return request
 
 
-def _shape(spec: TensorSpec, count: int) -> list[int]:
-    """The last variable dimension takes up the values, and any other is 1."""
+def _nesting(name: str, data: list[Any], levels_left: int) -> list[int]:
+    """The shape of nested lists. Of a flat list, only the first item is looked at."""
+    long = long_array(data)
+    items = itertools.chain.from_iterable(long.chunks() if long else [data])
+    count, first = long.count if long else len(data), next(items, None)
+    if type(first) is not list:
+        return [count]
+    if not levels_left:
+        raise RequestError(f"the data of input {name!r} is nested more than {_MAX_RANK} deep")
+    inner = _nesting(name, first, levels_left - 1)
+    if any(type(x) is not list or _nesting(name, x, levels_left - 1) != inner for x in items):
+        raise RequestError(f"the lists in input {name!r} must all have the same length")
+    return [count, *inner]
+
+
+def _shape(spec: TensorSpec, nesting: list[int]) -> list[int]:
+    """Nested lists give the shape, with or without the first dimensions if those may be 1.
+
+    Otherwise the last variable dimension takes up the values, and any other is 1.
+    """
+    nested, count = [1] * (len(spec.shape) - len(nesting)) + nesting, math.prod(nesting)
+    if len(nesting) > 1 and (fits(nested, spec.shape) or len(nesting) == len(spec.shape)):
+        return nested
     shape = [abs(size) for size in spec.shape]
     variable = [axis for axis, size in enumerate(spec.shape) if size == -1]
     if variable:

@@ -31,7 +31,7 @@ HEADER_LENGTH = b"inference-header-content-length"
 TYPED_LISTS = ("inputs", "outputs", "shape")
 
 
-class _Input(msgspec.Struct, gc=False):
+class _Input(msgspec.Struct, gc=False, forbid_unknown_fields=True):
     name: str
     datatype: str
     shape: list[int]
@@ -39,16 +39,18 @@ class _Input(msgspec.Struct, gc=False):
     parameters: dict[str, Any] | None = None
 
 
-class _Output(msgspec.Struct, gc=False):
+class _Output(msgspec.Struct, gc=False, forbid_unknown_fields=True):
     name: str
     parameters: dict[str, Any] | None = None
 
 
-class _Body(msgspec.Struct, gc=False):
+class _Body(msgspec.Struct, gc=False, forbid_unknown_fields=True):
     inputs: list[_Input]
     outputs: list[_Output] | None = None
     id: str | None = None
     parameters: dict[str, Any] | None = None
+    model_name: Any = None
+    """Ignored. KServe's client sends it, and an unknown key would take the slower way."""
 
 
 _decode_body = json_text.Decoder(_Body, TYPED_LISTS).decode

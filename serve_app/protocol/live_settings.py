@@ -21,7 +21,8 @@ async def trace_settings(plane: DataPlane, model: str, given: dict[str, Any]) ->
         plane.versions(model)
     if given:
         await plane.monitoring.change(trace_change(given, model))
-    fixed = {"log_frequency": 0, "trace_file": "", "trace_mode": "opentelemetry"}
+    file = plane.tracer.live.settings.traces.file
+    fixed = {"trace_file": file, "trace_mode": "triton" if file else "opentelemetry"}
     settings = fixed | plane.tracer.settings(model)
     return {name: it if isinstance(it, list) else str(it) for name, it in settings.items()}
 

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from serve_app.config.settings import Settings
+from serve_app.protocol.summaries import SummaryWindow, quantiles_us
 from serve_app.routing.data_plane import ServedModel
 from serve_app.routing.management import TelemetrySnapshot
 from serve_app.telemetry import counts
@@ -112,13 +113,19 @@ def _number(value: float) -> str:
     return str(int(value)) if value == int(value) and abs(value) < 2**63 else repr(value)
 
 
-def render(settings: Settings, models: list[ServedModel], snapshot: TelemetrySnapshot) -> bytes:
+def render(
+    settings: Settings,
+    models: list[ServedModel],
+    snapshot: TelemetrySnapshot,
+    window: SummaryWindow,
+) -> bytes:
     """Any thread may call this."""
     out = _Exposition()
     own_node = snapshot.here
     targets = snapshot.targets or [own_node]
     counters, gauges = snapshot.counters.get(own_node, {}), snapshot.gauges.get(own_node, {})
     pending = by_model([gauges])
+    earlier = window.start(counters) if settings.metrics.summary_latencies else {}
     # A series that is there from the start, at 0, lets rate() see its first requests.
     series: dict[tuple[object, int], dict[str, Values]] = {}
     for key in (*(replica.key for replica in snapshot.replicas), *counters):
@@ -132,7 +139,16 @@ def render(settings: Settings, models: list[ServedModel], snapshot: TelemetrySna
         if len(models) > _MANY_MODELS and model_key not in series and model_key not in pending:
             continue
         for gpu, values in series.get(model_key, {"": {}}).items():
-            _add_requests(out, settings, labels | ({"gpu_uuid": gpu} if gpu else {}), values)
+            on_gpu = labels | ({"gpu_uuid": gpu} if gpu else {})
+            _add_requests(out, settings, on_gpu, values)
+            if settings.metrics.summary_latencies:
+                before = earlier.get(ModelKey(*model_key, gpu), {})
+                _add_summaries(out, settings, on_gpu, values, before)
+        refused = counters.get(ModelKey(*model_key), {}).get("refused", 0)
+        about = "Requests that did not fit the model, and so count nowhere else"
+        out.add("manta_request_refused_total", "counter", about, labels, refused)
+        about = "Seconds that the model took to load"
+        out.add("nv_model_load_duration_secs", "gauge", about, labels, model.load_s)
         _add_optional(out, settings, model, counters.get(ModelKey(*model_key), {}))
         waiting = pending.get(model_key, {}).get("pending", 0)
         about = "Requests that wait to be executed"
@@ -140,6 +156,10 @@ def render(settings: Settings, models: list[ServedModel], snapshot: TelemetrySna
         if model.config.platform != "ensemble":
             about = "Replicas that take requests"
             out.add("manta_model_replicas", "gauge", about, labels, replicas[model_key])
+    if own_node == targets[0]:
+        about = "1 for a model whose last load failed, even if an earlier one still serves"
+        for name in sorted({row.name for row in snapshot.rows if row.has_failed}):
+            out.add("manta_model_load_failed", "gauge", about, {"model": name}, 1)
     about = "Processes that accept requests"
     out.add("manta_ingress_replicas", "gauge", about, {}, snapshot.ingresses.count(own_node))
     for machine in snapshot.machines:
@@ -184,6 +204,18 @@ def _add_requests(
         about = f"Seconds of each successful request: {what}"
         buckets, seconds = by_label(values, field), values.get(total, 0)
         out.add_histogram(name, about, labels, counts.LATENCY_BOUNDS_S, buckets, seconds)
+
+
+def _add_summaries(
+    out: _Exposition, settings: Settings, labels: dict[str, str], values: Values, before: Values
+) -> None:
+    shares = settings.metrics.summary_quantiles
+    for what, field in _DURATIONS.items():
+        family = (f"nv_inference_{what}_summary_us", "summary", f"Microseconds of requests: {what}")
+        out.add(*family, labels, sum(by_label(values, f"summary_{what}").values()), "_count")
+        out.add(*family, labels, round(1e6 * values.get(field, 0)), "_sum")
+        for share, value in zip(shares, quantiles_us(what, values, before, shares), strict=True):
+            out.add(*family, labels | {"quantile": _number(share)}, value)
 
 
 def _add_optional(out: _Exposition, settings: Settings, model: ServedModel, values: Values) -> None:

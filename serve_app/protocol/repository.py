@@ -14,7 +14,7 @@ from serve_app.repository.load_override import LoadOverride, read_override
 from serve_app.routing.management import IndexEntry
 
 
-class _Body(msgspec.Struct):
+class _Body(msgspec.Struct, forbid_unknown_fields=True):
     ready: bool = False
     parameters: dict[str, Any] | None = None
 

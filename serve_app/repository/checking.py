@@ -15,7 +15,7 @@ from serve_app.config.settings import Settings
 from serve_app.config.validation import validate_complete
 from serve_app.core.errors import LoadError
 from serve_app.core.model_id import ModelId, candidates
-from serve_app.repository import lfs
+from serve_app.repository import lfs, mistakes
 from serve_app.repository.ensembles import plan_ensembles
 from serve_app.repository.formats import other_servers
 from serve_app.repository.scan import Found, Repositories
@@ -49,7 +49,7 @@ def check(paths: list[str], settings: Settings) -> Iterator[tuple[str, Outcome]]
             roots[target.location] = target
     for path in paths:
         if path in configs:
-            yield path, _checked(_read_config_alone(path, settings), with_files=False)
+            yield path, _checked(_read_config_alone(path, settings), settings, with_files=False)
     found: Found = {}
     for folder in folders:
         id = ModelId(folder.name, os.path.dirname(folder.location))
@@ -60,7 +60,7 @@ def check(paths: list[str], settings: Settings) -> Iterator[tuple[str, Outcome]]
     standalone = set(found)
     repositories = Repositories(settings, roots.values())
     found |= repositories.read(repositories.homes)
-    found = {id: _checked(outcome, with_files=True) for id, outcome in found.items()}
+    found = {id: _checked(outcome, settings, with_files=True) for id, outcome in found.items()}
     for id, outcome in (found | _ensemble_errors(found, standalone)).items():
         yield id.name if id in standalone else str(id), outcome
 
@@ -108,7 +108,7 @@ def _read_config_alone(path: str, settings: Settings) -> Outcome:
     return source
 
 
-def _checked(source: Outcome, with_files: bool) -> Outcome:
+def _checked(source: Outcome, settings: Settings, with_files: bool) -> Outcome:
     if isinstance(source, LoadError) or source.is_ensemble:
         return source
     for command in missing_runtimes(source.config):
@@ -116,6 +116,8 @@ def _checked(source: Outcome, with_files: bool) -> Outcome:
     try:
         _validate(source)
         if with_files:
+            source.warnings += mistakes.folder_warnings(source)
+            source.warnings += mistakes.gpu_warnings(source, settings)
             for version in source.versions:
                 _check_file(source, version)
             _check_data_files(source)
@@ -171,11 +173,15 @@ def _check_file(source: ModelSource, version: int) -> None:
     if model_config.runs_on(config) == "python":
         try:
             with warnings.catch_warnings(action="ignore"):
-                ast.parse(folder.read(relative))
+                code = ast.parse(folder.read(relative))
         except (SyntaxError, ValueError) as error:
             line = getattr(error, "lineno", None) or 1
             problem = getattr(error, "msg", error)
             raise LoadError(f"{folder.path(relative)}:{line}: {problem}") from None
+        mistakes.require_model_class(code, folder.path(relative))
+        if source.environment is None:
+            own_files = {*folder.stamps(), *source.folder.stamps()}
+            source.warnings += mistakes.import_warnings(code, folder.path(relative), own_files)
 
 
 def _check_data_files(source: ModelSource) -> None:

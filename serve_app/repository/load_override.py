@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 
 from google.protobuf import json_format
 
-from serve_app.config.model_config import ModelConfig
+from serve_app.config.model_config import ModelConfig, name_hint
 from serve_app.core.errors import RequestError, quote
 from serve_app.storage.folder import stays_inside
 
@@ -39,7 +39,9 @@ def read_override(parameters: Mapping[str, object]) -> LoadOverride | None:
     files = {}
     for key, value in parameters.items():
         if key.startswith("file:") and isinstance(value, bytes):
-            files[_file_path(key)] = value
+            if (path := _file_path(key)) in files:
+                raise RequestError(f"the file {quote(path)} is given twice")
+            files[path] = value
         elif key != "config" or not isinstance(value, str):
             takes = "'config' as a string and 'file:PATH' as bytes"
             raise RequestError(f"parameter {quote(key)}: a load takes {takes}")
@@ -57,7 +59,7 @@ def read_override(parameters: Mapping[str, object]) -> LoadOverride | None:
 
 
 def _file_path(key: str) -> str:
-    path = key.removeprefix("file:")
+    path = key.removeprefix("file:").lstrip("/")  # As in Triton, / is the model's folder.
     if not (stays_inside(path) and path.isprintable()) or path.endswith("/"):
         raise RequestError(f"parameter {quote(key)} must name a file inside the model's folder")
     if len(path.encode()) > _MAX_PATH_BYTES:
@@ -74,7 +76,9 @@ def _parse_config(text: str) -> ModelConfig:
         config = json_format.Parse(text, ModelConfig())
     except json_format.ParseError as error:
         cause = str(error).partition("\n")[0][:500]
-        raise RequestError(f"parameter 'config' is not a model's config: {cause}") from None
+        raise RequestError(
+            f"parameter 'config' is not a model's config: {cause}{name_hint(cause)}"
+        ) from None
     for field_name, path in _paths_in(config):
         if path and not stays_inside(path):
             raise RequestError(f"{field_name} {quote(path)} would leave the model's folder")

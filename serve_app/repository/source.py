@@ -25,7 +25,12 @@ from serve_app.repository.pooling import choose_pool
 from serve_app.storage.folder import Folder, require_versions, versions_among
 
 OPTIONS_FILE = "serve.yaml"
+OVERRIDE_IS_WHOLE = (
+    "a config that comes with a load replaces the whole config.pbtxt, so send all of it: "
+    "GET /v2/models/NAME/config gives the one in use"
+)
 _NO_OPTIONS = ServeOptions()
+_LIKE_A_VERSION = re.compile(r"(?:v|ver|version)?[-_ ]?(\d+)(?:\.\d+)*/")
 _MISNAMED = re.compile(r"(config\.pbtxt|serve\.ya?ml)(\.txt)?", re.IGNORECASE)
 _ANOTHER_PYTHON = {"pip", "uv", "conda", "py_executable", "container", "image_uri"}
 
@@ -99,8 +104,10 @@ def read_model(
         try:
             _interpret(source, children, settings)
         except ConfigError as error:
-            # A misnamed file or folder is often the cause.
-            raise LoadError("; ".join([str(file.locate(error)), *misnamed])) from None
+            # A misnamed file or folder is often the cause, or a config that gives only a change.
+            is_partial = override is not None and not (override.input or override.output)
+            hints = [*misnamed, OVERRIDE_IS_WHOLE] if is_partial else misnamed
+            raise LoadError("; ".join([str(file.locate(error)), *hints])) from None
     except OSError as error:
         raise LoadError(str(error)) from None
     return source
@@ -123,6 +130,8 @@ def _misnamed(folder: Folder, children: set[str]) -> list[str]:
             found.append(f"{path} is not read: name it {CONFIG_FILE} or {OPTIONS_FILE}")
         elif re.fullmatch(r"0\d+/", child):
             found.append(f"{path} is not a version: drop the leading zeros")
+        elif (named := _LIKE_A_VERSION.fullmatch(child.lower())) and not child[:-1].isdigit():
+            found.append(f"{path} is not a version: name it by a number, such as {named[1]}")
     return found
 
 
@@ -217,6 +226,8 @@ def _read_labels(source: ModelSource) -> None:
         file = source.folder.path(output.label_filename)
         try:
             text = source.folder.read(output.label_filename).decode("utf-8-sig")
+            if "\0" in text:  # UTF-16 without a byte order mark is also valid UTF-8.
+                raise ValueError
         except (OSError, ValueError) as error:
             cause = "it is not UTF-8 text"
             if isinstance(error, OSError):

@@ -81,8 +81,7 @@ def ignored_settings(settings: Settings) -> Iterator[str]:
         yield f"backend_directory {settings.backend_directory} is not a folder on this machine"
     for setting, read in READERS.items():
         for name in read(getattr(settings, setting)).ignored:
-            hint = ", which traces through OpenTelemetry alone" if "triton" in name else ""
-            yield f"{setting} {name!r} has no effect in Manta{hint}"
+            yield f"{setting} {name!r} has no effect in Manta"
     for name, keys in settings.backend_config.items():
         backends = [info for known, info in BACKENDS.items() if name in ("", known)]
         for key in keys:

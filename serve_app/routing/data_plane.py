@@ -1,7 +1,8 @@
 """The models being served. Every frontend finds a model here and submits to it."""
 
 import asyncio
-from collections.abc import Callable, Collection, Iterable, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
 from time import monotonic
 from typing import Protocol, runtime_checkable
@@ -17,7 +18,7 @@ from serve_app.core.tasks import Notifier
 from serve_app.routing.cache import CachedModel, ResponseCache
 from serve_app.routing.management import ModelControl, Monitoring
 from serve_app.routing.ordering import InOrder
-from serve_app.telemetry.recorder import Recorder, RequestCounter
+from serve_app.telemetry.recorder import Recorder, RequestCounter, SummarizingCounter
 from serve_app.telemetry.tracing import Tracer
 
 Submit = Callable[[Request, Respond], None]
@@ -45,6 +46,7 @@ class ServedModel:
         config: ModelConfig,
         labels: dict[str, list[str]],
         servable: Servable,
+        load_s: float = 0,
     ) -> None:
         self.id = id
         self.name = id.name
@@ -52,12 +54,15 @@ class ServedModel:
         self.label = id.label(version)
         self.decoupled: bool = config.model_transaction_policy.decoupled
         self.config = config
+        self.load_s = load_s
         self.labels = labels
         self.signature = Signature(config)
         self.servable = servable
         self.tracer = plane.tracer
         self._is_in_this_process = plane.runs_models
-        self._counter = RequestCounter(plane.recorder, id, version, config)
+        counter = SummarizingCounter if plane.settings.metrics.summary_latencies else RequestCounter
+        self._counter = counter(plane.recorder, id, version, config)
+        self.note_refusal = self._counter.refused
         self.cached = (
             CachedModel(plane.cache, self._counter, servable) if is_cached(config) else None
         )
@@ -72,10 +77,21 @@ class ServedModel:
     async def probe(self) -> bool:
         return self.ready and await self.servable.probe()
 
+    @contextlib.contextmanager
+    def noting_refusals(self) -> Iterator[None]:
+        """For decoding a request. A small one's path has a plain `try`, which costs nothing."""
+        try:
+            yield
+        except RequestError as error:
+            self.note_refusal(error)
+            raise
+
     def sees_gpu(self, gpu: str) -> bool:
         """Whether every process that may run a request sees this GPU of this node, by its UUID."""
         servable = self.servable
-        return self._is_in_this_process or (isinstance(servable, _Placed) and servable.sees_gpu(gpu))
+        return self._is_in_this_process or (
+            isinstance(servable, _Placed) and servable.sees_gpu(gpu)
+        )
 
     def submit(self, request: Request, respond: Respond, via: Submit | None = None) -> None:
         """Check, trace and count a request, and pass it to the servable, or to `via` if given."""
@@ -84,6 +100,7 @@ class ServedModel:
                 raise cycle_error(request.callers[request.callers.index(self.label) :])
             rows = self.signature.prepare(request)
         except RequestError as error:
+            self.note_refusal(error)
             respond(Response(error=error.with_traceback(None)))
             return
         if request.trace:
@@ -123,7 +140,7 @@ class DataPlane:
         """Held while the body of a load or unload is parsed, so that no later call passes it."""
         self.monitoring = monitoring
         self.recorder = recorder
-        self.tracer = Tracer(LiveSettings(settings))
+        self.tracer = Tracer(LiveSettings(settings), lambda records: monitoring.save_trace(records))
         self.cache = ResponseCache(lambda: self.settings.cache.size)
         self.draining = False
         """`/-/healthz` fails, so that load balancers send no more, but requests are served."""
@@ -135,6 +152,8 @@ class DataPlane:
         self._models: _ByNameNamespaceAndVersion = {}
         self._highest: dict[str, ServedModel] = {}  # Of the names that only one namespace has.
         self._failed: frozenset[str] = frozenset()
+        self.failed_loads: Collection[str] = ()
+        """The names of the models that do not serve because their last load failed."""
 
     @property
     def models(self) -> list[ServedModel]:
@@ -194,8 +213,9 @@ class DataPlane:
         """A model's loaded versions, lowest first. A model in `namespace` is preferred."""
         by_namespace = self._models.get(name)
         if by_namespace is None:
-            failed = name in self._failed
-            why = "failed to load; see the server's log" if failed else "is unknown, or not loaded"
+            why = "is unknown, or not loaded"
+            if name in self.failed_loads:
+                why = "failed to load; the repository index and the server's log have the cause"
             raise RequestError(f"model {quote(name)} {why}", Code.NOT_FOUND)
         if namespace in by_namespace:
             return by_namespace[namespace]

@@ -7,8 +7,10 @@ from serve_app.config.live_settings import SettingsChange
 from serve_app.repository.load_override import LoadOverride
 from serve_app.telemetry.counts import Counts, ModelKey
 from serve_app.telemetry.machine import NodeMetrics
+from serve_app.telemetry.trace_file import Record
 
 ModelState: TypeAlias = Literal["", "LOADING", "READY", "UNLOADING", "UNAVAILABLE"]
+UNLOADED = "unloaded"
 
 
 class IndexEntry(NamedTuple):
@@ -18,6 +20,11 @@ class IndexEntry(NamedTuple):
     version: int | None = None
     state: ModelState = ""
     reason: str = ""
+    """Why it is not ready or, if it is, why its last reload failed."""
+
+    @property
+    def has_failed(self) -> bool:
+        return self.state in ("READY", "UNAVAILABLE") and self.reason not in ("", UNLOADED)
 
 
 class ModelControl(Protocol):
@@ -50,13 +57,16 @@ class TelemetrySnapshot:
     ingresses: list[str]
     """The node of each ingress."""
     rows: list[IndexEntry]
-    """The versions that are not ready."""
+    """The versions that are not ready, or whose last reload failed."""
     machines: list[NodeMetrics]
 
 
 class Monitoring(Protocol):
     async def snapshot(self, machines: bool) -> TelemetrySnapshot:
         """The server's metrics, which count every request that was answered before the call."""
+
+    def save_trace(self, records: list[Record]) -> None:
+        """Have a request's records added to the trace file. This does not wait."""
 
     async def change(self, change: SettingsChange) -> None:
         """Change the log or trace settings. Returns when every process has the change."""

@@ -105,6 +105,7 @@ class ModelCaller:
         stream: bool,
         parents: list[Request],
     ) -> None:
+        model = None
         try:
             model = self._plane.find(name, version, self._id.namespace)
             if model.decoupled and not stream:
@@ -112,6 +113,8 @@ class ModelCaller:
             for input, tensor in request.inputs.items():
                 model.signature.check_tensor(input, tensor)
         except RequestError as error:
+            if model is not None:
+                model.note_refusal(error)
             respond(Response(error=error.with_traceback(None)))
             return
         # A sequence's request goes on regardless: it may be the one that frees the slot.

@@ -56,6 +56,7 @@ class RouteTable:
         routes = (route for id in affected for route in self.routes.by_model.get(id, ()))
         models = {self._model_for(route, before) for route in routes}
         gone = [old for each in before.values() for old in each.values() if old.model not in models]
+        self._plane.failed_loads = self.routes.failed_loads
         self._plane.update(models, self.routes.failed, [old.model for old in gone])
         for old in gone:
             if old.ensemble is not None:
@@ -95,7 +96,9 @@ class RouteTable:
     def _build(self, route: Route, steps: dict[int, ServedModel], old: _Built | None) -> _Built:
         def served(servable: Servable) -> ServedModel:
             key = (route.id, route.version)
-            return ServedModel(self._plane, *key, route.config, route.labels, servable)
+            return ServedModel(
+                self._plane, *key, route.config, route.labels, servable, route.load_s
+            )
 
         if route.plan is None:
             loaded_versions = [self._servables(load_id) for load_id in route.load_ids]

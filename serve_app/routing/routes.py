@@ -22,6 +22,7 @@ class Route:
     """Whether new sequences start on the first of `load_ids`, and not on the second."""
     plan: Plan | None = None
     """An ensemble's steps. An ensemble has no `load_ids`."""
+    load_s: float = 0
 
 
 @dataclass(frozen=True)
@@ -30,18 +31,20 @@ class RouteChanges:
 
     routes: dict[ModelId, list[Route]] = field(default_factory=dict)
     """Empty for a model that no longer serves."""
-    failed: set[ModelId] = field(default_factory=set)
-    """Those among them that failed to load, and that the server is unready without."""
+    failed: dict[ModelId, bool] = field(default_factory=dict)
+    """Those among them that failed to load, each with whether the server is unready without it."""
 
     def followed_by(self, later: "RouteChanges") -> "RouteChanges":
-        failed = self.failed - later.routes.keys() | later.failed
-        return RouteChanges(self.routes | later.routes, failed)
+        return RouteChanges(self.routes | later.routes, later.applied_to(self.failed))
+
+    def applied_to(self, failed: dict[ModelId, bool]) -> dict[ModelId, bool]:
+        return {id: it for id, it in failed.items() if id not in self.routes} | self.failed
 
 
 class Routes:
     def __init__(self) -> None:
         self.by_model: dict[ModelId, list[Route]] = {}
-        self._failed: set[ModelId] = set()
+        self._failed: dict[ModelId, bool] = {}
         self._ensembles: dict[str, Route] = {}  # By label.
 
     def apply(self, changes: RouteChanges) -> None:
@@ -51,12 +54,12 @@ class Routes:
             if routes:
                 self.by_model[id] = routes
             self._ensembles |= {id.label(each.version): each for each in routes if each.plan}
-        self._failed = self._failed - changes.routes.keys() | changes.failed
+        self._failed = changes.applied_to(self._failed)
 
     def whole(self) -> RouteChanges:
         """The changes that lead here from nothing."""
         unserved: dict[ModelId, list[Route]] = {id: [] for id in self._failed}
-        return RouteChanges(unserved | self.by_model, set(self._failed))
+        return RouteChanges(unserved | self.by_model, dict(self._failed))
 
     def changes_to(self, whole: RouteChanges) -> RouteChanges:
         """The changes that lead from here to where `whole` leads from nothing."""
@@ -69,7 +72,12 @@ class Routes:
 
     @property
     def failed(self) -> list[str]:
-        return sorted(id.name for id in self._failed)
+        """The models that failed to load, and that the server is unready without."""
+        return sorted(id.name for id, is_required in self._failed.items() if is_required)
+
+    @property
+    def failed_loads(self) -> set[str]:
+        return {id.name for id in self._failed}
 
     def load_ids_of(self, id: ModelId) -> set[str]:
         return {load_id for route in self.by_model.get(id, ()) for load_id in route.load_ids}

@@ -172,7 +172,9 @@ def versions_among(children: Iterable[str]) -> list[int]:
 def require_versions(folder: Folder, children: Iterable[str]) -> list[int]:
     if versions := versions_among(children):
         return versions
-    raise LoadError(f"{folder.location} has no version: put the model's file in a folder named 1")
+    cause = f"{folder.location} has no version: put the model's file in a folder named 1"
+    near = sorted(child for child in children if re.search(r"\d.*/", child))
+    raise LoadError(f"{cause}, not {near[0]}" if near else cause)
 
 
 def of_other_version(relative: str, version: int) -> bool:

@@ -10,6 +10,12 @@ from serve_app.config.store_url import is_url, parse_url
 from serve_app.core.errors import LoadError
 from serve_app.storage.folder import IGNORED, Folder, LocalFolder, is_folder
 
+_NO_MODELS = {
+    *(IGNORED, "lost+found", "__MACOSX", "$RECYCLE.BIN", "System Volume Information"),
+    *("@eaDir", "#recycle", "#snapshot", "~snapshot"),
+}
+"""Folders that file systems, archivers and file servers leave behind."""
+
 
 class Root(Protocol):
     """A model repository. Its methods may block, and raise LoadError if it cannot be read."""
@@ -73,4 +79,6 @@ def open_root(location: str) -> Root:
 
 
 def model_names(root: Root) -> list[str]:
-    return sorted(name for name in root.names() if not name.startswith(".") and name != IGNORED)
+    return sorted(
+        name for name in root.names() if not name.startswith(".") and name not in _NO_MODELS
+    )

@@ -11,6 +11,9 @@ LATENCY_BOUNDS_S = tuple(
 """The upper bounds of the buckets of Manta's own histograms: from 0.1 ms to a minute."""
 FAILURE_REASONS = ("BACKEND", "CANCELED", "OTHER", "REJECTED")
 STAGES = ("compute_input", "compute_infer", "compute_output")
+SUMMARIES = ("request", "queue", *STAGES)
+SUMMARY_RATIO = 1.04
+"""A summary counts each time under the nearest power of this, in microseconds."""
 
 
 class ModelKey(NamedTuple):
@@ -18,6 +21,13 @@ class ModelKey(NamedTuple):
     version: int
     gpu: str = ""
     """The UUID of the GPU that did the work."""
+
+
+class LastError(NamedTuple):
+    """A gauge whose values are `LAST`, and a field `("cause", text)`."""
+
+    id: ModelId
+    version: int
 
 
 class CustomMetric(NamedTuple):
@@ -32,7 +42,7 @@ class CustomMetric(NamedTuple):
 Field: TypeAlias = str | tuple[str, float | str]
 """A name, or a name and a bucket, batch size or reason. Times are in seconds."""
 Values: TypeAlias = dict[Field, float]
-Counts: TypeAlias = dict[ModelKey | CustomMetric, Values]
+Counts: TypeAlias = dict[ModelKey | LastError | CustomMetric, Values]
 
 LAST = "last"
 """The one field that is not summed: the time of the latest request, or of a gauge's last `set`."""

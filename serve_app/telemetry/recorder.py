@@ -11,13 +11,15 @@ import time
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from serve_app.config.model_config import ModelConfig
-from serve_app.core.errors import Code
+from serve_app.core.errors import Code, RequestError
 from serve_app.core.messages import FROM_CACHE, Respond, Response
 from serve_app.core.model_id import ModelId
 from serve_app.telemetry import counts
 from serve_app.telemetry.counts import STAGES, Counts, CustomMetric, MetricsReport, ModelKey, Values
+from serve_app.telemetry.recent_errors import RecentErrors
 
 FIRST_RESPONSE = "nv_inference_first_response_histogram_ms"
 _FIRST_RESPONSE_BOUNDS_MS = (100.0, 500.0, 2000.0, 5000.0)
@@ -77,6 +79,7 @@ class Recorder:
         self.model_counters: defaultdict[ModelKey, ModelCounters] = defaultdict(ModelCounters)
         self.custom: dict[CustomMetric, Values] = {}
         self.custom_lock = threading.Lock()
+        self.recent_errors = RecentErrors()
         self._pending = pending
         self._epoch = time.time() - time.monotonic()
         self._reported = MetricsReport({}, {})
@@ -88,10 +91,10 @@ class Recorder:
         for key, model in list(self.model_counters.items()):
             if self._stamps.get(key) != (stamp := model.stamp):
                 self._stamps[key], counters[key] = stamp, model.values(self._epoch)
-        gauges: Counts = {}
+        gauges = self.recent_errors.gauges()
         for key, count in self._pending():
             if count:
-                gauges[key] = {"pending": gauges.get(key, {}).get("pending", 0) + count}
+                counts.add(gauges.setdefault(key, {}), {"pending": count})
         with self.custom_lock:
             for series, values in self.custom.items():
                 group = gauges if series.kind == "gauge" else counters
@@ -124,7 +127,7 @@ class RequestCounter:
         if response.error is None:
             self._succeeded(rows, began, response)
         else:
-            self._failed(began, response.error.code, response)
+            self._failed(began, response.error, response)
         respond(response)
 
     def for_stream(self, respond: Respond, rows: int, began: float) -> Respond:
@@ -140,7 +143,7 @@ class RequestCounter:
                 other["first", self._first_bounds[bisect_left(self._first_bounds, took_ms)]] += 1
                 other["first_ms"] += took_ms
             if failure is None and response.error is not None:
-                failure = response.error.code
+                failure = response.error
             if response.final and failure is None:
                 self._succeeded(rows, began, response)
             elif response.final and failure is not None:
@@ -165,7 +168,14 @@ class RequestCounter:
             if self._is_ensemble:
                 counters.executed(rows, (input, infer, output))
 
-    def _failed(self, began: float, code: Code, response: Response) -> None:
+    def refused(self, error: RequestError) -> None:
+        """Count a request that does not fit the model, which Triton's statistics leave out."""
+        self.counters().other["refused"] += 1
+        self._recorder.recent_errors.note(self._key, str(error))
+
+    def _failed(self, began: float, error: RequestError, response: Response) -> None:
+        code = error.code
+        self._recorder.recent_errors.note(self._key, str(error))
         if code == Code.CANCELLED:
             reason = "CANCELED"
         elif response.timing is not None and not self._is_ensemble:
@@ -176,6 +186,21 @@ class RequestCounter:
         counters.last = now = time.monotonic()
         counters.other["failed", reason] += 1
         counters.other["failed_s"] += now - began
+
+
+class SummarizingCounter(RequestCounter):
+    """Also counts each time finely enough for quantiles, with `summary_latencies=true`."""
+
+    def _succeeded(self, rows: int, began: float, response: Response) -> None:
+        super()._succeeded(rows, began, response)
+        *stages, gpu = timing = response.timing or FROM_CACHE
+        times: list[Any] = [time.monotonic() - began, *stages]
+        other = self.counters(str(gpu)).other
+        for name, seconds in zip(
+            counts.SUMMARIES, times[: 2 if timing is FROM_CACHE else 5], strict=False
+        ):
+            power = round(math.log(max(1, 1e6 * seconds), counts.SUMMARY_RATIO))
+            other[f"summary_{name}", power] += 1
 
 
 def first_response_bounds(config: ModelConfig) -> tuple[float, ...]:

@@ -1,4 +1,4 @@
-"""Traces, through OpenTelemetry.
+"""Which requests are traced, and their traces through OpenTelemetry. `trace_file.py` has Triton's.
 
 A request carries its parent span as a W3C `traceparent`. Whoever submits it makes its spans, those
 of the queue and the execution too, from the times that come back. The SDK is imported lazily.
@@ -9,25 +9,28 @@ import re
 import threading
 import time
 from collections import Counter
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from serve_app.config.live_settings import LiveSettings
 from serve_app.config.setting_lists import TraceConfig
 from serve_app.core.messages import FROM_CACHE, Request, Respond, Response
 from serve_app.core.version import __version__
+from serve_app.telemetry import trace_file
 from serve_app.telemetry.counts import STAGES
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.trace import Span
 
-_NEW_TRACE = "new"
 _TRACEPARENT = re.compile(r"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-([0-9a-f]{2})")
 _FLUSH_S = 2
 
 
 class Tracer:
-    def __init__(self, live: LiveSettings) -> None:
+    def __init__(self, live: LiveSettings, save: Callable[[list[trace_file.Record]], None]) -> None:
+        """`save` takes the records for a trace file to whoever writes it."""
+        self._save = save
         self._provider: TracerProvider | None = None
         self._made_for: TraceConfig | None = None
         self._seen: Counter[str] = Counter()
@@ -51,25 +54,27 @@ class Tracer:
             settings["trace_count"] = max(0, left)
         return settings
 
-    def sample(self, model: str, traceparent: str) -> str:
+    def sample(self, model: str, traceparent: str, protocol: str = "api") -> str:
         """Decide whether to trace a client's request, and return its `trace`: "" for no.
 
-        A client that sends a `traceparent` has made the decision itself.
+        With OpenTelemetry, a client that sends a `traceparent` has made the decision itself.
         """
         settings = self.settings(model)
         if settings["trace_level"] == ["OFF"]:
             return ""
-        if found := _TRACEPARENT.fullmatch(traceparent):
+        if not self.live.settings.traces.file and (found := _TRACEPARENT.fullmatch(traceparent)):
             return traceparent if int(found[1], 16) & 1 else ""
         self._seen[model] += 1
         rate = settings["trace_rate"]
         if not rate or self._seen[model] % rate or not settings["trace_count"]:
             return ""
         self._taken[self._budget(model)] += 1
-        return _NEW_TRACE
+        return protocol
 
     def begin(self, name: str, version: str, request: Request, respond: Respond) -> Respond:
         """Start the span of a request to a model, which becomes the parent of what that calls."""
+        if self.live.settings.traces.file:
+            return trace_file.begin(name, version, request, respond, self._save)
         from opentelemetry import trace
         from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 

@@ -7,7 +7,10 @@ import pytest
 from deployments.cli import check, flags
 from deployments.cli.main import parse
 from serve_app.backends import BACKENDS
+from serve_app.telemetry.machine import own_gpu
+from tests.support import habits, pipelines
 from tests.support.amd import TOML, add_double
+from tests.support.environments import NAMED, wheel
 from tests.support.openvino import Ovms, save_onnx
 from tests.support.own_backends import add_backend, add_model
 from tests.support.pipelines import ensemble, step
@@ -21,7 +24,9 @@ def run(capsys):
     def checked(*arguments):
         given = parse(["check", *map(str, arguments)])
         given.model_repository = "."
-        return check.run(given.paths, flags.read_flags(given)[0]), capsys.readouterr().out
+        return check.run(
+            given.paths, flags.read_flags(given)[0], given.load
+        ), capsys.readouterr().out
 
     return checked
 
@@ -64,12 +69,18 @@ def test_what_each_model_would_ask(repo, run):
             "2 and 1",
         ),
         (io(), {}, "has no version"),
+        (io(), {"v2/model.py": ""}, "a folder named 1, not v2/"),
+        (
+            io(),
+            {"1/model.py": "class Model: pass"},
+            "needs a class TritonPythonModel; it has Model",
+        ),
         (None, {"1/model.onnx": LFS_POINTER}, "model.onnx is a Git LFS pointer"),
         (None, {"1/model.xml": "", "1/model.bin": LFS_POINTER}, "model.bin is a Git LFS pointer"),
         (None, {"config.toml": TOML.replace("double", "m"), "1/a.onnx": LFS_POINTER}, "Git LFS"),
         (
             io() + 'model_warmup { inputs { key: "X" value { input_data_file: "x" } } }',
-            {"1/model.py": ""},
+            {"1/model.py": "from base import TritonPythonModel"},
             "warmup/x cannot be read",
         ),
     ],
@@ -143,3 +154,67 @@ def test_every_template_gets_an_error_with_its_line(run):
     for file in (SHARED / "real-configs/templates").iterdir():
         status, out = run(file)
         assert status == 1 and re.search(rf"error: {re.escape(str(file))}:\d+", out)
+
+
+IMPORTS = """
+import json, helper, lib.more, absent_one
+from . import sibling
+try:
+    import optional
+except ImportError:
+    pass
+class TritonPythonModel:
+    def initialize(self, args):
+        from absent_two.part import name
+"""
+
+
+@pytest.mark.parametrize(
+    ("config", "files", "says"),
+    [
+        ("", {"requirements.txt": ""}, ["put `requirements: requirements.txt` in serve.yaml"]),
+        ("", {"v2/model.py": ""}, ["v2 is not a version: name it by a number, such as 2"]),
+        ("", {"1/serve.yaml": ""}, ["1/serve.yaml is not read"]),
+        ("instance_group { kind: KIND_GPU }", {}, [] if own_gpu() else ["this machine has none"]),
+        (
+            "",
+            {"1/model.py": IMPORTS, "1/helper.py": "", "lib/more.py": ""},
+            ["model.py:2: it imports absent_one", "model.py:10: it imports absent_two"],
+        ),
+        ("", {"1/model.py": IMPORTS, "requirements.txt": "absent-one"} | NAMED, []),
+    ],
+)
+def test_likely_mistakes_get_a_warning(repo, run, config, files, says):
+    status, out = run(repo.constant("m", 1, config, files=files))
+    assert status == 0 and out.count("warning: ") == len(says) and all(x in out for x in says)
+
+
+@pytest.mark.slow
+def test_with_load_each_model_is_loaded_and_asked(repo, run, tmp_path):
+    repo.constant("good", 1, "version_policy { all {} }", versions=(1, 2))
+    repo.each("calls", io(), "pb.InferenceRequest(model_name='good', inputs=r.inputs()).exec()")
+    ensemble(repo, "pipeline", io(), step("good", "X", "Y"))
+    habits.add_model(repo)
+    pipelines.counter(repo)
+    pipelines.total(repo)
+    files = NAMED | wheel("fin", "1") | {"requirements.txt": "--no-index\n-f wheels\nfin"}
+    repo.each("own", io(), "reply(Y=np.int32([__import__('fin').__version__]))", files=files)
+    repo.each(
+        "picky",
+        io(),
+        "pb.InferenceResponse(error=pb.TritonError('no', pb.TritonError.INVALID_ARG))",
+    )
+    repo.python("no_load", io(), "execute = None\ndef initialize(self, args): open('weights.bin')")
+    repo.each("no_run", io(), "undefined")
+    repo.each("crashes", io(), "os._exit(3)")
+    repo.each("misnames", io(), "reply(y=get(r))")
+    assert run(repo.path)[0] == 0
+    status, out = run("--load", "--model-cache-directory", tmp_path, repo.path)
+    reports = dict(re.findall(r"(?m)^(\w+)\n((?:  .*\n)+)", out))
+    assert status == 1 and "4 errors, 2 warnings" in out, out
+    assert reports["good"].count("answered with {'Y': [1]}") == 2
+    for name in ("calls", "pipeline", "habits", "count", "total", "own"):
+        assert "ran: version 1 loaded" in reports[name], out
+    assert "warning: version 1 loaded, but" in reports["picky"]
+    assert "weights.bin" in reports["no_load"] and "NameError" in reports["no_run"]
+    assert "status 3" in reports["crashes"] and "the output 'y'" in reports["misnames"]

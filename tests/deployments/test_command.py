@@ -14,7 +14,7 @@ import pytest
 import yaml
 from tokenizers import Tokenizer
 
-from tests.support import hub
+from tests.support import habits, hub
 from tests.support.client import PROTOCOLS, Client, Gate, free_ports, until
 from tests.support.processes import BIN, Command, MantaServe
 from tests.support.repository import ROOT, io
@@ -96,10 +96,12 @@ def test_a_signal_to_the_whole_group_loses_no_request(repo, tmp_path, number):
         assert not list(server.ray_folder.glob("session_2*"))
 
 
-def test_a_model_that_prints_does_not_fill_the_disk(repo):
+def test_models_set_signal_handlers_and_print_without_filling_the_disk(repo):
     repo.each("chatty", io() + CPU, "print(('x' * 2**16 + '\\n') * 800) or reply(Y=get(r))")
+    habits.add_model(repo)
     with MantaServe("--model-repository", repo.path) as server:
         server.await_output("Serving HTTP")
+        habits.check(server.client)
         server.client.infer("chatty", {"X": np.int32([1])})
         sizes = [log.stat().st_size for log in server.ray_folder.glob("session_2*/logs/worker-*")]
         assert 2**20 < max(sizes) < 11 * 2**20 and sum(sizes) < 32 * 2**20

@@ -9,6 +9,7 @@ from deployments.cli.flags import read_flags
 from deployments.cli.main import _check_locally, parse
 from serve_app.config.settings import Settings
 from serve_app.core.errors import LoadError
+from serve_app.frontends.grpc.keepalive import KeepalivePolicy
 from tests.support.repository import ROOT
 
 
@@ -133,3 +134,42 @@ def test_every_flag_of_tritonserver_is_known():
 def test_every_setting_is_documented():
     page = (ROOT / "docs/settings.md").read_text()
     assert [name for name in Settings.model_fields if f"`{name}`" not in page] == []
+
+
+@pytest.mark.parametrize(
+    ("line", "level"),
+    [
+        *((f"--trace-level={x}", "TIMESTAMPS") for x in ("MAX", "min", "true", "On", "timestamps")),
+        ("--trace-level=false", "OFF"),
+        ("--trace-config level=max", "TIMESTAMPS"),
+        ("--trace-level=OFF --trace-config level=TIMESTAMPS", "OFF"),
+    ],
+)
+def test_tritons_words_for_a_trace_level(line, level):
+    assert read(f"--model-repository=/a {line}")[0].traces.sampling["trace_level"] == [level]
+
+
+@pytest.mark.parametrize(
+    ("line", "name", "value"),
+    [
+        (
+            "--disable-auto-complete-config --strict-model-config=false",
+            "disable_auto_complete_config",
+            True,
+        ),
+        ("--exit-timeout-secs=-1", "exit_timeout_secs", 0),
+        ("--log-verbose=-1", "log_verbose", 0),
+        ("--metrics-interval-ms=0", "metrics_interval_ms", 0),
+        ("--metrics-address=", "metrics_address", None),
+        ("--log-file=", "log_file", None),
+    ],
+)
+def test_values_that_triton_takes(line, name, value):
+    settings, warnings = read(f"--model-repository=/a {line}")
+    assert getattr(settings, name) == value and not warnings
+
+
+def test_a_connection_age_of_zero_is_none():
+    line = "--model-repository=/a --grpc-max-connection-age=0 --grpc-max-connection-age-grace=0"
+    policy = KeepalivePolicy.of(read(line)[0])
+    assert policy.max_age_s == policy.max_age_grace_s == float("inf")

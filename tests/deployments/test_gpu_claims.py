@@ -16,6 +16,10 @@ def spec(num_gpus, *visible):
     return DeploymentSpec(replicas, num_gpus, len(replicas), "node")
 
 
+def held(index, gpus):
+    return ReplicaClaim(index, gpus, None, 1)
+
+
 def member(app, from_ray, claimed=None, **more):
     return Member("id", app, 7, "host", "node", 1, list(from_ray), claimed, **more)
 
@@ -29,17 +33,17 @@ def cluster(specs, *members):
 
 def test_a_replacement_takes_the_place_of_the_dead_whatever_its_rank():
     shared = spec(0.01, "0", "1", "2")
-    alive = [member("a", "0", ReplicaClaim(n, (str(n),))) for n in (0, 2)]
-    stopping = member("a", "0", ReplicaClaim(1, ("1",)), has_loaded=True)
+    alive = [member("a", "0", held(n, (str(n),))) for n in (0, 2)]
+    stopping = member("a", "0", held(1, ("1",)), has_loaded=True)
     for siblings in (alive, [*alive, stopping]):
         found = claim(member("a", "0"), shared, siblings, cluster({"a": shared}, *siblings))
-        assert found == ReplicaClaim(1, ("1",))
+        assert (found.index, found.gpus) == (1, ("1",))
 
 
 @pytest.mark.parametrize(("pinned", "gets"), [("0", "1"), ("1", "0"), ("0,1", "2")])
 def test_a_whole_gpu_is_one_that_nothing_shares(pinned, gets):
     """Ray has booked the share on GPU 0, and so offers GPU 1."""
-    sharer = member("a", "0", ReplicaClaim(0, tuple(pinned.split(","))))
+    sharer = member("a", "0", held(0, tuple(pinned.split(","))))
     found = cluster({"a": spec(0.01, pinned)}, sharer)
     assert claim(member("b", "1"), spec(1, None), [], found).gpus == (gets,)
 
@@ -51,7 +55,7 @@ def test_with_none_unused_the_error_names_the_models():
 
 
 def test_a_pools_share_avoids_a_gpu_that_is_taken():
-    found = cluster({"b": spec(1, None)}, member("b", "1", ReplicaClaim(0, ("0",))))
+    found = cluster({"b": spec(1, None)}, member("b", "1", held(0, ("0",))))
     assert claim(member("pool", "0"), spec(0.5, None), [], found).gpus == ("1",)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import psutil
 import pytest
 
+from tests.support import habits
 from tests.support.client import PROTOCOLS, Gate, free_ports, until
 from tests.support.processes import MantaServe
 from tests.support.repository import ROOT, SHARED, io
@@ -144,3 +145,15 @@ def test_a_second_server_does_not_share_the_ports(repo):
         first.await_output("Serving HTTP")
         with serving(repo.path, ports=ports) as second:
             assert second.wait() == 1 and "already in use" in second.output
+
+
+def test_a_model_has_an_empty_command_line_and_can_handle_signals(repo, tmp_path):
+    habits.add_model(repo)
+    log = tmp_path / "manta.log"
+    with serving(repo.path, "--log-file", log) as server:
+        until(lambda: log.exists() and "Serving HTTP" in log.read_text(), 60)
+        habits.check(server.client)
+        assert server.client.call("/v2/logging")[1]["log_file"] == str(log)
+        server.process.terminate()
+        assert server.wait() == 0 and not server.output
+    assert "a model's signal handler failed" in log.read_text()

@@ -1,5 +1,10 @@
-"""The public models that tests use. Run as a module, this fetches them all into the cache."""
+"""The public models and wheels that tests use. Run as a module, this fetches them all."""
 
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
 from huggingface_hub import snapshot_download
 
 _PYTORCH = ["*.json", "*.txt", "model.safetensors"]
@@ -16,6 +21,18 @@ def fetch(model):
     return snapshot_download(model, allow_patterns=FILES[model])
 
 
+def numpy_1_wheels():
+    if sys.version_info >= (3, 13):
+        pytest.skip("NumPy 1 has no wheel for this Python")
+    folder = Path(sys.prefix, "numpy-1")
+    if not any(folder.glob("*.whl")):
+        command = [sys.executable, "-m", "pip", "download", "-q", "numpy==1.26.4", "-d", folder]
+        subprocess.run(command, check=True)
+    return folder
+
+
 if __name__ == "__main__":
     for model in FILES:
         fetch(model)
+    if sys.version_info < (3, 13):
+        numpy_1_wheels()

@@ -11,13 +11,14 @@ import psutil
 
 from serve_app.backends.base import Context
 from serve_app.backends.graph import Graph, GraphTensor
+from serve_app.backends.onnx import zipmap
 from serve_app.backends.onnx.binding import ELEMENT_TYPES, run_bound
-from serve_app.backends.staging import Local, RunOnGpu
-from serve_app.core.gpu.driver import Stream
 from serve_app.backends.onnx.providers import load_providers, require_started, wanted_providers
 from serve_app.backends.stacking import StackingBackend
+from serve_app.backends.staging import Local, RunOnGpu
 from serve_app.config.model_config import ModelConfig
 from serve_app.core.errors import Code, LoadError, RequestError
+from serve_app.core.gpu.driver import Stream
 from serve_app.core.tensors import BF16, DATATYPES, Array, strings
 
 _ONNX_BFLOAT16 = ELEMENT_TYPES[BF16]
@@ -30,6 +31,7 @@ _SESSION_SWITCHES = (
     "session.intra_op.allow_spinning",
     "session.inter_op.allow_spinning",
 )
+_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 _BYTES_FOR_A_THREAD = 4 * 2**20
 _ARENA_SHRINKAGE = "memory.enable_memory_arena_shrinkage"
 
@@ -133,6 +135,10 @@ def _open_session(context: Context) -> ort.InferenceSession:
     providers = load_providers(wanted, options)
     try:
         session = ort.InferenceSession(str(file), options, providers, enable_fallback=False)
+        if zipmap.gives_maps(session.get_outputs()):
+            options.add_session_config_entry(_WEIGHTS_FOLDER, str(file.parent))
+            model = zipmap.without_zipmap(file)
+            session = ort.InferenceSession(model, options, providers, enable_fallback=False)
     except Exception as error:  # The runtime's exceptions share no base class.
         raise LoadError(f"ONNX Runtime cannot load {file}: {error}") from None
     require_started(wanted, session)

@@ -13,8 +13,19 @@ DEVICE = "cuda"
 ELEMENT_TYPES = {
     DTYPES[datatype]: number
     for datatype, number in {
-        **{"FP32": 1, "UINT8": 2, "INT8": 3, "UINT16": 4, "INT16": 5, "INT32": 6, "INT64": 7},
-        **{"BOOL": 9, "FP16": 10, "FP64": 11, "UINT32": 12, "UINT64": 13, "BF16": 16},
+        "FP32": 1,
+        "UINT8": 2,
+        "INT8": 3,
+        "UINT16": 4,
+        "INT16": 5,
+        "INT32": 6,
+        "INT64": 7,
+        "BOOL": 9,
+        "FP16": 10,
+        "FP64": 11,
+        "UINT32": 12,
+        "UINT64": 13,
+        "BF16": 16,
     }.items()
 }
 """ONNX's number for each dtype."""

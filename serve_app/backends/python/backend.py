@@ -15,10 +15,10 @@ from serve_app.backends.base import Backend, Context, executing
 from serve_app.backends.python.hosting import set_current_model
 from serve_app.backends.python.importing import PrivatePackage, import_model
 from serve_app.backends.python.model_config import ModelConfig
+from serve_app.backends.python.model_traits import ModelTraits
 from serve_app.backends.python.request import REQUEST_RELEASE_RESCHEDULE, InferenceRequest
 from serve_app.backends.python.response import InferenceResponse
 from serve_app.backends.python.sender import InferenceResponseSender
-from serve_app.config.model_config import ConfigError
 from serve_app.config.model_config_json import config_to_dict
 from serve_app.core.errors import Code, LoadError, RequestError, describe
 from serve_app.core.log import logger
@@ -63,7 +63,7 @@ class PythonBackend(Backend):
         self._decoupled: bool = context.config.model_transaction_policy.decoupled
         self._stateful: bool = context.config.HasField("sequence_batching")
         self._iterative: bool = context.config.sequence_batching.iterative_sequence
-        self._cpu_only = _forces_cpu_inputs(context)
+        self._traits = ModelTraits(context)
         args = {
             "model_config": self._config_json(),
             "model_instance_kind": context.device.kind,
@@ -80,8 +80,7 @@ class PythonBackend(Backend):
         self._model = model  # Only a model that was initialized is finalized.
 
     def execute(self, batch: list[Job], open_stream: OpenStream) -> list[Response | None]:
-        wrap = InferenceRequest._wrap
-        requests = [wrap(job, open_stream, self._decoupled, self._cpu_only) for job in batch]
+        requests = [InferenceRequest._wrap(job, open_stream, self._traits) for job in batch]
         token = executing.set([job.request for job in batch])
         stages.model_begins()
         try:
@@ -145,7 +144,7 @@ class PythonBackend(Backend):
             cause = f"execute returned a {type(answer).__name__}, not an InferenceResponse"
         else:
             try:
-                return answer._export(job.request)
+                return answer._export(job.request, self._traits.note_unsent)
             except Exception as error:
                 cause = f"the model's response cannot be sent: {describe(error)}"
         return failure(cause, Code.INTERNAL)
@@ -213,14 +212,6 @@ class PythonBackend(Backend):
             report.stack.clear()
         logger.error("%s", "".join(report.format()).rstrip())
         return f"{ours[-1].filename}:{ours[-1].lineno}" if ours else str(self.context.file)
-
-
-def _forces_cpu_inputs(context: Context) -> bool:
-    key = "FORCE_CPU_ONLY_INPUT_TENSORS"
-    given = context.text(key) or "yes"
-    if given.lower() not in ("yes", "no"):
-        raise ConfigError(f"parameter {key} must be yes or no, not {given!r}", f'"{key}"')
-    return given.lower() == "yes"
 
 
 def _close_sender(request: InferenceRequest) -> bool:

@@ -9,7 +9,6 @@ from typing import Self
 from serve_app.backends.base import ModelCalls
 from serve_app.backends.python.response import InferenceResponse
 from serve_app.core.messages import Request, Respond, Response
-from serve_app.scheduling.instance import wait_for_response
 
 Start = Callable[[Respond], None]
 """Submits a call's request, given the function that gets its responses."""
@@ -38,6 +37,40 @@ def wait_async(
     answer.add_done_callback(cancel_too)
     start(respond)
     return answer
+
+
+def iterator_async(
+    start: Start, calls: ModelCalls, request: Request, wrap: Wrap
+) -> "asyncio.Future[ResponseIterator]":
+    """As in Triton, the future is done at the first response. Until then, other coroutines run."""
+    loop = asyncio.get_running_loop()
+    first: asyncio.Future[None] = loop.create_future()
+    has_responded = False
+
+    def note_first() -> None:
+        if not first.done():
+            first.set_result(None)
+
+    def start_noting_first(receive: Respond) -> None:
+        def respond(response: Response) -> None:
+            nonlocal has_responded
+            receive(response)
+            if not has_responded:
+                has_responded = True
+                with contextlib.suppress(RuntimeError):  # The model's own loop may have closed.
+                    loop.call_soon_threadsafe(note_first)
+
+        start(respond)
+
+    async def when_first(responses: ResponseIterator) -> ResponseIterator:
+        try:
+            await first
+        except asyncio.CancelledError:
+            responses.cancel()
+            raise
+        return responses
+
+    return loop.create_task(when_first(ResponseIterator(start_noting_first, calls, request, wrap)))
 
 
 class _ResponseQueue:

@@ -1,13 +1,7 @@
 """Errors, as Python models see them."""
 
+from serve_app.backends.python import arguments
 from serve_app.core.errors import Code
-
-
-class TritonModelException(Exception):
-    """Raised by misuse of this API, and by models to fail a whole batch."""
-
-    def message(self) -> str:
-        return str(self)
 
 
 class TritonError:
@@ -23,10 +17,8 @@ class TritonError:
     CANCELLED = Code.CANCELLED
 
     def __init__(self, message: str | bytes, code: Code = Code.INTERNAL) -> None:
-        self._message = (
-            message.decode(errors="replace") if isinstance(message, bytes) else str(message)
-        )
-        self._code = Code(code)
+        self._message = arguments.text("message", message)
+        self._code = Code(arguments.integer("code", code, 0, 3))
 
     def message(self) -> str:
         return self._message

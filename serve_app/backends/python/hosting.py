@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from types import FrameType
 
 from serve_app.backends.base import Context
-from serve_app.backends.python.errors import TritonModelException
+from serve_app.backends.python import arguments
+from serve_app.backends.python.exceptions import TritonModelException
 from serve_app.backends.python.importing import CONTEXT
 from serve_app.core.errors import RequestError
 
@@ -42,22 +43,33 @@ def get_model_dir() -> str:
 
 
 def is_model_ready(model_name: str, model_version: str = "") -> bool:
-    return current_model("is_model_ready").calls.is_ready(model_name, str(model_version))
+    name = arguments.text("model_name", model_name)
+    version = arguments.text("model_version", model_version)
+    return current_model("is_model_ready").calls.is_ready(name, version)
 
 
 def load_model(model_name: str, config: str = "", files: Mapping[str, bytes] | None = None) -> None:
     """Load a model. `config` is JSON, and the keys of `files` are like "file:1/model.onnx"."""
-    given: dict[str, object] = dict(files or {})
-    if config:
-        given["config"] = config
+    name = arguments.text("model_name", model_name)
+    if not isinstance(files, Mapping | None):
+        raise arguments.wrong("files", "a dict", files)
+    given: dict[str, object] = {}
+    for path, content in (files or {}).items():
+        if not isinstance(content, bytes | bytearray | str):
+            raise arguments.wrong("a file's content", "bytes or str", content)
+        data = content.encode() if isinstance(content, str) else bytes(content)
+        given[arguments.text("a file's name", path)] = data
+    if config_text := arguments.text("config", config):
+        given["config"] = config_text
     try:
-        current_model("load_model").calls.load(model_name, given)
+        current_model("load_model").calls.load(name, given)
     except RequestError as error:
         raise TritonModelException(str(error)) from None
 
 
 def unload_model(model_name: str, unload_dependents: bool = False) -> None:
+    name = arguments.text("model_name", model_name)
     try:
-        current_model("unload_model").calls.unload(model_name, unload_dependents)
+        current_model("unload_model").calls.unload(name, bool(unload_dependents))
     except RequestError as error:
         raise TritonModelException(str(error)) from None

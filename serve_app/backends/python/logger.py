@@ -3,6 +3,7 @@
 import enum
 import logging
 
+from serve_app.backends.python import arguments
 from serve_app.core.log import logger
 
 
@@ -19,21 +20,23 @@ class Logger:
     VERBOSE = LogLevel.VERBOSE
 
     @staticmethod
-    def log(message: str, level: LogLevel = LogLevel.INFO) -> None:
-        logger.log(level, "%s", message)
+    def log(message: str | bytes, level: LogLevel = LogLevel.INFO) -> None:
+        logger.log(
+            arguments.integer("level", level, 0, 8), "%s", arguments.text("message", message)
+        )
 
     @staticmethod
-    def log_info(message: str) -> None:
-        logger.info("%s", message)
+    def log_info(message: str | bytes) -> None:
+        Logger.log(message, Logger.INFO)
 
     @staticmethod
-    def log_warn(message: str) -> None:
-        logger.warning("%s", message)
+    def log_warn(message: str | bytes) -> None:
+        Logger.log(message, Logger.WARNING)
 
     @staticmethod
-    def log_error(message: str) -> None:
-        logger.error("%s", message)
+    def log_error(message: str | bytes) -> None:
+        Logger.log(message, Logger.ERROR)
 
     @staticmethod
-    def log_verbose(message: str) -> None:
-        logger.debug("%s", message)
+    def log_verbose(message: str | bytes) -> None:
+        Logger.log(message, Logger.VERBOSE)

@@ -7,7 +7,8 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from serve_app.backends.python.errors import TritonModelException
+from serve_app.backends.python import arguments
+from serve_app.backends.python.exceptions import TritonModelException
 from serve_app.backends.python.hosting import current_model
 from serve_app.telemetry.counts import LAST, CustomMetric
 from serve_app.telemetry.recorder import Recorder
@@ -41,6 +42,7 @@ class Metric:
             raise TritonModelException(f"a {self._kind.upper()} metric cannot {action}")
 
     def increment(self, value: float) -> None:
+        value = arguments.number("value", value)
         self._only_for("be incremented", "counter", "gauge")
         if not 0 <= value < math.inf:  # A counter could never recover from such a value.
             self._only_for("go down" if value < 0 else f"grow by {value}", "gauge")
@@ -48,11 +50,13 @@ class Metric:
             self._values["value"] += float(value)
 
     def set(self, value: float) -> None:
+        value = arguments.number("value", value)
         self._only_for("be set", "gauge")
         with self._lock:
             self._values.update({"value": float(value), LAST: time.time()})
 
     def observe(self, value: float) -> None:
+        value = arguments.number("value", value)
         self._only_for("observe", "histogram")
         if not math.isfinite(value):
             raise TritonModelException(f"a HISTOGRAM metric cannot observe {value}")
@@ -67,16 +71,23 @@ class Metric:
         return float(self._values["value"])
 
 
+def _label(value: object) -> str:
+    return arguments.text("a label", value) if isinstance(value, bytes) else str(value)
+
+
 class MetricFamily:
     COUNTER = MetricKind.COUNTER
     GAUGE = MetricKind.GAUGE
     HISTOGRAM = MetricKind.HISTOGRAM
 
     def __init__(self, name: str, description: str, kind: MetricKind) -> None:
+        name, description = arguments.text("name", name), arguments.text("description", description)
+        if not isinstance(kind, MetricKind):
+            raise arguments.wrong("kind", "MetricFamily.COUNTER, GAUGE or HISTOGRAM", kind)
         if not _NAME.fullmatch(name):
             raise TritonModelException(f"{name!r} cannot be the name of a Prometheus metric")
-        own_kind: Any = MetricKind(kind).name.lower()
-        self._series = CustomMetric(name, own_kind, str(description), ())
+        own_kind: Any = kind.name.lower()
+        self._series = CustomMetric(name, own_kind, description, ())
         try:
             self._recorder = current_model("MetricFamily").calls.recorder
         except TritonModelException:  # In a model's unit test.
@@ -85,12 +96,15 @@ class MetricFamily:
     def Metric(
         self, labels: Mapping[str, str] | None = None, buckets: Sequence[float] | None = None
     ) -> "Metric":
-        pairs = tuple(sorted((str(key), str(value)) for key, value in (labels or {}).items()))
+        if not isinstance(labels, Mapping | None):
+            raise TritonModelException(f"labels must be a dict, not a {type(labels).__name__}")
+        pairs = tuple(sorted((_label(key), _label(value)) for key, value in (labels or {}).items()))
         is_histogram = self._series.kind == "histogram"
         for key, _ in pairs:
             if not _LABEL.fullmatch(key) or (is_histogram and key == "le"):
                 raise TritonModelException(f"{key!r} cannot be the name of a label")
         if is_histogram != (buckets is not None):
             raise TritonModelException("a HISTOGRAM metric needs buckets, and no other takes them")
-        bounds = [] if buckets is None else sorted(set(map(float, filter(math.isfinite, buckets))))
+        given = () if buckets is None else arguments.items("buckets", buckets)
+        bounds = sorted(filter(math.isfinite, {arguments.number("a bucket", x) for x in given}))
         return Metric(self._recorder, self._series._replace(labels=pairs), bounds)

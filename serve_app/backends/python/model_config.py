@@ -3,6 +3,8 @@
 import json
 from typing import Any, TypeAlias
 
+from serve_app.backends.python import arguments
+
 Json: TypeAlias = dict[str, Any]
 
 
@@ -18,8 +20,9 @@ def using_decoupled_model_transaction_policy(model_config: Json) -> bool:
     return bool(model_config.get("model_transaction_policy", {}).get("decoupled"))
 
 
-def _named(entries: list[Json], name: str) -> Json | None:
-    return next((entry for entry in entries if entry["name"] == name), None)
+def _named(entries: list[Json], name: str | bytes) -> Json | None:
+    wanted = arguments.text("name", name) if isinstance(name, bytes) else name
+    return next((entry for entry in entries if entry["name"] == wanted), None)
 
 
 class ModelConfig:
@@ -32,6 +35,7 @@ class ModelConfig:
         return self._model_config
 
     def set_max_batch_size(self, max_batch_size: int) -> None:
+        max_batch_size = arguments.integer("max_batch_size", max_batch_size, 0, 31)
         given = self._model_config.get("max_batch_size", 0)
         if given > max_batch_size:
             raise _conflict("max_batch_size", given, max_batch_size)
@@ -62,7 +66,7 @@ class ModelConfig:
         if not needed <= entry.keys() <= needed | extras:
             allowed = f", may have {sorted(extras)}" if extras else ""
             raise ValueError(f"an {kind} needs {sorted(needed)}{allowed} and no more: {entry}")
-        entry = entry | {"dims": list(entry["dims"])}
+        entry = entry | {"dims": [arguments.integer("a dim", n, -1, 63) for n in entry["dims"]]}
         entries = self._model_config.setdefault(kind, [])
         given = _named(entries, entry["name"])
         if given is None:

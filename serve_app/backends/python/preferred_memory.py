@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 
+from serve_app.backends.python import arguments
 from serve_app.core.errors import RequestError
 from serve_app.core.gpu import driver
 from serve_app.core.gpu.device_tensor import DeviceTensor
@@ -19,6 +20,13 @@ class MemoryType(enum.Enum):
 class PreferredMemory:
     preferred_memory_type: MemoryType
     preferred_device_id: int = 0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.preferred_memory_type, MemoryType):
+            wanted = "TRITONSERVER_MEMORY_CPU or TRITONSERVER_MEMORY_GPU"
+            raise arguments.wrong("preferred_memory_type", wanted, self.preferred_memory_type)
+        given = self.preferred_device_id
+        self.preferred_device_id = arguments.integer("preferred_device_id", given, -1, 63)
 
     @property
     def _is_gpu(self) -> bool:

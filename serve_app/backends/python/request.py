@@ -1,8 +1,6 @@
 """Requests, as Python models get them and as they make them to call other models."""
 
 import asyncio
-import dataclasses
-import enum
 import json
 from collections.abc import Iterable
 from functools import partial
@@ -12,14 +10,21 @@ from msgspec.structs import replace
 
 from serve_app.backends.base import ModelCalls
 from serve_app.backends.python import bls
-from serve_app.backends.python.errors import TritonModelException
+from serve_app.backends.python.arguments import integer, items, optional, text
+from serve_app.backends.python.exceptions import TritonModelException
 from serve_app.backends.python.hosting import current_model
+from serve_app.backends.python.model_traits import ModelTraits
 from serve_app.backends.python.preferred_memory import PreferredMemory
-from serve_app.backends.python.response import InferenceResponse, checked_parameters, checked_tensors
+from serve_app.backends.python.response import (
+    InferenceResponse,
+    checked_parameters,
+    checked_tensors,
+    find_tensor,
+)
 from serve_app.backends.python.sender import InferenceResponseSender, RecordingSender
 from serve_app.backends.python.tensor import Tensor
 from serve_app.core import parameters as reserved
-from serve_app.core.errors import RequestError, quote
+from serve_app.core.errors import RequestError
 from serve_app.core.messages import Parameters, Request, Response
 from serve_app.scheduling.instance import wait_for_response
 from serve_app.scheduling.job import Job, OpenStream
@@ -42,7 +47,7 @@ class InferenceRequest:
     _preferred_memory: PreferredMemory | None = None
     _release_flags = REQUEST_RELEASE_ALL
     _sender: InferenceResponseSender | RecordingSender | None = None
-    _served: tuple[Job, OpenStream, bool] | None = None
+    _served: tuple[Job, OpenStream, ModelTraits] | None = None
 
     def __init__(
         self,
@@ -58,33 +63,38 @@ class InferenceRequest:
         trace: InferenceTrace | None = None,
         parameters: Parameters | None = None,
     ) -> None:
-        self._inputs = checked_tensors(inputs)
-        self._preferred_memory = preferred_memory
-        self._model_name = str(model_name)
-        self._model_version = "" if int(model_version) == -1 else str(int(model_version))
-        id = str(correlation_id) if isinstance(correlation_id, str) else int(correlation_id)
+        self._inputs = checked_tensors("inputs", inputs)
+        self._preferred_memory = optional("preferred_memory", preferred_memory, PreferredMemory)
+        self._model_name = text("model_name", model_name)
+        version = integer("model_version", model_version, -1, 63)
+        self._model_version = "" if version == -1 else str(version)
+        outputs = items("requested_output_names", requested_output_names)
+        trace = optional("trace", trace, InferenceTrace)
         try:
             self._request = Request(
                 {},
-                tuple(dict.fromkeys(map(str, requested_output_names))),
-                str(request_id).encode().decode(),
+                tuple({text("an output's name", name): None for name in outputs}),
+                text("request_id", request_id).encode().decode(),
                 checked_parameters(parameters) if parameters is not None else {},
-                correlation_id=reserved.correlation_id(id),
-                flags=reserved.unsigned("flags", int(flags)),
-                timeout_us=reserved.unsigned("timeout", int(timeout)),
-                trace=trace._traceparent if isinstance(trace, InferenceTrace) else "",
+                correlation_id=_correlation_id(correlation_id),
+                flags=integer("flags", flags, 0, 32),
+                timeout_us=integer("timeout", timeout, 0, 64),
+                trace=trace._traceparent if trace else "",
             )
         except (RequestError, UnicodeError) as error:
             raise TritonModelException(str(error)) from None
 
     @classmethod
-    def _wrap(cls, job: Job, open_stream: OpenStream, decoupled: bool, cpu_only: bool) -> "InferenceRequest":
+    def _wrap(cls, job: Job, open_stream: OpenStream, traits: ModelTraits) -> "InferenceRequest":
         """Wrap a request that comes from the server, without the constructor's checks."""
         self = cls.__new__(cls)
         request = self._request = job.request
         given = request.input_parameters or {}
-        self._inputs = [Tensor._wrap(n, data, given.get(n), cpu_only) for n, data in request.inputs.items()]
-        self._served = (job, open_stream, decoupled)
+        self._inputs = [
+            Tensor._wrap(n, data, given.get(n), traits.cpu_only)
+            for n, data in request.inputs.items()
+        ]
+        self._served = (job, open_stream, traits)
         return self
 
     def inputs(self) -> list[Tensor]:
@@ -100,9 +110,7 @@ class InferenceRequest:
         return self._request.flags
 
     def set_flags(self, flags: int) -> None:
-        if not 0 <= int(flags) < 2**32:
-            raise TypeError(f"flags must fit in 32 bits, and {quote(flags)} does not")
-        self._request.flags = int(flags)
+        self._request.flags = integer("flags", flags, 0, 32)
 
     def timeout(self) -> int:
         return self._request.timeout_us
@@ -120,7 +128,7 @@ class InferenceRequest:
         return self._request.cancelled
 
     def set_release_flags(self, flags: int) -> None:
-        self._release_flags = flags
+        self._release_flags = integer("flags", flags, 0, 32)
 
     def get_response_sender(self) -> InferenceResponseSender | RecordingSender:
         if self._sender is not None:
@@ -128,21 +136,23 @@ class InferenceRequest:
         if self._served is None:
             self._sender = RecordingSender(self._request)
         else:
-            job, open_stream, decoupled = self._served
+            job, open_stream, traits = self._served
             open_own_stream = partial(open_stream, job)
-            self._sender = InferenceResponseSender(job.request, decoupled, open_own_stream)
+            self._sender = InferenceResponseSender(job.request, traits, open_own_stream)
         return self._sender
 
     def exec(self, decoupled: bool = False) -> Any:
         start, calls, request = self._prepare(decoupled)
-        return bls.ResponseIterator(start, calls, request, self._answer) if decoupled else self._answer(wait_for_response(start))
+        return (
+            bls.ResponseIterator(start, calls, request, self._answer)
+            if decoupled
+            else self._answer(wait_for_response(start))
+        )
 
     def async_exec(self, decoupled: bool = False) -> asyncio.Future[Any]:
         if not decoupled:
             return bls.wait_async(*self._prepare(decoupled), self._answer)
-        responses = asyncio.get_running_loop().create_future()
-        responses.set_result(self.exec(decoupled=True))
-        return responses
+        return bls.iterator_async(*self._prepare(decoupled), self._answer)
 
     def _answer(self, response: Response) -> InferenceResponse:
         preferred = self._preferred_memory
@@ -162,8 +172,11 @@ class InferenceRequest:
         return partial(calls.submit, name, version, request, stream=decoupled), calls, request
 
 
+def _correlation_id(given: object) -> int | str:
+    if isinstance(given, str | bytes):
+        return reserved.correlation_id(text("correlation_id", given))
+    return integer("correlation_id", given, 0, 64)
+
+
 def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> Tensor | None:
-    for tensor in inference_request.inputs():
-        if tensor.name() == name:
-            return tensor
-    return None
+    return find_tensor(inference_request.inputs(), name)

@@ -1,10 +1,14 @@
 """Responses, as Python models see them."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from serve_app.backends.python.errors import TritonError, TritonModelException
+import numpy as np
+
+from serve_app.backends.python import arguments
+from serve_app.backends.python.errors import TritonError
+from serve_app.backends.python.exceptions import TritonModelException
 from serve_app.backends.python.tensor import Tensor
 from serve_app.core.errors import RequestError
 from serve_app.core.messages import Parameters, Request, Response, failure
@@ -21,8 +25,8 @@ class InferenceResponse:
         parameters: Parameters | None = None,
     ) -> None:
         if error is not None and not isinstance(error, TritonError):
-            raise TritonModelException(f"error must be a TritonError, not a {type(error).__name__}")
-        self._outputs = checked_tensors(output_tensors)
+            raise arguments.wrong("error", "a TritonError", error)
+        self._outputs = checked_tensors("output_tensors", output_tensors)
         self._error = error
         self._parameters = checked_parameters(parameters) if parameters else None
 
@@ -34,13 +38,16 @@ class InferenceResponse:
         wrapped._parameters = response.parameters
         return wrapped
 
-    def _export(self, request: Request) -> Response:
+    def _export(self, request: Request, note_unsent: Callable[[str], None]) -> Response:
+        """`note_unsent` gets the name of each output that the request does not ask for."""
         if self._error is not None:
             return failure(self._error.message(), self._error.code())
         outputs = {}
         for tensor in self._outputs:
             if tensor._name in request.outputs:
                 outputs[tensor._name] = tensor._export(request.by_reference, request.keep_on_gpu)
+            else:
+                note_unsent(tensor._name)
         return Response(outputs, None, self._parameters)
 
     def output_tensors(self) -> list[Tensor]:
@@ -56,19 +63,20 @@ class InferenceResponse:
         return json.dumps(self._parameters) if self._parameters else ""
 
 
-def checked_tensors(given: Iterable[Tensor]) -> list[Tensor]:
-    tensors = list(given)
+def checked_tensors(name: str, given: Iterable[Tensor]) -> list[Tensor]:
+    tensors = arguments.items(name, given)
     for tensor in tensors:
         if not isinstance(tensor, Tensor):
-            raise TritonModelException(f"expected a Tensor, not a {type(tensor).__name__}")
+            raise arguments.wrong(f"each of {name}", "a Tensor", tensor)
     return tensors
 
 
 def checked_parameters(given: Any) -> Parameters:
-    if not isinstance(given, dict) or not all(isinstance(name, str) for name in given):
+    if not isinstance(given, dict) or not all(isinstance(name, str | bytes) for name in given):
         raise TritonModelException("parameters must be a dict whose keys are strings")
+    given = {_plain(name): _plain(value) for name, value in given.items()}
     try:
-        # Through JSON, so that subclasses such as numpy.float64 come out as the plain types.
+        # Through JSON, so that subclasses such as enums come out as the plain types.
         text = json.dumps({name: scalar(name, v) for name, v in given.items()}, ensure_ascii=False)
         plain: Parameters = json.loads(text.encode())
     except (RequestError, UnicodeError) as error:
@@ -76,8 +84,18 @@ def checked_parameters(given: Any) -> Parameters:
     return plain
 
 
-def get_output_tensor_by_name(inference_response: InferenceResponse, name: str) -> Tensor | None:
-    for tensor in inference_response.output_tensors():
-        if tensor.name() == name:
+def _plain(value: Any) -> Any:
+    value = value.item() if isinstance(value, np.generic) else value
+    return arguments.text("a parameter", value) if isinstance(value, bytes) else value
+
+
+def find_tensor(tensors: list[Tensor], name: str | bytes) -> Tensor | None:
+    wanted = arguments.text("name", name) if isinstance(name, bytes) else name
+    for tensor in tensors:
+        if tensor.name() == wanted:
             return tensor
     return None
+
+
+def get_output_tensor_by_name(inference_response: InferenceResponse, name: str) -> Tensor | None:
+    return find_tensor(inference_response.output_tensors(), name)

@@ -3,7 +3,9 @@
 import threading
 from collections.abc import Callable
 
-from serve_app.backends.python.errors import TritonModelException
+from serve_app.backends.python import arguments
+from serve_app.backends.python.exceptions import TritonModelException
+from serve_app.backends.python.model_traits import ModelTraits
 from serve_app.backends.python.response import InferenceResponse
 from serve_app.core.errors import Code
 from serve_app.core.log import logger
@@ -14,19 +16,21 @@ RESPONSE_COMPLETE_FINAL = 1
 
 
 class InferenceResponseSender:
-    def __init__(self, request: Request, decoupled: bool, open_stream: Callable[[], Send]) -> None:
+    def __init__(
+        self, request: Request, traits: ModelTraits, open_stream: Callable[[], Send]
+    ) -> None:
         self._request = request
-        self._decoupled = decoupled
+        self._decoupled = traits.decoupled
+        self._note_unsent = traits.note_unsent
         self._open_stream = open_stream
         self._lock = threading.Lock()
         self._closed = self._answered = False
 
     def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
         """Send a response, the final flag, or both. It waits while the client is far behind."""
-        if not isinstance(response, InferenceResponse | None):
-            raise TritonModelException(f"send takes an InferenceResponse, not {response!r}")
-        final = bool(flags & RESPONSE_COMPLETE_FINAL)
-        exported = Response() if response is None else response._export(self._request)
+        response = arguments.optional("response", response, InferenceResponse)
+        final = bool(arguments.integer("flags", flags, 0, 32) & RESPONSE_COMPLETE_FINAL)
+        exported = response._export(self._request, self._note_unsent) if response else Response()
         with self._lock:
             self._check(response is not None, final)
             already_complete = self._answered and not self._decoupled

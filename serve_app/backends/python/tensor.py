@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from serve_app.backends.python import arguments
 from serve_app.backends.python.datatypes import as_strings, numpy_to_triton_type
-from serve_app.backends.python.errors import TritonModelException
+from serve_app.backends.python.exceptions import ArgumentTypeError, TritonModelException
 from serve_app.core import dlpack, tensors
 from serve_app.core.errors import RequestError
 from serve_app.core.gpu import driver
@@ -19,12 +20,14 @@ class Tensor:
     __slots__ = ("_cpu_only", "_data", "_name", "_parameters")
 
     def __init__(self, name: str, numpy_array: Array) -> None:
-        if not isinstance(name, str) or not name:
-            raise TritonModelException(f"a tensor's name is a string with text in it, not {name!r}")
+        if type(name) is not str:
+            name = arguments.text("a tensor's name", name)
+        if not name:
+            raise TritonModelException("a tensor's name cannot be empty")
         if not isinstance(numpy_array, np.ndarray):
             if not isinstance(numpy_array, np.generic):
                 kind = type(numpy_array).__name__
-                raise TritonModelException(f"tensor {name!r} needs a NumPy array, not a {kind}")
+                raise ArgumentTypeError(f"tensor {name!r} needs a NumPy array, not a {kind}")
             numpy_array = np.asarray(numpy_array)
         if numpy_array.dtype not in DATATYPES and numpy_array.dtype.kind not in "SU":
             cause = f"has dtype {numpy_array.dtype}, which the protocol cannot carry"

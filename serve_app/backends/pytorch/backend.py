@@ -1,7 +1,9 @@
 """Runs `model.pt` and `model.pt2`. Instances are threads on one copy of the weights."""
 
 import contextlib
+import importlib
 import math
+import re
 import zipfile
 from typing import Any
 
@@ -11,23 +13,26 @@ from serve_app.backends.base import Context, NoGpuError
 from serve_app.backends.pytorch.program import Program, datatype, to_numpy
 from serve_app.backends.pytorch.pt2 import CompiledPackage, ExportedProgram
 from serve_app.backends.pytorch.torchscript import TorchScript
-from serve_app.backends.stacking import StackingBackend
 from serve_app.backends.stacker import wrong_output
+from serve_app.backends.stacking import StackingBackend
+from serve_app.backends.staging import Local, RunOnGpu
 from serve_app.config.model_config import ConfigError, ModelConfig, datatype_of
 from serve_app.config.signature import TensorSpec
-from serve_app.backends.staging import Local, RunOnGpu
 from serve_app.core import dlpack
 from serve_app.core.errors import LoadError
 from serve_app.core.gpu.driver import Stream
-from serve_app.telemetry.machine import describe_own_gpu
 from serve_app.core.tensors import DATATYPES, Array, strings
+from serve_app.telemetry.machine import describe_own_gpu
+
+_OPERATOR = re.compile(r"\b(torch(?:vision|audio|text|_scatter|_sparse|_cluster))(?:::|\.)\w+")
+"""An operator of a package that registers its operators when it is imported."""
 
 
 class PyTorchBackend(StackingBackend):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         if context.device.kind == "GPU":
-            _require_cuda()
+            require_cuda()
         self._inference_mode = context.switch("INFERENCE_MODE", True)
         self._clean_cache = context.switch("ENABLE_CACHE_CLEANING", False)
         torch.backends.cudnn.enabled = not context.switch("DISABLE_CUDNN", False)
@@ -36,7 +41,7 @@ class PyTorchBackend(StackingBackend):
         if threads := context.number("INTER_OP_THREAD_COUNT", 0):
             torch.set_num_interop_threads(threads)
         try:
-            self._program = _open(context)
+            self._program = _open_with_operators(context)
         except RuntimeError as error:
             raise LoadError(f"PyTorch cannot load {context.file}: {error}") from None
 
@@ -79,7 +84,8 @@ class PyTorchBackend(StackingBackend):
             return self._output(spec, result, {})  # It says what is wrong.
         # A copy, since it may be an input, or a buffer that the model reuses.
         copy = torch.atleast_1d(result).clone(memory_format=torch.contiguous_format)
-        return dlpack.from_dlpack(torch.utils.dlpack.to_dlpack(copy), is_complete=True)
+        capsule = torch.utils.dlpack.to_dlpack(copy)  # type: ignore[attr-defined]
+        return dlpack.from_dlpack(capsule, is_complete=True)
 
     def _output(self, spec: TensorSpec, result: Any, inputs: dict[str, Array]) -> Array:
         if isinstance(result, torch.Tensor):
@@ -108,7 +114,7 @@ class PyTorchBackend(StackingBackend):
         return strings([item.encode() for item in items], shape)
 
 
-def _require_cuda() -> None:
+def require_cuda() -> None:
     """Run a kernel, since a build may see a GPU for which it has none."""
     try:
         torch.ones(1, device="cuda").add(1).item()
@@ -118,6 +124,24 @@ def _require_cuda() -> None:
             f"PyTorch {torch.__version__} cannot use CUDA here: {reason}. {describe_own_gpu()}. "
             "Install a build of PyTorch for that GPU and driver"
         ) from None
+
+
+def _open_with_operators(context: Context) -> Program:
+    """Open a model, after importing each package whose operators PyTorch says that it lacks."""
+    imported = set()
+    while True:
+        try:
+            return _open(context)
+        except RuntimeError as error:
+            found = _OPERATOR.search(f"{error} {error.__cause__ or error.__context__}")
+            if not found or found[1] in imported:
+                raise
+        try:
+            importlib.import_module(package := found[1])
+        except ImportError as error:
+            cause = f"{context.file} uses the operator {found[0]}, and {error}"
+            raise LoadError(f"{cause}: pip install {package.replace('_', '-')}") from None
+        imported.add(package)
 
 
 def _open(context: Context) -> Program:

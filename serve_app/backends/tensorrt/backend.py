@@ -2,22 +2,22 @@
 
 import copy
 import queue
+from typing import Any
 
 import tensorrt as trt
 
 from serve_app.backends.base import Context
 from serve_app.backends.graph import check_batch_limit
 from serve_app.backends.stacking import StackingBackend
+from serve_app.backends.staging import GPU, RunOnGpu
 from serve_app.backends.tensorrt.engine import Engine
 from serve_app.backends.tensorrt.profiles import OutOfRange, choose, largest_batch, wanted_profiles
 from serve_app.backends.tensorrt.runner import Runner
-from serve_app.backends.staging import GPU, RunOnGpu
-from serve_app.core.gpu import driver
-from typing import Any
 from serve_app.config.model_config import ConfigError, ModelConfig
 from serve_app.core.errors import Code, LoadError, RequestError
+from serve_app.core.gpu import driver
 from serve_app.core.messages import Response, failure
-from serve_app.core.tensors import DTYPES, Array
+from serve_app.core.tensors import DTYPES
 from serve_app.scheduling.job import Job, OpenStream
 
 _STRATEGY = "execution_context_allocation_strategy"

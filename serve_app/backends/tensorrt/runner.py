@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import tensorrt as trt
 
+from serve_app.backends.staging import GPU, Local
 from serve_app.backends.tensorrt.engine import LOG, Engine
 from serve_app.core.errors import Code, LoadError, RequestError
-from serve_app.core.tensors import DTYPES, Array, DType, read
-from serve_app.backends.staging import GPU, Local
 from serve_app.core.gpu.device_tensor import DeviceTensor
 from serve_app.core.gpu.driver import Memory, Stream
+from serve_app.core.tensors import DTYPES, Array, DType, read
 
 
 class _Buffer:

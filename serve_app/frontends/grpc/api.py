@@ -194,10 +194,15 @@ class GrpcApi:
         return pb.CudaSharedMemoryUnregisterResponse()
 
     def _infer(self, call: Call, data: Buffer) -> None:
+        model = None
         try:
             message, raw = grpc_infer.parse_request(data)
             model = self._find_unary(message)
             request, format = self._decode(model, message, raw, call)
+        except RequestError as error:
+            if model is not None:
+                model.note_refusal(error)
+            raise
         except offload.LargeWork:
             call.in_background(self._infer_large(call, data))
         else:
@@ -206,14 +211,19 @@ class GrpcApi:
     async def _infer_large(self, call: Call, data: Buffer) -> None:
         message, raw = await offload.in_thread(grpc_infer.parse_request, data)
         model = self._find_unary(message)
-        request, format = await offload.in_thread(self._decode, model, message, raw, call)
+        with model.noting_refusals():
+            request, format = await offload.in_thread(self._decode, model, message, raw, call)
         model = find_again(self._plane, message.model_name, message.model_version, request)
         self._submit(call, model, request, format)
 
     def _find_unary(self, message: Any) -> ServedModel:
         model = self._plane.find(message.model_name, message.model_version)
         if model.decoupled:
-            raise RequestError(f"model {model.name!r} is decoupled: use a stream", Code.UNSUPPORTED)
+            error = RequestError(
+                f"model {model.name!r} is decoupled: use a stream", Code.UNSUPPORTED
+            )
+            model.note_refusal(error)
+            raise error
         return model
 
     def _decode(

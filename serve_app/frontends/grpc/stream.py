@@ -127,6 +127,8 @@ class InferStream:
         model.submit(request, respond)
 
     def _refuse(self, entry: _Entry, error: Exception) -> None:
+        if entry.model is not None and isinstance(error, RequestError):
+            entry.model.note_refusal(error)
         self._order.take(partial(self._queue_response, entry))(Response(error=for_client(error)))
 
     def _is_full(self) -> bool:

@@ -11,18 +11,17 @@ from serve_app.config.access_rules import Category
 from serve_app.config.model_config_json import config_to_dict
 from serve_app.core import offload
 from serve_app.core.errors import Code, RequestError, quote
+from serve_app.core.gpu.ipc import CudaRegion
 from serve_app.core.messages import Request, Response
 from serve_app.core.tensors import Buffer
 from serve_app.frontends.access import AccessControl, Restriction
 from serve_app.frontends.http import extensions
-from serve_app.frontends.http.exchange import JSON, Exchange, answer_json, fail, in_background
+from serve_app.frontends.http.exchange import JSON, Exchange, fail, in_background
 from serve_app.frontends.http.generate import Answer, answer_once, answer_with_events
 from serve_app.frontends.reloads import find_again
-from serve_app.protocol import compression, generate, http_infer, metadata
+from serve_app.protocol import compression, generate, http_infer, metadata, shared_tensors
 from serve_app.protocol.http_infer import ResponseFormat
 from serve_app.routing.data_plane import DataPlane, ServedModel
-from serve_app.core.gpu.ipc import CudaRegion
-from serve_app.protocol import shared_tensors
 from serve_app.storage.shared_memory.region import Region
 from serve_app.storage.shared_memory.registry import RegionRegistry
 
@@ -146,7 +145,7 @@ class HttpApi:
         self.handle(exchange)
 
     def _live(self, exchange: Exchange, name: str, version: str) -> None:
-        exchange.respond(200)
+        _say_healthy(exchange, {"live": True})
 
     def _healthz(self, exchange: Exchange, name: str, version: str) -> None:
         """Serve's proxy has this route, and KubeRay probes it."""
@@ -158,14 +157,15 @@ class HttpApi:
         if not self._plane.ready:
             unready = sorted(self._plane.unready())
             raise RequestError(f"not ready: {unready}" if unready else "the server is stopping")
-        exchange.respond(200)
+        _say_healthy(exchange, {"ready": True})
 
     def _model_ready(self, exchange: Exchange, name: str, version: str) -> None:
         async def check() -> None:
             if not await self._plane.is_ready(name, version):
                 raise RequestError(f"model {quote(name)} is not ready")
+            _say_healthy(exchange, {"name": name, "ready": True})
 
-        answer_json(exchange, check)
+        in_background(exchange, check())
 
     def _server_metadata(self, exchange: Exchange, name: str, version: str) -> None:
         exchange.respond_json(metadata.server_metadata(self._plane))
@@ -178,11 +178,14 @@ class HttpApi:
 
     def _infer(self, exchange: Exchange, name: str, version: str) -> None:
         model = self._plane.find(name, version)
-        if model.decoupled:
-            message = f"model {name!r} is decoupled: use generate_stream, or a gRPC stream"
-            raise RequestError(message, Code.UNSUPPORTED)
         try:
+            if model.decoupled:
+                message = f"model {name!r} is decoupled: use generate_stream, or a gRPC stream"
+                raise RequestError(message, Code.UNSUPPORTED)
             request, format = self._decode(model, exchange)
+        except RequestError as error:
+            model.note_refusal(error)
+            raise
         except offload.LargeWork:
             in_background(exchange, self._infer_large(exchange, model, name, version))
         else:
@@ -191,7 +194,8 @@ class HttpApi:
     async def _infer_large(
         self, exchange: Exchange, model: ServedModel, name: str, version: str
     ) -> None:
-        request, format = await offload.in_thread(self._decode, model, exchange)
+        with model.noting_refusals():
+            request, format = await offload.in_thread(self._decode, model, exchange)
         self._submit(exchange, find_again(self._plane, name, version, request), request, format)
 
     def _submit(
@@ -212,16 +216,30 @@ class HttpApi:
     def _generate(self, answer: Answer, exchange: Exchange, name: str, version: str) -> None:
         async def decode_and_answer() -> None:
             model = self._plane.find(name, version)
-            try:
-                request = generate.decode(model.signature, exchange.body)
-            except offload.LargeWork:
-                request = await offload.in_thread(generate.decode, model.signature, exchange.body)
-                model = find_again(self._plane, name, version, request)
+            with model.noting_refusals():
+                try:
+                    request = generate.decode(model.signature, exchange.body)
+                except offload.LargeWork:
+                    request = await offload.in_thread(
+                        generate.decode, model.signature, exchange.body
+                    )
+                    model = find_again(self._plane, name, version, request)
             self.access.apply_headers(request, model, exchange)
             exchange.body = b""
             await answer(exchange, model, request)
 
         in_background(exchange, decode_and_answer())
+
+
+def _say_healthy(exchange: Exchange, body: dict[str, object]) -> None:
+    """The specification has a body, and Triton has none. The client's `Accept` header decides.
+
+    KServe's client sends one. `tritonclient` does not, and would drop its connection over a body.
+    """
+    if exchange.header(b"accept"):
+        exchange.respond_json(body)
+    else:
+        exchange.respond(200)
 
 
 def _send_outputs(

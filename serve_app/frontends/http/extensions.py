@@ -15,7 +15,7 @@ from serve_app.storage.shared_memory.registry import AnyRegion, RegionRegistry
 _Size = Annotated[int, msgspec.Meta(ge=0)]
 
 
-class _Registration(msgspec.Struct):
+class _Registration(msgspec.Struct, forbid_unknown_fields=True):
     key: str
     byte_size: _Size
     offset: _Size = 0
@@ -25,7 +25,7 @@ class _RawHandle(msgspec.Struct):
     b64: bytes
 
 
-class _CudaRegistration(msgspec.Struct):
+class _CudaRegistration(msgspec.Struct, forbid_unknown_fields=True):
     raw_handle: _RawHandle
     device_id: _Size
     byte_size: _Size

@@ -13,6 +13,7 @@ from serve_app.frontends.http.exchange import JSON, Exchange, in_background
 from serve_app.frontends.status.curl import curl_target
 from serve_app.frontends.status.report import Reporter
 from serve_app.protocol import metrics
+from serve_app.protocol.summaries import SummaryWindow
 from serve_app.routing.data_plane import DataPlane
 
 _SHOWN = (Category.METADATA, Category.STATISTICS, Category.MODEL_CONFIG, Category.MODEL_REPOSITORY)
@@ -38,6 +39,7 @@ class MetricsApi:
         self._plane = plane
         self._access = http.access
         self._reporter = Reporter(plane)
+        self._window = SummaryWindow()
         self._routes: dict[bytes, Callable[[Exchange], None]] = {
             b"/metrics": self._metrics,
             b"/metrics/": self._metrics,
@@ -62,7 +64,7 @@ class MetricsApi:
         async def answer() -> None:
             snapshot = await self._plane.monitoring.snapshot(machines=True)
             settings, models = self._plane.settings, self._plane.models
-            text = await asyncio.to_thread(metrics.render, settings, models, snapshot)
+            text = await asyncio.to_thread(metrics.render, settings, models, snapshot, self._window)
             exchange.respond(200, [text], _PROMETHEUS)
 
         in_background(exchange, answer())

@@ -8,20 +8,16 @@ from collections.abc import Iterator
 from typing import NamedTuple
 from urllib.parse import quote
 
-from serve_app.config.hidden_tensors import controls
 from serve_app.config.settings import Settings
 from serve_app.config.signature import TensorSpec
-from serve_app.core.tensors import BYTES
 from serve_app.frontends.access import Restriction
 from serve_app.frontends.ports import join_address
+from serve_app.protocol import samples
 from serve_app.routing.data_plane import ServedModel
-from serve_app.routing.ensemble import Ensemble
 
 _HOST = re.compile(r"([\w.-]+|\[[0-9a-fA-F:.]+\])(?::\d+)?", re.ASCII)
 _EVERY_INTERFACE = ("", "0.0.0.0", "::", "[::]")
 _MAX_SPELLED_OUT = 16
-_SEQUENCE_ID = 2_000_000_011  # Fits every type of id. A likelier one might end a client's sequence.
-_VALUES = {"BYTES": '"hello"', "BOOL": "false"}  # Numbers are 1: a mask or length of 0 often fails.
 
 
 class CurlTarget(NamedTuple):
@@ -85,11 +81,10 @@ def command(model: ServedModel, target: CurlTarget, with_version: bool) -> str:
 
 
 def _body(model: ServedModel) -> Iterator[str | _Repeat]:
-    inputs = model.signature.inputs
-    needed = [inputs[entry.name] for entry in model.config.input if not entry.optional]
+    inputs = samples.inputs(model)
     yield "{" if model.decoupled else '{"inputs": ['
-    for index, spec in enumerate(needed or list(inputs.values())[:1]):
-        name, shape = json.dumps(spec.name), [abs(size) for size in spec.shape]
+    for index, (spec, shape) in enumerate(inputs):
+        name = json.dumps(spec.name)
         yield ",\n  " if index else "\n  "
         if model.decoupled:
             yield f"{name}: ["
@@ -98,7 +93,7 @@ def _body(model: ServedModel) -> Iterator[str | _Repeat]:
         yield from _values(spec, math.prod(shape))
         yield "]" if model.decoupled else "]}"
     yield "" if model.decoupled else "]"
-    if (id := _sequence_id(model)) is not None:
+    if (id := samples.sequence_id(model)) is not None:
         whole = json.dumps({"sequence_id": id, "sequence_start": True, "sequence_end": True})
         if inputs or not model.decoupled:
             yield ",\n  "
@@ -107,17 +102,7 @@ def _body(model: ServedModel) -> Iterator[str | _Repeat]:
 
 
 def _values(spec: TensorSpec, count: int) -> list[str | _Repeat]:
-    value = _VALUES.get(spec.datatype, "1")
+    value = json.dumps(samples.VALUES.get(spec.datatype, 1))
     if count <= _MAX_SPELLED_OUT:
         return [", ".join([value] * count)]
     return [_Repeat(f"{value},", count - 1), value]
-
-
-def _sequence_id(model: ServedModel) -> int | str | None:
-    """A sequence id that the model, or one of an ensemble's steps, takes. None if none does."""
-    if isinstance(model.servable, Ensemble):
-        return next(filter(None, map(_sequence_id, model.servable.models.values())), None)
-    if not model.config.HasField("sequence_batching"):
-        return None
-    as_text = any(each.kind == "CORRID" and each.dtype is BYTES for each in controls(model.config))
-    return str(_SEQUENCE_ID) if as_text else _SEQUENCE_ID

@@ -1,18 +1,22 @@
 """What the page shows. Fields are picked one by one, so that no secret can come along."""
 
+import contextlib
 import heapq
 import re
 from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from serve_app.control.catalog import UNLOADED
+from serve_app.core.errors import RequestError
+from serve_app.core.model_id import ModelId
 from serve_app.core.version import __version__
 from serve_app.frontends.status.curl import CurlTarget, command
 from serve_app.protocol.metadata import tensor_metadata
 from serve_app.routing.data_plane import DataPlane, ServedModel
 from serve_app.routing.management import IndexEntry, TelemetrySnapshot
-from serve_app.telemetry.counts import Values, by_label, by_model
+from serve_app.telemetry.counts import LAST, LastError, Values, by_label, by_model
+from serve_app.telemetry.recent_errors import shortened
 
 _FOLDERS = re.compile(r"""(?<![^\s'"(\[=,])(?:\w+:/)?(?:/[^\s/'"]+)+/""")
 _MAX_REASON_CHARACTERS = 2000
@@ -27,15 +31,22 @@ class _Row(NamedTuple):
     totals: Values
 
 
+def _matches(word: str, entry: dict[str, Any]) -> bool:
+    """A word matches any part of a name, but only a state's start: "ready" is not "unready"."""
+    return word in entry["name"].lower() or f" {word}" in f" {entry['state']}"
+
+
 def _chosen(rows: list[_Row], wanted: str) -> list[_Row]:
     """All of a few rows. Of many, those in trouble and then those with the most requests."""
     if len(rows) <= _MOST_MODELS:
         return rows
     for word in dict.fromkeys(wanted.lower().split()[:_MOST_WORDS]):
-        rows = [row for row in rows if word in f"{row.entry['name']} {row.entry['state']}".lower()]
+        rows = [row for row in rows if _matches(word, row.entry)]
 
-    def order(row: _Row) -> tuple[bool, float]:
-        return row.entry["state"] not in ("failed", "unready"), -row.totals.get("success", 0)
+    def order(row: _Row) -> tuple[bool, bool, float]:
+        is_down = row.entry["state"] in ("failed", "unready")
+        is_troubled = row.entry.get("warning") or row.totals.get("recent_errors")
+        return not is_down, not is_troubled, -row.totals.get("success", 0)
 
     return heapq.nsmallest(_MOST_MODELS, rows, key=order)
 
@@ -62,18 +73,8 @@ class Reporter:
         nodes: defaultdict[object, Counter[str]] = defaultdict(Counter)
         for replica in snapshot.replicas:
             nodes[replica.key.id, replica.key.version][replica.node] += 1
-        served = {(model.name, int(model.version)) for model in models}
-        # A row has no namespace, so one that failed may share its name with one that serves.
-        rows = [
-            _Row(None, _unserved(row), {})
-            for row in snapshot.rows
-            if row.reason or (row.name, row.version) not in served
-        ]
-        for model in models:
-            key = (model.id, int(model.version))
-            state = _state(model, key in nodes) | {"name": model.name}
-            rows.append(_Row(model, state, totals.get(key, {})))
-
+        rows = self._rows(models, snapshot.rows, nodes.keys(), totals)
+        last_errors = _last_errors(snapshot)
         namespaces = Counter(id.name for id in {model.id for model in models})
         versions = Counter(model.id for model in models)
         entries = []
@@ -83,16 +84,62 @@ class Reporter:
                 on = nodes.get((shown.id, int(shown.version)), Counter())
                 entry = self._description(shown, *facts) | entry
                 entry |= {"nodes": sorted(on.items()), "totals": _totals(values)}
+                causes = by_label(
+                    last_errors.get(LastError(shown.id, int(shown.version)), {}), "cause"
+                )
+                entry["last_error"] = _public(str(next(iter(causes), "")))
             entries.append(entry)
         return {
             "version": __version__,
             "ready": self._plane.ready,
             "ingresses": len(snapshot.ingresses),
             "nodes": len({*snapshot.ingresses, *(each.node for each in snapshot.replicas)}),
-            "total": len(rows),
-            "failed": sum(row.entry["state"] == "failed" for row in rows),
+            "total": len({row.entry["name"] for row in rows}),
+            "versions": len(rows),
+            "failed": len({row.entry["name"] for row in rows if row.entry["state"] == "failed"}),
             "models": sorted(entries, key=lambda entry: (entry["name"], "totals" not in entry)),
         }
+
+    def _rows(
+        self,
+        models: list[ServedModel],
+        not_ready: list[IndexEntry],
+        running: Collection[object],
+        totals: Mapping[tuple[ModelId, int], Values],
+    ) -> list[_Row]:
+        by_version = {(row.name, row.version): row for row in not_ready}
+        rows, merged = [], set()
+        for model in models:
+            key = (model.id, int(model.version))
+            entry = self._state(model, key in running) | {"name": model.name}
+            if (row := by_version.get((model.name, key[1]))) is not None:
+                # A row has no namespace, so one that failed may be a namesake's.
+                if row.state == "READY":
+                    entry["warning"] = _public(row.reason)
+                elif row.has_failed and model.ready and model.id.namespace:
+                    row = None
+                elif row.has_failed:
+                    entry |= {"state": "failed", "reason": _public(row.reason)}
+                merged.add(row)
+            rows.append(_Row(model, entry, totals.get(key, {})))
+        others = (row for row in not_ready if row not in merged and row.state != "READY")
+        return [*(_Row(None, _unserved(row), {}) for row in others), *rows]
+
+    def _state(self, model: ServedModel, has_replicas: bool) -> dict[str, str]:
+        if not model.ready:
+            steps = [f"Step {step} is not ready." for step in self._unready_steps(model)]
+            return {"state": "unready", "reason": " ".join(steps) or "No replica takes requests."}
+        if has_replicas or model.config.platform == "ensemble":
+            return {"state": "ready", "reason": ""}
+        return {"state": "scaled to zero", "reason": "The next request loads it."}
+
+    def _unready_steps(self, ensemble: ServedModel) -> Iterator[str]:
+        for number, step in enumerate(ensemble.config.ensemble_scheduling.step, 1):
+            version = str(step.model_version) if step.model_version > 0 else ""
+            with contextlib.suppress(RequestError):
+                if self._plane.find(step.model_name, version, ensemble.id.namespace).ready:
+                    continue
+            yield f"{number}, {step.model_name},"
 
     def _description(
         self, model: ServedModel, target: CurlTarget, ambiguous: bool, with_version: bool
@@ -124,6 +171,7 @@ class Reporter:
             "steps": [
                 {
                     "model": step.model_name,
+                    "version": step.model_version if step.model_version > 0 else None,
                     "takes": sorted(set(step.input_map.values())),
                     "gives": sorted(step.output_map.values()),
                 }
@@ -134,24 +182,23 @@ class Reporter:
         }
 
 
-def _state(model: ServedModel, has_replicas: bool) -> dict[str, str]:
-    is_ensemble = model.config.platform == "ensemble"
-    if not model.ready:
-        reason = "One of its steps is not ready." if is_ensemble else "No replica takes requests."
-        return {"state": "unready", "reason": reason}
-    if has_replicas or is_ensemble:
-        return {"state": "ready", "reason": ""}
-    return {"state": "scaled to zero", "reason": "The next request loads it."}
-
-
 def _unserved(row: IndexEntry) -> dict[str, Any]:
     state, reason = row.state.lower(), row.reason
     if row.state == "UNAVAILABLE":
-        state, reason = ("unloaded", "") if reason == UNLOADED else ("failed", reason)
-    # The page needs no secret to be read, so it also cuts URLs and the paths of other nodes.
-    reason = _FOLDERS.sub(".../", reason[:_MAX_REASON_CHARACTERS])
+        state, reason = ("failed", reason) if row.has_failed else ("unloaded", "")
     version = "" if row.version is None else str(row.version)
-    return {"name": row.name, "version": version, "state": state, "reason": reason}
+    return {"name": row.name, "version": version, "state": state, "reason": _public(reason)}
+
+
+def _public(reason: str) -> str:
+    """The page needs no secret to be read, so it also cuts URLs and the paths of other nodes."""
+    return shortened(_FOLDERS.sub(".../", reason), _MAX_REASON_CHARACTERS)
+
+
+def _last_errors(snapshot: TelemetrySnapshot) -> dict[LastError, Values]:
+    found = ((k, v) for each in snapshot.gauges.values() for k, v in each.items())
+    errors = [(key, values) for key, values in found if isinstance(key, LastError)]
+    return dict(sorted(errors, key=lambda pair: pair[1][LAST]))
 
 
 def _totals(values: Values) -> dict[str, float]:
@@ -159,6 +206,8 @@ def _totals(values: Values) -> dict[str, float]:
     return {
         "succeeded": values.get("success", 0),
         "failed": sum(by_label(values, "failed").values()),
+        "refused": values.get("refused", 0),
+        "recent_errors": values.get("recent_errors", 0),
         "seconds": values.get("success_s", 0),
         "queued": values.get("queue", 0),
         "batches": sum(batches.values()),

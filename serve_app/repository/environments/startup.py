@@ -37,12 +37,22 @@ def put_first(packages: str) -> None:
     sys.path[:] = [*before[:first], *added, *before[first:]]
 
 
+def _hide_unfit_pyarrow(packages: str) -> None:
+    """Ray imports PyArrow if there is one, and the server's may refuse the environment's NumPy."""
+    if os.path.isdir(f"{packages}/numpy") and not os.path.isdir(f"{packages}/pyarrow"):
+        try:
+            importlib.import_module("pyarrow")
+        except ImportError:
+            sys.modules["pyarrow"] = None  # type: ignore[assignment]
+
+
 def start(packages: str, python: str) -> None:
     if sys.version != python:  # Another Python, which a model has started.
         return
     if os.path.isdir(f"{packages}/_distutils_hack"):  # The server's setuptools has run its own.
         sys.modules.pop("_distutils_hack", None)
     put_first(packages)
+    _hide_unfit_pyarrow(packages)
     others = [path for path in sys.path if path != os.path.dirname(__file__)]
     hidden = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
     if hidden and hidden.loader:

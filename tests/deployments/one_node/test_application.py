@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 from tritonclient.utils import InferenceServerException
-from serve_app.telemetry.machine import own_gpu
 
+from serve_app.telemetry.machine import own_gpu
 from tests.support import cluster
 from tests.support.client import background, until
 from tests.support.repository import io
@@ -50,7 +50,10 @@ def test_placement_on_logical_gpus(repo):
 
 
 def test_gpus_stay_right_through_later_loads_and_deaths(repo):
-    config, where = io(out="BYTES"), 'reply(Y=text([os.environ["CUDA_VISIBLE_DEVICES"], os.getpid()]))'
+    config, where = (
+        io(out="BYTES"),
+        'reply(Y=text([os.environ["CUDA_VISIBLE_DEVICES"], os.getpid()]))',
+    )
     repo.each("shared", config + "instance_group { kind: KIND_GPU gpus: [1, 2] }", where)
     for name in ("whole", "one_more"):
         repo.each(name, config, where, files={"serve.yaml": "ray_actor_options: {num_gpus: 1}"})
@@ -75,7 +78,9 @@ def test_gpus_stay_right_through_later_loads_and_deaths(repo):
         if not own_gpu():  # These GPUs are only logical, so the runtime cannot start on them.
             client.load("auto")
             assert client.infer("auto", X)["Y"] == -1
-            assert client.call("/v2/models/auto/config")[1]["instance_group"][0]["kind"] == "KIND_CPU"
+            assert (
+                client.call("/v2/models/auto/config")[1]["instance_group"][0]["kind"] == "KIND_CPU"
+            )
             until(lambda: "auto runs on the CPU" in server.output, 30)
 
 

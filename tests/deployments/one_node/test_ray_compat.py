@@ -1,6 +1,7 @@
 """What `ray_compat` takes from Ray's private parts. A new Ray that changes any fails here."""
 
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ import ray
 from ray import serve
 
 from deployments import ray_compat
+from serve_app.core.model_process import allow_signal_handlers
 from tests.support.client import until
 
 ON_HEAD = {"num_cpus": 0, "resources": ray_compat.ON_HEAD_NODE}
@@ -48,6 +50,26 @@ def test_the_cause_of_a_failed_deployment(runtime_env):
     serve.delete("broken")
     assert ray_compat.is_runtime_env_failure(failure) == bool(runtime_env)
     assert runtime_env or failure.splitlines()[-1] == "ValueError: the cause"
+
+
+def test_a_function_at_a_workers_start_and_a_change_of_replicas():
+    variables = ray_compat.run_at_worker_start(allow_signal_handlers)
+
+    @serve.deployment(ray_actor_options=ON_HEAD | {"runtime_env": {"env_vars": variables}})
+    class Probe:
+        def __call__(self):
+            return signal.signal(signal.SIGUSR1, signal.SIG_IGN), os.getpid()
+
+    def running():
+        return serve.status().applications["grown"].deployments["Probe"].replica_states
+
+    ray_compat.begin_deploying("grown", Probe.bind(), wait_for_deployments=True, can_resize=True)
+    before, pid = serve.get_app_handle("grown").remote().result()
+    assert before == signal.SIG_DFL
+    ray_compat.set_replicas("grown", "Probe", 2)
+    until(lambda: running() == {"RUNNING": 2})
+    assert psutil.pid_exists(pid)
+    serve.delete("grown")
 
 
 def test_the_key_value_store():

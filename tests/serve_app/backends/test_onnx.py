@@ -124,7 +124,9 @@ def test_a_gpu_model_never_falls_back(repo, serve):
 
 
 @pytest.mark.skipif(HAS_GPU, reason="this machine has a GPU")
-def test_without_cudas_libraries_auto_falls_back_and_gpu_gives_the_reason(repo, monkeypatch, caplog):
+def test_without_cudas_libraries_auto_falls_back_and_gpu_gives_the_reason(
+    repo, monkeypatch, caplog
+):
     monkeypatch.setattr("serve_app.control.local_host.own_gpu", lambda: "GPU-1")
     unary(repo)
     with Server(repo.path) as server:

@@ -95,7 +95,7 @@ def test_a_config_that_contradicts_the_package(repo, serve, config, says):
 
 def test_a_package_for_the_cpu_does_not_pass_for_a_gpu_model(repo, serve, monkeypatch):
     add(repo, "aoti", io("FP32", [-1, -1]))
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr("serve_app.backends.pytorch.backend.require_cuda", lambda: None)
     with pytest.raises(LoadError, match=r"compiled for cpu.*needs KIND_CPU"):
         serve(kind="GPU")
 

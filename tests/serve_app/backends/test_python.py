@@ -78,7 +78,7 @@ def test_inputs_are_writable_and_outputs_may_be_anything_numpy(repo, serve):
 
 def test_a_response_does_not_change_when_the_model_reuses_its_array():
     reused = np.int32([1])
-    response = pb.InferenceResponse([pb.Tensor("Y", reused)])._export(Request({}, ("Y",)))
+    response = pb.InferenceResponse([pb.Tensor("Y", reused)])._export(Request({}, ("Y",)), print)
     reused += 1
     assert response.outputs["Y"] == 1
 

@@ -1,4 +1,7 @@
 import io as streams
+import os
+import subprocess
+import sys
 
 import ml_dtypes
 import numpy as np
@@ -7,7 +10,8 @@ import torch
 
 from serve_app.core.errors import LoadError
 from tests.support.client import background
-from tests.support.repository import io, tensor
+from tests.support.processes import MANTA
+from tests.support.repository import ROOT, io, tensor
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*")
 
@@ -135,3 +139,23 @@ def test_a_gpu_model_never_falls_back(repo, serve):
 def test_on_a_gpu(repo, serve):
     save(repo, Double(), io())
     assert serve(kind="GPU").infer("m", {"X": np.int32([4])})["Y"] == 8
+
+
+@pytest.mark.parametrize("is_installed", [True, False])
+def test_a_packages_operators_are_imported_or_the_package_is_named(repo, tmp_path, is_installed):
+    """A stand-in for torch_cluster, which registers an operator on import as torchvision does."""
+    (tmp_path / "torch_cluster.py").write_text(
+        "import torch\n"
+        "library = torch.library.Library('torch_cluster', 'DEF')\n"
+        "library.define('twice(Tensor x) -> Tensor')\n"
+        "library.impl('twice', lambda x: 2 * x, 'CPU')"
+    )
+    (folder := repo.add("m", io()) / "1").mkdir()
+    saves = "import torch, torch_cluster; f = lambda x: torch.ops.torch_cluster.twice(x); "
+    saves += f"torch.jit.trace(f, torch.ones(1)).save('{folder}/model.pt')"
+    subprocess.run([sys.executable, "-c", saves], cwd=tmp_path, check=True)
+    extra = [str(tmp_path)] if is_installed else []
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join([*extra, str(ROOT)])}
+    command = [*MANTA, "check", "--load", repo.path]
+    out = subprocess.run(command, env=variables, capture_output=True, text=True).stdout
+    assert ("answered with" if is_installed else "pip install torch-cluster") in out

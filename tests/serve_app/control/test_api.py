@@ -103,7 +103,9 @@ def test_a_failed_reload_leaves_the_old_version_serving(repo, serve, files, says
     repo.add("m", None, files)
     with refused(says):
         client.load("m")
-    assert y(client, "m") == 1 and client.index("m") == ["1 READY"] and client.is_ready()
+    (row,) = client.index("m")
+    assert row.startswith("1 READY its last reload failed: ")
+    assert y(client, "m") == 1 and client.is_ready()
     until(lambda: len(client.server.host.runners) == 1)
 
 
@@ -141,7 +143,7 @@ def test_overrides_and_back(repo, serve, protocol, tmp_path):
     ("override", "says"),
     [
         ({"files": {"file:1/../../escaped.py": b""}}, "inside the model's folder"),
-        ({"files": {"file:/tmp/escaped.py": b""}}, "inside the model's folder"),
+        ({"files": {"file:/../escaped.py": b""}}, "inside the model's folder"),
         ({"files": {"file:": b""}}, "inside the model's folder"),
         ({"files": {"file:a\0b": b""}}, "inside the model's folder"),
         ({"files": {"file:1": b"", "file:1/a": b""}}, "both as a file and as a folder"),

@@ -1,5 +1,6 @@
 """From one load of a model to the next."""
 
+import json
 import shutil
 import time
 
@@ -94,7 +95,7 @@ def test_new_settings_keep_what_clients_did(repo, serve, tmp_path):
     client = serve(model_repository=[repo.path, other.path], **settings)
     client.unload("dropped")
     client.load("added")
-    client.load("overridden", config='{"backend": "python", "max_batch_size": 5}')
+    client.load("overridden", config=json.dumps(client.call("/v2/models/overridden/config")[1]))
     host, before = client.server.host, client.server.loaded
     settings["load_model"] = [*at_start, "named_now"]
 

@@ -27,7 +27,7 @@ def test_readiness(strict, running, failed):
 
 def test_a_model_that_failed_is_told_from_an_unknown_one():
     plane = DataPlane(Settings(model_repository="models"), None, None, Recorder())
-    plane.update([], ["broken"])
+    plane.failed_loads = {"broken"}
     for name, says in (("broken", "failed to load"), ("other", "is unknown")):
         with pytest.raises(RequestError, match=says):
             plane.find(name)

@@ -140,6 +140,7 @@ def test_configs_in_yaml_and_what_is_ignored():
         "trace_level": ["TIMESTAMPS"],
         "trace_rate": 5,
         "trace_count": -1,
+        "log_frequency": 0,
     }
     assert (settings.traces.url, settings.traces.resource, settings.cache.size) == (
         "http://a:1",

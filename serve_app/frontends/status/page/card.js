@@ -10,6 +10,7 @@ export class Card {
   #state = html("span", { class: "state" });
   #about = html("span", { class: "about" });
   #reason = html("span", { class: "reason" });
+  #trouble = html("span", { class: "trouble" });
   #body = html("div", { class: "body" });
   #plots = [
     new Plot("rate", "Requests", (rate) => `${number(rate)}/s`),
@@ -29,13 +30,12 @@ export class Card {
       this.#about);
     if (totals) {
       const plots = html("span", { class: "plots" }, ...this.#plots.map((plot) => plot.element));
-      who.append(this.#reason);
-      const line = html("summary", { class: "head" }, who, plots);
+      const line = html("summary", { class: "head" }, who, plots, this.#reason, this.#trouble);
       this.element = html("details", { class: "card" }, line, this.#body);
       this.element.open = open;
       this.element.addEventListener("toggle", () => this.#describe());
     } else {
-      const line = html("div", { class: "head" }, who, this.#reason);
+      const line = html("div", { class: "head", tabindex: -1 }, who, this.#reason);
       this.element = html("div", { class: "card" }, line);
     }
   }
@@ -49,7 +49,11 @@ export class Card {
     write(this.#about, about(model));
     this.#history.add(time, model.totals);
     const { points } = this.#history;
-    const [failures, { pending }] = [points.at(-1)?.failures, model.totals];
+    const { pending, recent_errors: errors } = model.totals;
+    const failing = errors &&
+      `${counted(errors, "request")} failed in the last minute. The last: ${model.last_error}`;
+    write(this.#trouble, [model.warning, failing].filter(Boolean).join("\n"));
+    const failures = points.at(-1)?.failures;
     const remarks = {
       rate: failures ? `${number(failures)}/s fail` : "",
       queue: pending ? `${pending} waiting` : "",
@@ -60,8 +64,19 @@ export class Card {
 
   matches(words) {
     const { name, state } = this.#model;
-    const text = `${name} ${state} ${this.#about.textContent}`.toLowerCase();
-    return words.every((word) => text.includes(word));
+    const text = `${name} ${this.#about.textContent}`.toLowerCase();
+    // A state matches only from its start, so that "ready" does not find "unready".
+    return words.every((word) => text.includes(word) || ` ${state}`.includes(` ${word}`));
+  }
+
+  get name() {
+    return this.#model.name;
+  }
+
+  /** Take the keyboard's focus, on the same kind of part if this card has one. */
+  focus(selector) {
+    const part = this.element.querySelector(selector) ?? this.element.querySelector(".head");
+    part.focus({ preventScroll: true });
   }
 
   #describe() {

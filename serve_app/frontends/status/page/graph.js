@@ -10,12 +10,12 @@ const PITCH = { tensor: 26, step: 42 };
 function columnsOf({ inputs, outputs, steps }) {
   const columns = [];
   const place = (depth, kind, name, sources) => {
-    const node = { depth, kind, name, sources };
+    const node = { depth, kind, name, sources, label: shortened(name) };
     (columns[depth] ??= []).push(node);
     return node;
   };
   // Each tensor's nodes. It keeps a lane in the columns that it crosses, so no step hides it.
-  const lanes = new Map(inputs.map(({ name }) => [name, [place(0, "end", name, [])]]));
+  const lanes = new Map(inputs.map(({ name }) => [name, [place(0, "input", name, [])]]));
   const reach = (lane, depth) => {
     while (lane.at(-1).depth < depth) {
       lane.push(place(lane.at(-1).depth + 1, "lane", "", [lane.at(-1)]));
@@ -28,8 +28,10 @@ function columnsOf({ inputs, outputs, steps }) {
     const taken = step.takes.map((name) => lanes.get(name)).filter(Boolean);
     const depth = Math.max(0, ...taken.map((lane) => lane[0].depth));
     const node = place(depth + 1, "step", step.model, taken.map((lane) => reach(lane, depth)));
+    const version = step.version ? `v${step.version}` : "latest";
+    node.label = `${steps.indexOf(step) + 1}. ${shortened(step.model)} (${version})`;
     for (const name of step.gives) {
-      const kind = outputs.some((output) => output.name === name) ? "end" : "tensor";
+      const kind = outputs.some((output) => output.name === name) ? "output" : "tensor";
       lanes.set(name, [place(depth + 2, kind, name, [node])]);
     }
   }
@@ -49,7 +51,7 @@ function arrange(columns) {
   for (const column of columns) {
     const roomy = column.some(({ kind }) => kind === "step" || kind === "lane");
     const pitch = roomy ? PITCH.step : PITCH.tensor;
-    const width = 20 + CHARACTER * Math.max(...column.map((node) => shortened(node.name).length));
+    const width = 20 + CHARACTER * Math.max(...column.map((node) => node.label.length));
     column.sort((a, b) => pull(a) - pull(b));
     column.forEach((node, index) => {
       Object.assign(node, { x, width, y: pitch * (index - (column.length - 1) / 2) });
@@ -68,12 +70,12 @@ function edge(from, to) {
   return svg("path", { class: "edge", d: curve + end });
 }
 
-function box({ kind, name, x, y, width }) {
+function box({ kind, name, label, x, y, width }) {
   const height = kind === "step" ? 32 : 20;
   return svg("g", { class: kind },
     svg("title", {}, name),
     svg("rect", { x, y: y - height / 2, width, height, rx: kind === "step" ? 6 : 10 }),
-    svg("text", { x: x + width / 2, y }, shortened(name)));
+    svg("text", { x: x + width / 2, y }, label));
 }
 
 export function graph(model) {

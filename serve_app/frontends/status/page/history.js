@@ -1,30 +1,43 @@
 // Rates and means, from the differences between the server's totals. NaN is "not known".
 
 export const SPAN_MS = 60_000;
+const AVERAGE_MS = 5000;
 const MAX_STEP_MS = 5000;
-const COUNTERS = ["succeeded", "failed", "batches"];
+const COUNTERS = ["succeeded", "failed", "refused", "batches"];
+
+const errors = (totals) => totals.failed + totals.refused;
+const requests = (totals) => totals.succeeded + errors(totals);
 
 export class History {
   points = [];
-  #last = null;
+  #samples = [];
 
   add(time, totals) {
-    const last = this.#last;
-    this.#last = { time, totals };
-    if (!last) return;
-    const more = (name) => totals[name] - last.totals[name];
-    const mean = (sum, count) => (more(count) ? more(sum) / more(count) : NaN);
-    const seconds = (time - last.time) / 1000;
+    const last = this.#samples.at(-1);
     // After a pause or a restart, a gap is truer than a line.
-    const broken = time - last.time > MAX_STEP_MS || COUNTERS.some((name) => more(name) < 0);
-    this.points = this.points.filter((point) => point.time >= time - SPAN_MS);
-    this.points.push(broken ? { time } : {
-      time,
-      rate: (more("succeeded") + more("failed")) / seconds,
-      failures: more("failed") / seconds,
-      latency: mean("seconds", "succeeded"),
-      queue: mean("queued", "succeeded"),
-      batch: mean("rows", "batches"),
-    });
+    const broken = last &&
+      (time - last.time > MAX_STEP_MS || COUNTERS.some((name) => totals[name] < last.totals[name]));
+    const recent = (each) => each.time >= time - SPAN_MS;
+    const earlier = broken ? [] : this.#samples.filter(recent);
+    this.#samples = [...earlier, { time, totals }];
+    this.points = this.points.filter(recent);
+    if (last) this.points.push(earlier.length ? point(time, totals, earlier) : { time });
   }
+}
+
+/** An average over the last seconds. If those had no request, it is over all that is known. */
+function point(time, totals, earlier) {
+  let from = earlier.find((each) => each.time >= time - AVERAGE_MS) ?? earlier.at(-1);
+  if (requests(from.totals) === requests(totals)) from = earlier[0];
+  const more = (name) => totals[name] - from.totals[name];
+  const mean = (sum, count) => (more(count) ? more(sum) / more(count) : NaN);
+  const perSecond = (count) => (count(totals) - count(from.totals)) / ((time - from.time) / 1000);
+  return {
+    time,
+    rate: perSecond(requests),
+    failures: perSecond(errors),
+    latency: mean("seconds", "succeeded"),
+    queue: mean("queued", "succeeded"),
+    batch: mean("rows", "batches"),
+  };
 }

@@ -10,14 +10,21 @@ const FEW_MODELS = 12; // With no more than these, ensembles start open.
 const part = (id) => document.getElementById(id);
 let cards = new Map();
 let answered = null;
+const wasOpen = new Map(); // By name, since a reload may give a model a new card.
 
 function show(report) {
   const [before, time] = [cards, performance.now()];
+  const focused = document.activeElement;
+  const hadFocus = [...before.values()].find((card) => card.element.contains(focused));
+  for (const { name, element } of before.values()) {
+    if ("open" in element) wasOpen.set(name, element.open);
+  }
   cards = new Map();
   for (const model of report.models) {
     let key = JSON.stringify([model.name, model.version, model.repository, !model.totals]);
     while (cards.has(key)) key += "+"; // Namesakes from two repositories can both fail.
-    const open = model.steps?.length > 0 && report.models.length <= FEW_MODELS;
+    const open = wasOpen.get(model.name) ??
+      (model.steps?.length > 0 && report.models.length <= FEW_MODELS);
     cards.set(key, before.get(key) ?? new Card(model, open));
     cards.get(key).update(model, time);
   }
@@ -28,10 +35,16 @@ function show(report) {
     if (element === next) next = next.nextSibling;
     else part("models").insertBefore(element, next);
   }
-  const { total, failed } = report;
-  const shown = report.models.length < total ? `, ${report.models.length} shown` : "";
+  if (hadFocus && document.activeElement !== focused) {
+    const namesakes = [...cards.values()].filter((card) => card.name === hadFocus.name);
+    const heir = namesakes.includes(hadFocus) ? hadFocus : namesakes[0];
+    heir?.focus(focused.matches("button") ? "button" : ".head");
+  }
+  const { total, versions, failed } = report;
+  const inAll = versions > total ? ` in ${versions} versions` : "";
+  const shown = report.models.length < versions ? `, ${report.models.length} shown` : "";
   write(part("counts"), [
-    counted(total, "model") + (failed ? `, ${failed} failed` : "") + shown,
+    counted(total, "model") + inAll + (failed ? `, ${failed} failed` : "") + shown,
     counted(report.nodes, "node"),
     counted(report.ingresses, "ingress", "ingresses"),
   ].join(" · "));

@@ -1,15 +1,16 @@
 """The status page in a browser."""
 
 import re
+import shutil
 import time
 
 import pytest
 
 from tests.support.browser import Browser, needs_chromium
-from tests.support.client import Client, until
+from tests.support.client import Client, given, until
 from tests.support.local import run
 from tests.support.pipelines import ensemble, step
-from tests.support.repository import io, tensor
+from tests.support.repository import ROOT, io, tensor
 from tests.support.traffic import Traffic
 
 pytestmark = [pytest.mark.slow, needs_chromium]
@@ -56,7 +57,9 @@ def test_it_shows_models_under_traffic_and_keeps_their_names_as_text(repo, serve
     assert len(browser.texts(".line[d^=M]")) == 12
 
     assert browser.texts(".graph .step title") == [MARKUP, "join"]
-    assert browser.texts(".graph :is(.end, .tensor) title") == ["X", MARKUP, "Y"]
+    assert browser.texts(".graph .step text")[1] == "1. join (latest)"
+    kinds = [browser.texts(f".graph .{kind} title") for kind in ("input", "tensor", "output")]
+    assert kinds == [["X"], [MARKUP], ["Y"]]
     report = Client(client.metrics_port, None).call("/status.json")[1]
     assert browser.texts("pre") == [report["models"][2]["curl"]]
     browser.evaluate("document.querySelector('summary').click()")
@@ -80,6 +83,9 @@ def test_it_says_when_the_server_is_gone_and_rests_while_hidden(repo, serve, bro
     run(client.server.frontends.stop(0))
     until(lambda: browser.texts("#health") == ["no answer"])
     assert "What is below is from" in browser.texts(".stale #problem:not([hidden])")[0]
+    browser.resize(360, 200)
+    banner_top = "document.getElementById('problem').getBoundingClientRect().top"
+    assert browser.evaluate(f"scrollTo(0, 1e4), scrollY > 0 && {banner_top} >= 0")
 
     browser.evaluate("Object.defineProperty(document, 'hidden', {value: true, configurable: true})")
     client.server.hand_over()
@@ -98,3 +104,48 @@ def test_it_says_when_it_is_restricted(repo, serve, browser):
     assert "'admin-key'" in browser.texts("#problem:not([hidden])")[0]
     page = Client(client.metrics_port, None).raw("/")[0]
     assert "default-src 'none'" in page.getheader("Content-Security-Policy")
+
+
+def test_failures_stay_in_view_and_light_traffic_is_not_zero(repo, serve, browser):
+    repo.constant("m", 1)
+    client = serve()
+    client.post("m", given("X", "FP32", [1], [1]))
+    visit(browser, client)
+    assert browser.texts(".trouble")[0].startswith("1 request failed in the last minute")
+    client.post("m", given("Z", "INT32", [1], [1]))
+    until(lambda: "2 requests failed" in browser.texts(".trouble")[0], 30)
+    time.sleep(2.5)
+    assert "has no input 'Z'" in browser.texts(".trouble")[0]
+    assert browser.texts(".rate b") != ["0/s"] and browser.texts(".failures[d^=M]") == [""]
+    fill = "getComputedStyle(document.querySelector('.failures')).fill"
+    assert browser.evaluate(fill) == "rgb(192, 54, 44)"
+
+
+def test_a_reload_keeps_the_focus_and_a_long_reason_shows_its_end(repo, serve, browser):
+    repo.constant("m", 1)
+    repo.python("long", io(), "raise ValueError('line\\n' * 2000 + 'the cause')")
+    client = serve(model_control_mode="explicit", load_model="*", exit_on_error=False)
+    visit(browser, client)
+    assert browser.texts(".reason")[0].endswith("the cause")
+    scrolls_up = "(r => (r.scrollTop = -9, r.scrollTop < 0))(document.querySelector('.reason'))"
+    assert browser.evaluate(scrolls_up)
+    browser.evaluate("(s => (s.click(), s.focus()))(document.querySelector('summary'))")
+    repo.constant("m", 2, "version_policy { latest { num_versions: 1 } }", versions=(2,))
+    client.load("m")
+    until(lambda: browser.texts("details[open] .version") == ["v2"], 30)
+    assert browser.texts(":focus .name") == ["m"]
+    assert browser.texts("#counts")[0].startswith("2 models in 3 versions, 1 failed")
+
+
+def test_a_pool_of_a_thousand_models(repo, serve, browser):
+    for number in range(1000):
+        shutil.copytree(ROOT / "examples/digits/models/digits", repo.path / f"m{number}")
+    repo.python("zero", io(), "1 / 0")
+    client = serve(model_defaults={"load": "on_demand"}, exit_on_error=False)
+    client.post("m999", given("X", "INT32", [1], [1]))
+    visit(browser, client)
+    assert browser.texts("#counts")[0].startswith("1001 models, 1 failed, 200 shown")
+    assert {"zero", "m999"} < set(browser.texts(".name"))
+    search(browser, "m876")
+    until(lambda: browser.texts(".card:not([hidden]) .name") == ["m876"], 30)
+    assert browser.errors == []

@@ -5,8 +5,10 @@ import json
 import os
 import subprocess
 
+import numpy as np
 import pytest
 import trustme
+from tritonclient.utils import InferenceServerException
 
 from serve_app.config.settings import Settings
 from serve_app.frontends.status.curl import curl_target
@@ -14,6 +16,7 @@ from tests.support import pipelines
 from tests.support.client import Client, background, given, until
 from tests.support.pipelines import DECOUPLED, ensemble, step
 from tests.support.repository import Repository, io, tensor
+from tests.support.telemetry import statistics
 
 AWKWARD = "it's $(touch made) `touch made` \"?#%41 é!"
 
@@ -158,3 +161,51 @@ def test_a_models_states_and_totals(repo, serve, tmp_path, monkeypatch):
     assert models(client)["slow"]["state"] == "scaled to zero"
     client.unload("slow")
     until(lambda: models(client)["slow"]["state"] == "unloaded")
+
+
+def test_refusals_count_for_the_page_and_not_in_tritons_statistics(repo, serve):
+    repo.constant("m", 1)
+    client = serve()
+    client.post("m", given("X", "INT32", [2], [1, 2]))
+    client.post("m")
+    client.call("/v2/models/m/generate", {"X": "text"})
+    with pytest.raises(InferenceServerException):
+        client.infer("m", {"X": np.float32([1])})
+    card = models(client)["m"]
+    assert card["totals"].items() >= {"refused": 4, "recent_errors": 4, "failed": 0}.items()
+    assert "has datatype 'FP32'" in card["last_error"]
+    assert statistics(client, "m")["inference_stats"]["fail"]["count"] == 0
+
+
+def test_errors_leave_after_a_minute(repo, serve, monkeypatch):
+    repo.each("m", io(), "1 / 0")
+    client = serve()
+    client.post("m", given("X", "INT32", [1], [1]))
+    assert "ZeroDivisionError" in models(client)["m"]["last_error"]
+    monkeypatch.setattr("serve_app.telemetry.recent_errors.SPAN_S", 0)
+    card = models(client)["m"]
+    assert (card["totals"]["recent_errors"], card["last_error"]) == (0, "")
+
+
+def test_a_model_that_cannot_restart_has_failed_and_its_ensemble_names_it(repo, serve, monkeypatch):
+    repo.constant("fine", 1)
+    repo.constant("m", 1)
+    ensemble(repo, "e", io(), step("fine", "X", "mid"), step("m", "mid", "Y"))
+    client = serve()
+    runners = client.server.host.runners
+    down = next(id for id, runner in runners.items() if runner.key.id.name == "m")
+    monkeypatch.setattr(client.server.host, "why_down", lambda id: "no weights" * (id == down))
+    monkeypatch.setattr(runners[down].scheduler, "_instances", 0)
+    found = report(client)[1]
+    states = [(each["name"], each["state"], each["reason"]) for each in found["models"]]
+    assert states == [
+        ("e", "unready", "Step 2, m, is not ready."),
+        ("fine", "ready", ""),
+        ("m", "failed", "no weights"),
+    ]
+    assert (found["total"], found["failed"]) == (3, 1)
+    monkeypatch.setattr("serve_app.frontends.status.report._MOST_MODELS", 2)
+    assert [
+        each["name"]
+        for each in Client(client.metrics_port, None).call("/status.json?filter=ready")[1]["models"]
+    ] == ["fine"]

@@ -69,7 +69,7 @@ def test_files_as_they_are_saved(repo, encoding):
     [
         ("Ray[serve]==2.9.0", f"the running Ray needs ray=={version('ray')}"),
         ("ray<2.10", "the running Ray"),
-        ("numpy==1.*", "needs numpy>="),
+        ("numpy==1.25.*", "needs numpy>="),
         ("pydantic~=1.10", "needs pydantic"),
         ("wheels/ray-1-py3-none-any.whl", "the running Ray"),
         ("fin=1", "Expected"),
