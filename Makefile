@@ -23,7 +23,7 @@ export RAY_SERVE_METRICS_EXPORT_INTERVAL_MS ?= 10000
 # Despite its name, this keeps a local Ray on loopback on any system.
 export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER ?= 0
 
-.PHONY: run run-minilm run-torch run-generate install bytecode test test-quick test-gpu gpu-wheels lint bench soak lock
+.PHONY: run run-minilm run-torch install bytecode test test-quick test-vllm test-gpu gpu-wheels lint bench soak lock
 
 run: .venv/.runtime bytecode
 	$(BIN)/serve run configs/app.yaml
@@ -36,9 +36,6 @@ run-torch: install
 	$(BIN)/python examples/torch_module/train.py
 	$(BIN)/manta serve --model-repository examples/torch_module/models
 
-run-generate: install
-	$(BIN)/manta serve --model-repository examples/generate/models
-
 install: .venv/.test bytecode
 
 # Every replica imports these, and would compile them anew where Python may not write bytecode.
@@ -50,6 +47,11 @@ test: install
 
 test-quick: install
 	$(BIN)/pytest -n $(WORKERS) --quick $(ARGS)
+
+# vLLM pins other versions than the rest of the tests, so it has a Python of its own.
+test-vllm:
+	$(or $(VLLM_PYTHON),$(error set VLLM_PYTHON to a Python that has vLLM, and Manta with pytest, \
+		pytest-timeout, pytest-xdist, onnx and tritonclient[http])) -m pytest tests/vllm/check_vllm.py $(ARGS)
 
 # For a GPU machine with no network: see docs/gpus.md.
 gpu-wheels:

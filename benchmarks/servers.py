@@ -106,6 +106,11 @@ def _command(name: str, models: Path, ports: Ports) -> list[str | Path]:
             models,
             *map(str, ports),
         ],
+        "Infinity": [
+            *("env", "DO_NOT_TRACK=1", "infinity_emb", "v2", f"--model-id={models}"),
+            *("--served-model-name=m", "--host=127.0.0.1", f"--port={ports.http}"),
+            *("--url-prefix=/v1", "--log-level=warning", "--no-bettertransformer"),
+        ],
         "Ray Serve": [sys.executable, _PEERS / "plain_serve.py", str(ports.http)],
     }[name]
 
@@ -118,7 +123,9 @@ def running(name: str, models: Path, flags: Sequence[str] = ()) -> Iterator[Runn
         command, variables = [*_command(name, models, ports), *flags], _ON_LOOPBACK | os.environ
         server = psutil.Popen(command, cwd=folder, stdout=log, stderr=log, env=variables)
         try:
-            while not _is_ready(ports.http):
+            while not _is_ready(
+                ports.http, "/health" if name == "Infinity" else "/v2/health/ready"
+            ):
                 if server.poll() is not None or time.monotonic() > began + _START_S:
                     log.seek(0)
                     raise BenchmarkError(f"{name} did not start:\n{log.read()}")
@@ -157,10 +164,10 @@ def _stop(server: psutil.Popen) -> None:
             process.kill()
 
 
-def _is_ready(port: int) -> bool:
+def _is_ready(port: int, path: str) -> bool:
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, 5)) as connection:
         try:
-            connection.request("GET", "/v2/health/ready")
+            connection.request("GET", path)
             return connection.getresponse().status == 200
         except OSError:
             return False

@@ -1,4 +1,3 @@
-import json
 import runpy
 import shutil
 import subprocess
@@ -67,12 +66,3 @@ def test_the_embeddings_are_those_of_sentence_transformers(repo, serve, padded):
     got = np.concatenate([call.result()["embedding"] for call in calls])
     direct = SentenceTransformer(hub.fetch("sentence-transformers/all-MiniLM-L6-v2"), device="cpu")
     assert np.abs(got - direct.encode([text for some in texts for text in some])).max() < 1e-5
-
-
-@pytest.mark.slow
-def test_the_language_model_streams_its_answer(repo, serve):
-    shutil.copytree(EXAMPLES / "generate/models", repo.path, dirs_exist_ok=True)
-    body = {"text_input": "What is the capital of France?", "max_tokens": 12}
-    _, data = serve().raw("/v2/models/smollm/generate_stream", body)
-    words = [json.loads(event[6:])["text_output"] for event in data.split(b"\n\n")[:-1]]
-    assert len(words) > 3 and "Paris" in "".join(words)

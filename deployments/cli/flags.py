@@ -42,7 +42,7 @@ _OFF = ("false", "off", "0")
 _YAML: dict[str, type[BaseModel]]
 _YAML = {"model_defaults": ServeOptions, "ingress_options": IngressOptions}
 _YAML["pools"] = RootModel[dict[PoolName, PoolOptions | None]]
-_REPEATABLE = ("model_repository", "load_model", "backend_config", *READERS)
+_REPEATABLE = ("model_repository", "model", "load_model", "backend_config", *READERS)
 _RULES = ("http_restricted_api", "grpc_restricted_protocol")
 
 
@@ -64,6 +64,8 @@ def add_settings(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
+    about = "A model's file or folder, hf://ORG/NAME[@REVISION], or a repository."
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=about)
     add_settings(parser, Settings.model_fields)
     about = "A running Ray cluster to deploy to, or auto. By default Manta starts one here."
     parser.add_argument("--ray-address", metavar="ADDRESS", help=about)
@@ -77,7 +79,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _placeholder(name: str) -> str:
-    special = {"model_repository": "DIR", "backend_config": "SETTING"}
+    special = {"model_repository": "DIR", "model": "MODEL", "backend_config": "SETTING"}
     kind = Settings.model_fields[name].annotation
     if typing.get_origin(kind) is typing.Literal:
         return "|".join(typing.get_args(kind))
@@ -102,6 +104,8 @@ def read_flags(given: argparse.Namespace) -> tuple[Settings, list[str]]:
         warnings += [f"{_flag(x)} has no effect with --no-ray" for x in _NEED_RAY if x in values]
         values.pop("serve_proxy", None)
     chosen = {name: value for name, value in values.items() if name in Settings.model_fields}
+    if values.get("models"):
+        chosen["model"] = [*values["models"], *chosen.get("model", [])]
     if "strict_model_config" in values:  # As in Triton, the newer flag wins.
         chosen.setdefault("disable_auto_complete_config", values["strict_model_config"])
     for flag, (setting, name) in _OLDER.items():

@@ -38,8 +38,8 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     commands = parser.add_subparsers(dest="command", required=True)
     serve = commands.add_parser(
         "serve",
-        help="serve Triton model repositories",
-        usage="manta serve --model-repository DIR [flags]",
+        help="serve models, or Triton model repositories",
+        usage="manta serve MODEL [flags]\n       manta serve --model-repository DIR [flags]",
         epilog="The other flags of tritonserver are accepted with a warning.",
     )
     flags.add_flags(serve)
@@ -48,7 +48,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         help="report what is wrong with models, and what they would ask of a cluster",
         epilog="The exit status is 1 if there is an error, and otherwise 0.",
     )
-    about = "A repository, a model's folder, a config.pbtxt, "
+    about = "A repository, a model's file or folder, a config.pbtxt, "
     about += "or OpenVINO Model Server's config.json."
     checking.add_argument("paths", nargs="*", metavar="PATH", help=about)
     about = "Also load each model here, without Ray, and send it one request. This runs its code."

@@ -96,7 +96,10 @@ def place(
     if not instances:
         raise ConfigError("every instance group is passive", "passive")
     by_default = settings.model_defaults.ray_actor_options.num_gpus
-    if asked and asked != by_default and True not in instances:
+    is_implied = (
+        source.config.backend == "vllm" and not source.own_options.ray_actor_options.num_gpus
+    )
+    if asked and asked != by_default and not is_implied and True not in instances:
         source.warnings.append("num_gpus has no effect, since the model runs on the CPU")
     specs, scaling = [], source.options.autoscaling_config
     for uses_gpu, found in instances.items():

@@ -7,9 +7,10 @@ platform and default file name a `Format` in `config/model_config.py`.
 
 import importlib
 import shlex
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from serve_app.backends.base import Backend
+from serve_app.backends.base import Backend, Context
 from serve_app.core.errors import LoadError
 
 OPENVINO_PROVIDER = "onnxruntime_ep_openvino"
@@ -21,13 +22,16 @@ class BackendInfo:
     """What is known of a backend without importing its runtime."""
 
     implementation: str
-    """`module:class`, imported only by the process that runs the model."""
+    """`module:name` of its class, or of a function that picks one. Only a replica imports it."""
     threaded: bool
     """Whether it releases the GIL, so that instances can be threads which share the weights."""
     package: str = ""
-    """Its runtime, if that does not come with Manta: the name of both module and package."""
-    versions: str = ""
-    """The versions of `package` to install."""
+    """The module of its runtime, if that does not come with Manta."""
+    requirements: tuple[str, ...] = ()
+    """What pip must install for it, if that is not just `package`."""
+    cpu_only: bool = False
+    gives_way: bool = False
+    """Whether a custom backend of the same name runs in its place, as Triton's own vLLM would."""
     default_cpu_count: int = 1
     completes_config: bool = True
     """Whether a model's file can tell what its config leaves out."""
@@ -42,7 +46,7 @@ class BackendInfo:
 
     @property
     def install_command(self) -> str:
-        return f"pip install {shlex.quote(self.package + self.versions)}"
+        return f"pip install {shlex.join(self.requirements or [self.package])}"
 
     def reads_parameter(self, key: str) -> bool:
         return self.parameters is None or key in self.parameters
@@ -110,7 +114,7 @@ BACKENDS = {
         "serve_app.backends.tensorrt.backend:TensorRtBackend",
         threaded=True,
         package="tensorrt",
-        versions="<11",
+        requirements=("tensorrt<11",),
         settings=("plugins", "version-compatible"),
         fields=("batch_input", "batch_output"),
         parameters=("execution_context_allocation_strategy",),
@@ -145,14 +149,62 @@ BACKENDS = {
         "serve_app.backends.python.backend:PythonBackend",
         threaded=False,
     ),
+    "fil": BackendInfo(
+        "serve_app.backends.tables.fil:FilBackend",
+        threaded=True,
+        package="treelite",
+        cpu_only=True,
+        gives_way=True,
+        parameters=(
+            "model_type",
+            "is_classifier",
+            "output_class",
+            "predict_proba",
+            "threshold",
+            "cpu_nthread",
+            "xgboost_allow_unknown_field",
+        ),
+    ),
+    "sklearn": BackendInfo(
+        "serve_app.backends.tables.scikit_learn:ScikitLearnBackend",
+        threaded=False,
+        package="sklearn",
+        requirements=("scikit-learn", "pandas", "skops"),
+        cpu_only=True,
+        gives_way=True,
+        parameters=(),
+    ),
+    "mlflow": BackendInfo(
+        "serve_app.backends.tables.mlflow_model:open_model",
+        threaded=False,
+        package="mlflow",
+        requirements=("mlflow-skinny", "pandas"),
+        gives_way=True,
+        parameters=(),
+    ),
+    "huggingface": BackendInfo(
+        "serve_app.backends.huggingface.opening:open_model",
+        threaded=True,
+        package="sentence_transformers",
+        requirements=("sentence-transformers", "transformers"),
+        gives_way=True,
+        parameters=(),
+    ),
+    "vllm": BackendInfo(
+        "serve_app.backends.generation.vllm_backend:open_model",
+        threaded=False,
+        package="vllm",
+        gives_way=True,
+        parameters=("ENABLE_VLLM_HEALTH_CHECK",),
+    ),
 }
 
 
-def backend_class(name: str) -> type[Backend]:
+def backend_class(name: str) -> Callable[[Context], Backend]:
     info = BACKENDS[name]
     module, _, attribute = info.implementation.partition(":")
     try:
-        found: type[Backend] = getattr(importlib.import_module(module), attribute)
+        found: Callable[[Context], Backend] = getattr(importlib.import_module(module), attribute)
     except ModuleNotFoundError as error:
         if not info.package:
             raise

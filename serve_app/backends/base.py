@@ -4,12 +4,13 @@ import abc
 import asyncio
 import contextvars
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Protocol
 
 from serve_app.config.image_inputs import InputBounds
 from serve_app.config.model_config import ConfigError, ModelConfig
+from serve_app.config.serve_options import ServeOptions
 from serve_app.config.setting_lists import SWITCHES
 from serve_app.core.errors import LoadError
 from serve_app.core.messages import Request, Respond, Response
@@ -72,6 +73,7 @@ class Context:
     in_pool: bool = False
     """Whether hundreds of other models may be in this process, so that it must be frugal."""
     gpu_staging: bool = False
+    options: ServeOptions = field(default_factory=ServeOptions)
 
     @property
     def version_directory(self) -> Path:
@@ -96,6 +98,13 @@ class Context:
         if text is not None and not (text.isascii() and text.isdigit()):
             raise self._invalid(key, "a whole number from 0")
         return default if text is None else int(text)
+
+    def fraction(self, key: str, default: float) -> float:
+        text = self.text(key)
+        try:
+            return default if text is None else float(text)
+        except ValueError:
+            raise self._invalid(key, "a number") from None
 
     def switch(self, key: str, default: bool) -> bool:
         text = self.text(key)

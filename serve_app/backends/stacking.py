@@ -48,11 +48,14 @@ class StackingBackend(Backend):
     def execute(self, batch: list[Job], open_stream: OpenStream) -> list[Response]:
         requests = [job.request for job in batch]
         if not self.text_inputs:
-            return self._stacker.execute(requests)
+            return self.execute_requests(requests)
         errors = {request: _decode_text(request, self.text_inputs) for request in requests}
         valid = [request for request in requests if errors[request] is None]
-        responses = iter(self._stacker.execute(valid) if valid else ())
+        responses = iter(self.execute_requests(valid) if valid else ())
         return [errors[request] or next(responses) for request in requests]
+
+    def execute_requests(self, requests: list[Request]) -> list[Response]:
+        return self._stacker.execute(requests)
 
 
 def _decode_text(request: Request, names: Collection[str]) -> Response | None:

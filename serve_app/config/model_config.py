@@ -102,7 +102,17 @@ class Format(NamedTuple):
     filename: str
 
 
-# In the order in which Triton looks for them.
+TREE_FILES = {
+    "xgboost_json": ("xgboost.json", "model.json"),
+    "xgboost_ubj": ("xgboost.ubj", "model.ubj"),
+    "xgboost": ("xgboost.model", "model.bst"),
+    "lightgbm": ("model.txt",),
+    "treelite_checkpoint": ("checkpoint.tl", "model.tl"),
+}
+"""The file names for each `model_type` of FIL. The first is Triton's."""
+MLFLOW_FILE = "MLmodel"
+
+# Triton's, in the order in which it looks for them, and then the rest.
 _FORMATS = (
     Format("tensorflow", "tensorflow_savedmodel", "model.savedmodel"),
     Format("tensorflow", "tensorflow_graphdef", "model.graphdef"),
@@ -113,6 +123,12 @@ _FORMATS = (
     Format("pytorch", "libtorch", "model.pt"),
     Format("pytorch", "torch_aoti", "model.pt2"),
     Format("python", "", "model.py"),
+    Format("mlflow", "", MLFLOW_FILE),
+    Format("huggingface", "", "config.json"),
+    Format("huggingface", "", "modules.json"),
+    *(Format("sklearn", "", f"model.{suffix}") for suffix in ("joblib", "skops", "pkl")),
+    *(Format("fil", "", name) for names in TREE_FILES.values() for name in names),
+    Format("vllm", "", "model.json"),
 )
 
 
@@ -138,6 +154,21 @@ def runs_on(config: ModelConfig) -> str:
     return "python" if config.backend and config.runtime == PYTHON_RUNTIME else str(config.backend)
 
 
+def format_of(filename: str) -> Format | None:
+    """The format that a file's name tells, by the whole name or else by its suffix."""
+    suffix = Path(filename).suffix.lower()
+    suffix = {".pickle": ".pkl", ".pth": ".pt", ".engine": ".plan"}.get(suffix, suffix)
+    by_name = (known for known in _FORMATS if known.filename == filename)
+    models = (known for known in _FORMATS if known.backend != "huggingface")
+    by_suffix = (known for known in models if Path(known.filename).suffix == suffix != "")
+    return next(by_name, None) or next(by_suffix, None)
+
+
+def is_model_file(filename: str) -> bool:
+    """Whether a version's folder with a file of this name needs no config to tell its backend."""
+    return any(known.filename == filename for known in _FORMATS)
+
+
 def choose_backend(config: ModelConfig, files: set[str]) -> None:
     """Fill in backend, platform and file name, from one another or from a version's `files`."""
     if config.HasField("ensemble_scheduling") and not config.backend:
@@ -147,6 +178,9 @@ def choose_backend(config: ModelConfig, files: set[str]) -> None:
     names = {config.default_model_filename} if config.default_model_filename else files
     if config.backend:
         matches = [known for known in _FORMATS if known.backend == config.backend]
+        if config.backend == "fil" and "model_type" in config.parameters:
+            of_type = TREE_FILES.get(config.parameters["model_type"].string_value.strip(), ())
+            matches = [known for known in matches if known.filename in of_type] or matches
     elif config.platform:
         matches = [known for known in _FORMATS if known.platform == config.platform]
     else:
@@ -156,7 +190,7 @@ def choose_backend(config: ModelConfig, files: set[str]) -> None:
     # Of a backend's formats: the one that the platform names, or else the one whose file is there.
     suffix = Path(config.default_model_filename).suffix
     named = [match for match in matches if config.platform and match.platform == config.platform]
-    present = [m for m in matches if m.filename in names or Path(m.filename).suffix == suffix]
+    present = [m for m in matches if m.filename in names or Path(m.filename).suffix == suffix != ""]
     known = (named or present or matches)[0]
     if known.platform and config.platform not in ("", known.platform):
         message = f"platform {config.platform!r} does not go with backend {config.backend!r}"

@@ -6,8 +6,13 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from serve_app.config.hub_source import HubSource
+from serve_app.config.route_options import RouteOptions
 from serve_app.config.strict import StrictModel
 
+Task = Literal[
+    "embedding", "reranking", "text_classification", "image_classification", "generation"
+]
 NO_POOL = "none"
 """As a model's `pool`, this gives it a deployment of its own, whatever the defaults say."""
 
@@ -130,7 +135,7 @@ class PoolOptions(DeploymentOptions):
     max_resident_bytes: pydantic.ByteSize | None = Field(default=None, gt=0)
 
 
-class ServeOptions(DeploymentOptions):
+class ServeOptions(DeploymentOptions, RouteOptions):
     pool: PoolName | None = None
     pool_python: bool = False
     load: Literal["at_start", "on_demand"] = "at_start"
@@ -141,6 +146,20 @@ class ServeOptions(DeploymentOptions):
     padding: dict[str, Any] = Field(default_factory=dict)
     trim: dict[str, list[int]] = Field(default_factory=dict)
     requirements: str | None = Field(default=None, min_length=1)
+    source: str | None = None
+    task: Task | None = None
+    engine: Literal["vllm", "transformers"] | None = None
+    tool_call_parser: str | None = None
+    trust_remote_code: bool = False
+
+    def with_gpus(self, count: float) -> Self:
+        actor = self.ray_actor_options.model_copy(update={"num_gpus": count})
+        return self.model_copy(update={"ray_actor_options": actor})
+
+    @pydantic.field_validator("source")
+    @classmethod
+    def _on_the_hub(cls, value: str | None) -> str | None:
+        return None if value is None else str(HubSource.parse(value))
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -159,7 +178,7 @@ class ServeOptions(DeploymentOptions):
     def _no_pool(cls, value: Any) -> Any:
         return NO_POOL if value is False or str(value).lower() == NO_POOL else value
 
-    @pydantic.field_validator("load", mode="before")
+    @pydantic.field_validator("load", "task", "engine", mode="before")
     @classmethod
     def _any_spelling(cls, value: Any) -> Any:
         return value.lower().replace("-", "_") if isinstance(value, str) else value

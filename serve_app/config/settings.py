@@ -17,6 +17,7 @@ from pydantic import (
 
 from serve_app.config import setting_lists
 from serve_app.config.access_rules import checked_pattern, checked_rules
+from serve_app.config.hub_source import HubSource, is_hub_source
 from serve_app.config.serve_options import (
     NO_POOL,
     IngressOptions,
@@ -174,6 +175,8 @@ class Settings(StrictModel):
 
     # Manta's own.
 
+    model: list[str] = Field(default_factory=list)
+    """One model to serve: a file, a folder, or hf://ORG/NAME[@REVISION]. There can be several."""
     ovms_config: Path | None = None
     """An OpenVINO Model Server config.json, whose models are served too."""
     grpc_typed_replies: bool = False
@@ -217,7 +220,7 @@ class Settings(StrictModel):
     pools: dict[PoolName, PoolOptions] = Field(default_factory=dict)
     """By each pool's name: its replicas, autoscaling, resources and max_resident_bytes."""
 
-    @field_validator("model_repository", "load_model", mode="before")
+    @field_validator("model_repository", "load_model", "model", mode="before")
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
         values = [value] if isinstance(value, str | Path) else value
@@ -235,11 +238,20 @@ class Settings(StrictModel):
         except LoadError as error:
             raise ValueError(str(error)) from None
 
+    @field_validator("model")
+    @classmethod
+    def _normalize_models(cls, given: list[str]) -> list[str]:
+        models = [str(HubSource.parse(each)) for each in given if is_hub_source(each)]
+        paths = [each for each in given if not is_hub_source(each)]
+        return [*dict.fromkeys(models), *cls._normalize_locations(paths)]
+
     @field_validator("model_defaults")
     @classmethod
     def _no_requirements(cls, options: ServeOptions) -> ServeOptions:
         if options.requirements:
             raise ValueError("only a model's own serve.yaml can name a requirements file")
+        if options.source:
+            raise ValueError("only a model's own serve.yaml can name a source")
         return options
 
     @field_validator("pools", mode="before")
@@ -304,8 +316,8 @@ class Settings(StrictModel):
 
     @pydantic.model_validator(mode="after")
     def _consistent(self) -> Self:
-        if not (self.model_repository or self.ovms_config):
-            raise ValueError("--model-repository is required")
+        if not (self.model_repository or self.model or self.ovms_config):
+            raise ValueError("--model-repository is required, or a model to serve")
         if not (self.allow_http or self.allow_grpc):
             raise ValueError("allow_http and allow_grpc are both false, so nothing would be served")
         if self.opens_http_port and self.allow_grpc and self.http_port == self.grpc_port:

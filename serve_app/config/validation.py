@@ -11,6 +11,7 @@ from serve_app.config.model_config import ConfigError, Group, ModelConfig, datat
 from serve_app.config.signature import fits
 
 _MAX_RANK = 32
+_STREAMING = ("", "python", "huggingface", "vllm")
 
 
 def validate_model(config: ModelConfig) -> None:
@@ -22,7 +23,8 @@ def validate_model(config: ModelConfig) -> None:
         raise ConfigError(
             "its backend cannot be told: set `backend`, or name the model's file "
             "model.onnx, model.pt, model.pt2, model.savedmodel, model.graphdef, model.plan, "
-            "model.xml or model.py"
+            "model.xml, model.py, model.joblib, model.skops, xgboost.json, xgboost.ubj, model.txt "
+            "or checkpoint.tl"
         )
     if config.max_batch_size < 0:
         raise ConfigError("max_batch_size cannot be negative", "max_batch_size")
@@ -51,7 +53,7 @@ def validate_complete(config: ModelConfig) -> None:
     if config.HasField("sequence_batching"):
         _validate_sequences(config)
     _validate_batch_tensors(config)
-    if config.model_transaction_policy.decoupled and runs_on(config) not in ("", "python"):
+    if config.model_transaction_policy.decoupled and runs_on(config) not in _STREAMING:
         raise ConfigError(f"the {config.backend} backend cannot be decoupled", "decoupled")
 
 

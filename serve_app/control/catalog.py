@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from serve_app.config.model_config import ModelConfig
+from serve_app.config.route_options import RouteOptions
 from serve_app.core.errors import LoadError, is_transient
 from serve_app.core.model_id import ModelId, candidates
 from serve_app.repository.ensemble_plan import Plan
@@ -40,6 +41,8 @@ class LoadedModel:
     ensemble: ModelSource | None
     num_replicas: int | None = None
     """As its options give it. The digests leave it out, since it can change without a reload."""
+    route_options: RouteOptions | None = None
+    """The digests leave these out too."""
 
     @property
     def load_ids(self) -> set[str]:
@@ -233,7 +236,9 @@ def _routes(id: ModelId, entry: CatalogEntry) -> Iterator[Route]:
             config = ModelConfig()
             config.CopyFrom(loaded.ensemble.config)
             config.model_transaction_policy.decoupled = entry.plan.decoupled
-            yield Route(id, number, config, loaded.labels, plan=entry.plan)
+            yield Route(
+                id, number, config, loaded.labels, plan=entry.plan, options=loaded.route_options
+            )
         else:
             version = loaded.versions[number]
             load_ids = (version.load_id, *version.draining)
@@ -245,4 +250,5 @@ def _routes(id: ModelId, entry: CatalogEntry) -> Iterator[Route]:
                 load_ids,
                 version.starts_sequences,
                 load_s=version.load_s,
+                options=loaded.route_options,
             )

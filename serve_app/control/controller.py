@@ -113,6 +113,8 @@ class Controller:
     def _is_in_settings(self, id: ModelId, root: str) -> bool:
         """Whether the settings still name a loaded model's repository, in the same way."""
         listed = root in (each.rstrip("/") for each in self._settings.model_repository)
+        for model in self._settings.model:  # It may name a model or a repository.
+            listed |= root in (model, model.partition("@")[0].rpartition("/")[0])
         listed |= any(root == each.location for each in followed_roots(self._settings))
         return root == UPLOADS or (
             listed and bool(id.namespace) == self._settings.model_namespacing

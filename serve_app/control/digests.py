@@ -4,6 +4,7 @@ import hashlib
 from typing import NamedTuple, TypeAlias
 
 from serve_app.config.model_config import CONFIG_FILE, ModelConfig
+from serve_app.config.route_options import ROUTE_FIELDS
 from serve_app.config.settings import Settings
 from serve_app.core.errors import LoadError
 from serve_app.core.model_id import ModelId
@@ -52,10 +53,11 @@ def _digest(source: ModelSource, settings: Settings) -> Candidate:
     config.ClearField("version_policy")
     custom = source.custom_backend
     is_stateful = config.HasField("sequence_batching")  # Its sequences are divided among replicas.
+    without_reload = set(ROUTE_FIELDS) if is_stateful else {*ROUTE_FIELDS, "num_replicas"}
     common = (
         source.folder.location,
         config.SerializeToString(deterministic=True),
-        source.options.model_dump_json(exclude=None if is_stateful else {"num_replicas"}),
+        source.options.model_dump_json(exclude=without_reload),
         source.environment and source.environment.name,
         source.pool and settings.for_pool(source.pool).model_dump_json(),
         settings.model_dump_json(include=_LOAD_SETTINGS),

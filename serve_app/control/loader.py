@@ -106,7 +106,11 @@ class Loader:
         loaded = self._catalog.entry(id).loaded
         if loaded is None or isinstance(candidate, LoadError) or self.is_busy(id):
             return True
-        if loaded.num_replicas != candidate.source.options.num_replicas:
+        options = candidate.source.options
+        if (loaded.num_replicas, loaded.route_options) != (
+            options.num_replicas,
+            options.for_route(),
+        ):
             return True
         return loaded.digests != candidate.digests or not all(
             map(self._is_up, loaded.versions.values())
@@ -170,6 +174,7 @@ class Loader:
         before = self._catalog.entry(id).loaded
         versions: dict[int, VersionEntry] = {}
         root, replicas = source.folder.location.rpartition("/")[0], source.options.num_replicas
+        routing = source.options.for_route()
         had_tensors = root != UPLOADS
         if before is not None:
             had_tensors = any(_has_tensors(each.config) for each in before.versions.values())
@@ -190,7 +195,7 @@ class Loader:
             self._log(logging.WARNING, f"{id}: {warning}")
         if source.is_ensemble:
             return LoadedModel(
-                root, source.overridden, digests, source.labels, {}, source, replicas
+                root, source.overridden, digests, source.labels, {}, source, replicas, routing
             )
         try:
             async with asyncio.TaskGroup() as starts:
@@ -202,7 +207,7 @@ class Loader:
         for version in versions.values():
             version.config.version_policy.CopyFrom(source.config.version_policy)
         return LoadedModel(
-            root, source.overridden, digests, source.labels, versions, None, replicas
+            root, source.overridden, digests, source.labels, versions, None, replicas, routing
         )
 
     async def _start_version(

@@ -118,7 +118,7 @@ async def _load(
     server: ServerContext,
     pool: InPool | None,
 ) -> ModelRunner:
-    require_entered(source.environment)
+    require_entered(source.environment, source.is_environment_optional)
     config = copy.deepcopy(source.config)
     calls = ModelCaller(source.id, version, server)
     directory = await asyncio.to_thread(_localize, source, config, version, settings)
@@ -134,6 +134,7 @@ async def _load(
         script,
         pool is not None,
         settings.gpu_staging,
+        source.options,
     )
     completes = source.folder.lists_no_tensors or not settings.disable_auto_complete_config
     shared = _shared_instances(config, device, pool)
@@ -239,7 +240,7 @@ def _localize(source: ModelSource, config: ModelConfig, version: int, settings: 
 
 
 def _open(context: Context) -> Backend:
-    if not context.file.exists():
+    if not (context.options.source or context.file.exists()):
         raise LoadError(f"the model's file {context.file} does not exist")
     return backend_class(runs_on(context.config))(context)
 

@@ -9,20 +9,21 @@ from pathlib import Path
 
 from serve_app.backends import BACKENDS
 from serve_app.config import model_config
+from serve_app.config.hub_source import is_hub_source
 from serve_app.config.model_config import CONFIG_FILE, ConfigError, ConfigFile, ModelConfig
 from serve_app.config.serve_options import ServeOptions
 from serve_app.config.settings import Settings
 from serve_app.config.validation import validate_complete
 from serve_app.core.errors import LoadError
 from serve_app.core.model_id import ModelId, candidates
-from serve_app.repository import lfs, mistakes
+from serve_app.repository import lfs, mistakes, single_model
 from serve_app.repository.ensembles import plan_ensembles
 from serve_app.repository.formats import other_servers
 from serve_app.repository.scan import Found, Repositories
 from serve_app.repository.source import OPTIONS_FILE, ModelSource, prepare_config, read_model
 from serve_app.repository.support import missing_runtimes
 from serve_app.scheduling.padding import Padding
-from serve_app.storage.folder import LocalFolder
+from serve_app.storage.folder import Folder, LocalFolder
 from serve_app.storage.roots import Root, is_one_model, model_names, open_root
 
 Outcome = ModelSource | LoadError
@@ -43,7 +44,7 @@ def check(paths: list[str], settings: Settings) -> Iterator[tuple[str, Outcome]]
             continue
         if target is None:
             configs.append(path)
-        elif isinstance(target, LocalFolder):
+        elif isinstance(target, Folder):
             folders.append(target)
         else:
             roots[target.location] = target
@@ -65,8 +66,10 @@ def check(paths: list[str], settings: Settings) -> Iterator[tuple[str, Outcome]]
         yield id.name if id in standalone else str(id), outcome
 
 
-def _classify(path: str, listings: dict[str, Root]) -> Root | LocalFolder | None:
+def _classify(path: str, listings: dict[str, Root]) -> Root | Folder | None:
     """The repository or the model's folder that a path names, or None for a config on its own."""
+    if path not in listings and (model := _single_model(path)):
+        return model
     if listing := listings.get(path) or other_servers.listing_at(path):
         if not listing.names():
             raise LoadError("this file lists no model")
@@ -86,6 +89,26 @@ def _classify(path: str, listings: dict[str, Root]) -> Root | LocalFolder | None
     if not model_names(root):
         raise LoadError("this folder holds no model")
     return root
+
+
+def _single_model(path: str) -> Folder | None:
+    """A model as `manta serve MODEL` would take it. A JSON file may also list models."""
+    if is_hub_source(path):
+        try:
+            return single_model.model_at(path)
+        except ValueError as error:
+            raise LoadError(str(error)) from None
+    name = os.path.basename(path)
+    if os.path.isfile(path):
+        is_model = model_config.format_of(name) is not None
+        if name.lower().endswith(".json"):
+            with open(path, "rb") as file:
+                is_model = b'"learner"' in file.read(100)  # XGBoost's first key.
+        elif name.lower().endswith(".txt"):
+            is_model = ".pbtxt" not in name.lower()
+    else:
+        is_model = os.path.isdir(path)
+    return single_model.model_at(os.path.abspath(path)) if is_model else None
 
 
 def _read_config_alone(path: str, settings: Settings) -> Outcome:
@@ -118,7 +141,7 @@ def _checked(source: Outcome, settings: Settings, with_files: bool) -> Outcome:
         if with_files:
             source.warnings += mistakes.folder_warnings(source)
             source.warnings += mistakes.gpu_warnings(source, settings)
-            for version in source.versions:
+            for version in () if source.options.source else source.versions:
                 _check_file(source, version)
             _check_data_files(source)
     except ConfigError as error:

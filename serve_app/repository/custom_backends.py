@@ -43,11 +43,15 @@ def find(
 ) -> CustomBackend | None:
     """The custom backend that a config names, or None if a built-in backend runs the model."""
     name = config.backend
-    if name in ("", "python") or (name in BACKENDS and config.runtime != PYTHON_RUNTIME):
+    if name in ("", "python"):
+        return None
+    if name in BACKENDS and config.runtime != PYTHON_RUNTIME and not BACKENDS[name].gives_way:
         return None
     if name in (".", "..") or not name.isprintable() or {"/", "\\"} & set(name):
         raise ConfigError(f"backend {name!r} must be a name, and not a path", "backend")
     if config.runtime not in ("", PYTHON_RUNTIME):
+        if name in BACKENDS:
+            return None
         cause = f"Manta has no backend {name!r}, and cannot load runtime {config.runtime!r}"
         raise ConfigError(f"{cause}: a backend of your own is a {PYTHON_RUNTIME}", "runtime")
     scripts = {version: path for version in versions if (path := _script_in_model(folder, version))}

@@ -18,10 +18,11 @@ _REQUIREMENTS = re.compile(r"(\d+/)?requirements\.txt", re.IGNORECASE)
 
 
 def folder_warnings(source: ModelSource) -> Iterator[str]:
+    is_mlflow = source.config.backend == "mlflow"
     for path in sorted(source.folder.stamps()):
         if _IN_A_VERSION.fullmatch(path):
             yield f"{source.folder.path(path)} is not read: move it up, beside the versions"
-        elif _REQUIREMENTS.fullmatch(path) and source.environment is None:
+        elif _REQUIREMENTS.fullmatch(path) and not (source.environment or is_mlflow):
             how = f"to install it, put `requirements: {path}` in {OPTIONS_FILE}"
             yield f"{source.folder.path(path)} is not read: {how}"
 

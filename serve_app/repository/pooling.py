@@ -76,7 +76,10 @@ def _lacking(config: ModelConfig, own: ServeOptions, pool: PoolOptions, settings
 
 def _needs_consent(config: ModelConfig, own: ServeOptions, options: ServeOptions) -> str:
     """Why the defaults alone do not put this model in a pool."""
-    if runs_on(config) == "python" and not options.pool_python:
+    if runs_on(config) == "vllm":
+        return "a vLLM model joins only if its serve.yaml names the pool"
+    has_code = runs_on(config) in ("python", "mlflow") or options.trust_remote_code
+    if has_code and not options.pool_python:
         return "a Python model joins only if its serve.yaml names the pool, or with pool_python"
     if given := _options_of_the_pool(own):
         return f"its serve.yaml sets {given[0]}"

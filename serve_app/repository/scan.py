@@ -7,6 +7,7 @@ from serve_app.config.model_config import ModelConfig
 from serve_app.config.settings import Settings
 from serve_app.core.errors import LoadError
 from serve_app.core.model_id import ModelId, candidates
+from serve_app.repository import single_model
 from serve_app.repository.formats import other_servers
 from serve_app.repository.source import ModelSource, read_model
 from serve_app.storage.folder import Folder
@@ -27,6 +28,7 @@ class Repositories:
         """What clients are told in place of each path that lies outside every repository."""
         if roots is None:
             roots = [open_root(location) for location in settings.model_repository]
+            roots += map(single_model.open_location, settings.model)
             roots += other_servers.followed_roots(settings)
         for root, names in map(other_servers.list_models, roots):
             namespace = root.location if settings.model_namespacing else ""

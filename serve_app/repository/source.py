@@ -7,15 +7,17 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from serve_app.backends import BACKENDS
 from serve_app.config import model_config
 from serve_app.config.model_config import CONFIG_FILE, PYTHON_RUNTIME, ConfigError, ModelConfig
+from serve_app.config.route_options import ROUTE_FIELDS
 from serve_app.config.serve_options import ServeOptions
 from serve_app.config.settings import Settings
 from serve_app.config.strict import parse_yaml
 from serve_app.config.validation import validate_complete, validate_model
 from serve_app.core.errors import LoadError
 from serve_app.core.model_id import ModelId
-from serve_app.repository import checksums, custom_backends, support
+from serve_app.repository import checksums, custom_backends, implied, support
 from serve_app.repository.ensemble_plan import order_steps
 from serve_app.repository.environments.packed import PARAMETER, read_packed
 from serve_app.repository.environments.requirements_file import read_requirements
@@ -58,13 +60,18 @@ class ModelSource:
     """Why it is not in the pool that it was to join."""
 
     @property
+    def is_environment_optional(self) -> bool:
+        """Whether only the model's own files ask for its environment, and the user did not."""
+        return model_config.runs_on(self.config) == "mlflow" and not self.options.requirements
+
+    @property
     def is_ensemble(self) -> bool:
         return bool(self.config.platform == "ensemble")
 
     @property
     def is_idempotent(self) -> bool:
         if self.options.idempotent is None:  # Only Python code can have side effects.
-            return model_config.runs_on(self.config) != "python"
+            return model_config.runs_on(self.config) not in ("python", "mlflow")
         return self.options.idempotent
 
     @property
@@ -141,26 +148,45 @@ def _interpret(source: ModelSource, children: set[str], settings: Settings) -> N
         message = f"the name {config.name!r} differs from the folder's, {folder.name!r}"
         raise ConfigError(message, "name")
     config.name = folder.name
-    files: set[str] = set()
-    if config.HasField("ensemble_scheduling"):
-        # Its version's folder is empty, and git keeps no such folder.
-        present = versions_among(children) or [1]
-    else:
-        present = require_versions(folder, children)
-        files = {child.rstrip("/") for child in folder.children(str(present[-1]))}
-    model_config.choose_backend(config, files)
-    prepare_config(source, settings, present)
-    if source.is_ensemble and OPTIONS_FILE in children:
-        source.warnings.append(f"{OPTIONS_FILE} has no effect: an ensemble has no replicas")
+    present = _find_files(source, children, settings)
+    prepare_config(source, settings, () if source.options.source else present)
+    own = source.own_options
+    is_for_replicas = own.model_fields_set - ROUTE_FIELDS or not own.for_route()
+    if source.is_ensemble and OPTIONS_FILE in children and is_for_replicas:
+        but = ", but for " + ", ".join(sorted(ROUTE_FIELDS)) if own.for_route() else ""
+        source.warnings.append(f"{OPTIONS_FILE} has no effect{but}: an ensemble has no replicas")
     _choose_versions(source, present)
     if source.custom_backend:
         source.custom_backend.require(source.versions)
+    if model_config.runs_on(config) == "vllm" and own.ray_actor_options.num_gpus is None:
+        gpus = implied.vllm_gpus(config, folder, source.versions)
+        source.options = source.options.with_gpus(gpus)
     _read_labels(source)
     source.environment = read_environment(source)
     if not source.is_ensemble:
         choice = choose_pool(config, source.own_options, bool(source.environment), settings)
         source.pool, source.kept_from_pool = choice.pool, choice.obstacle
         source.warnings += choice.warnings
+
+
+def _find_files(source: ModelSource, children: set[str], settings: Settings) -> list[int]:
+    """Fill in the config's backend and file name from the folder. Gives the versions present."""
+    config, folder = source.config, source.folder
+    if config.HasField("ensemble_scheduling") or source.options.source:
+        if source.options.source and not config.HasField("ensemble_scheduling"):
+            config.backend = config.backend or "huggingface"
+        model_config.choose_backend(config, set())
+        return versions_among(children) or [1]  # Such a folder is empty, and git keeps none.
+    present = require_versions(folder, children)
+    gives_way = config.backend in BACKENDS and BACKENDS[config.backend].gives_way
+    if gives_way and custom_backends.find(config, folder, present, settings.backend_directory):
+        return present
+    folder.name_file(config)
+    is_named = bool(config.default_model_filename)
+    model_config.choose_backend(config, {x.rstrip("/") for x in folder.children(str(present[-1]))})
+    if not is_named:
+        implied.find_mlflow_folder(config, folder, present[-1])
+    return present
 
 
 def prepare_config(source: ModelSource, settings: Settings, versions: Iterable[int] = ()) -> None:
@@ -172,6 +198,9 @@ def prepare_config(source: ModelSource, settings: Settings, versions: Iterable[i
     for name in dict.fromkeys(support.ignored_fields(config, settings)):
         source.warnings.append(f"{source.file.path}: {name} has no effect in Manta")
     model_config.apply_defaults(config)
+    if not source.is_ensemble:
+        source.warnings += implied.settle_devices(config)
+        source.warnings += implied.unread_options(config, source.options)
     if settings.disable_auto_complete_config or source.is_ensemble:
         validate_complete(config)
     if source.is_ensemble:
@@ -259,6 +288,10 @@ def read_environment(source: ModelSource) -> EnvironmentSpec | None:
         spec = read_requirements(folder, options.requirements)
     elif packed or shared:
         spec = read_packed(folder, packed or shared)
+    elif source.versions and (
+        path := implied.mlflow_requirements(config, folder, source.versions[-1])
+    ):
+        spec = read_requirements(folder, path)
     else:
         return None
     if others := _ANOTHER_PYTHON & (options.ray_actor_options.runtime_env or {}).keys():

@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
-from time import monotonic
+from time import monotonic, time
 from typing import Protocol, runtime_checkable
 
 from serve_app.config.live_settings import LiveSettings
 from serve_app.config.model_config import ModelConfig, is_cached
+from serve_app.config.route_options import RouteOptions
 from serve_app.config.settings import Settings
 from serve_app.config.signature import Signature
 from serve_app.core.errors import Code, RequestError, quote
@@ -47,6 +48,7 @@ class ServedModel:
         labels: dict[str, list[str]],
         servable: Servable,
         load_s: float = 0,
+        options: RouteOptions | None = None,
     ) -> None:
         self.id = id
         self.name = id.name
@@ -55,6 +57,8 @@ class ServedModel:
         self.decoupled: bool = config.model_transaction_policy.decoupled
         self.config = config
         self.load_s = load_s
+        self.options = options
+        self.created = int(time())
         self.labels = labels
         self.signature = Signature(config)
         self.servable = servable

@@ -97,7 +97,7 @@ class RouteTable:
         def served(servable: Servable) -> ServedModel:
             key = (route.id, route.version)
             return ServedModel(
-                self._plane, *key, route.config, route.labels, servable, route.load_s
+                self._plane, *key, route.config, route.labels, servable, route.load_s, route.options
             )
 
         if route.plan is None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from serve_app.config.model_config import ModelConfig
+from serve_app.config.route_options import RouteOptions
 from serve_app.core.model_id import ModelId
 from serve_app.repository.ensemble_plan import Plan, Step
 
@@ -23,6 +24,7 @@ class Route:
     plan: Plan | None = None
     """An ensemble's steps. An ensemble has no `load_ids`."""
     load_s: float = 0
+    options: RouteOptions | None = None
 
 
 @dataclass(frozen=True)

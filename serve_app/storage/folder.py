@@ -71,6 +71,9 @@ class Folder(abc.ABC):
             return self.read_config(CONFIG_FILE)
         return ConfigFile(self.location, None)
 
+    def name_file(self, config: ModelConfig) -> None:  # noqa: B027
+        """Give a config its backend and file name, if the folder stands for one certain file."""
+
     def adapt(self, config: ModelConfig, version: int) -> None:  # noqa: B027
         """Adjust a config to one version, in formats where versions differ. May raise LoadError."""
 

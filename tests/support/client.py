@@ -102,6 +102,12 @@ class Client:
             return triton_http.InferenceServerClient(f"{self.host}:{self.http_port}")
         return triton_grpc.InferenceServerClient(f"{self.host}:{self.grpc_port}")
 
+    def openai(self, key="none"):
+        import openai
+
+        url = f"http://{self.host}:{self.http_port}/v1"
+        return openai.OpenAI(base_url=url, api_key=key, max_retries=0)
+
     def infer(self, model, arrays, protocol="grpc", outputs=(), **options):
         module = triton_http if protocol == "http" else triton_grpc
         wanted = [module.InferRequestedOutput(name) for name in outputs] or None

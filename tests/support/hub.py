@@ -12,13 +12,17 @@ FILES = {
     "Xenova/all-MiniLM-L6-v2": ["onnx/model.onnx", "tokenizer.json"],
     "sentence-transformers/all-MiniLM-L6-v2": _PYTORCH,
     "HuggingFaceTB/SmolLM2-135M-Instruct": _PYTORCH,
+    "cross-encoder/ms-marco-MiniLM-L6-v2": _PYTORCH,
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english": _PYTORCH,
+    "microsoft/resnet-50": _PYTORCH,
     "timm/resnet18.a1_in1k": ["model.safetensors"],
 }
 
 
 def fetch(model):
     """The folder of its files."""
-    return snapshot_download(model, allow_patterns=FILES[model])
+    ignored = ["onnx/*", "openvino/*", "runs/*"] if FILES[model] is _PYTORCH else None
+    return snapshot_download(model, allow_patterns=FILES[model], ignore_patterns=ignored)
 
 
 def numpy_1_wheels():

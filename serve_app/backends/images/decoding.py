@@ -18,7 +18,7 @@ from serve_app.scheduling.job import Job, OpenStream
 
 MAX_DECODED_BYTES = 256 * 2**20
 """The limit on one input's images, both as decoded and as the model gets them."""
-_BYTES_PER_PIXEL = 4  # Pillow's, for any colour image.
+BYTES_PER_PIXEL = 4  # Pillow's, for any colour image.
 
 
 class ImageExecutor:
@@ -59,7 +59,7 @@ def decode(name: str, files: Sequence[bytes], limits: InputBounds, dtype: DType)
     for index, file in enumerate(files):
         try:
             image = _open(file)
-            room -= image.width * image.height * _BYTES_PER_PIXEL
+            room -= image.width * image.height * BYTES_PER_PIXEL
             if room < 0:
                 raise _too_large()
             mode = _mode(image)

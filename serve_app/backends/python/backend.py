@@ -3,15 +3,14 @@
 import asyncio
 import contextlib
 import json
-import threading
 import traceback
-from collections.abc import Coroutine, Iterator, Sequence
-from concurrent.futures import Future
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from google.protobuf import json_format
 
 from serve_app.backends.base import Backend, Context, executing
+from serve_app.backends.model_loop import ModelLoop
 from serve_app.backends.python.hosting import set_current_model
 from serve_app.backends.python.importing import PrivatePackage, import_model
 from serve_app.backends.python.model_config import ModelConfig
@@ -31,7 +30,7 @@ class PythonBackend(Backend):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         set_current_model(context)
-        self._loop = _ModelLoop()
+        self._loop = ModelLoop()
         # In Triton a model has the main thread, where get_event_loop() always gives one.
         self._thread_loop = asyncio.new_event_loop()
         asyncio.set_event_loop(self._thread_loop)
@@ -218,39 +217,3 @@ def _close_sender(request: InferenceRequest) -> bool:
     """Stop the model from answering a request. Returns whether a final response is still owed."""
     sender = request._sender
     return not isinstance(sender, InferenceResponseSender) or sender._close()
-
-
-class _ModelLoop:
-    """The event loop of a model's coroutines. It also runs between executions, for their tasks."""
-
-    def __init__(self) -> None:
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self._lock = threading.Lock()
-
-    def start(self, work: Coroutine[Any, Any, Any]) -> Future[Any]:
-        """Schedule a coroutine on the loop's thread, with the caller's context variables."""
-        with self._lock:
-            if self._loop is None:
-                self._loop = asyncio.new_event_loop()
-                threading.Thread(
-                    target=_run_forever, args=[self._loop], name="model", daemon=True
-                ).start()
-        return asyncio.run_coroutine_threadsafe(work, self._loop)
-
-    def result(self, value: Any) -> Any:
-        """The value that a model's method returned, awaited first if it is a coroutine."""
-        return self.start(value).result() if asyncio.iscoroutine(value) else value
-
-    def stop(self) -> None:
-        if self._loop is not None:
-            self._loop.call_soon_threadsafe(self._loop.stop)
-
-
-def _run_forever(loop: asyncio.AbstractEventLoop) -> None:
-    while True:
-        try:
-            loop.run_forever()
-            loop.close()
-            return
-        except (SystemExit, KeyboardInterrupt):
-            continue  # The task that raised it also has it as its result.

@@ -18,6 +18,7 @@ from serve_app.frontends.access import AccessControl, Restriction
 from serve_app.frontends.http import extensions
 from serve_app.frontends.http.exchange import JSON, Exchange, fail, in_background
 from serve_app.frontends.http.generate import Answer, answer_once, answer_with_events
+from serve_app.frontends.http.openai import OpenAiRoutes
 from serve_app.frontends.reloads import find_again
 from serve_app.protocol import compression, generate, http_infer, metadata, shared_tensors
 from serve_app.protocol.http_infer import ResponseFormat
@@ -56,6 +57,7 @@ class HttpApi:
         memory = extensions.SharedMemoryRoutes(self._registry, Region)
         cuda = extensions.SharedMemoryRoutes(self._registry, CudaRegion)
         telemetry = extensions.TelemetryRoutes(self._plane)
+        openai = OpenAiRoutes(self._plane, self.access)
         generate_once = functools.partial(self._generate, answer_once)
         generate_stream = functools.partial(self._generate, answer_with_events)
         return {
@@ -67,12 +69,19 @@ class HttpApi:
             Category.METADATA: {
                 "/v2": (GET, self._server_metadata),
                 "/v2/models/{model}": (GET, self._model_metadata),
+                "/v1/models": (GET, openai.list_models),
+                "/v1/models/{model}": (GET, openai.one_model),
             },
             Category.MODEL_CONFIG: {"/v2/models/{model}/config": (GET, self._model_config)},
             Category.INFERENCE: {
                 "/v2/models/{model}/infer": (POST, self._infer),
                 "/v2/models/{model}/generate": (POST, generate_once),
                 "/v2/models/{model}/generate_stream": (POST, generate_stream),
+                "/v1/chat/completions": (POST, openai.chat),
+                "/v1/completions": (POST, openai.completions),
+                "/v1/embeddings": (POST, openai.embeddings),
+                "/v1/rerank": (POST, openai.rerank),
+                "/v2/rerank": (POST, openai.rerank),  # Where Cohere's newer clients look.
             },
             Category.MODEL_REPOSITORY: {
                 "/v2/repository/index": (POST, control.index),
@@ -113,6 +122,8 @@ class HttpApi:
             elif found := _MODEL_PATH.fullmatch(path):
                 start, name, version, action = found.groups("")
                 path = start + "{model}" + action
+            elif path.startswith("/v1/models/"):
+                path, name = "/v1/models/{model}", path.removeprefix("/v1/models/")
         return self._routes.get(path), unquote(name), unquote(version)
 
     def handle(self, exchange: Exchange) -> None:

@@ -12,8 +12,10 @@ from serve_app.core.log import for_client
 from serve_app.core.tasks import spawn_guarded
 from serve_app.core.tensors import Buffer
 from serve_app.protocol import json_text
+from serve_app.protocol.openai import errors as openai_errors
 
 JSON = b"Content-Type: application/json\r\n"
+EVENTS = b"Content-Type: text/event-stream; charset=utf-8\r\nCache-Control: no-cache\r\n"
 
 
 class Sent(enum.IntEnum):
@@ -57,8 +59,14 @@ class Exchange(msgspec.Struct, eq=False):
     def respond_json(self, value: Any) -> None:
         self.respond(200, [json_text.encode(value)])
 
-    def fail(self, status: int, message: str, headers: bytes = b"") -> None:
-        self.respond(status, [error_body(message)], JSON + headers)
+    def fail(
+        self, status: int, message: str, headers: bytes = b"", error: Exception | None = None
+    ) -> None:
+        is_openai = self.target.startswith(b"/v1/")
+        body = (
+            openai_errors.error_body(status, message, error) if is_openai else error_body(message)
+        )
+        self.respond(status, [body], JSON + headers)
 
     def abort(self) -> None:
         """Say that the client has left."""
@@ -96,7 +104,7 @@ def status_of(error: RequestError) -> int:
 
 def fail(exchange: Exchange, raised: Exception) -> None:
     error = for_client(raised)
-    exchange.fail(status_of(error), str(error))
+    exchange.fail(status_of(error), str(error), error=raised)
 
 
 def answer_json(exchange: Exchange, work: Callable[[], Awaitable[Any]]) -> None:

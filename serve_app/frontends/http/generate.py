@@ -7,12 +7,11 @@ from serve_app.core import offload
 from serve_app.core.awaiting import responses_to
 from serve_app.core.errors import RequestError
 from serve_app.core.messages import Request
-from serve_app.frontends.http.exchange import Exchange, error_body, fail, status_of
+from serve_app.frontends.http.exchange import EVENTS, Exchange, error_body, fail, status_of
 from serve_app.protocol import generate
 from serve_app.routing.data_plane import ServedModel
 
 Answer = Callable[[Exchange, ServedModel, Request], Coroutine[None, None, None]]
-_EVENTS = b"Content-Type: text/event-stream; charset=utf-8\r\nCache-Control: no-cache\r\n"
 
 
 async def answer_once(exchange: Exchange, model: ServedModel, request: Request) -> None:
@@ -44,7 +43,7 @@ async def answer_with_events(exchange: Exchange, model: ServedModel, request: Re
                     event = await offload.run(generate.encode, model, request.id, response)
             except RequestError as unsendable:
                 error = unsendable
-            connection.start_stream(exchange, status_of(error) if error else 200, _EVENTS)
+            connection.start_stream(exchange, status_of(error) if error else 200, EVENTS)
             if not (model.decoupled and response.is_bare_end):
                 event = error_body(str(error)) if error else event
                 await connection.stream(exchange, b"data: %b\n\n" % event)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 
+from serve_app.core.log import logger
 from serve_app.repository.environments import startup
 from serve_app.repository.environments.spec import SITE_PACKAGES, EnvironmentSpec
 
@@ -42,10 +43,13 @@ def enter(spec: EnvironmentSpec, env_dir: Path) -> bool:
     return True
 
 
-def require_entered(spec: EnvironmentSpec | None) -> None:
+def require_entered(spec: EnvironmentSpec | None, is_optional: bool = False) -> None:
     """Raise LoadError if a model's environment is not active, lest it use the server's packages."""
     if spec and spec.name not in _entered:
-        raise spec.error("a model with an environment needs a process of its own")
+        error = spec.error("a model with an environment needs a process of its own")
+        if not is_optional:
+            raise error
+        logger.warning("%s; it runs on the server's packages, which differ", error)
 
 
 def shadowed(packages: Path) -> list[str]:

@@ -1,0 +1,1 @@
+"""Language models. `backend.py` maps requests to an `Engine`: vLLM, or Transformers' own."""

@@ -1,0 +1,1 @@
+"""Models that take rows of a table: trees, scikit-learn and MLflow."""

@@ -1,0 +1,102 @@
+"""What a fitted scikit-learn estimator takes and gives, as it tells by its attributes."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from sklearn.base import is_regressor
+from sklearn.compose import ColumnTransformer
+from sklearn.pipeline import FeatureUnion, Pipeline
+
+from serve_app.backends.graph import GraphTensor
+from serve_app.backends.tables.base import Tensors, datatype_for
+
+MATRIX = "input"
+"""The one input of an estimator that was fitted without the names of columns."""
+METHODS = ("predict", "predict_proba", "predict_log_proba", "decision_function", "transform")
+
+
+def columns_of(estimator: Any) -> list[str]:
+    return list(map(str, getattr(estimator, "feature_names_in_", ())))
+
+
+def takes_documents(estimator: Any) -> bool:
+    """Whether it starts with a text vectorizer, which takes a flat list of strings."""
+    if isinstance(union := _first_step(estimator), FeatureUnion):
+        return any(takes_documents(each) for _, each in union.transformer_list)
+    return hasattr(_first_step(estimator), "build_analyzer")
+
+
+def inputs_of(estimator: Any) -> Tensors:
+    if columns := columns_of(estimator):
+        found = dict(reversed(list(_datatypes(estimator, columns))))
+        return {name: GraphTensor(found.get(name, "FP64"), (1,)) for name in columns}
+    if takes_documents(estimator):
+        return {MATRIX: GraphTensor("BYTES", (1,))}
+    width = getattr(estimator, "n_features_in_", -1)
+    found = dict(_datatypes(estimator, list(map(str, range(width)))))
+    return {MATRIX: GraphTensor("BYTES" if "BYTES" in found.values() else "FP64", (width,))}
+
+
+def outputs_of(estimator: Any) -> Tensors:
+    classes = getattr(estimator, "classes_", None)
+    if not hasattr(estimator, "predict"):
+        return {"transform": GraphTensor("FP64", (-1,))}
+    if classes is None:
+        # What is neither classifier nor regressor gives the numbers of clusters, or marks outliers.
+        is_number = not hasattr(estimator, "__sklearn_tags__") or is_regressor(estimator)
+        return {"predict": GraphTensor("FP64" if is_number else "INT64", (-1,))}
+    if isinstance(classes, list):  # It has several targets.
+        return {"predict": GraphTensor(_datatype_of_values(classes[0]), (len(classes),))}
+    outputs = {"predict": GraphTensor(_datatype_of_values(classes), (-1,))}
+    if hasattr(estimator, "predict_proba"):
+        outputs["predict_proba"] = GraphTensor("FP64", (len(classes),))
+    return outputs
+
+
+def _first_step(estimator: Any) -> Any:
+    estimator = getattr(estimator, "best_estimator_", estimator)
+    return _first_step(estimator.steps[0][1]) if isinstance(estimator, Pipeline) else estimator
+
+
+def _datatypes(estimator: Any, columns: list[str]) -> Iterator[tuple[str, str]]:
+    """The datatype of each column that some step shows to hold text, whole numbers or booleans."""
+    estimator = getattr(estimator, "best_estimator_", estimator)
+    if isinstance(estimator, Pipeline):
+        for _, step in estimator.steps:
+            yield from _datatypes(step, columns_of(step) or columns)
+            if isinstance(step, ColumnTransformer) or hasattr(step, "categories_"):
+                return  # Later steps see other columns.
+    elif isinstance(estimator, FeatureUnion):
+        for _, each in estimator.transformer_list:
+            yield from _datatypes(each, columns)
+    elif isinstance(estimator, ColumnTransformer):
+        for _, each, chosen in estimator.transformers_:
+            yield from _datatypes(each, _selected(chosen, columns))
+    elif takes_documents(estimator):
+        yield from ((name, "BYTES") for name in columns)
+    else:
+        # An encoder keeps the categories of each column, and an imputer a value for each.
+        known = getattr(estimator, "categories_", None)
+        if known is None and getattr(estimator, "statistics_", np.empty(0)).dtype.hasobject:
+            known = [[value] for value in estimator.statistics_]
+        if known is not None and len(known) == len(columns):
+            yield from zip(columns, map(_datatype_of_values, known), strict=True)
+
+
+def _selected(chosen: Any, columns: list[str]) -> list[str]:
+    """The columns that one of a ColumnTransformer's selectors picks."""
+    import pandas
+
+    table = pandas.DataFrame(columns=columns)
+    ends = [chosen.start, chosen.stop] if isinstance(chosen, slice) else None
+    chosen = chosen if ends else list(np.atleast_1d(chosen))
+    by_name = any(isinstance(each, str) for each in ends or chosen)
+    return list((table.loc if by_name else table.iloc)[:, chosen].columns)
+
+
+def _datatype_of_values(values: Any) -> str:
+    present = [each for each in np.asarray(values).tolist() if each is not None]
+    if any(isinstance(each, str | bytes) for each in present):
+        return "BYTES"
+    return datatype_for(np.asarray(present).dtype)

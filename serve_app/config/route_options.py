@@ -1,0 +1,66 @@
+"""The part of `serve.yaml` that callers act on. A change of it restarts no replica."""
+
+from typing import Any
+
+import pydantic
+from pydantic import Field
+
+from serve_app.config.strict import StrictModel
+
+SAMPLING = (
+    *("max_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "stop", "stream"),
+    *("frequency_penalty", "presence_penalty", "repetition_penalty"),
+)
+"""The parameters of OpenAI's API that a model of the user's may take."""
+
+
+class OpenAiMapping(StrictModel):
+    """How OpenAI's completions reach a model that Manta knows nothing else of."""
+
+    input: str = "text_input"
+    output: str = "text_output"
+    parameters: dict[str, str] = Field(default_factory=dict)
+    """By OpenAI's name for a parameter: the model's input, or else its request parameter."""
+    chat_template: str = (
+        "{% if messages | length == 1 %}{{ messages[0].content }}{% else %}"
+        "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
+        "assistant:{% endif %}"
+    )
+
+    @pydantic.field_validator("parameters", mode="before")
+    @classmethod
+    def _known_parameters(cls, given: Any) -> Any:
+        if isinstance(given, list) and all(isinstance(name, str) for name in given):
+            given = {name: name for name in given}
+        for name in given if isinstance(given, dict) else ():
+            if name not in SAMPLING:
+                raise ValueError(f"{name!r} is none of {', '.join(SAMPLING)}")
+        return given
+
+    @pydantic.field_validator("chat_template")
+    @classmethod
+    def _compiles(cls, text: str) -> str:
+        import jinja2
+
+        try:
+            jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(text)
+        except jinja2.TemplateSyntaxError as error:
+            raise ValueError(f"line {error.lineno} of the template: {error.message}") from None
+        return text
+
+
+class RouteOptions(StrictModel):
+    openai: OpenAiMapping | None = None
+
+    @pydantic.field_validator("openai", mode="before")
+    @classmethod
+    def _switch(cls, value: Any) -> Any:
+        return {} if value is True else None if value is False else value
+
+    def for_route(self) -> "RouteOptions | None":
+        """These fields alone, or None if they ask for nothing."""
+        given = {name: value for name in ROUTE_FIELDS if (value := getattr(self, name))}
+        return RouteOptions(**given) if given else None
+
+
+ROUTE_FIELDS = frozenset(RouteOptions.model_fields)

@@ -1,0 +1,51 @@
+"""Which models OpenAI's API offers, and for what."""
+
+from typing import Any
+
+from serve_app.config.model_config import runs_on
+from serve_app.core.errors import Code, RequestError
+from serve_app.protocol.openai.errors import ParameterError
+from serve_app.routing.data_plane import DataPlane, ServedModel
+
+_ROUTES = {
+    "generation": "/v1/chat/completions and /v1/completions",
+    "embedding": "/v1/embeddings",
+    "reranking": "/v1/rerank",
+}
+
+
+def task_of(model: ServedModel) -> str:
+    """One of the tasks that have a route, or an empty name."""
+    takes, gives = model.signature.inputs, model.signature.outputs
+    if model.options and model.options.openai:
+        return "generation"
+    if runs_on(model.config) not in ("huggingface", "vllm"):
+        return ""
+    if "text_output" in gives:
+        return "generation"
+    return "embedding" if "embedding" in gives else "reranking" if "query" in takes else ""
+
+
+def served_name(plane: DataPlane, name: str) -> str:
+    """A model from the Hub has the last part of its id for a name, and clients may use either."""
+    return name if plane.has(name) else name.rpartition("/")[2] or name
+
+
+def find(plane: DataPlane, name: str, task: str | None) -> ServedModel:
+    try:
+        model = plane.find(served_name(plane, name))
+    except RequestError as error:
+        kind = "model_not_found" if error.code == Code.NOT_FOUND else None
+        raise ParameterError("model", str(error), error.code, kind) from None
+    own = task_of(model)
+    if own and task in (own, None):
+        return model
+    where = f"use {_ROUTES.get(own) or f'/v2/models/{model.name}/infer'}"
+    if not own and task == "generation":
+        where += ", or map its text input and output with `openai` in its serve.yaml"
+    code = Code.NOT_FOUND if task is None else Code.INVALID_ARG
+    raise ParameterError("model", f"model {model.name!r} is not for this route; {where}", code)
+
+
+def describe(model: ServedModel) -> dict[str, Any]:
+    return {"id": model.name, "object": "model", "created": model.created, "owned_by": "manta"}

@@ -1,0 +1,250 @@
+"""Public models from the Hub, against their own libraries, and through the `openai` package."""
+
+import base64
+import io
+import json
+import shutil
+import socket
+
+import numpy as np
+import openai
+import pytest
+import torch
+import transformers
+from PIL import Image
+from sentence_transformers import CrossEncoder, SentenceTransformer
+from tritonclient.utils import InferenceServerException
+
+from serve_app.core.errors import LoadError
+from tests.support import hub
+from tests.support.client import background, until
+from tests.support.local import LocalServer
+from tests.support.repository import ROOT, Repository
+
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+RESNET = "microsoft/resnet-50"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEXTS = ["Hi", "word " * 700, "A manta ray glides by.", "  Naïve café ☃", "What a dull film. " * 9]
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+
+
+@pytest.fixture(scope="module")
+def client(tmp_path_factory):
+    for model in (EMBEDDER, RERANKER, SENTIMENT, RESNET, SMOLLM):
+        hub.fetch(model)
+    repo = Repository(tmp_path_factory.mktemp("models"))
+    repo.add("sentiment", None, {"serve.yaml": f"source: hf://{SENTIMENT}@main"})
+    (repo.path / "resnet").mkdir()
+    (repo.path / "resnet/1").symlink_to(hub.fetch(RESNET))
+    server = LocalServer(repo, model=[f"hf://{name}" for name in (EMBEDDER, RERANKER, SMOLLM)])
+    yield server.client
+    server.stop()
+
+
+@pytest.fixture
+def api(client):
+    with client.openai() as opened:
+        yield opened
+
+
+def column(items):
+    return np.array([[x.encode() if isinstance(x, str) else x] for x in items], object)
+
+
+def test_the_models_that_have_a_route(api):
+    names = {name.partition("/")[2] for name in (EMBEDDER, RERANKER, SMOLLM)}
+    assert {model.id for model in api.models.list()} == names
+    assert api.models.retrieve(EMBEDDER).id == "all-MiniLM-L6-v2"
+    with pytest.raises(openai.BadRequestError, match="use /v1/embeddings"):
+        api.chat.completions.create(model=EMBEDDER, messages=QUESTION)
+
+
+def test_embeddings(client, api):
+    own = SentenceTransformer(hub.fetch(EMBEDDER), device="cpu")
+    wanted = own.encode(TEXTS)
+    tokens = own.tokenizer(TEXTS, truncation=True).input_ids
+
+    def embed(input, **options):
+        answer = api.embeddings.create(model="all-MiniLM-L6-v2", input=input, **options)
+        return np.array([each.embedding for each in answer.data]), answer.usage.prompt_tokens
+
+    for input, options in ((TEXTS, {}), (TEXTS, {"encoding_format": "float"}), (tokens, {})):
+        got, count = embed(input, **options)
+        assert np.abs(got - wanted).max() < 1e-5 and count == sum(map(len, tokens))
+    for one in (TEXTS[2], tokens[2]):
+        assert np.abs(embed(one)[0] - wanted[2]).max() < 1e-5
+    short = own.encode(TEXTS, truncate_dim=64)
+    short /= np.linalg.norm(short, axis=1, keepdims=True)
+    assert np.abs(embed(TEXTS, dimensions=64)[0] - short).max() < 1e-5
+    calls = [background(client.infer, "all-MiniLM-L6-v2", {"text": column([x])}) for x in TEXTS]
+    assert np.abs(np.vstack([x.result()["embedding"] for x in calls]) - wanted).max() < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("given", "says"),
+    [
+        ({"input": []}, "from 1 to 2048"),
+        ({"input": ["a", ""]}, "cannot be empty"),
+        ({"input": ["a", [1]]}, "input must be a string"),
+        ({"input": [10**6]}, "from 0 to 30521"),
+        ({"input": [5] * 300}, "1 to 256 tokens"),
+        ({"input": "a", "dimensions": 385}, "at most 384"),
+        ({"input": "a", "encoding_format": "int8"}, "encoding_format"),
+    ],
+)
+def test_wrong_embedding_requests(api, given, says):
+    with pytest.raises(openai.BadRequestError, match=says):
+        api.embeddings.create(model=EMBEDDER, **given)
+
+
+def test_reranking(client):
+    query = "What swims in the sea?"
+    wanted = CrossEncoder(hub.fetch(RERANKER), device="cpu").predict([(query, x) for x in TEXTS])
+    body = {"model": RERANKER, "query": query, "documents": [{"text": TEXTS[0]}, *TEXTS[1:]]}
+    results = client.call("/v1/rerank", body | {"top_n": 4})[1]["results"]
+    assert [each["index"] for each in results] == np.argsort(-wanted)[:4].tolist()
+    for each in results:
+        assert each["relevance_score"] == pytest.approx(wanted[each["index"]], abs=1e-4)
+        assert each["document"] == {"text": TEXTS[each["index"]]}
+
+
+def test_text_classification(client):
+    wanted = transformers.pipeline("text-classification", hub.fetch(SENTIMENT))
+    got = client.infer("sentiment", {"text": column(TEXTS)})
+    for index, each in enumerate(wanted(TEXTS, truncation=True)):
+        assert got["label"][index, 0].decode() == each["label"]
+        assert got["score"][index, 0] == pytest.approx(each["score"], abs=1e-5)
+    with pytest.raises(InferenceServerException, match="UTF-8"):
+        client.infer("sentiment", {"text": column([b"\xff"])})
+
+
+def test_image_classification(client):
+    image, file = Image.open(ROOT / "docs/status.png"), io.BytesIO()
+    image.save(file, "PNG")
+    (wanted, *_) = transformers.pipeline("image-classification", hub.fetch(RESNET))(image)
+    got = client.infer("resnet", {"image": column([file.getvalue()] * 2)})
+    assert got["label"][1, 0].decode() == wanted["label"]
+    assert got["score"][1, 0] == pytest.approx(wanted["score"], abs=1e-5)
+    body = {"image": base64.b64encode(file.getvalue()).decode()}
+    assert client.call("/v2/models/resnet/generate", body)[1]["label"] == wanted["label"]
+    status, answer = client.call("/v2/models/resnet/generate", {"image": "no image"})
+    assert status == 400 and "image 0" in answer["error"]
+
+
+@pytest.fixture(scope="module")
+def greedy():
+    """The text and the token counts that Transformers' own `generate` gives."""
+    folder = hub.fetch(SMOLLM)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+    def generate(prompt, most):
+        if isinstance(prompt, list):
+            prompt = tokenizer.apply_chat_template(
+                prompt, add_generation_prompt=True, tokenize=False
+            )
+        given = tokenizer(prompt, return_tensors="pt")
+        length = given.input_ids.shape[1]
+        new = model.generate(**given, max_new_tokens=most, do_sample=False)[0, length:]
+        return tokenizer.decode(new, skip_special_tokens=True), length, len(new)
+
+    return generate
+
+
+def test_chats_at_once_are_each_those_of_greedy_decoding(api, greedy):
+    chats = [QUESTION, [{"role": "user", "content": "Tell a story of a ray. 🐟 " * 3}]]
+    options = {"model": SMOLLM, "temperature": 0, "max_completion_tokens": 20}
+    calls = [background(api.chat.completions.create, messages=x, **options) for x in chats]
+    for chat, call, reason in zip(chats, calls, ("stop", "length"), strict=True):
+        (choice,), usage = call.result().choices, call.result().usage
+        got = (choice.message.content, usage.prompt_tokens, usage.completion_tokens)
+        assert got == greedy(chat, 20) and choice.finish_reason == reason
+
+
+def test_a_streamed_chat(api, greedy):
+    *chunks, last = api.chat.completions.create(
+        model=SMOLLM,
+        messages=QUESTION,
+        temperature=0,
+        stream=True,
+        stream_options={"include_usage": True},
+    )
+    text = "".join(chunk.choices[0].delta.content for chunk in chunks)
+    assert (text, last.usage.prompt_tokens, last.usage.completion_tokens) == greedy(QUESTION, 99)
+    assert [x.choices[0].finish_reason for x in chunks] == [None] * (len(chunks) - 1) + ["stop"]
+    assert len(chunks) > 3 and chunks[0].choices[0].delta.role == "assistant"
+
+
+def test_completions_with_stops_and_sampling(api, greedy):
+    prompt = "One, two, three,"
+    wanted = greedy(prompt, 16)[0]
+    assert (
+        api.completions.create(model=SMOLLM, prompt=prompt, temperature=0).choices[0].text == wanted
+    )
+    options = {"model": SMOLLM, "prompt": prompt, "temperature": 0, "stop": [wanted[8:14]]}
+    (choice,) = api.completions.create(**options).choices
+    assert (choice.text, choice.finish_reason) == (wanted[:8], "stop")
+    chunks = api.completions.create(stream=True, **options)
+    assert "".join(chunk.choices[0].text for chunk in chunks) == wanted[:8]
+    sampled = api.completions.create(model=SMOLLM, prompt="I", temperature=2, n=4, max_tokens=6)
+    assert len({choice.text for choice in sampled.choices}) > 1
+    narrow = api.completions.create(model=SMOLLM, prompt=prompt, temperature=2, top_p=1e-6)
+    assert narrow.choices[0].text == wanted
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("given", "says"),
+    [
+        ({"max_tokens": 9000}, "maximum context length is 8192"),
+        ({"frequency_penalty": 1}, "frequency_penalty.*vLLM"),
+        ({"response_format": {"type": "json_object"}}, "response_format.*vLLM"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools.*vLLM"),
+    ],
+)
+def test_what_the_engine_cannot_do_is_refused_by_name(api, given, says, stream):
+    with pytest.raises(openai.BadRequestError, match=says):
+        api.chat.completions.create(model=SMOLLM, messages=QUESTION, stream=stream, **given)
+
+
+def test_tritons_vllm_tensors(client, greedy):
+    body = {"text_input": "One, two,", "parameters": {"temperature": 0, "max_tokens": 4}}
+    answer = client.call("/v2/models/SmolLM2-135M-Instruct/generate", body)[1]
+    assert answer["text_output"] == "One, two," + greedy("One, two,", 4)[0]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_hangs_up_stops_the_generation(client, stream):
+    backend = client.server.loaded["SmolLM2-135M-Instruct", 1].backend
+    given = {"model": SMOLLM, "prompt": "a", "max_tokens": 8000, "ignore_eos": True}
+    body = json.dumps(given | {"stream": stream}).encode()
+    with socket.create_connection((client.host, client.http_port)) as connection:
+        head = b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n" % len(body)
+        connection.sendall(head + body)
+        scheduler = backend._engine._manager.batch_processor.scheduler
+        until(lambda: scheduler.active_requests)
+    until(lambda: not (backend._active or scheduler.active_requests), 60)
+
+
+def test_remote_code_runs_only_when_allowed(repo, serve, tmp_path):
+    folder = shutil.copytree(hub.fetch(RERANKER), repo.path / "m/1")
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "own.py").write_text(f"open('{tmp_path}/ran', 'w'); raise RuntimeError('own code')")
+    with pytest.raises(LoadError, match="`trust_remote_code: true` in serve"):
+        serve()
+    assert not (tmp_path / "ran").exists()
+    repo.add("m", None, {"serve.yaml": "trust_remote_code: true"})
+    with pytest.raises(LoadError, match="own code"):
+        serve()
+    assert (tmp_path / "ran").exists()
+
+
+def test_an_architecture_for_another_task(repo, serve):
+    config = {"architectures": ["WhisperForConditionalGeneration"]}
+    repo.add("m", None, {"1/config.json": json.dumps(config)})
+    with pytest.raises(LoadError, match="WhisperForConditionalGeneration, is for none of the"):
+        serve()
