@@ -18,7 +18,7 @@ from serve_app.core.log import logger
 from tests.support.local import LocalServer
 from tests.support.repository import Repository
 
-pytest_plugins = ["tests.support.selection"]
+pytest_plugins = ["tests.support.selection", "tests.support.command_line"]
 
 
 @pytest.fixture(autouse=True)

@@ -27,6 +27,7 @@ SETTINGS = (
     "model_defaults",
     "pools",
     "cache_config",
+    "rate_limit",
 )
 """The settings that can change what `manta check` reports."""
 

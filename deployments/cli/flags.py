@@ -19,8 +19,8 @@ _IGNORED = """
     cuda-memory-pool-byte-size cuda-virtual-address-size enable-peer-access
     grpc-infer-allocation-pool-size grpc-infer-thread-count grpc-max-response-pool-size host-policy
     http-thread-count min-supported-compute-capability model-load-gpu-limit
-    model-load-retry-count model-load-thread-count pinned-memory-pool-byte-size rate-limit
-    rate-limit-resource repoagent-directory sagemaker-address sagemaker-port
+    model-load-retry-count model-load-thread-count pinned-memory-pool-byte-size
+    repoagent-directory sagemaker-address sagemaker-port
     sagemaker-safe-port-range sagemaker-thread-count
     vertex-ai-default-model vertex-ai-port vertex-ai-thread-count
 """.split()  # noqa: SIM905
@@ -42,7 +42,14 @@ _OFF = ("false", "off", "0")
 _YAML: dict[str, type[BaseModel]]
 _YAML = {"model_defaults": ServeOptions, "ingress_options": IngressOptions}
 _YAML["pools"] = RootModel[dict[PoolName, PoolOptions | None]]
-_REPEATABLE = ("model_repository", "model", "load_model", "backend_config", *READERS)
+_REPEATABLE = (
+    "model_repository",
+    "model",
+    "load_model",
+    "backend_config",
+    "rate_limit_resource",
+    *READERS,
+)
 _RULES = ("http_restricted_api", "grpc_restricted_protocol")
 
 
@@ -89,7 +96,7 @@ def _placeholder(name: str) -> str:
         return "YAML"
     if name in _RULES:
         return "RULE"
-    if name.endswith(("_cert", "_key")) or name in ("ovms_config", "log_file"):
+    if name.endswith(("_cert", "_key")) or name in ("ovms_config", "log_file", "api_keys"):
         return "FILE"
     if kind == Path | None:
         return "DIR"

@@ -7,8 +7,9 @@ import signal
 import sys
 from typing import NoReturn
 
-from deployments.cli import check, flags
+from deployments.cli import check, flags, offline, remote
 from deployments.cli.supervisor import supervise
+from serve_app.config.api_keys import read_api_keys
 from serve_app.config.live_settings import LiveSettings
 from serve_app.config.settings import Settings
 from serve_app.config.strict import suggest
@@ -54,6 +55,8 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     about = "Also load each model here, without Ray, and send it one request. This runs its code."
     checking.add_argument("--load", action="store_true", help=about)
     flags.add_settings(checking, check.SETTINGS)
+    remote.add_commands(commands)
+    offline.add_commands(commands)
     given, unknown = parser.parse_known_args(arguments)
     if unknown:
         word = unknown[0].partition("=")[0]
@@ -74,6 +77,8 @@ def _check_files_for_output(settings: Settings) -> None:
 def _check_locally(settings: Settings) -> None:
     ports.check_tls(settings)
     AccessControl(settings, "http")  # It reads the secrets of both protocols.
+    if settings.api_keys:
+        read_api_keys(settings.api_keys)
     found = scan(settings, _MOST_CHECKED)
     for endpoint in ports.endpoints(settings):
         if not endpoint.optional:
@@ -88,6 +93,8 @@ def _check_locally(settings: Settings) -> None:
 def run() -> None:
     given = parse(sys.argv[1:])
     try:
+        if "run" in given:
+            sys.exit(given.run(given))
         if given.command == "check":
             given.model_repository = "."  # The paths take its place.
             sys.exit(check.run(given.paths, flags.read_flags(given)[0], given.load))

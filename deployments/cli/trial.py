@@ -30,7 +30,7 @@ from serve_app.repository.environments.building import provide
 from serve_app.repository.environments.entering import LIBRARIES, enter
 from serve_app.repository.environments.spec import EnvironmentSpec
 from serve_app.repository.source import ModelSource
-from serve_app.routing.data_plane import ServedModel
+from serve_app.routing.served_model import ServedModel
 
 Lines: TypeAlias = list[tuple[str, str]]
 """Each line of a report, with its kind."""

@@ -1,12 +1,12 @@
 """How many threads a replica's runtimes may use."""
 
 import os
-import sys
 
 import ray
 import threadpoolctl
 
 from deployments.ray_compat import node_environment
+from serve_app.telemetry.machine import usable_cpus
 
 
 def share_cores(replicas: int) -> None:
@@ -18,12 +18,8 @@ def share_cores(replicas: int) -> None:
     wanted = node_environment() | runtime_env.get("env_vars", {})
     if "OMP_NUM_THREADS" not in wanted:
         os.environ.pop("OMP_NUM_THREADS", None)
-        threads = max(1, _usable_cpus() // max(1, replicas))
+        threads = max(1, usable_cpus() // max(1, replicas))
         if replicas > 1:
             os.environ["OMP_NUM_THREADS"] = str(threads)
         if "OPENBLAS_NUM_THREADS" not in wanted:  # NumPy's has started already.
             threadpoolctl.threadpool_limits(threads, user_api="blas")
-
-
-def _usable_cpus() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1

@@ -19,13 +19,13 @@ from serve_app.core.errors import LoadError
 from serve_app.core.log import logger
 from serve_app.core.messages import Response
 from serve_app.repository.support import ignored_settings
-from serve_app.routing.data_plane import ServedModel
+from serve_app.routing.served_model import ServedModel
 from serve_app.scheduling.scheduler import Scheduler
 
 _Path = str | os.PathLike[str]
 _SERVE_ONLY_PREFIXES = (
     *("allow_", "grpc_", "http_", "ingress_", "log_", "metrics_", "reuse_"),
-    *("local_link", "serve_proxy", "wait_for_gpus"),
+    *("api_keys", "local_link", "serve_proxy", "wait_for_gpus"),
     *("max_connections", "idle_timeout_secs", "client_timeout_secs"),
 )
 
@@ -93,7 +93,8 @@ class Server(Client):
             config, batching = model.config, model.config.dynamic_batching
             waits = batching.max_queue_delay_microseconds or batching.preserve_ordering
             threaded = runs_on(config) in BACKENDS and BACKENDS[runs_on(config)].threaded
-            inline = self._inline[model] = threaded and not (waits or model.cached)
+            is_routed = model.options is not None  # Its traffic may be split.
+            inline = self._inline[model] = threaded and not (waits or model.cached or is_routed)
         return inline and not model.tracer.on
 
 

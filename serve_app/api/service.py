@@ -14,7 +14,8 @@ from serve_app.protocol import metadata, repository
 from serve_app.protocol.classification import classify
 from serve_app.protocol.statistics import model_statistics
 from serve_app.repository.load_override import read_override
-from serve_app.routing.data_plane import DataPlane, ServedModel
+from serve_app.routing.data_plane import DataPlane
+from serve_app.routing.served_model import ServedModel
 
 CLASSIFICATION = "classification"
 """On the wire this is a parameter of an output. Here it is the request's, for every output."""
@@ -29,7 +30,7 @@ class InferenceService:
     ) -> None:
         model = None
         try:
-            model = self._plane.find(name, version)
+            model = self._plane.route(name, version)
             if model.decoupled and not stream:
                 raise RequestError(f"model {name!r} is decoupled: use stream", Code.UNSUPPORTED)
             for input, tensor in request.inputs.items():

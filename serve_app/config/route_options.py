@@ -1,9 +1,10 @@
 """The part of `serve.yaml` that callers act on. A change of it restarts no replica."""
 
-from typing import Any
+from collections.abc import Iterable
+from typing import Annotated, Any, Self
 
 import pydantic
-from pydantic import Field
+from pydantic import Field, NonNegativeInt
 
 from serve_app.config.strict import StrictModel
 
@@ -51,6 +52,36 @@ class OpenAiMapping(StrictModel):
 
 class RouteOptions(StrictModel):
     openai: OpenAiMapping | None = None
+    traffic: dict[NonNegativeInt, Annotated[float, Field(ge=0, le=10**9)]] | None = None
+    """Each version's weight among the requests that name none."""
+    shadow: dict[NonNegativeInt, Annotated[float, Field(ge=0, le=100)]] | None = None
+    """The percentage of those requests that each version gets a copy of."""
+
+    @pydantic.field_validator("traffic", "shadow", mode="before")
+    @classmethod
+    def _percentages(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        for key, value in given.items():
+            if value is None and ":" in str(key):
+                raise ValueError(f"write {key!r} with a space after the colon")
+        return {k: v.rstrip("% ") if isinstance(v, str) else v for k, v in given.items()}
+
+    @pydantic.model_validator(mode="after")
+    def _some_version_answers(self) -> Self:
+        if self.traffic and not any(self.traffic.values()):
+            raise ValueError("traffic gives every version the weight 0")
+        return self
+
+    @property
+    def only_shadows(self) -> set[int]:
+        """The versions whose answers no client gets, unless it names them."""
+        return {version for version in self.shadow or () if not (self.traffic or {}).get(version)}
+
+    def default_version(self, loaded: Iterable[int]) -> int:
+        """The version with the most traffic, or else the highest that is no shadow."""
+        weights, shadows = self.traffic or {}, self.only_shadows
+        return max(loaded, key=lambda each: (weights.get(each, 0), each not in shadows, each))
 
     @pydantic.field_validator("openai", mode="before")
     @classmethod

@@ -75,6 +75,11 @@ class Settings(StrictModel):
     allow_client_shm: bool = False
     """Let clients on an ingress's node pass tensors in system or CUDA shared memory."""
 
+    rate_limit: Literal["off", "execution_count"] = "off"
+    """With execution_count, instances take turns at the resources of their rate_limiter."""
+    rate_limit_resource: TextList = Field(default_factory=list)
+    """How much of a resource there is, as NAME:COUNT or NAME:COUNT:DEVICE."""
+
     allow_http: bool = True
     """Serve HTTP."""
     http_address: str = "127.0.0.1"
@@ -179,6 +184,8 @@ class Settings(StrictModel):
     """One model to serve: a file, a folder, or hf://ORG/NAME[@REVISION]. There can be several."""
     ovms_config: Path | None = None
     """An OpenVINO Model Server config.json, whose models are served too."""
+    api_keys: Path | None = None
+    """A YAML list of the keys that clients must send. It is read again when it changes."""
     grpc_typed_replies: bool = False
     """Answer gRPC in typed contents, for clients that cannot read raw ones."""
     max_connections: GrpcLimit = 20_000
@@ -250,8 +257,9 @@ class Settings(StrictModel):
     def _no_requirements(cls, options: ServeOptions) -> ServeOptions:
         if options.requirements:
             raise ValueError("only a model's own serve.yaml can name a requirements file")
-        if options.source:
-            raise ValueError("only a model's own serve.yaml can name a source")
+        for name in ("source", "traffic", "shadow"):
+            if getattr(options, name):
+                raise ValueError(f"only a model's own serve.yaml can have {name}")
         return options
 
     @field_validator("pools", mode="before")
@@ -265,7 +273,9 @@ class Settings(StrictModel):
             )
         return {name: {} if options is None else options for name, options in pools.items()}
 
-    @field_validator("backend_directory", "model_cache_directory", "ovms_config", "log_file")
+    @field_validator(
+        "backend_directory", "model_cache_directory", "ovms_config", "log_file", "api_keys"
+    )
     @classmethod
     def _absolute(cls, path: Path | None) -> Path | None:
         return path.expanduser().absolute() if path else None
@@ -281,7 +291,9 @@ class Settings(StrictModel):
         """Triton takes any integer for these."""
         return 0 if re.fullmatch(r"-\d+", str(value)) else value
 
-    @field_validator("model_control_mode", "grpc_infer_response_compression_level", mode="before")
+    @field_validator(
+        "rate_limit", "model_control_mode", "grpc_infer_response_compression_level", mode="before"
+    )
     @classmethod
     def _any_case(cls, value: Any) -> Any:
         return value.lower() if isinstance(value, str) else value
@@ -307,6 +319,19 @@ class Settings(StrictModel):
                 raise ValueError(f"expected BACKEND,NAME=VALUE, not {quote(text)}")
             by_backend.setdefault(backend.strip(), {})[name.strip()] = setting
         return by_backend
+
+    @field_validator("rate_limit", mode="before")
+    @classmethod
+    def _off_in_yaml(cls, value: Any) -> Any:
+        return "off" if value is False else value
+
+    @field_validator("rate_limit_resource")
+    @classmethod
+    def _resources(cls, texts: list[str]) -> list[str]:
+        for text in texts:
+            if not re.fullmatch(r"[^:]+:\d{1,10}(:\d{1,10})?", text, re.ASCII):
+                raise ValueError(f"expected NAME:COUNT or NAME:COUNT:DEVICE, not {quote(text)}")
+        return texts
 
     @field_validator("metrics_config", "trace_config", "cache_config")
     @classmethod

@@ -88,13 +88,20 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def parse_yaml(form: type[T], text: str | bytes, source: str) -> T:
+def load_yaml(text: str | bytes, source: str) -> Any:
     try:
-        return form.model_validate(yaml.load(text, _Loader) or {})
+        return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         raise LoadError(f"{source}{line}: {error.problem}") from None
+    except (yaml.YAMLError, ValueError, OverflowError, RecursionError) as error:
+        raise LoadError(f"{source}: {error}") from None
+
+
+def parse_yaml(form: type[T], text: str | bytes, source: str) -> T:
+    try:
+        return form.model_validate(load_yaml(text, source) or {})
     except ValidationError as error:
         raise LoadError(f"{source}: {explain(error)}") from None
-    except (yaml.YAMLError, ValueError, OverflowError, RecursionError) as error:
+    except (ValueError, OverflowError, RecursionError) as error:
         raise LoadError(f"{source}: {error}") from None

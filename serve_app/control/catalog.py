@@ -138,6 +138,7 @@ class Catalog:
     ) -> dict[ModelId, Plan | LoadError]:
         """The plan or error that the ensembles among `ids` would have after these changes."""
         models: dict[ModelId, dict[int, ModelConfig] | str] = {}
+        defaults: dict[ModelId, int] = {}
         ensembles, unseen = [], [id for id in ids if id in self.entries]
         while unseen:
             if (id := unseen.pop()) in models:
@@ -147,12 +148,14 @@ class Catalog:
                 models[id] = f"it failed to load: {failure}" if failure else "it is not loaded"
                 continue
             models[id] = {number: version.config for number, version in loaded.versions.items()}
+            if loaded.route_options and loaded.versions:
+                defaults[id] = loaded.route_options.default_version(loaded.versions)
             if loaded.ensemble:
                 ensembles.append(loaded.ensemble)
                 unseen += (
                     id for name in _step_names(loaded.ensemble) for id in self._by_name[name]
                 )
-        return plan_ensembles(ensembles, models)
+        return plan_ensembles(ensembles, models, defaults)
 
     def replan(self, changed: Iterable[ModelId]) -> list[ModelId]:
         """Plan the ensembles among or over these models. Returns those that no longer serve."""

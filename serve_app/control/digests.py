@@ -17,6 +17,8 @@ from serve_app.storage.folder import of_other_version
 _LOAD_SETTINGS = {
     "disable_auto_complete_config",
     "force_cpu",
+    "rate_limit",
+    "rate_limit_resource",
     "local_link",
     "gpu_staging",
     "allow_client_shm",

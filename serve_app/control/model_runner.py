@@ -1,9 +1,12 @@
 """Loading one version of a model into this process: its backend, instances and scheduler."""
 
 import asyncio
+import contextlib
 import copy
 import dataclasses
 import gc
+import os
+import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
@@ -20,6 +23,7 @@ from serve_app.config.settings import Settings
 from serve_app.config.validation import validate_complete
 from serve_app.core.errors import LoadError, describe
 from serve_app.core.log import logger
+from serve_app.core.runtime_folder import runtime_folder
 from serve_app.core.tasks import spawn
 from serve_app.repository import checksums, lfs
 from serve_app.repository.environments.entering import require_entered
@@ -31,6 +35,7 @@ from serve_app.scheduling.executions import ExecutionCounters, TimeLimit
 from serve_app.scheduling.instance import Instance, Worker
 from serve_app.scheduling.job import Executor, Queue
 from serve_app.scheduling.padding import PaddedExecutor, Padding
+from serve_app.scheduling.rate_limiter import RateLimitedExecutor
 from serve_app.scheduling.scheduler import Scheduler
 from serve_app.scheduling.sequence_inputs import SequenceInputs
 from serve_app.scheduling.sequences import SequenceBatcher
@@ -62,6 +67,7 @@ class ModelRunner:
     calls: ModelCaller
     _instances: list[Instance]
     """Those that have a thread of their own."""
+    _cleanup: contextlib.ExitStack
 
     @property
     def is_idle(self) -> bool:
@@ -77,7 +83,8 @@ class ModelRunner:
     async def unload(self, settings: Settings) -> None:
         """Close the backend, once no request is left. One that takes too long is abandoned."""
         instances = self._instances or [Instance()]
-        await _close(self.config.name, self.backend.close, instances, settings)
+        with self._cleanup:
+            await _close(self.config.name, self.backend.close, instances, settings)
 
 
 def capacity(config: ModelConfig, device: Device) -> int:
@@ -141,10 +148,12 @@ async def _load(
     # With shared threads, this one instance only loads the model.
     has_one = shared or len(device.instances) == 1
     instances = [new_instance()] if has_one else [Instance() for _ in device.instances]
+    cleanup = contextlib.ExitStack()
     made: list[Backend] = []  # The thread may make it after the load is cancelled.
 
     def discard() -> None:
         wait([_submit(other, lambda: None) for other in instances[1:]])  # One may be warming up.
+        cleanup.close()
         if made:
             _release(made.pop())
 
@@ -165,6 +174,9 @@ async def _load(
         if seconds := source.options.execution_timeout_s:
             limit = TimeLimit(seconds, server.model_is_stuck, server.data_plane.changed.notify)
         executor, padding = _executor(context, source.options, backend)
+        if limiter := _rate_limiter(executor, config, device, settings):
+            executor = limiter
+            cleanup.callback(limiter.close)
         if settings.allow_client_shm:
             executor = CudaRegionExecutor(executor)
         if pool is not None:
@@ -189,7 +201,7 @@ async def _load(
         raise await asyncio.to_thread(lfs.explain, located, source.folder, version) from None
     if shared:
         instances.pop().stop()
-    return ModelRunner(key, config, servable, scheduler, backend, calls, instances)
+    return ModelRunner(key, config, servable, scheduler, backend, calls, instances, cleanup)
 
 
 def _shared_instances(config: ModelConfig, device: Device, pool: InPool | None) -> list[Worker]:
@@ -264,6 +276,21 @@ def _executor(
     if padding := _padding(context, options, backend):
         executor = PaddedExecutor(padding, executor)
     return executor, padding
+
+
+def _rate_limiter(
+    executor: Executor, config: ModelConfig, device: Device, settings: Settings
+) -> RateLimitedExecutor | None:
+    """An instance's name starts with its group's. As in Triton, the CPU counts as device 0."""
+    groups = [x for x in config.instance_group if device.instances[0].startswith(f"{x.name}_")]
+    group = max(groups, key=lambda each: len(each.name), default=config.instance_group[0])
+    if settings.rate_limit == "off" or not group.rate_limiter.resources:
+        return None
+    gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "").partition(",")[0]
+    where = re.sub(r"\W", "_", gpu) if gpu and device.kind != "CPU" else "0"
+    folder = runtime_folder() / f"resources-{settings.http_port}-{settings.grpc_port}"
+    available = settings.rate_limit_resource
+    return RateLimitedExecutor(executor, group.rate_limiter, where, available, folder)
 
 
 def _schedule(

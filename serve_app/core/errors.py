@@ -14,6 +14,10 @@ class Code(enum.IntEnum):
     UNSUPPORTED = 5
     ALREADY_EXISTS = 6
     CANCELLED = 7
+    FORBIDDEN = 90
+    """Manta's own: the client's API key does not allow this."""
+    RATE_LIMITED = 91
+    """Manta's own: the client's API key has made too many requests."""
     NOT_OPEN_HERE = 100
     """Manta's own, and seen by no client: the answer to ONLY_IF_OPEN."""
     NOT_STARTED = 101

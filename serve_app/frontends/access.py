@@ -10,7 +10,7 @@ from serve_app.config.settings import Settings
 from serve_app.core.errors import RequestError, quote
 from serve_app.core.messages import Request
 from serve_app.core.parameters import is_reserved
-from serve_app.routing.data_plane import ServedModel
+from serve_app.routing.served_model import ServedModel
 
 _GRPC_PREFIX = "triton-grpc-protocol-"
 _MAX_NAME_LENGTH = 256  # A pattern can take quadratic time, and the client chooses the names.
@@ -54,6 +54,8 @@ class AccessControl:
         # Of both protocols, since a client may send the same headers on each.
         of_both = [*restrictions["http"].values(), *restrictions["grpc"].values()]
         self._private = {b"triton_grpc_error", *(each.header for each in of_both)}
+        if settings.api_keys:
+            self._private.add(b"authorization")
         pattern = getattr(settings, f"{protocol}_header_forward_pattern")
         self._forwarded = read_pattern(pattern) if pattern else None
 

@@ -27,7 +27,8 @@ from serve_app.frontends.grpc.call import Call
 from serve_app.frontends.http.api import GET, POST, HttpApi, UrlTable
 from serve_app.frontends.http.exchange import Exchange, in_background
 from serve_app.protocol import grpc_infer, http_infer, json_text, repository
-from serve_app.routing.data_plane import DataPlane, ServedModel
+from serve_app.routing.data_plane import DataPlane
+from serve_app.routing.served_model import ServedModel
 
 _HTTP_AGENT, _GRPC_AGENT = b"DrogonClient", b"grpc-c++/"
 _MESSAGES = declare(

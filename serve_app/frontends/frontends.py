@@ -6,11 +6,14 @@ from typing import IO
 from serve_app.core.errors import LoadError
 from serve_app.core.log import logger
 from serve_app.core.runtime_folder import runtime_folder
+from serve_app.core.tasks import Tasks
 from serve_app.frontends import ports
 from serve_app.frontends.amd import AmdGrpcApi, AmdHttpApi
 from serve_app.frontends.grpc.server import GrpcServer
 from serve_app.frontends.http.metrics_api import MetricsApi
 from serve_app.frontends.http.server import HttpServer
+from serve_app.frontends.keys.gates import GrpcGate, HttpGate
+from serve_app.frontends.keys.key_store import KeyStore
 from serve_app.routing.data_plane import DataPlane
 from serve_app.storage.shared_memory.registry import RegionRegistry
 
@@ -18,7 +21,14 @@ from serve_app.storage.shared_memory.registry import RegionRegistry
 class Frontends:
     def __init__(self, plane: DataPlane) -> None:
         self._registry = RegionRegistry()
-        self.http_api = AmdHttpApi(plane, self._registry)
+        file = plane.settings.api_keys
+        self._keys = KeyStore(file, plane.recorder) if file else None
+        self._tasks = Tasks()
+        self.http_api: AmdHttpApi | HttpGate = (
+            HttpGate(plane, self._registry, self._keys)
+            if self._keys
+            else AmdHttpApi(plane, self._registry)
+        )
         self._plane = plane
         self._serving: dict[HttpServer | GrpcServer, IO[bytes]] = {}
         """Each server, with its claim to its port."""
@@ -40,6 +50,8 @@ class Frontends:
                 logger.warning("%s", error)
         if settings.allow_client_shm:
             self._registry.open(f"{owner} {settings.http_port} {settings.grpc_port}", folder)
+        if self._keys:
+            self._tasks.spawn(self._keys.follow_the_file())
         for endpoint, claim in claims.items():
             server = self._server_for(endpoint)
             await server.start()
@@ -47,6 +59,8 @@ class Frontends:
 
     def _server_for(self, endpoint: ports.Endpoint) -> HttpServer | GrpcServer:
         settings = self._plane.settings
+        if endpoint.protocol == "gRPC" and self._keys:
+            return GrpcServer(settings, GrpcGate(self._plane, self._registry, self._keys))
         if endpoint.protocol == "gRPC":
             return GrpcServer(settings, AmdGrpcApi(self._plane, self._registry))
         if endpoint.protocol == "HTTP":
@@ -73,4 +87,5 @@ class Frontends:
             self._plane.changed.notify()
         grace_s = settings.exit_timeout_secs if grace_s is None else grace_s
         await asyncio.gather(*(server.stop(grace_s, it) for server, it in has_sibling.items()))
+        self._tasks.cancel_now()
         self._registry.close()

@@ -5,7 +5,7 @@ import numpy as np
 from serve_app.core import offload
 from serve_app.core.errors import RequestError
 from serve_app.core.tensors import DATATYPES, Array, strings
-from serve_app.routing.data_plane import ServedModel
+from serve_app.routing.served_model import ServedModel
 
 
 def classify(model: ServedModel, name: str, array: Array, count: int) -> Array:

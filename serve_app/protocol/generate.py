@@ -13,7 +13,7 @@ from serve_app.core.messages import Request, Response
 from serve_app.core.tensors import Array, Buffer
 from serve_app.protocol import json_text
 from serve_app.protocol.json_tensors import json_values, splice
-from serve_app.routing.data_plane import ServedModel
+from serve_app.routing.served_model import ServedModel
 
 _MAX_RANK = 32
 _decode_body = json_text.Decoder(dict[str, Any]).decode

@@ -16,7 +16,7 @@ from serve_app.core.messages import Parameters, Request, Response
 from serve_app.core.tensors import BYTES, DATATYPES, Array, Buffer, DType, from_buffer, to_buffer
 from serve_app.protocol import grpc_wire, large_protobuf, shared_tensors
 from serve_app.protocol.classification import classify
-from serve_app.routing.data_plane import ServedModel
+from serve_app.routing.served_model import ServedModel
 from serve_app.storage.shared_memory.registry import RegionRegistry
 
 InferRequest: TypeAlias = service_pb2.ModelInferRequest

@@ -24,7 +24,7 @@ from serve_app.core.tensors import (
 from serve_app.protocol import json_text, shared_tensors
 from serve_app.protocol.classification import classify
 from serve_app.protocol.json_tensors import json_values, splice
-from serve_app.routing.data_plane import ServedModel
+from serve_app.routing.served_model import ServedModel
 from serve_app.storage.shared_memory.registry import RegionRegistry
 
 HEADER_LENGTH = b"inference-header-content-length"

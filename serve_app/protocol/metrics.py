@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping
 
 from serve_app.config.settings import Settings
 from serve_app.protocol.summaries import SummaryWindow, quantiles_us
-from serve_app.routing.data_plane import ServedModel
 from serve_app.routing.management import TelemetrySnapshot
+from serve_app.routing.served_model import ServedModel
 from serve_app.telemetry import counts
 from serve_app.telemetry.aggregator import target_of
 from serve_app.telemetry.counts import CustomMetric, ModelKey, Values, by_label, by_model
@@ -226,6 +226,20 @@ def _add_optional(out: _Exposition, settings: Settings, model: ServedModel, valu
             out.add(f"nv_cache_num_{plural}_per_model", "counter", f"Cache {plural}", labels, count)
             name, about = f"nv_cache_{kind}_duration_per_model", f"Microseconds of cache {plural}"
             out.add(name, "counter", about, labels, round(1e6 * seconds))
+    if model.options and int(model.version) in (model.options.shadow or ()):
+        for outcome in ("answered", "failed", "dropped"):
+            about, count = "Copies of requests for a shadow", values.get(("shadow", outcome), 0)
+            out.add(
+                "manta_shadow_requests_total",
+                "counter",
+                about,
+                labels | {"outcome": outcome},
+                count,
+            )
+        about, count = "Answers unlike the real one", values.get(("shadow", "differed"), 0)
+        out.add("manta_shadow_differences_total", "counter", about, labels, count)
+        about, seconds = "Seconds of the answered copies, in all", values.get("shadow_s", 0)
+        out.add("manta_shadow_duration_seconds_total", "counter", about, labels, seconds)
     if model.decoupled and settings.metrics.histogram_latencies:
         about = "Milliseconds from a request to its first response"
         bounds, buckets = first_response_bounds(model.config), by_label(values, "first")

@@ -6,8 +6,8 @@ from serve_app.config.hidden_tensors import controls
 from serve_app.config.signature import TensorSpec
 from serve_app.core.messages import SEQUENCE_END, SEQUENCE_START, Request
 from serve_app.core.tensors import BYTES
-from serve_app.routing.data_plane import ServedModel
 from serve_app.routing.ensemble import Ensemble
+from serve_app.routing.served_model import ServedModel
 
 VALUES = {"BYTES": "hello", "BOOL": False}
 """Any number is 1, since a mask or a length of 0 often fails."""

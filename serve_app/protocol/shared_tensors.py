@@ -14,7 +14,7 @@ from serve_app.core.errors import RequestError, quote
 from serve_app.core.gpu.ipc import CudaSlice, InCudaRegion, check_output_fits
 from serve_app.core.messages import Request
 from serve_app.core.tensors import DATATYPES, Array, Buffer, DType, from_buffer, to_buffer
-from serve_app.routing.data_plane import ServedModel
+from serve_app.routing.served_model import ServedModel
 from serve_app.storage.shared_memory.cuda_copier import CudaCopier
 from serve_app.storage.shared_memory.registry import Place, RegionRegistry
 

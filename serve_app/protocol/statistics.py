@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from serve_app.routing.data_plane import DataPlane, ServedModel
+from serve_app.routing.data_plane import DataPlane
+from serve_app.routing.served_model import ServedModel
 from serve_app.telemetry.counts import LAST, STAGES, Values, by_label, by_model
 
 

@@ -11,9 +11,14 @@ from serve_app.repository.source import ModelSource
 
 
 def plan_ensembles(
-    sources: Iterable[ModelSource], models: Mapping[ModelId, Mapping[int, ModelConfig] | str]
+    sources: Iterable[ModelSource],
+    models: Mapping[ModelId, Mapping[int, ModelConfig] | str],
+    defaults: Mapping[ModelId, int] = {},
 ) -> dict[ModelId, Plan | LoadError]:
-    """Plan each ensemble. `models` has every other model's loaded versions, or why it has none."""
+    """Plan each ensemble. `models` has every other model's loaded versions, or why it has none.
+
+    `defaults` has the version for a step that names none, where that is not the highest.
+    """
     ensembles = {source.id: source for source in sources}
     known = {*ensembles, *models}
     outcomes: dict[ModelId, Plan | LoadError] = {}
@@ -42,7 +47,7 @@ def plan_ensembles(
         if version and int(version) not in versions:
             cause = f"its model_version is {version}, but those loaded are {sorted(versions)}"
             raise LookupError(f"{cause}; -1 means the highest")
-        return versions[int(version) if version else max(versions)]
+        return versions[int(version) if version else defaults.get(matches[0], max(versions))]
 
     def outcome(id: ModelId) -> Plan | LoadError:
         if id not in outcomes:

@@ -153,7 +153,7 @@ def _interpret(source: ModelSource, children: set[str], settings: Settings) -> N
     own = source.own_options
     is_for_replicas = own.model_fields_set - ROUTE_FIELDS or not own.for_route()
     if source.is_ensemble and OPTIONS_FILE in children and is_for_replicas:
-        but = ", but for " + ", ".join(sorted(ROUTE_FIELDS)) if own.for_route() else ""
+        but = ", but for openai" if own.for_route() else ""
         source.warnings.append(f"{OPTIONS_FILE} has no effect{but}: an ensemble has no replicas")
     _choose_versions(source, present)
     if source.custom_backend:
@@ -234,18 +234,29 @@ def _resolve_custom_backend(
 
 
 def _choose_versions(source: ModelSource, present: list[int]) -> None:
-    policy = source.config.version_policy
+    """The policy chooses among those that are no shadows, and `serve.yaml` adds what it names."""
+    policy, options = source.config.version_policy, source.options
+    named = {*(options.traffic or ()), *(options.shadow or ())}
+    where = source.folder.path(OPTIONS_FILE)
+    if named and source.is_ensemble:
+        raise LoadError(f"{where}: an ensemble's versions are all alike, so they have no traffic")
+    if absent := named - set(present):
+        raise LoadError(f"{where} names version {min(absent)}, which has no folder")
+    present = [version for version in present if version not in options.only_shadows]
+    if not present:
+        raise LoadError(f"{where}: every version is a shadow, so none would answer")
     if policy.HasField("specific"):
         source.versions = [version for version in present if version in policy.specific.versions]
-        for version in sorted(set(policy.specific.versions) - set(present)):
+        for version in sorted(set(policy.specific.versions) - set(present) - named):
             source.warnings.append(f"version_policy names version {version}, which has no folder")
     elif policy.HasField("latest"):
         source.versions = present[max(0, len(present) - policy.latest.num_versions) :]
     else:
         source.versions = present
-    if not source.versions:
+    if not (source.versions or options.traffic):
         message = f"version_policy selects none of the versions present, {present}"
         raise ConfigError(message, "version_policy")
+    source.versions = sorted({*source.versions, *named})
 
 
 def _read_labels(source: ModelSource) -> None:

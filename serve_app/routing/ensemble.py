@@ -7,9 +7,9 @@ from serve_app.config.model_config import ModelConfig
 from serve_app.core.messages import Request, Respond, Response
 from serve_app.core.tasks import Notifier
 from serve_app.repository.ensemble_plan import Plan
-from serve_app.routing.data_plane import ServedModel
 from serve_app.routing.ensemble_execution import EnsembleExecution
 from serve_app.routing.ensemble_steps import StepGraph
+from serve_app.routing.served_model import ServedModel
 
 
 class Ensemble:

@@ -14,7 +14,7 @@ from serve_app.core.errors import RequestError
 from serve_app.core.messages import SEQUENCE_END, SEQUENCE_START, Parameters, Request, Response
 from serve_app.core.tensors import Tensor
 from serve_app.repository.ensemble_plan import INPUTS, Plan, Step, TensorSource
-from serve_app.routing.data_plane import ServedModel
+from serve_app.routing.served_model import ServedModel
 
 _SEQUENCE_PARAMETERS = ("sequence_id", "sequence_start", "sequence_end")
 OUTPUTS = -2

@@ -15,7 +15,8 @@ from serve_app.core.messages import Request, Respond, Response, cancellation, ne
 from serve_app.core.model_id import ModelId
 from serve_app.core.tasks import spawn
 from serve_app.repository.load_override import read_override
-from serve_app.routing.data_plane import DataPlane, ServedModel, cycle_error
+from serve_app.routing.data_plane import DataPlane
+from serve_app.routing.served_model import ServedModel, cycle_error
 
 T = TypeVar("T")
 
@@ -107,7 +108,7 @@ class ModelCaller:
     ) -> None:
         model = None
         try:
-            model = self._plane.find(name, version, self._id.namespace)
+            model = self._plane.route(name, version, self._id.namespace)
             if model.decoupled and not stream:
                 raise RequestError(f"model {name!r} is decoupled: call it with decoupled=True")
             for input, tensor in request.inputs.items():

@@ -8,10 +8,11 @@ from typing import NamedTuple, Protocol
 from serve_app.core.messages import Servable
 from serve_app.core.model_id import ModelId
 from serve_app.core.tasks import spawn
-from serve_app.routing.data_plane import DataPlane, ServedModel
+from serve_app.routing.data_plane import DataPlane
 from serve_app.routing.ensemble import Ensemble
 from serve_app.routing.routes import Route, RouteChanges, Routes
 from serve_app.routing.sequence_handover import SequenceHandover
+from serve_app.routing.served_model import ServedModel
 
 
 class EnsembleServable(Servable, Protocol):

@@ -86,8 +86,9 @@ class Routes:
 
     def of_step(self, step: Step) -> Route:
         named = self.by_model[step.model]
-        found = (route for route in named if step.version in ("", str(route.version)))
-        return max(found, key=lambda route: route.version)
+        found = {each.version: each for each in named if step.version in ("", str(each.version))}
+        options = named[0].options
+        return found[options.default_version(found) if options else max(found)]
 
     def behind(self, route: Route) -> Iterator[Route]:
         """The routes that an ensemble's requests can take, at any depth."""

@@ -23,19 +23,22 @@ class SequenceHandover(messages.Wrapper):
         self._starts_at = 0 if starts_sequences else 1
 
     def submit(self, request: Request, respond: Respond) -> None:
-        self._ask(0, request, respond)
+        self._ask(0, request.flags & ONLY_IF_OPEN, request, respond)
 
-    def _ask(self, index: int, request: Request, respond: Respond) -> None:
+    def _ask(self, index: int, only_if_open: int, request: Request, respond: Respond) -> None:
+        """`only_if_open` is the flag as the request came, which a split of traffic may have set."""
         starts_here = request.flags & SEQUENCE_START and index == self._starts_at
         if starts_here or not request.correlation_id or index == len(self._loaded_versions) - 1:
-            request.flags &= ~ONLY_IF_OPEN
+            request.flags = request.flags & ~ONLY_IF_OPEN | only_if_open
         else:
             request.flags |= ONLY_IF_OPEN
-            respond = partial(self._answered, index, request, respond)
+            respond = partial(self._answered, index, only_if_open, request, respond)
         self._loaded_versions[index].submit(request, respond)
 
-    def _answered(self, index: int, request: Request, respond: Respond, response: Response) -> None:
+    def _answered(
+        self, index: int, only_if_open: int, request: Request, respond: Respond, response: Response
+    ) -> None:
         if response.error is not None and response.error.code == Code.NOT_OPEN_HERE:
-            self._ask(index + 1, request, respond)
+            self._ask(index + 1, only_if_open, request, respond)
         else:
             respond(response)

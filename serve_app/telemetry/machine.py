@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -128,3 +129,7 @@ def describe_own_gpu() -> str:
         name = nvml.nvmlDeviceGetName(gpu)
         return f"The GPU is {name}, of compute capability {major}.{minor}, with driver {driver}"
     return f"The driver is {driver}"
+
+
+def usable_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1

@@ -175,6 +175,8 @@ class RequestCounter:
 
     def _failed(self, began: float, error: RequestError, response: Response) -> None:
         code = error.code
+        if code == Code.NOT_OPEN_HERE:  # Another version has its sequence, and will count it.
+            return
         self._recorder.recent_errors.note(self._key, str(error))
         if code == Code.CANCELLED:
             reason = "CANCELED"

@@ -48,7 +48,7 @@ def test_what_each_model_would_ask(repo, run):
     repo.add("threads", "instance_group { kind: KIND_CPU count: 4 }", {"3/model.onnx": ""})
     ensemble(repo, "e", io(), step("auto", "X", "Y"))
     status, out = run(repo.path)
-    assert status == 0 and "rate_limiter has no effect" in out
+    assert status == 0 and "rate_limiter (the server has no --rate-limit" in out
     assert "0 to 3 replicas, reserving 1 of 'GPU' and 2 of 'disk' each" in out
     assert "reserving 0.01 of 'GPU' each; with no GPU, 2 replicas, reserving nothing" in out
     assert "onnxruntime for version 3: 1 replica of 4 threads" in out and "it runs auto" in out

@@ -29,7 +29,7 @@ def test_a_triton_command_line():
     settings, warnings = read(
         "--model-repo=/a --model-store /b --http-port 9 --exit-on-error=OFF --strict-readiness 0 "
         "--log-verbose=true --strict-model-config=true --grpc-use-ssl false "
-        "--trace-count 5 --rate-limit off "
+        "--trace-count 5 --rate-limit off --host-policy a,numa-node=0 "
         "--backend-config=onnxruntime,default-max-batch-size=8 "
         '--model-defaults {"num_replicas":2}'
     )
@@ -42,7 +42,7 @@ def test_a_triton_command_line():
     assert settings.log_verbose == 1 and settings.disable_auto_complete_config
     assert settings.for_backend("onnxruntime") == {"default-max-batch-size": "8"}
     assert settings.model_defaults.num_replicas == 2
-    assert warnings == ["--rate-limit has no effect in Manta"]
+    assert warnings == ["--host-policy has no effect in Manta"]
     assert settings.traces.sampling["trace_count"] == 5
 
 

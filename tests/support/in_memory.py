@@ -16,7 +16,8 @@ from serve_app.frontends.grpc.connection import GrpcConnection
 from serve_app.frontends.grpc.keepalive import KeepalivePolicy
 from serve_app.frontends.http.server import HttpServer
 from serve_app.frontends.ports import Endpoint
-from serve_app.routing.data_plane import DataPlane, ServedModel
+from serve_app.routing.data_plane import DataPlane
+from serve_app.routing.served_model import ServedModel
 from serve_app.telemetry.recorder import Recorder
 
 _SETTINGS = Settings(model_repository=["models"], http_max_input_size=100_000)

@@ -39,6 +39,27 @@ def serve_config(overlay):
     return yaml.safe_load(ray_service(overlay)["spec"]["serveConfigV2"])
 
 
+def start_flags(overlay, group):
+    """The flags of `ray start` that KubeRay makes of a group's parameters and labels."""
+    cluster = ray_service(overlay)["spec"]["rayClusterConfig"]
+    groups = {each["groupName"]: each for each in cluster["workerGroupSpecs"]}
+    spec = (groups | {"head": cluster["headGroupSpec"]})[group]
+    flags = [f"--{name}={value}" for name, value in spec["rayStartParams"].items()]
+    if labels := spec.get("labels"):
+        flags.append("--labels=" + ",".join(f"{name}={value}" for name, value in labels.items()))
+    return flags
+
+
+def probe_urls(overlay, group):
+    """What the kubelet asks on a pod of this worker group, by the kind of probe."""
+    groups = ray_service(overlay)["spec"]["rayClusterConfig"]["workerGroupSpecs"]
+    (spec,) = (each["template"]["spec"] for each in groups if each["groupName"] == group)
+    (container,) = spec["containers"]
+    ports = {port["name"]: port["containerPort"] for port in container.get("ports", [])}
+    asked = {kind: container[f"{kind}Probe"]["httpGet"] for kind in ("readiness", "liveness")}
+    return {kind: (ports.get(x["port"], x["port"]), x["path"]) for kind, x in asked.items()}
+
+
 def ingress_resources(overlay):
     """The custom resources of an ingress pod. Without them, a node gets no ingress."""
     groups = ray_service(overlay)["spec"]["rayClusterConfig"]["workerGroupSpecs"]

@@ -24,7 +24,8 @@ from serve_app.protocol import grpc_infer, live_settings, metadata, repository
 from serve_app.protocol.grpc_framing import CallError, Status
 from serve_app.protocol.statistics import model_statistics
 from serve_app.repository.load_override import read_override
-from serve_app.routing.data_plane import DataPlane, ServedModel
+from serve_app.routing.data_plane import DataPlane
+from serve_app.routing.served_model import ServedModel
 from serve_app.storage.shared_memory.registry import RegionRegistry
 
 Table: TypeAlias = dict[Category, dict[str, Method]]
@@ -33,6 +34,8 @@ _Encode: TypeAlias = Callable[[ServedModel, str, Response], list[Buffer]]
 
 
 class GrpcApi:
+    stream_class = InferStream
+
     def __init__(self, plane: DataPlane, registry: RegionRegistry) -> None:
         self._plane = plane
         self._registry = registry
@@ -54,11 +57,15 @@ class GrpcApi:
                 Category.METADATA: {"ServerReflectionInfo": Method(on_open=self._open_reflection)}
             },
         }
-        self._methods = {
-            f"/{service}/{name}".encode(): (self._access.restriction(category), method)
+        listed = [
+            (f"/{service}/{name}".encode(), category, method)
             for service, table in services.items()
             for category, methods in table.items()
             for name, method in methods.items()
+        ]
+        self.categories = {path: category for path, category, _ in listed}
+        self._methods = {
+            path: (self._access.restriction(category), method) for path, category, method in listed
         }
 
     def find_method(self, call: Call, path: bytes) -> Method:
@@ -217,7 +224,7 @@ class GrpcApi:
         self._submit(call, model, request, format)
 
     def _find_unary(self, message: Any) -> ServedModel:
-        model = self._plane.find(message.model_name, message.model_version)
+        model = self._plane.route(message.model_name, message.model_version)
         if model.decoupled:
             error = RequestError(
                 f"model {model.name!r} is decoupled: use a stream", Code.UNSUPPORTED
@@ -244,7 +251,9 @@ class GrpcApi:
             raise CallError(Status.UNAVAILABLE, "the server is stopping")
         if len(self._streams) >= self._plane.settings.max_connections:
             raise CallError(Status.UNAVAILABLE, "the server has too many streams (max_connections)")
-        stream = InferStream(self._plane, self._access, self._registry, call, self._streams.discard)
+        stream = self.stream_class(
+            self._plane, self._access, self._registry, call, self._streams.discard
+        )
         self._streams.add(stream)
         return stream
 

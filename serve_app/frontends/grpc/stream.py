@@ -20,8 +20,9 @@ from serve_app.frontends.grpc.call import NO_ROOM, Call
 from serve_app.frontends.reloads import find_again
 from serve_app.protocol import grpc_infer, grpc_wire
 from serve_app.protocol.grpc_framing import Status
-from serve_app.routing.data_plane import DataPlane, ServedModel
+from serve_app.routing.data_plane import DataPlane
 from serve_app.routing.ordering import ResponseOrder
+from serve_app.routing.served_model import ServedModel
 from serve_app.storage.shared_memory.registry import RegionRegistry
 
 # Past either, no more is read from the client until it has read some of its responses.
@@ -47,6 +48,8 @@ class _Entry(msgspec.Struct, eq=False):
     format: grpc_infer.ResponseFormat = grpc_infer.PLAIN
     wants_bare_end: bool = False
     is_in_sequence: bool = False
+    is_admitted: bool = False
+    """Whether it has been counted against the rate of an API key."""
     held_bytes: int = 0
 
 
@@ -110,7 +113,7 @@ class InferStream:
 
     def _find_model(self, entry: _Entry, message: Any) -> ServedModel:
         entry.id, entry.wants_bare_end = message.id, grpc_infer.wants_bare_end(message)
-        entry.model = self._plane.find(message.model_name, message.model_version)
+        entry.model = self._plane.route(message.model_name, message.model_version)
         return entry.model
 
     def _submit(

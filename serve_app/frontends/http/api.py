@@ -20,9 +20,10 @@ from serve_app.frontends.http.exchange import JSON, Exchange, fail, in_backgroun
 from serve_app.frontends.http.generate import Answer, answer_once, answer_with_events
 from serve_app.frontends.http.openai import OpenAiRoutes
 from serve_app.frontends.reloads import find_again
-from serve_app.protocol import compression, generate, http_infer, metadata, shared_tensors
+from serve_app.protocol import compression, generate, http_infer, metadata, openapi, shared_tensors
 from serve_app.protocol.http_infer import ResponseFormat
-from serve_app.routing.data_plane import DataPlane, ServedModel
+from serve_app.routing.data_plane import DataPlane
+from serve_app.routing.served_model import ServedModel
 from serve_app.storage.shared_memory.region import Region
 from serve_app.storage.shared_memory.registry import RegionRegistry
 
@@ -35,7 +36,7 @@ Handler: TypeAlias = Callable[[Exchange, str, str], None]
 """A route's handler gets the name and the version that are in the path."""
 _Methods: TypeAlias = tuple[bytes, ...]
 UrlTable: TypeAlias = dict[Category, dict[str, tuple[_Methods, Handler]]]
-_Route: TypeAlias = tuple[Restriction | None, _Methods, Handler]
+_Route: TypeAlias = tuple[Restriction | None, _Methods, Handler, Category]
 
 
 class HttpApi:
@@ -44,11 +45,12 @@ class HttpApi:
         self._plane = plane
         self._registry = registry
         self._routes: dict[str, _Route] = {
-            path: (self.access.restriction(category), methods, handler)
+            path: (self.access.restriction(category), methods, handler, category)
             for category, routes in self._table().items()
             for path, (methods, handler) in routes.items()
         }
-        self._routes["/-/healthz"] = (None, GET, self._healthz)  # Probes carry no secret.
+        # Probes carry no secret.
+        self._routes["/-/healthz"] = (None, GET, self._healthz, Category.HEALTH)
         self._route = functools.lru_cache(maxsize=512)(self._find_route)
 
     def _table(self) -> UrlTable:
@@ -69,6 +71,7 @@ class HttpApi:
             Category.METADATA: {
                 "/v2": (GET, self._server_metadata),
                 "/v2/models/{model}": (GET, self._model_metadata),
+                "/openapi.json": (GET, self._openapi),
                 "/v1/models": (GET, openai.list_models),
                 "/v1/models/{model}": (GET, openai.one_model),
             },
@@ -126,12 +129,16 @@ class HttpApi:
                 path, name = "/v1/models/{model}", path.removeprefix("/v1/models/")
         return self._routes.get(path), unquote(name), unquote(version)
 
+    def category_of(self, target: bytes) -> Category | None:
+        route = self._route(target)[0]
+        return route[3] if route else None
+
     def handle(self, exchange: Exchange) -> None:
         route, name, version = self._route(exchange.target)
         if route is None:
             exchange.fail(404, f"there is no route {quote(exchange.target.decode('latin-1'))}")
             return
-        restriction, methods, handler = route
+        restriction, methods, handler, _ = route
         coding = exchange.headers.get(b"content-encoding")
         if restriction is not None and not restriction.allows(exchange):
             exchange.fail(403, restriction.refusal)
@@ -167,7 +174,8 @@ class HttpApi:
     def _ready(self, exchange: Exchange, name: str, version: str) -> None:
         if not self._plane.ready:
             unready = sorted(self._plane.unready())
-            raise RequestError(f"not ready: {unready}" if unready else "the server is stopping")
+            why = "the server is stopping" if self._plane.stopping else "a model is not ready"
+            raise RequestError(f"not ready: {unready}" if unready else why)
         _say_healthy(exchange, {"ready": True})
 
     def _model_ready(self, exchange: Exchange, name: str, version: str) -> None:
@@ -184,11 +192,23 @@ class HttpApi:
     def _model_metadata(self, exchange: Exchange, name: str, version: str) -> None:
         exchange.respond_json(metadata.model_metadata(self._plane, name, version))
 
+    def _openapi(self, exchange: Exchange, name: str, version: str) -> None:
+        routes = {path: (route[1], route[3]) for path, route in self._routes.items()}
+        served = list(map(self._plane.find, openapi.callable_names(self._plane.models)))
+        has_keys = self._plane.settings.api_keys is not None
+
+        async def answer() -> None:
+            exchange.respond(
+                200, [await asyncio.to_thread(openapi.describe, routes, served, has_keys)]
+            )
+
+        in_background(exchange, answer())
+
     def _model_config(self, exchange: Exchange, name: str, version: str) -> None:
         exchange.respond_json(config_to_dict(self._plane.find(name, version).config))
 
     def _infer(self, exchange: Exchange, name: str, version: str) -> None:
-        model = self._plane.find(name, version)
+        model = self._plane.route(name, version)
         try:
             if model.decoupled:
                 message = f"model {name!r} is decoupled: use generate_stream, or a gRPC stream"
@@ -226,7 +246,7 @@ class HttpApi:
 
     def _generate(self, answer: Answer, exchange: Exchange, name: str, version: str) -> None:
         async def decode_and_answer() -> None:
-            model = self._plane.find(name, version)
+            model = self._plane.route(name, version)
             with model.noting_refusals():
                 try:
                     request = generate.decode(model.signature, exchange.body)

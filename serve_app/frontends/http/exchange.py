@@ -96,6 +96,7 @@ def error_body(message: str) -> bytes:
 
 
 _STATUSES = {Code.INTERNAL: 500, Code.NOT_FOUND: 404, Code.UNAVAILABLE: 503, Code.UNSUPPORTED: 501}
+_STATUSES[Code.FORBIDDEN] = 403
 
 
 def status_of(error: RequestError) -> int:

@@ -9,7 +9,7 @@ from serve_app.core.errors import RequestError
 from serve_app.core.messages import Request
 from serve_app.frontends.http.exchange import EVENTS, Exchange, error_body, fail, status_of
 from serve_app.protocol import generate
-from serve_app.routing.data_plane import ServedModel
+from serve_app.routing.served_model import ServedModel
 
 Answer = Callable[[Exchange, ServedModel, Request], Coroutine[None, None, None]]
 

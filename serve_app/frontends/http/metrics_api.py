@@ -10,6 +10,7 @@ from urllib.parse import parse_qs
 from serve_app.config.access_rules import Category
 from serve_app.frontends.http.api import HttpApi
 from serve_app.frontends.http.exchange import JSON, Exchange, in_background
+from serve_app.frontends.keys.gates import HttpGate
 from serve_app.frontends.status.curl import curl_target
 from serve_app.frontends.status.report import Reporter
 from serve_app.protocol import metrics
@@ -35,7 +36,7 @@ _PROMETHEUS = b"Content-Type: text/plain; version=0.0.4; charset=utf-8\r\n"
 
 
 class MetricsApi:
-    def __init__(self, plane: DataPlane, http: HttpApi) -> None:
+    def __init__(self, plane: DataPlane, http: HttpApi | HttpGate) -> None:
         self._plane = plane
         self._access = http.access
         self._reporter = Reporter(plane)

@@ -18,7 +18,8 @@ from serve_app.protocol.openai.encoders import Embeddings, Rerank
 from serve_app.protocol.openai.errors import error_body
 from serve_app.protocol.openai.generators import answers_for
 from serve_app.protocol.openai.prompts import Chat, Completion
-from serve_app.routing.data_plane import DataPlane, ServedModel
+from serve_app.routing.data_plane import DataPlane
+from serve_app.routing.served_model import ServedModel
 
 
 class OpenAiRoutes:
@@ -61,8 +62,7 @@ class OpenAiRoutes:
         self, exchange: Exchange, model: ServedModel, request: Request, respond: Any
     ) -> None:
         self._access.apply_headers(request, model, exchange)
-        # It may have been reloaded while a large body was read.
-        find_again(self._plane, model.name, model.version, request).submit(request, respond)
+        find_again(self._plane, model.name, "", request).submit(request, respond)
 
     async def _encode(
         self, exchange: Exchange, body: Embeddings | Rerank, model: ServedModel

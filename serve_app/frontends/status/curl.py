@@ -13,7 +13,7 @@ from serve_app.config.signature import TensorSpec
 from serve_app.frontends.access import Restriction
 from serve_app.frontends.ports import join_address
 from serve_app.protocol import samples
-from serve_app.routing.data_plane import ServedModel
+from serve_app.routing.served_model import ServedModel
 
 _HOST = re.compile(r"([\w.-]+|\[[0-9a-fA-F:.]+\])(?::\d+)?", re.ASCII)
 _EVERY_INTERFACE = ("", "0.0.0.0", "::", "[::]")

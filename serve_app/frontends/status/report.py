@@ -13,8 +13,9 @@ from serve_app.core.model_id import ModelId
 from serve_app.core.version import __version__
 from serve_app.frontends.status.curl import CurlTarget, command
 from serve_app.protocol.metadata import tensor_metadata
-from serve_app.routing.data_plane import DataPlane, ServedModel
+from serve_app.routing.data_plane import DataPlane
 from serve_app.routing.management import IndexEntry, TelemetrySnapshot
+from serve_app.routing.served_model import ServedModel
 from serve_app.telemetry.counts import LAST, LastError, Values, by_label, by_model
 from serve_app.telemetry.recent_errors import shortened
 
@@ -177,9 +178,20 @@ class Reporter:
                 }
                 for step in config.ensemble_scheduling.step
             ],
+            **_traffic(model),
             "curl": "" if no_curl else command(model, target, with_version),
             "note": no_curl or target.note,
         }
+
+
+def _traffic(model: ServedModel) -> dict[str, Any]:
+    """The percentages of its model's requests that a version is to answer, and to get copies of."""
+    options, version = model.options, int(model.version)
+    if options is None or not (options.traffic or options.shadow):
+        return {}
+    weights = options.traffic or {}
+    weight = 100 * weights.get(version, 0) / sum(weights.values()) if weights else None
+    return {"traffic": {"weight": weight, "shadow": (options.shadow or {}).get(version)}}
 
 
 def _unserved(row: IndexEntry) -> dict[str, Any]:
@@ -213,4 +225,6 @@ def _totals(values: Values) -> dict[str, float]:
         "batches": sum(batches.values()),
         "rows": sum(float(size) * count for size, count in batches.items()),
         "pending": values.get("pending", 0),
+        **{f"shadow_{outcome}": count for outcome, count in by_label(values, "shadow").items()},
+        **({"shadow_seconds": values["shadow_s"]} if "shadow_s" in values else {}),
     }

@@ -13,7 +13,7 @@ from serve_app.core.tensors import Array, read
 from serve_app.protocol import json_text
 from serve_app.protocol.openai.bodies import Body, text_column
 from serve_app.protocol.openai.errors import ParameterError
-from serve_app.routing.data_plane import ServedModel
+from serve_app.routing.served_model import ServedModel
 
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 _MOST_PADDED_TOKENS = 2**24

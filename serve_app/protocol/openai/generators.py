@@ -22,7 +22,7 @@ from serve_app.protocol import json_text
 from serve_app.protocol.openai.bodies import unsupported
 from serve_app.protocol.openai.errors import ParameterError
 from serve_app.protocol.openai.prompts import Chat, Completion, Prompt
-from serve_app.routing.data_plane import ServedModel
+from serve_app.routing.served_model import ServedModel
 
 _COMPLETION_TOKENS = 16
 """OpenAI's default for a completion. A chat has no limit but the context."""

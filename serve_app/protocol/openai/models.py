@@ -5,7 +5,8 @@ from typing import Any
 from serve_app.config.model_config import runs_on
 from serve_app.core.errors import Code, RequestError
 from serve_app.protocol.openai.errors import ParameterError
-from serve_app.routing.data_plane import DataPlane, ServedModel
+from serve_app.routing.data_plane import DataPlane
+from serve_app.routing.served_model import ServedModel
 
 _ROUTES = {
     "generation": "/v1/chat/completions and /v1/completions",

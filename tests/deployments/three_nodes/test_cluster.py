@@ -106,9 +106,9 @@ def cluster(tmp_path_factory):
         head, b, c = (nodes.add() for _ in range(3))
         b.run("mount", "-t", "tmpfs", "empty", partial.path)
         resources = manifests.ingress_resources("gpu")
-        labelled = ["--num-cpus=0", "--labels=manta/role=head"]
-        nodes.start_ray(head, *labelled, f"--resources={json.dumps(resources)}")
-        nodes.start_ray(b, f"--resources={json.dumps(resources | {'disk': 3})}")
+        for_head, for_b = (manifests.start_flags("gpu", group) for group in ("head", "ingress"))
+        nodes.start_ray(head, *for_head, f"--resources={json.dumps(resources)}")
+        nodes.start_ray(b, *for_b, f"--resources={json.dumps(resources | {'disk': 3})}")
         server = Server(nodes=nodes, b=b, config=manifests.serve_config("gpu"), repo=repo)
         server.at_a, server.at_b = (Client(8000, 8001, 8002, node.address) for node in (head, b))
         server.collector = stack.enter_context(Collector(nodes.own_address))
@@ -167,6 +167,12 @@ def test_it_runs_only_once_the_gpu_has_come(server):
     assert server.before_the_gpu == {"status": "DEPLOYING", "passes the probe": False}
     assert server.at_b.is_ready() and server.at_a.is_ready()
     assert server.probe(server.b)
+
+
+def test_the_manifests_own_probes_pass_with_no_token(server):
+    for group, node in (("ingress", server.b), ("cpu", server.c), ("gpu", server.c)):
+        for port, path in manifests.probe_urls("gpu", group).values():
+            assert Client(port, None, host=node.address).raw(path)[0].status == 200
 
 
 def test_models_are_where_their_resources_are(server):

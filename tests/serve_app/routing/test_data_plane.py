@@ -7,7 +7,8 @@ from serve_app.config.model_config import ModelConfig
 from serve_app.config.settings import Settings
 from serve_app.core.errors import RequestError
 from serve_app.core.model_id import ModelId
-from serve_app.routing.data_plane import DataPlane, ServedModel
+from serve_app.routing.data_plane import DataPlane
+from serve_app.routing.served_model import ServedModel
 from serve_app.telemetry.recorder import Recorder
 
 

@@ -4,6 +4,7 @@ import { counted, html, write } from "./dom.js";
 import { graph } from "./graph.js";
 import { History } from "./history.js";
 import { Plot, duration, number } from "./plot.js";
+import { splitTable } from "./split.js";
 
 export class Card {
   #history = new History();
@@ -11,6 +12,7 @@ export class Card {
   #about = html("span", { class: "about" });
   #reason = html("span", { class: "reason" });
   #trouble = html("span", { class: "trouble" });
+  #split = html("span", { class: "split" });
   #body = html("div", { class: "body" });
   #plots = [
     new Plot("rate", "Requests", (rate) => `${number(rate)}/s`),
@@ -30,7 +32,8 @@ export class Card {
       this.#about);
     if (totals) {
       const plots = html("span", { class: "plots" }, ...this.#plots.map((plot) => plot.element));
-      const line = html("summary", { class: "head" }, who, plots, this.#reason, this.#trouble);
+      const line = html("summary", { class: "head" }, who, plots,
+        this.#reason, this.#trouble, this.#split);
       this.element = html("details", { class: "card" }, line, this.#body);
       this.element.open = open;
       this.element.addEventListener("toggle", () => this.#describe());
@@ -60,6 +63,18 @@ export class Card {
     };
     for (const plot of this.#plots) plot.draw(points, remarks[plot.field]);
     this.#describe();
+  }
+
+  get isSplit() {
+    return Boolean(this.#model.traffic);
+  }
+
+  /** Show these cards' versions side by side, or with none, nothing. */
+  compare(cards) {
+    const versions = cards.map((card) =>
+      ({ model: card.#model, growth: (name) => card.#history.growth(name) }));
+    if (versions.length) this.#split.replaceChildren(splitTable(versions));
+    else if (this.#split.firstChild) this.#split.replaceChildren();
   }
 
   matches(words) {

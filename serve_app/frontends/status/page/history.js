@@ -23,6 +23,12 @@ export class History {
     this.points = this.points.filter(recent);
     if (last) this.points.push(earlier.length ? point(time, totals, earlier) : { time });
   }
+
+  /** What a total has gained over all the samples. */
+  growth(name) {
+    const [first, last] = [this.#samples[0], this.#samples.at(-1)];
+    return (last.totals[name] ?? 0) - (first.totals[name] ?? 0);
+  }
 }
 
 /** An average over the last seconds. If those had no request, it is over all that is known. */

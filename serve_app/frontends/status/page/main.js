@@ -28,6 +28,11 @@ function show(report) {
     cards.set(key, before.get(key) ?? new Card(model, open));
     cards.get(key).update(model, time);
   }
+  const split = [...cards.values()].filter((card) => card.isSplit);
+  for (const card of cards.values()) {
+    const versions = split.filter(({ name }) => name === card.name);
+    card.compare(versions[0] === card ? versions : []);
+  }
   for (const [key, card] of before) if (!cards.has(key)) card.element.remove();
   // A card that is in its place is not moved, which would take the focus from it.
   let next = part("models").firstChild;

@@ -137,6 +137,23 @@ def test_a_reload_keeps_the_focus_and_a_long_reason_shows_its_end(repo, serve, b
     assert browser.texts("#counts")[0].startswith("2 models in 3 versions, 1 failed")
 
 
+def test_the_versions_of_a_split_stand_side_by_side(repo, serve, browser):
+    options = {"serve.yaml": "{traffic: {1: 1, 2: 0}, shadow: {2: 100}}"}
+    answer = "reply(Y=get(r) * int(self.args['model_version']))"
+    repo.each("m", io(), answer, versions=(1, 2), files=options)
+    client = serve()
+    visit(browser, client)
+    client.post("m", given("X", "INT32", [1], [1]))
+    until(lambda: browser.texts(".split td")[-1] == "100%", 30)
+    cells = browser.texts(".split td")
+    assert cells[:4] == ["v1", "100%", "100%", "0%"] and cells[6:9] == [
+        "v2, shadow",
+        "100%",
+        "100%",
+    ]
+    assert not browser.errors
+
+
 def test_a_pool_of_a_thousand_models(repo, serve, browser):
     for number in range(1000):
         shutil.copytree(ROOT / "examples/digits/models/digits", repo.path / f"m{number}")

@@ -1,0 +1,1 @@
+"""`manta tune`: `command.py` runs the `search.py`, whose every `trial.py` is a process."""

@@ -1,0 +1,154 @@
+"""Copies of requests for a shadow version, whose answers are compared and dropped."""
+
+import asyncio
+import random
+import time
+import zlib
+from collections.abc import Sequence
+from functools import partial
+
+import msgspec
+import numpy as np
+
+from serve_app.core import offload
+from serve_app.core.errors import Code, RequestError
+from serve_app.core.messages import ONLY_IF_OPEN, Request, Respond, Response
+from serve_app.core.tasks import spawn
+from serve_app.core.tensors import Tensor, byte_size, read
+from serve_app.routing.served_model import ServedModel
+
+MAX_REQUESTS, MAX_BYTES = 64, 64 * 2**20
+"""How many copies may wait for a shadow in one caller. Past either, a copy is dropped."""
+_chance = random.Random().random
+
+_Outputs = dict[str, Tensor]
+
+
+class Mirror:
+    def __init__(self, shadows: Sequence[tuple[ServedModel, float]]) -> None:
+        """Each shadow comes with the percentage of the requests that it gets."""
+        self._shadows = shadows
+
+    def before(self, model: ServedModel) -> ServedModel:
+        shadows = [each for each in self._shadows if each[0] is not model]
+        return model.with_submit(partial(_submit, model, shadows)) if shadows else model
+
+
+def _submit(
+    model: ServedModel,
+    shadows: Sequence[tuple[ServedModel, float]],
+    request: Request,
+    respond: Respond,
+) -> None:
+    """The real request goes first. The copies of a sequence are all sent, or none."""
+    id = request.correlation_id
+    chance = 100 * (zlib.crc32(repr(id).encode()) % 1009 / 1009 if id else _chance())
+    is_offer = request.flags & ONLY_IF_OPEN  # This version may turn out not to have the sequence.
+    can_copy = request.cuda_outputs is None
+    copies = [_Copy(x, request) for x, share in shadows if chance < share and can_copy]
+    model.submit(request, partial(_tell, copies, respond) if copies else respond)
+    for copy in () if is_offer else copies:
+        copy.send()
+
+
+def _tell(copies: list["_Copy"], respond: Respond, response: Response) -> None:
+    error = response.error
+    outputs = None if error else dict(response.outputs)
+    respond(response)
+    if response.final and not (error and error.code == Code.NOT_OPEN_HERE):
+        for copy in copies:
+            copy.send()
+            copy.note(0, outputs)
+
+
+class _Copy:
+    def __init__(self, shadow: ServedModel, request: Request) -> None:
+        self._shadow = shadow
+        self._counts = shadow.counts
+        self._bytes = sum(map(byte_size, request.inputs.values()))
+        self._answers: dict[int, _Outputs | None] = {}
+        self._has_failed = False
+        self._began = 0.0
+        waiting = shadow.shadow_backlog
+        self._request = None
+        if len(waiting) < MAX_REQUESTS and sum(waiting.values()) < MAX_BYTES:
+            # The two share their inputs, so a model that writes to one must get a copy of it.
+            request.inputs = {name: _read_only(x) for name, x in request.inputs.items()}
+            self._request = msgspec.structs.replace(
+                request,
+                inputs=dict(request.inputs),
+                parameters=dict(request.parameters),
+                flags=request.flags & ~ONLY_IF_OPEN,
+                trace="",
+                root_request_id=0,
+                keep_on_gpu=False,
+                holder=None,
+            )
+
+    def send(self) -> None:
+        """Only the first call sends it."""
+        if self._began:
+            return
+        self._began = time.monotonic()
+        if self._request is None:
+            self._counts["shadow", "dropped"] += 1
+            return
+        self._shadow.shadow_backlog[self] = self._bytes
+        try:
+            self._shadow.submit_uncounted(self._request, self._answered)
+        except RequestError as error:
+            self._answered(Response(error=error))
+
+    def _answered(self, response: Response) -> None:
+        assert self._request is not None
+        self._has_failed |= response.error is not None
+        if not response.final:
+            self._request.acknowledge()
+            return
+        del self._shadow.shadow_backlog[self]
+        self._counts["shadow", "failed" if self._has_failed else "answered"] += 1
+        if not self._has_failed:
+            self._counts["shadow_s"] += time.monotonic() - self._began
+            self.note(1, None if self._shadow.decoupled else response.outputs)
+
+    def note(self, side: int, outputs: _Outputs | None) -> None:
+        """Keep the real answer, as side 0, or the shadow's. The second brings the comparison."""
+        self._answers[side] = outputs
+        real, own = self._answers.get(0), self._answers.get(1)
+        if real is None or own is None:
+            return
+        tensors = (*real.values(), *own.values())
+        if all(isinstance(x, np.ndarray) and x.size < offload.MANY_VALUES for x in tensors):
+            self._counts["shadow", "differed"] += _differ(real, own)
+        else:
+            self._shadow.shadow_backlog[self] = sum(map(byte_size, tensors))
+            spawn(self._compare_on_a_thread(real, own))
+
+    async def _compare_on_a_thread(self, real: _Outputs, own: _Outputs) -> None:
+        try:
+            has_differed = await asyncio.to_thread(_differ, real, own)
+            self._counts["shadow", "differed"] += has_differed
+        except RequestError:
+            pass  # An output was lost with its replica.
+        finally:
+            del self._shadow.shadow_backlog[self]
+
+
+def _read_only(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, np.ndarray):
+        tensor = tensor.view()
+        tensor.flags.writeable = False
+    return tensor
+
+
+def _differ(real: _Outputs, own: _Outputs) -> bool:
+    for name in real:
+        if name not in own or real[name].shape != own[name].shape:
+            return True
+        first, second = read(real[name]), read(own[name])
+        if first.dtype.kind == second.dtype.kind == "f":
+            if not np.allclose(first, second, rtol=1e-4, atol=1e-6, equal_nan=True):
+                return True
+        elif not np.array_equal(first, second):
+            return True
+    return False

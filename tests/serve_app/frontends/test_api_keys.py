@@ -1,0 +1,179 @@
+import hashlib
+import queue
+
+import numpy as np
+import openai
+import pytest
+import tritonclient.grpc as triton_grpc
+from tritonclient.utils import InferenceServerException
+
+from serve_app.config.api_keys import read_api_keys
+from serve_app.core.errors import LoadError
+from tests.support.client import PROTOCOLS, inputs, until
+from tests.support.repository import io, tensor
+from tests.support.telemetry import scrape
+
+X = {"X": np.int32([1])}
+KEYS = f"""
+- {{name: ops, key: "sha256:{hashlib.sha256(b"root").hexdigest()}", admin: true}}
+- name: team
+  key: ${{TEAM_KEY}}
+  models: [team-*]
+- {{name: slow, key: drip, requests_per_second: 0.001}}
+"""
+
+
+def bearer(key):
+    return {"authorization": f"Bearer {key}"}
+
+
+@pytest.fixture
+def file(tmp_path, monkeypatch):
+    monkeypatch.setenv("TEAM_KEY", "open-sesame")
+    (tmp_path / "keys.yaml").write_text(KEYS)
+    return tmp_path / "keys.yaml"
+
+
+@pytest.fixture
+def client(repo, serve, file):
+    text = tensor("input", "text_input", "BYTES") + tensor("output", "text_output", "BYTES")
+    for name in ("team-chat", "secret-chat"):
+        answer = "reply(text_output=get(r, 'text_input'))"
+        repo.each(name, text, answer, files={"serve.yaml": "openai: true"})
+    repo.each("team-a", io(out="BYTES"), "reply(Y=np.array([r.parameters()], object))")
+    repo.constant("secret", 2)
+    settings = {"model_control_mode": "explicit", "load_model": "*", "allow_client_shm": True}
+    return serve(api_keys=file, http_header_forward_pattern="auth", **settings)
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_each_refusal_has_its_status(client, protocol):
+    def status(model, headers):
+        try:
+            return client.infer(model, X, protocol, headers=headers) and "OK"
+        except InferenceServerException as error:
+            return error.status().removeprefix("StatusCode.")
+
+    names = {"UNAUTHENTICATED": "401", "PERMISSION_DENIED": "403", "RESOURCE_EXHAUSTED": "429"}
+    for model, headers, wanted in (
+        ("team-a", None, "UNAUTHENTICATED"),
+        ("team-a", bearer("wrong"), "UNAUTHENTICATED"),
+        ("team-a", {"authorization": "Basic root"}, "UNAUTHENTICATED"),
+        ("team-a", bearer("open-sesame"), "OK"),
+        ("secret", bearer("open-sesame"), "PERMISSION_DENIED"),
+        ("absent", bearer("open-sesame"), "PERMISSION_DENIED"),
+        ("secret", {"authorization": "bearer  root"}, "OK"),
+        ("secret", bearer("drip"), "OK"),
+        ("secret", bearer("drip"), "RESOURCE_EXHAUSTED"),
+    ):
+        assert status(model, headers) == (
+            wanted if protocol == "grpc" else names.get(wanted, wanted)
+        )
+    metric = scrape(client)
+    assert metric("manta_api_key_requests_total", key="team", outcome="forbidden") == 2
+    assert metric("manta_api_key_requests_total", key="slow", outcome="rate_limited") == 1
+    assert metric("manta_api_key_requests_total", outcome="unauthenticated") == 3
+    assert 900 < int(client.raw("/v2", None, bearer("drip"))[0].headers["Retry-After"]) <= 1000
+
+
+def test_only_health_is_open(client):
+    for route, (_, methods, _, category) in client.server.frontends.http_api._open._routes.items():
+        path = route.replace("{model}", "secret").replace("{region}", "r")
+        status = client.raw(path, None if b"GET" in methods else b"")[0].status
+        assert status == (200 if category == "health" else 401), path
+    with client.triton("grpc") as triton:
+        assert triton.is_server_ready() and triton.is_model_ready("secret")
+
+
+def test_a_key_sees_only_its_models(client):
+    team = bearer("open-sesame")
+    listings = ("/v2/models/stats", "/v2/models", "/v1/models", "/openapi.json")
+    for path, body in (*((path, None) for path in listings), ("/v2/repository/index", b"")):
+        seen = client.raw(path, body, team)[1]
+        assert b"team-chat" in seen and b"secret" not in seen, path
+        assert b"secret-chat" in client.raw(path, body, bearer("root"))[1]
+    for route in ("", "/config", "/stats", "/trace/setting", "/versions/1/stats"):
+        assert client.call(f"/v2/models/secret{route}", None, team)[0] == 403
+    with client.triton("grpc") as triton:
+        seen = str(triton.get_model_repository_index(team)) + str(
+            triton.get_inference_statistics(headers=team)
+        )
+    assert "team-a" in seen and "secret" not in seen
+    assert client.told("team-a", protocol="http", headers=team) == {}  # The key is not forwarded.
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v2/repository/models/team-a/load", b""),
+        ("/v2/repository/models/team-a/unload", b""),
+        ("/v2/logging", {"log_info": True}),
+        ("/v2/trace/setting", {"trace_rate": "5"}),
+        ("/v2/systemsharedmemory/unregister", b""),
+    ],
+)
+def test_only_an_admin_changes_anything(client, path, body):
+    assert [client.raw(path, body, bearer(x))[0].status for x in ("open-sesame", "root")] == [
+        403,
+        200,
+    ]
+
+
+def test_openais_client(client):
+    for key, model, error in (
+        ("wrong", "team-chat", openai.AuthenticationError),
+        ("open-sesame", "secret-chat", openai.PermissionDeniedError),
+        ("open-sesame", "team-x/secret-chat", openai.PermissionDeniedError),
+    ):
+        with client.openai(key) as api, pytest.raises(error):
+            api.completions.create(model=model, prompt="a")
+    with client.openai("drip") as api:
+        assert api.completions.create(model="team-chat", prompt="a", n=2).choices[1].text == "a"
+        with pytest.raises(openai.RateLimitError):
+            api.completions.create(model="team-chat", prompt="a")
+
+
+def test_a_stream_is_limited_and_ends_its_welcome_when_its_key_goes(client, file):
+    def ask():
+        triton.async_stream_infer("secret", inputs(triton_grpc, X))
+        return str(errors.get(timeout=60))
+
+    errors = queue.Queue()
+    with client.triton("grpc") as triton:
+        triton.start_stream(lambda result, error: errors.put(error), headers=bearer("drip"))
+        assert ask() == "None" and "limited to 0.001" in ask()
+        file.write_text("[]")
+        until(lambda: "not valid" in ask())
+
+
+def test_the_file_is_read_again_and_a_broken_edit_keeps_the_keys(client, file, caplog):
+    def status(key):
+        return client.raw("/v2", None, bearer(key))[0].status
+
+    file.write_text("- name: new\n  key hunter2: [")
+    until(lambda: "the earlier keys stay in use" in caplog.text)
+    assert status("root") == 200 and "hunter2" not in caplog.text
+    file.write_bytes(b"\xef\xbb\xbf# keys\r\n- name: new\r\n  key: fresh\t\r\n\r\n")
+    until(lambda: status("fresh") == 200)
+    assert status("root") == 401
+
+
+@pytest.mark.parametrize(
+    ("text", "says"),
+    [
+        ("", "must be a list"),
+        ("- {name: a, key: hunter2}\n- {name: b, key: hunter2}", "entry 2: an earlier entry"),
+        ("- {name: a, key: '${ABSENT}'}", "the variable ABSENT"),
+        ("- {name: a, key: 'sha256:hunter2'}", "64 hexadecimal"),
+        ("- {name: a, key: ''}", "printable ASCII"),
+        ("- {name: a, key: 007}", "key Input should be a valid string"),
+        ("- {name: a, key:hunter2}", "none of name, key"),
+        ("- name: a\n  key: hunter2\n  models:\n  # - m", "models is empty"),
+        ("- name: a\n  key: hunter2\n  models: [*]", ":3: it is not valid YAML"),
+    ],
+)
+def test_a_wrong_file_is_named_and_not_quoted(tmp_path, text, says):
+    (tmp_path / "keys").write_text(text)
+    with pytest.raises(LoadError, match=says) as raised:
+        read_api_keys(tmp_path / "keys")
+    assert "hunter2" not in str(raised.value).replace(str(tmp_path), "")

@@ -1,0 +1,72 @@
+import subprocess
+import sys
+import time
+
+import pytest
+
+from serve_app.core.errors import LoadError
+from serve_app.scheduling.rate_limiter import _Resource
+from tests.support.client import Gate, background, until
+
+ON = {"rate_limit": "EXECUTION_COUNT"}
+
+
+def needs(count, name="memory", more=""):
+    resources = f'resources {{ name: "{name}" count: {count} {more} }}'
+    return f"instance_group {{ kind: KIND_CPU rate_limiter {{ {resources} }} }}"
+
+
+@pytest.mark.parametrize(
+    ("other", "settings", "take_turns"),
+    [
+        (needs(2), ON, True),
+        (needs(2), ON | {"rate_limit_resource": ["memory:5"]}, False),
+        (needs(2), ON | {"rate_limit_resource": ["memory:5", "memory:4:0"]}, True),
+        (needs(2, "other"), ON, False),
+        ("", ON, False),
+        (needs(2), {}, False),
+    ],
+)
+def test_models_that_do_not_fit_together_take_turns(
+    repo, serve, tmp_path, other, settings, take_turns
+):
+    repo.gated("a", needs(3))
+    repo.gated("b", other)
+    client, first, second = serve(**settings), Gate(tmp_path / "a"), Gate(tmp_path / "b")
+    answers = [first.enter(client, "a"), background(client.infer, "b", second.input)]
+    if take_turns:
+        time.sleep(0.3)
+        assert not second.reached and client.is_ready()
+        first.open()
+    until(lambda: second.reached, 30)
+    first.open()
+    second.open()
+    assert all(answer.result() for answer in answers)
+
+
+def test_a_model_that_could_never_run(repo, serve):
+    repo.gated("a", needs(3, more="global: true"))
+    with pytest.raises(LoadError, match="needs 3 of 'memory', but rate_limit_resource has 2"):
+        serve(rate_limit_resource="memory:2", **ON)
+
+
+def test_a_process_that_dies_gives_back_what_it_held(tmp_path):
+    code = f"""if True:
+        import pathlib, time
+        from serve_app.scheduling.rate_limiter import _Resource
+        with _Resource(pathlib.Path("{tmp_path}"), 1, 1).held(0):
+            print(flush=True)
+            time.sleep(600)
+    """
+
+    def take():
+        with _Resource(tmp_path, 1, 1).held(1):
+            return True
+
+    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as holder:
+        holder.stdout.readline()
+        taken = background(take)
+        until(lambda: any(tmp_path.glob("waits-*")))
+        assert not taken.done()
+        holder.kill()
+    assert taken.result(30)

@@ -1,0 +1,22 @@
+"""The command `manta`, run in this process."""
+
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from deployments.cli import main
+
+
+@pytest.fixture
+def manta(monkeypatch, capsys):
+    """Gives the status, and what was printed. An error's message is the status."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["manta", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main.run()
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=ended.value.code, out=out, err=err)
+
+    return run
