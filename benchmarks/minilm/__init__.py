@@ -7,13 +7,14 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime as ort
-from huggingface_hub import hf_hub_download
 
 _BATCH_SIZES = (1, 4, 8, 16, 32)
 
 
 @functools.cache
 def _weights() -> str:
+    from huggingface_hub import hf_hub_download  # The GPU benchmark's machine lacks it.
+
     return hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
 
 
