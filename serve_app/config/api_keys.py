@@ -64,7 +64,7 @@ def read_api_keys(file: Path) -> dict[bytes, ApiKey]:
         entries = load_yaml(data, str(file))
     except LoadError as error:
         line = re.match(rf"{re.escape(str(file))}(:\d+)", str(error))
-        hint = 'it is not valid YAML; put quotes around a glob such as "*"'
+        hint = 'it is not valid YAML; indent with spaces, and put quotes around a glob such as "*"'
         raise LoadError(f"{file}{line[1] if line else ''}: {hint}") from None
     if not isinstance(entries, list):
         raise LoadError(f"{file} must be a list of entries with a name and a key; [] admits nobody")

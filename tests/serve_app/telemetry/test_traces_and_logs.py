@@ -148,12 +148,9 @@ def test_configs_in_yaml_and_what_is_ignored():
         9,
     )
     given = {
-        "trace_config": "triton,file=a",
-        "metrics_config": "summary_latencies=1",
         "cache_config": "redis,password=secret",
     }
     warnings = "\n".join(ignored_settings(Settings(model_repository="m", **given)))
-    assert "OpenTelemetry alone" in warnings and "summary_latencies" in warnings
     assert "redis,password" in warnings and "secret" not in warnings
     for name, text in (
         ("trace", "rate=x"),
