@@ -22,6 +22,7 @@ from tritonclient.utils import np_to_triton_dtype
 
 from benchmarks.workloads import Tensors, Workload
 
+API_KEY = "benchmark"
 _SPLIT = "Inference-Header-Content-Length"
 _ON_A_STREAM = 200
 """Requests that are sent on each stream, with no wait for their answers."""
@@ -92,6 +93,10 @@ def _compare(workload: Workload, result, outputs: Tensors) -> None:
             raise BenchmarkError(f"{workload.key}: output {name} is wrong")
 
 
+def _key_of(workload: Workload) -> dict[str, str]:
+    return {"authorization": f"Bearer {API_KEY}"} if workload.has_key else {}
+
+
 def http_request(workload: Workload, inputs: Tensors, outputs: Tensors) -> tuple[str, bytes, dict]:
     binary = workload.protocol == "binary"
     given = [
@@ -104,6 +109,7 @@ def http_request(workload: Workload, inputs: Tensors, outputs: Tensors) -> tuple
     body, split = triton_http.InferenceServerClient.generate_request_body(given, wanted)
     path = f"/v2/models/{workload.model}/infer"
     headers = {_SPLIT: str(split)} if binary else {"Content-Type": "application/json"}
+    headers |= _key_of(workload)
     return path, body if isinstance(body, bytes) else body.encode(), headers
 
 
@@ -149,11 +155,12 @@ def grpc_request(workload: Workload, inputs: Tensors):
 def _ask_grpc(workload: Workload, ports: Ports, inputs: Tensors, outputs: Tensors) -> int:
     request, options = grpc_request(workload, inputs), [("grpc.max_receive_message_length", -1)]
     with grpc.insecure_channel(f"127.0.0.1:{ports.grpc}", options) as channel:
+        metadata = list(_key_of(workload).items())
         stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
         if workload.protocol == "stream":
-            (reply,) = stub.ModelStreamInfer(iter([request]), timeout=60)
+            (reply,) = stub.ModelStreamInfer(iter([request]), 60, metadata)
         else:
-            reply = stub.ModelInfer(request, timeout=60)
+            reply = stub.ModelInfer(request, 60, metadata)
     _compare(workload, triton_grpc.InferResult(getattr(reply, "infer_response", reply)), outputs)
     return reply.ByteSize()
 
@@ -167,6 +174,8 @@ def h2load(
     url = f"http://127.0.0.1:{ports.grpc}/inference.GRPCInferenceService/Model{method}Infer"
     options = f"-c1 -m{workload.clients} -D{seconds} -d body"
     headers = ["-H", "content-type: application/grpc", "-H", "te: trailers"]
+    for name, value in _key_of(workload).items():
+        headers += ["-H", f"{name}: {value}"]
     report = _run(["h2load", *options.split(), *headers, url], folder)
     count, failed = map(int, re.search(r"(\d+) succeeded, (\d+) failed", report).groups())
     # h2load cannot see a gRPC status, but a failed call carries no message.

@@ -33,6 +33,7 @@ class Workload:
     manta: str = "Manta"
     copies: tuple[str, ...] = ("",)
     """What follows `model` in the name of each model that the load is spread over."""
+    has_key: bool = False
     longer: int = 1
     """How many times longer it is measured, so that many batches fit."""
 

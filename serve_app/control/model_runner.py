@@ -198,6 +198,8 @@ async def _load(
         if isinstance(error, NoGpuError) or not isinstance(error, LoadError):
             raise
         located = source.file.locate(error) if isinstance(error, ConfigError) else error
+        if (link := directory / str(version)).is_symlink():  # As for a model in no repository.
+            located = type(located)(str(located).replace(str(link), str(link.resolve())))
         raise await asyncio.to_thread(lfs.explain, located, source.folder, version) from None
     if shared:
         instances.pop().stop()

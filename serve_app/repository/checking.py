@@ -27,6 +27,8 @@ from serve_app.storage.folder import Folder, LocalFolder
 from serve_app.storage.roots import Root, is_one_model, model_names, open_root
 
 Outcome = ModelSource | LoadError
+_WEIGHTS = (".bin", ".gz", ".h5", ".sav", ".safetensors", ".xgb")
+"""Files that are surely no config, though no backend takes them."""
 _LARGEST_BATCH = 2**31 - 1
 
 
@@ -54,6 +56,8 @@ def check(paths: list[str], settings: Settings) -> Iterator[tuple[str, Outcome]]
     found: Found = {}
     for folder in folders:
         id = ModelId(folder.name, os.path.dirname(folder.location))
+        if id in found and isinstance(folder, single_model.LooseFolder):
+            yield folder.name, LoadError("two of these paths give a model this name")
         try:
             found[id] = read_model(folder, settings, id.namespace)
         except LoadError as error:
@@ -100,7 +104,7 @@ def _single_model(path: str) -> Folder | None:
             raise LoadError(str(error)) from None
     name = os.path.basename(path)
     if os.path.isfile(path):
-        is_model = model_config.format_of(name) is not None
+        is_model = model_config.format_of(name) is not None or name.lower().endswith(_WEIGHTS)
         if name.lower().endswith(".json"):
             with open(path, "rb") as file:
                 is_model = b'"learner"' in file.read(100)  # XGBoost's first key.

@@ -21,6 +21,7 @@ from serve_app.storage.folder import Folder, ListedFolder, LocalFolder, Stamp
 from serve_app.storage.roots import Root, is_one_model, open_root
 
 _SAVED_MODEL = "saved_model.pb"
+_SUFFIXES = ".onnx .pt .pt2 .plan .xml .graphdef .py .joblib .pkl .skops .json .ubj .txt and .tl"
 _BESIDE_VERSIONS = (CONFIG_FILE, OPTIONS_FILE)
 
 
@@ -40,12 +41,14 @@ def model_at(location: str) -> Folder | None:
         return None
     if not path.exists():
         hint = "; for a model on the Hugging Face Hub, write hf://ORG/NAME"
-        raise LoadError(f"{location} does not exist{'' if path.suffix else hint}")
+        raise LoadError(
+            f"{location} does not exist{'' if model_config.format_of(path.name) else hint}"
+        )
     if path.is_file():
         if path.name in (model_config.MLFLOW_FILE, "config.json", _SAVED_MODEL, *_BESIDE_VERSIONS):
             return model_at(str(path.parent))
         if model_config.format_of(path.name) is None:
-            raise LoadError(f"{location}: no backend takes a file with this suffix")
+            raise LoadError(f"{location}: no backend takes this suffix; they take {_SUFFIXES}")
         return LooseFolder(str(path.with_name(path.stem)), path.parent, path.name)
     if (path / _SAVED_MODEL).exists():
         name = path.name.removesuffix(".savedmodel")
@@ -59,7 +62,13 @@ def model_at(location: str) -> Folder | None:
     files = os.listdir(path)
     if any(map(model_config.is_model_file, files)):
         return LooseFolder(location, path)
-    return LocalFolder(location) if set(files) & set(_BESIDE_VERSIONS) else None
+    if set(files) & set(_BESIDE_VERSIONS):
+        return LocalFolder(location)
+    loose = sorted(filter(model_config.format_of, files))
+    if loose and not any(path.glob("[!.]*/")):
+        cause = f"{location} is neither a model nor a repository"
+        raise LoadError(f"{cause}; name files, such as {path / loose[0]}")
+    return None
 
 
 def _has_versions(path: Path) -> bool:

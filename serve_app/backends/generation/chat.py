@@ -1,5 +1,6 @@
 """A chat as an engine takes it: the model's own template, and the ways to call tools."""
 
+import inspect
 import json
 from typing import Any
 
@@ -18,13 +19,17 @@ def prepare_chat(engine: Engine, chat: Any, generation: Generation) -> ToolParse
         raise RequestError("this model has no chat template; use /v1/completions")
     tools, choice = chat.get("tools") or [], chat.get("tool_choice") or "auto"
     parser = _tool_parser(engine, tools, choice, generation) if tools else None
+    variables = chat.get("chat_template_kwargs") or {}
+    own = inspect.signature(engine.tokenizer.apply_chat_template).parameters.keys()
+    if taken := own & set(variables):  # One of them would replace the template.
+        raise RequestError(f"chat_template_kwargs cannot have {min(taken)!r}")
     try:
         text = engine.tokenizer.apply_chat_template(
             list(map(_for_template, chat["messages"])),
             tools=tools if parser else None,
             add_generation_prompt=True,
             tokenize=False,
-            **chat.get("chat_template_kwargs") or {},
+            **variables,
         )
     except Exception as error:  # A template may raise anything.
         raise RequestError(f"the model's chat template refused: {describe(error)}") from None

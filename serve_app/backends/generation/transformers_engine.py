@@ -10,6 +10,7 @@ import transformers
 from tokenizers.decoders import DecodeStream
 
 from serve_app.backends.generation.engine import Choice, Generation, Step, ToolParser
+from serve_app.config.strict import suggest
 from serve_app.core.errors import Code, RequestError, quote
 from serve_app.core.stop_strings import StopStrings
 
@@ -154,6 +155,9 @@ def _read_sampling(given: dict[str, Any]) -> _Sampling:
         raise RequestError(f"a sampling parameter is wrong: {error}") from None
     for name in sorted(given.keys() - _Sampling.__struct_fields__):
         is_moot = name == "seed" and sampling.temperature == 0
+        if name not in (*_NEUTRAL, *_OPENAI_NAMES, "seed", "logprobs", "lora_name"):
+            hint = suggest(name, _Sampling.__struct_fields__)
+            raise RequestError(f"the engine has no sampling parameter {quote(name)}{hint}")
         if not (is_moot or given[name] in (None, _NEUTRAL.get(name))):
             raise RequestError(
                 f"the parameter {_OPENAI_NAMES.get(name, quote(name))} {_NEEDS_VLLM}"

@@ -66,6 +66,14 @@ def read_json(file: Path) -> Any:
         raise LoadError(f"{file} is not valid JSON: {error}") from None
 
 
+def require_tokenizer(folder: Path) -> None:
+    """Transformers would make an empty one, and the model would answer nonsense."""
+    names = ("tokenizer*", "vocab*", "*.model", "*.tiktoken")
+    if not any(any(folder.glob(within + name)) for within in ("", "*/") for name in names):
+        cause = "its folder has no tokenizer's files"
+        raise LoadError(f"{cause}; write them there with tokenizer.save_pretrained")
+
+
 def task_of(folder: Path) -> Task:
     kind = read_json(folder / "config_sentence_transformers.json").get("model_type")
     if kind == "CrossEncoder":

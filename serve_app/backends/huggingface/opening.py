@@ -24,6 +24,8 @@ def open_model(context: Context) -> Backend:
     transformers.utils.logging.disable_progress_bar()
     folder = files.local_folder(context)
     task = context.options.task or files.task_of(folder)
+    if task != "image_classification":
+        files.require_tokenizer(folder)
     try:
         with _loading:
             if task == "generation":

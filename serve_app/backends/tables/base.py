@@ -1,5 +1,6 @@
 """What the backends for tables share: columns as tensors, and a bad row that fails alone."""
 
+import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +16,9 @@ from serve_app.core.tensors import DATATYPES, Array, strings
 
 MAX_ROWS = 32_768
 """The `max_batch_size` of a model whose config lists no tensors."""
+
+unpickling = threading.Lock()
+"""Held while a pickle loads. Two that import the same package at once can both fail."""
 
 Tensors = Mapping[str, GraphTensor]
 """Tensors by name. Their shapes leave out the rows."""
@@ -62,6 +66,9 @@ class TableBackend(StackingBackend):
         """A runtime's result, in the datatype and rank that the config gives this output."""
         spec = self.outputs[name]
         array = np.asarray(values.toarray() if hasattr(values, "toarray") else values)
+        if spec.datatype != "BYTES" and any(isinstance(x, str) for x in array.flat[:1]):
+            cause = f"the model gave text for output {name!r}, which is {spec.datatype}"
+            raise RequestError(f"{cause}; list it as TYPE_STRING in a config.pbtxt", Code.INTERNAL)
         if spec.datatype == "BYTES":
             texts = [x if isinstance(x, bytes) else str(x).encode() for x in array.flat]
             array = strings(texts, array.shape)

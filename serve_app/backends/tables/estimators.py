@@ -4,12 +4,15 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from sklearn.base import is_regressor
+from sklearn.base import BaseEstimator, is_regressor
 from sklearn.compose import ColumnTransformer
+from sklearn.exceptions import NotFittedError
 from sklearn.pipeline import FeatureUnion, Pipeline
+from sklearn.utils.validation import check_is_fitted
 
 from serve_app.backends.graph import GraphTensor
 from serve_app.backends.tables.base import Tensors, datatype_for
+from serve_app.core.errors import LoadError
 
 MATRIX = "input"
 """The one input of an estimator that was fitted without the names of columns."""
@@ -30,12 +33,18 @@ def takes_documents(estimator: Any) -> bool:
 def inputs_of(estimator: Any) -> Tensors:
     if columns := columns_of(estimator):
         found = dict(reversed(list(_datatypes(estimator, columns))))
-        return {name: GraphTensor(found.get(name, "FP64"), (1,)) for name in columns}
+        for name, dtype in pandas_categories(estimator).items():
+            found[name] = _datatype_of_values(dtype.categories)
+        dropped = _dropped(_first_step(estimator), columns)
+        used = (name for name in columns if name not in dropped)
+        return {name: GraphTensor(found.get(name, "FP64"), (1,)) for name in used}
     if takes_documents(estimator):
         return {MATRIX: GraphTensor("BYTES", (1,))}
     width = getattr(estimator, "n_features_in_", -1)
     found = dict(_datatypes(estimator, list(map(str, range(width)))))
-    return {MATRIX: GraphTensor("BYTES" if "BYTES" in found.values() else "FP64", (width,))}
+    centres = getattr(_first_step(estimator), "cluster_centers_", np.empty(0))
+    numbers = datatype_for(centres.dtype)  # KMeans takes only what it was fitted on.
+    return {MATRIX: GraphTensor("BYTES" if "BYTES" in found.values() else numbers, (width,))}
 
 
 def outputs_of(estimator: Any) -> Tensors:
@@ -54,15 +63,73 @@ def outputs_of(estimator: Any) -> Tensors:
     return outputs
 
 
+def why_unusable(estimator: Any) -> str:
+    if type(estimator).__module__ == "xgboost.core":
+        return "XGBoost's Booster, which is no estimator; write it with save_model('model.ubj')"
+    try:
+        if isinstance(estimator, BaseEstimator) and type(estimator).__module__.startswith(
+            "sklearn"
+        ):
+            check_is_fitted(estimator)
+    except NotFittedError:
+        return f"a {type(estimator).__name__} that was never fitted"
+    return ""
+
+
+def pandas_categories(estimator: Any) -> dict[str, Any]:
+    """The dtype of each column that LightGBM or XGBoost got as pandas's `category`."""
+    import pandas
+
+    first, columns = _first_step(estimator), columns_of(estimator)
+    found: dict[str, Any] = {}
+    if values := getattr(getattr(first, "booster_", None), "pandas_categorical", None):
+        places = first.booster_.params.get("categorical_column", ())
+        found = dict(zip((columns[place] for place in places), values, strict=False))
+    elif hasattr(first, "get_booster") and "c" in (first.get_booster().feature_types or ()):
+        known = first.get_booster().get_categories(export_to_arrow=True).to_arrow()
+        for name, each in known:
+            if (
+                each is not None
+                and each.type == "string"
+                and not bytes(each.buffers()[-1]).isascii()
+            ):
+                cause = f"XGBoost garbles the categories of {name!r}, since they are not ASCII"
+                raise LoadError(f"{cause}; encode them in a pipeline")
+        found = {name: each.to_pylist() for name, each in known if each is not None}
+    return {name: pandas.CategoricalDtype(values) for name, values in found.items()}
+
+
+def _wrapped(estimator: Any) -> list[Any]:
+    """The fitted estimators to which a search, a calibration or a vote passes its input."""
+    for name in ("best_estimator_", "regressor_", "_preprocessor"):
+        if (inner := getattr(estimator, name, None)) is not None:
+            return [inner]
+    if hasattr(estimator, "calibrated_classifiers_"):
+        return [estimator.calibrated_classifiers_[0].estimator]
+    if type(estimator).__name__.startswith(("Voting", "Stacking", "MultiOutput", "OneVs")):
+        return list(estimator.estimators_)
+    return [estimator.estimator] if type(estimator).__name__ == "FrozenEstimator" else []
+
+
 def _first_step(estimator: Any) -> Any:
-    estimator = getattr(estimator, "best_estimator_", estimator)
+    if len(inner := _wrapped(estimator)) == 1:
+        return _first_step(inner[0])
     return _first_step(estimator.steps[0][1]) if isinstance(estimator, Pipeline) else estimator
+
+
+def _dropped(first_step: Any, columns: list[str]) -> set[str]:
+    if not isinstance(first_step, ColumnTransformer) or not columns_of(first_step):
+        return set()
+    used = (chosen for _, each, chosen in first_step.transformers_ if each != "drop")
+    return set(columns).difference(*(_selected(chosen, columns) for chosen in used))
 
 
 def _datatypes(estimator: Any, columns: list[str]) -> Iterator[tuple[str, str]]:
     """The datatype of each column that some step shows to hold text, whole numbers or booleans."""
-    estimator = getattr(estimator, "best_estimator_", estimator)
-    if isinstance(estimator, Pipeline):
+    if inner := _wrapped(estimator):
+        for each in inner:
+            yield from _datatypes(each, columns)
+    elif isinstance(estimator, Pipeline):
         for _, step in estimator.steps:
             yield from _datatypes(step, columns_of(step) or columns)
             if isinstance(step, ColumnTransformer) or hasattr(step, "categories_"):

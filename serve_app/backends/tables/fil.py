@@ -12,6 +12,7 @@ from serve_app.backends.graph import GraphTensor, tensor_error
 from serve_app.backends.tables.base import TableBackend
 from serve_app.config.model_config import TREE_FILES, ConfigError, ModelConfig
 from serve_app.core.errors import LoadError
+from serve_app.core.log import logger
 from serve_app.core.tensors import Array
 
 INPUT, OUTPUT, SHAP_OUTPUT = "input__0", "output__0", "treeshap_output"
@@ -27,7 +28,9 @@ class FilBackend(TableBackend):
             self._model = _open(context, self._type)
         except treelite.TreeliteError as error:
             cause = str(error).partition("Stack trace")[0].strip()
-            raise LoadError(f"{context.file} is no model of type {self._type}: {cause}") from None
+            raise LoadError(
+                f"Treelite cannot load {context.file} as {self._type}: {cause}"
+            ) from None
         header = self._model.get_header_accessor()
         self._width = int(header.get_field("num_class").max() * header.get_field("num_target")[0])
         self._trees: int = self._model.num_tree
@@ -38,9 +41,7 @@ class FilBackend(TableBackend):
         self._threshold = context.fraction("threshold", 0.5)
         self._threads = -1 if context.text("cpu_nthread") == "-1" else None
         self._threads = self._threads or context.number("cpu_nthread", 0) or -1
-        # XGBoost's objectives multi:softmax and binary:logitraw give scores, not probabilities.
-        if gives_probabilities and header.get_field("postprocessor") == "max_index":
-            header.set_field("postprocessor", "softmax")
+        _check_training_notes(context, self._type)
 
     def complete_config(self) -> None:
         takes = GraphTensor("FP32", (self._model.num_feature,))
@@ -101,6 +102,9 @@ def _model_type(context: Context) -> str:
             cause = f"parameter model_type is {given!r}, which is none of {', '.join(TREE_FILES)}"
             raise ConfigError(cause, '"model_type"')
         return given
+    with context.file.open("rb") as file:
+        if file.read(4) == b"tree":  # LightGBM's first line.
+            return "lightgbm"
     suffix = context.file.suffix.lower()
     types = (kind for kind, files in TREE_FILES.items() if suffix and files[-1].endswith(suffix))
     return next(types, "xgboost")
@@ -122,6 +126,22 @@ def _open(context: Context, model_type: str) -> Any:
     return treelite.frontend.load_xgboost_model(
         file, format_choice=choice, allow_unknown_field=lenient
     )
+
+
+def _check_training_notes(context: Context, model_type: str) -> None:
+    """Warn of what the file records and Treelite ignores."""
+    data, name = context.file.read_bytes(), context.config.name
+    if model_type.startswith("xgboost") and b"best_iteration" in data:
+        cause = "stopped early, but all its trees are used, as by Booster.predict and in FIL"
+        logger.warning("%s %s; to use the best, save booster[: best_iteration + 1]", name, cause)
+    if model_type != "lightgbm":
+        return
+    if b"pandas_categorical:[[" in data:
+        cause = "was trained on pandas's categories, so clients must send their codes: 0, 1, …"
+        logger.warning("%s %s", name, cause)
+    if b"[zero_as_missing: 1]" in data:
+        cause = "Treelite gives wrong answers for a model with zero_as_missing"
+        raise LoadError(f"{cause}; save its estimator as model.joblib")
 
 
 def _explainer(context: Context, model_type: str) -> Callable[[Array], Array]:

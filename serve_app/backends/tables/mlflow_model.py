@@ -13,7 +13,13 @@ from mlflow.exceptions import MlflowException
 
 from serve_app.backends.base import Backend, Context
 from serve_app.backends.graph import GraphTensor
-from serve_app.backends.tables.base import TableBackend, Tensors, data_frame, datatype_for
+from serve_app.backends.tables.base import (
+    TableBackend,
+    Tensors,
+    data_frame,
+    datatype_for,
+    unpickling,
+)
 from serve_app.config.model_config import ModelConfig
 from serve_app.core.errors import Code, LoadError, RequestError, describe
 from serve_app.core.messages import Request, Response
@@ -25,7 +31,9 @@ _INPUT, _OUTPUT = "input", "predict"
 
 def open_model(context: Context) -> Backend:
     try:
-        model = mlflow.pyfunc.load_model(str(context.file.parent), suppress_warnings=True)
+        with unpickling:  # MLflow refuses a folder that is reached by a link.
+            folder = str(context.file.parent.resolve())
+            model = mlflow.pyfunc.load_model(folder, suppress_warnings=True)
     except Exception as error:  # It runs the model's own code.
         raise LoadError(f"MLflow cannot load {context.file}: {describe(error)}") from None
     if model.metadata.signature is None and "sklearn" in model.metadata.flavors:
@@ -54,6 +62,10 @@ class MlflowBackend(TableBackend):
             name: GraphTensor(tensor.datatype, tensor.shape)
             for name, tensor in _tensors(self._gives, _OUTPUT).items()
         }
+        if self._gives is None and "sklearn" in self._model.metadata.flavors:
+            from serve_app.backends.tables.estimators import outputs_of
+
+            outputs[_OUTPUT] = next(iter(outputs_of(self._model.get_raw_model()).values()))
         self.declare(_tensors(self._takes, _INPUT), outputs, batches)
 
     def prepare(self, config: ModelConfig) -> None:

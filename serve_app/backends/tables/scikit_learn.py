@@ -1,5 +1,8 @@
 """Runs a scikit-learn estimator from a joblib, pickle or skops file."""
 
+import contextlib
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 import joblib
@@ -7,7 +10,7 @@ import joblib
 from serve_app.backends.base import Context
 from serve_app.backends.graph import tensor_error
 from serve_app.backends.tables import estimators
-from serve_app.backends.tables.base import TableBackend, data_frame
+from serve_app.backends.tables.base import TableBackend, data_frame, unpickling
 from serve_app.config.model_config import ConfigError, ModelConfig
 from serve_app.core.errors import LoadError, describe
 from serve_app.core.tensors import Array
@@ -22,7 +25,10 @@ class ScikitLearnBackend(TableBackend):
             raise LoadError(
                 f"{context.file} holds a {kind}, which can neither predict nor transform"
             )
+        if cause := estimators.why_unusable(self._estimator):
+            raise LoadError(f"{context.file} holds {cause}")
         self._columns = estimators.columns_of(self._estimator)
+        self._categories = estimators.pandas_categories(self._estimator)
         self._takes_documents = estimators.takes_documents(self._estimator)
 
     def complete_config(self) -> None:
@@ -34,7 +40,8 @@ class ScikitLearnBackend(TableBackend):
         if unknown := self.outputs.keys() - methods:
             raise tensor_error("output", min(unknown), f"is none of the model's methods, {methods}")
         names = [entry.name for entry in config.input]
-        self._takes_columns = bool(self._columns) and set(names) == set(self._columns)
+        used = set(estimators.inputs_of(self._estimator))
+        self._takes_columns = bool(self._columns) and used <= set(names) <= set(self._columns)
         if not self._takes_columns and len(names) != 1:
             each = f", or one for each of the columns {self._columns}" if self._columns else ""
             raise ConfigError(f"the config must list one input{each}", "input")
@@ -45,23 +52,33 @@ class ScikitLearnBackend(TableBackend):
 
     def _table(self, inputs: dict[str, Array]) -> Any:
         if self._takes_columns:
-            return data_frame(inputs, self._columns)
+            return data_frame(inputs, self._columns).astype(self._categories)
         (matrix,) = inputs.values()
         if self._columns:
             return data_frame(dict(zip(self._columns, matrix.T, strict=True)), self._columns)
         return matrix.reshape(-1) if self._takes_documents else matrix
 
 
+@contextlib.contextmanager
+def _modules_beside(context: Context) -> Iterator[None]:
+    """A pickle may name a module of the user's own."""
+    sys.path.append(folder := str(context.file.parent))
+    try:
+        yield
+    finally:
+        sys.path.remove(folder)
+
+
 def _open(context: Context) -> Any:
     try:
-        return (
-            _open_skops(context) if context.file.suffix == ".skops" else joblib.load(context.file)
-        )
+        with unpickling, _modules_beside(context):
+            is_skops = context.file.suffix.lower() == ".skops"
+            return _open_skops(context) if is_skops else joblib.load(context.file)
     except LoadError:
         raise
     except ModuleNotFoundError as error:
         cause = f"{context.file} needs the module {error.name!r}"
-        raise LoadError(f"{cause}: install it, or name it in the model's requirements") from None
+        raise LoadError(f"{cause}: install it, or put it beside the file") from None
     except Exception as error:  # Unpickling can raise anything.
         raise LoadError(f"{context.file} cannot be loaded: {describe(error)}") from None
 

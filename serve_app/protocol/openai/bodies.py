@@ -20,8 +20,10 @@ _MOST_KEYS = 100
 class Body(msgspec.Struct, kw_only=True):
     model: str
     user: str | None = None
-    """It changes no answer, and neither does the next."""
+    """It changes no answer, and neither do the next three."""
     safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+    metadata: dict[str, Any] | None = None
 
     neutral: ClassVar[dict[str, Sequence[Any]]] = {}
     """The parameters that Manta lacks, with the values that ask for nothing of them."""

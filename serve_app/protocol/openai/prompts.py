@@ -103,7 +103,7 @@ class Completion(Generation, kw_only=True):
 
 class _Part(msgspec.Struct):
     type: str
-    text: str = ""
+    text: str | None = None
 
 
 class _Function(msgspec.Struct, omit_defaults=True):
@@ -134,17 +134,11 @@ class Chat(Generation, kw_only=True):
     max_completion_tokens: _Count | None = None
     tools: list[_Tool] | None = None
     tool_choice: Literal["none", "auto", "required"] | _Tool | None = None
-    chat_template_kwargs: dict[str, bool | int | float] | None = None
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, bool | int | float | str] | None = None
 
-    neutral: ClassVar = {
-        "logprobs": [False],
-        "top_logprobs": [0],
-        "store": [False],
-        "metadata": [{}],
-        "parallel_tool_calls": [True],
-        "modalities": [["text"]],
-        "service_tier": ["auto"],
-    }
+    neutral: ClassVar = {"logprobs": [False], "top_logprobs": [0], "store": [False]}
+    neutral |= {"modalities": [["text"]], "service_tier": ["auto"]}
 
     def sampling(self) -> dict[str, Any]:
         most = self.max_completion_tokens
@@ -154,6 +148,8 @@ class Chat(Generation, kw_only=True):
         """The chat with plain text in each message, as templates expect it."""
         if self.tool_choice not in (None, "none", "auto") and not self.tools:
             raise ParameterError("tool_choice", "tool_choice needs tools")
+        if self.tools and not self.parallel_tool_calls:
+            raise unsupported("parallel_tool_calls", " as false")
         for index, message in enumerate(self.messages):
             where = f"messages[{index}].content"
             if message.content is None and not message.tool_calls:
@@ -161,7 +157,10 @@ class Chat(Generation, kw_only=True):
             if isinstance(message.content, list):
                 if others := {part.type for part in message.content} - {"text"}:
                     raise unsupported(where, f" with a part of type {min(others)[:50]!r}")
-                message.content = "\n".join(part.text for part in message.content)
+                texts = [part.text for part in message.content if part.text is not None]
+                if len(texts) < len(message.content):
+                    raise ParameterError(where, f"a part of {where} has no text")
+                message.content = "\n".join(texts)
             message.content = message.content or ""
             message.role = "system" if message.role == "developer" else message.role
         names = ("messages", "tools", "tool_choice", "chat_template_kwargs")

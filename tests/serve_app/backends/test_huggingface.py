@@ -199,6 +199,7 @@ def test_completions_with_stops_and_sampling(api, greedy):
     ("given", "says"),
     [
         ({"max_tokens": 9000}, "maximum context length is 8192"),
+        ({"extra_body": {"chat_template_kwargs": {"chat_template": "a"}}}, "cannot have"),
         ({"frequency_penalty": 1}, "frequency_penalty.*vLLM"),
         ({"response_format": {"type": "json_object"}}, "response_format.*vLLM"),
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools.*vLLM"),
@@ -243,8 +244,15 @@ def test_remote_code_runs_only_when_allowed(repo, serve, tmp_path):
     assert (tmp_path / "ran").exists()
 
 
-def test_an_architecture_for_another_task(repo, serve):
-    config = {"architectures": ["WhisperForConditionalGeneration"]}
+@pytest.mark.parametrize(
+    ("architecture", "says"),
+    [
+        ("WhisperForConditionalGeneration", "is for none of the tasks"),
+        ("BertModel", "no tokenizer"),
+    ],
+)
+def test_a_folder_that_cannot_be_served(repo, serve, architecture, says):
+    config = {"architectures": [architecture]}
     repo.add("m", None, {"1/config.json": json.dumps(config)})
-    with pytest.raises(LoadError, match="WhisperForConditionalGeneration, is for none of the"):
+    with pytest.raises(LoadError, match=says):
         serve()

@@ -4,17 +4,28 @@ import os
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 
+import importlib
+import pickle
+import sys
+
 import joblib
+import lightgbm
 import mlflow.pyfunc
 import mlflow.sklearn
 import numpy as np
 import pandas as pd
 import pytest
 import skops.io
+import xgboost
 from mlflow.models import infer_signature
+from sklearn.calibration import CalibratedClassifierCV
 from sklearn.cluster import KMeans
 from sklearn.compose import make_column_transformer
-from sklearn.ensemble import RandomForestClassifier
+from sklearn.ensemble import (
+    HistGradientBoostingClassifier,
+    RandomForestClassifier,
+    VotingClassifier,
+)
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LinearRegression, LogisticRegression
@@ -94,6 +105,7 @@ def test_a_bad_row_fails_alone(repo, serve):
         (LinearRegression().fit(MATRIX, MATRIX[:, 0]), MATRIX, "predict"),
         (LinearRegression().fit(MATRIX, MATRIX[:, :2]), MATRIX, "predict"),
         (KMeans(2, random_state=0).fit(MATRIX), MATRIX, "predict"),
+        (KMeans(2, random_state=0).fit(np.float32(MATRIX)), np.float32(MATRIX), "predict"),
         (StandardScaler().fit(MATRIX), MATRIX, "transform"),
         (
             make_pipeline(TfidfVectorizer(), LogisticRegression()).fit(TABLE.note, TABLE.rooms),
@@ -106,6 +118,50 @@ def test_estimators_with_one_input(repo, serve, model, rows, method):
     joblib.dump(model, version(repo) / "model.joblib")
     got = serve().infer("m", {"input": rows.reshape(6, -1)})[method]
     np.testing.assert_allclose(got, getattr(model, method)(rows).reshape(6, -1))
+
+
+@pytest.mark.parametrize(
+    ("make", "dtype"),
+    [
+        (lambda: CalibratedClassifierCV(pipeline(), cv=2), str),
+        (lambda: VotingClassifier([("a", pipeline()), ("b", pipeline())]), str),
+        (lambda: HistGradientBoostingClassifier(max_iter=3, min_samples_leaf=1), "category"),
+        (
+            lambda: lightgbm.LGBMClassifier(n_estimators=3, min_child_samples=1, verbose=-1),
+            "category",
+        ),
+        (lambda: xgboost.XGBClassifier(n_estimators=3, enable_categorical=True), "category"),
+    ],
+)
+def test_text_columns_within_other_estimators(repo, serve, make, dtype):
+    table = pd.concat([TABLE] * 5).replace("Köln", "Bonn").astype({"city": dtype, "note": dtype})
+    model = make().fit(table, np.int64(table.city == "Oslo"))
+    joblib.dump(model, version(repo) / "model.joblib")
+    client = serve()
+    given = as_inputs(
+        table[:2].astype({"rooms": float} if datatypes(client)["rooms"] == "FP64" else {})
+    )
+    assert client.infer("m", given)["predict"][:, 0].tolist() == model.predict(table)[:2].tolist()
+
+
+def test_categories_that_xgboost_garbles(repo, serve):
+    table = TABLE[["city"]].astype("category")
+    model = xgboost.XGBRegressor(n_estimators=1, enable_categorical=True).fit(table, TABLE.rooms)
+    joblib.dump(model, version(repo) / "model.joblib")
+    with pytest.raises(LoadError, match="not ASCII"):
+        serve()
+
+
+def test_a_dropped_column_is_no_input_and_a_module_may_lie_beside(repo, serve, monkeypatch):
+    (version(repo) / "own_steps.py").write_text("def twice(x): return x * 2")
+    with monkeypatch.context() as patch:
+        patch.syspath_prepend(version(repo))
+        twice = FunctionTransformer(importlib.import_module("own_steps").twice)
+        joblib.dump(
+            make_column_transformer((twice, ["rooms"])).fit(TABLE), version(repo) / "model.pkl"
+        )
+    del sys.modules["own_steps"]
+    assert serve().call("/v2/models/m/generate", {"rooms": 2, "city": "a"})[1]["transform"] == 4
 
 
 def test_a_config_chooses_the_tensors(repo, serve):
@@ -128,10 +184,12 @@ def test_skops_runs_foreign_code_only_when_allowed(repo, serve):
     assert serve().infer("m", {"input": np.eye(3)})["transform"].tolist() == np.eye(3).tolist()
 
 
-@pytest.mark.parametrize("content", [b"junk", b"(dp0\n."])
+@pytest.mark.parametrize(
+    "content", [b"junk", b"(dp0\n.", pickle.dumps(LinearRegression())], ids=range(3)
+)
 def test_a_file_that_is_no_estimator(repo, serve, content):
     repo.add("m", None, {"1/model.joblib": content})
-    with pytest.raises(LoadError, match=r"model.joblib (cannot be loaded|holds a dict)"):
+    with pytest.raises(LoadError, match=r"model.joblib (cannot be loaded|holds a )"):
         serve()
 
 
@@ -150,6 +208,13 @@ def test_an_mlflow_signature_gives_the_metadata(repo, serve, within):
     client = serve()
     assert datatypes(client) == {"age": "FP64", "city": "BYTES", "rooms": "INT32", "note": "BYTES"}
     got = client.infer("m", as_inputs(table.astype({"rooms": np.int32})))["predict"]
+    assert [x.decode() for x in got.flat] == model.predict(table).tolist()
+
+
+def test_an_mlflow_folder_alone_whose_signature_has_no_output(serve, tmp_path):
+    model, table = pipeline(), TABLE.fillna(30)
+    save_with_mlflow(model, tmp_path / "churn", signature=infer_signature(table))
+    got = serve(model=tmp_path / "churn").infer("churn", as_inputs(table))["predict"]
     assert [x.decode() for x in got.flat] == model.predict(table).tolist()
 
 

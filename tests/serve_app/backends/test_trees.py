@@ -89,6 +89,13 @@ def test_probabilities_of_a_model_that_was_trained_for_classes(repo, serve):
     assert predict(serve())[:, 0].tolist() == model.predict(ASKED).tolist()
 
 
+def test_zero_as_missing_is_refused_in_a_file_of_any_name(repo, serve):
+    model = lightgbm.LGBMRegressor(n_estimators=8, zero_as_missing=True, verbose=-1)
+    repo.add("m", None, {"1/xgboost.model": model.fit(ROWS, ROWS[:, 0]).booster_.model_to_string()})
+    with pytest.raises(LoadError, match="zero_as_missing"):
+        serve()
+
+
 def test_a_regressor(repo, serve):
     model = xgboost.XGBRegressor(n_estimators=8).fit(ROWS, ROWS[:, 0] * 3)
     repo.add("m", config(1, is_classifier="false"), {"1/xgboost.json": ""})
@@ -116,7 +123,10 @@ def test_shapley_values_add_up_to_the_margin(repo, serve, kind):
         (config(5), r"has dims \[5\], but the model gives 1"),
         (config(1).replace("input__0", "x"), "named 'input__0'"),
         (config(1).replace("[5]", "[3]"), "the model needs 5"),
-        (config(1, 'default_model_filename: "junk"', model_type="lightgbm"), "no model of type"),
+        (
+            config(1, 'default_model_filename: "junk"', model_type="lightgbm"),
+            "cannot load .* as lightgbm",
+        ),
     ],
 )
 def test_a_wrong_config(repo, serve, text, says):

@@ -102,6 +102,7 @@ def test_errors_before_and_within_a_stream(api):
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "king", "content": "a"}]}, "messages[0].role"),
         ({"messages": user([{"type": "image_url"}])}, "messages[0].content"),
+        ({"messages": user([{"type": "text", "txt": "a"}])}, "messages[0].content"),
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
         ({"response_format": {"type": "json_object"}}, "response_format"),
         ({"stream_options": {"include_usage": True}}, "stream_options"),

@@ -71,7 +71,8 @@ def test_a_changed_file_is_loaded_again(repo, serve, tmp_path):
     ("given", "says"),
     [
         ("absent.onnx", "does not exist$"),
-        ("org/name", "write hf://ORG/NAME"),
+        (ROOT / "k8s/components/monitoring", "name files"),
+        ("org/name-1.5", "write hf://ORG/NAME"),
         (ROOT / "README.md", "no backend takes"),
         ("hf://a/b/c", "not of the form"),
         ("hf://../b", "not of the form"),

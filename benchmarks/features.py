@@ -1,4 +1,4 @@
-"""Embeddings, trees and chats: `python -m benchmarks.model_types [PART]`."""
+"""Embeddings, trees, chats, scoring and keys: `python -m benchmarks.features [PART]`."""
 
 import base64
 import contextlib
@@ -6,11 +6,13 @@ import http.client
 import itertools
 import json
 import shutil
+import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from pydoc_data.topics import topics
 from statistics import median
@@ -18,9 +20,9 @@ from statistics import median
 import numpy as np
 from huggingface_hub import snapshot_download
 
-from benchmarks.load import BenchmarkError, measure
-from benchmarks.servers import Running, paused, running
-from benchmarks.workloads import Workload
+from benchmarks.load import API_KEY, BenchmarkError, measure
+from benchmarks.servers import Running, paused, repository, running
+from benchmarks.workloads import BY_KEY, Workload
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -158,7 +160,60 @@ def chats() -> None:
         compare("Tokens a second", {"eight chats": turn(8), "one chat": turn(1)}, {})
 
 
-PARTS = {part.__name__: part for part in (embeddings, trees, chats)}
+def scoring() -> None:
+    """`manta score` on MiniLM, from the command to its end, beside ONNX Runtime in batches."""
+    import onnxruntime
+    import pyarrow as pa
+    from pyarrow import parquet
+
+    weights = Path(snapshot_download("Xenova/all-MiniLM-L6-v2", allow_patterns=["onnx/model.onnx"]))
+    tokens = np.random.default_rng(0).integers(1000, 20_000, (4096, 32))
+    inputs = {"input_ids": tokens, "attention_mask": tokens * 0 + 1, "token_type_ids": tokens * 0}
+
+    def directly() -> float:
+        began = time.monotonic()
+        session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
+        for start in range(0, len(tokens), 32):
+            session.run(None, {name: x[start : start + 32] for name, x in inputs.items()})
+        return len(tokens) / (time.monotonic() - began)
+
+    def scored() -> float:
+        began = time.monotonic()
+        command = [sys.executable, "-m", "deployments.cli", "score", model, *files]
+        subprocess.run(command, check=True, capture_output=True)
+        return len(tokens) / (time.monotonic() - began)
+
+    with tempfile.TemporaryDirectory() as folder:
+        model = shutil.copy(weights / "onnx/model.onnx", folder)
+        files = [Path(folder, "in.parquet"), Path(folder, "out.parquet")]
+        parquet.write_table(pa.table({name: list(x) for name, x in inputs.items()}), files[0])
+        compare("Rows a second", {"manta score": scored, "ONNX Runtime": directly}, {})
+
+
+def keys_and_split() -> None:
+    """The small HTTP and gRPC rows, with a key that has a rate, and two versions at 90 to 10."""
+    with contextlib.ExitStack() as stack:
+        plain, split = (stack.enter_context(repository("Manta", ["addsub"])) for _ in range(2))
+        shutil.copytree(split / "addsub/1", split / "addsub/2")
+        (split / "addsub/serve.yaml").write_text("traffic: {1: 90, 2: 10}")
+        keys = split / "keys.yaml"
+        keys.write_text(f"[{{name: a, key: {API_KEY}, models: [add*], requests_per_second: 1e9}}]")
+        servers = {
+            "keys and a split": stack.enter_context(
+                running("Manta", split, [f"--api-keys={keys}"])
+            ),
+            "neither": stack.enter_context(running("Manta", plain)),
+        }
+        for workload in (BY_KEY["json-64"], BY_KEY["grpc-64"]):
+            workload = replace(workload, has_key=True)
+            turns = {
+                name: lambda w=workload, s=server: measure(w, s.ports, 4).rate
+                for name, server in servers.items()
+            }
+            compare(workload.title, turns, servers)
+
+
+PARTS = {part.__name__: part for part in (embeddings, trees, chats, scoring, keys_and_split)}
 
 if __name__ == "__main__":
     try:
