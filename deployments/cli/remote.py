@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import sys
+import time
 import urllib.error
 import urllib.request
 from http.client import HTTPException
@@ -58,21 +59,25 @@ class _Server:
             name, _, value = header.partition(":")
             self._headers[name.strip()] = value.strip()
 
-    def open(self, path: str, body: bytes | None = None) -> Any:
+    def open(self, path: str, body: bytes | None = None, retries: int = 3) -> Any:
         try:
             request = urllib.request.Request(self.url + path, body)
             for name, value in (self._headers | {"Content-Type": "application/json"}).items():
                 request.add_unredirected_header(name, value)  # A key goes to this server alone.
             return urllib.request.urlopen(request)
         except urllib.error.HTTPError as refusal:
+            wait_s = refusal.headers.get("Retry-After", "")
+            if retries and refusal.code == 429 and wait_s.isdigit() and int(wait_s) <= 10:
+                time.sleep(int(wait_s))  # One command makes several calls.
+                return self.open(path, body, retries - 1)
             try:
                 cause = json.load(refusal)["error"]
             except (ValueError, LookupError, TypeError):
                 cause = f"{self.url} answered with status {refusal.code}"
-            hint = "; set the variable MANTA_API_KEY" if refusal.code == 401 else ""
+            hint = "; it comes from the variable MANTA_API_KEY" if refusal.code == 401 else ""
             raise _Refusal(printable(f"{cause}{hint}")) from None
         except (OSError, HTTPException) as error:
-            cause = getattr(error, "reason", error)
+            cause = getattr(error, "reason", None) or type(error).__name__
             raise LoadError(f"no server answers HTTP at {self.url}: {cause}; see --url") from None
         except ValueError:
             raise LoadError("the URL, a header or the key cannot be sent as it is") from None
@@ -94,7 +99,9 @@ def _run(given: argparse.Namespace) -> int:
         return _infer(server, name, given)
     server.call(f"/v2/repository/models/{name}/{given.command}", b"")
     rows = server.call("/v2/repository/index", b"")
-    _print_table(server, [row for row in rows if row["name"] == given.model])
+    if not (own := [row for row in rows if row["name"] == given.model]):
+        raise LoadError(f"the server has no model {given.model!r}")
+    _print_table(server, own)
     return 0
 
 

@@ -106,7 +106,7 @@ def main() -> None:
         report.write_bytes(pickle.dumps(lines))
         os._exit(0)  # A model may have left a thread running.
 
-    uvloop.run(run())  # Unlike asyncio's loop, it wakes for a model's call of `signal.signal`.
+    uvloop.run(run())
 
 
 class _Warnings(logging.Handler):

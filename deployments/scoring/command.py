@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import signal
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +14,7 @@ from deployments.scoring import readers, writers
 from deployments.scoring.scorer import Scorer
 from serve_app.core.errors import LoadError
 from serve_app.core.log import printable
+from serve_app.core.model_process import allow_signal_handlers
 
 
 def run(name: str, settings: dict[str, Any], given: argparse.Namespace) -> int:
@@ -29,6 +31,7 @@ def run(name: str, settings: dict[str, Any], given: argparse.Namespace) -> int:
             cluster = on_ray.scoring(name, settings, source.schema, tables, given)
             schema, scored = stack.enter_context(cluster)
         else:
+            allow_signal_handlers(reserved=[signal.SIGINT, signal.SIGTERM])
             scorer = stack.enter_context(contextlib.closing(Scorer(name, settings, source.schema)))
             schema, scored = scorer.schema, map(scorer.score, tables)
         stack.enter_context(_about(given.output))

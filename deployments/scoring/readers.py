@@ -115,7 +115,11 @@ def _read_csv(location: Location) -> Source:
     except UnicodeDecodeError:
         raise FileError("it is not UTF-8 text; save it as CSV UTF-8") from None
     reader = opened(column_types=dict.fromkeys(names, pa.string()))
-    return Source(reader.schema, _with_ragged_rows(reader, ragged, 2 + skipped))
+    # Spreadsheets save empty columns too.
+    names = [name or f"column_{number}" for number, name in enumerate(names, 1)]
+    tables = _with_ragged_rows(reader, ragged, 2 + skipped)
+    schema = pa.schema([(name, pa.string()) for name in names])
+    return Source(schema, (table.rename_columns([*names, PROBLEM]) for table in tables))
 
 
 def _with_ragged_rows(reader: Any, ragged: deque[Any], number: int) -> Iterator[Any]:

@@ -14,22 +14,28 @@ from deployments.scoring.readers import PROBLEM
 from serve_app import Server
 from serve_app.config.strict import suggest
 from serve_app.core.errors import Code, LoadError, RequestError
+from serve_app.core.model_process import clear_command_line
 from serve_app.core.tensors import DTYPES, Array
 
 _MOST_ROWS = 1024
 _IN_FLIGHT = 8
+_MISSING = ["", "NA"]
 _BAD_VALUE = (RequestError, ValueError, TypeError, pa.ArrowException)
 
 
 class Scorer:
     def __init__(self, name: str, settings: dict[str, Any], columns: Any) -> None:
         """`columns` is the schema of the input. Raises LoadError."""
+        clear_command_line()
         self._server, self._name = Server(**settings), name
+        # The one with the most traffic, if that is split.
+        self._version = self._server._host.data_plane.find(name).version
         config, metadata = self._server.config(name), self._server.metadata(name)
         if config.get("model_transaction_policy", {}).get("decoupled"):
             raise LoadError("a model that streams gives no one answer for a row")
         if "sequence_batching" in config:
             raise LoadError("a model with sequences cannot score single rows")
+        self._empty_is_missing = config.get("backend") == "sklearn"
         self._has_rows = config["max_batch_size"] > 0
         self._rows = min(_MOST_ROWS, config["max_batch_size"]) or 1
         self._inputs = {x["name"]: x for x in metadata["inputs"] if x["name"] in columns.names}
@@ -85,7 +91,7 @@ class Scorer:
             if problems := part[PROBLEM].drop_null():
                 raise ValueError(problems[0].as_py())
             inputs = {name: self._tensor(name, part[name]) for name in self._inputs}
-            return self._server.submit(self._name, inputs)
+            return self._server.submit(self._name, inputs, version=self._version)
         except _BAD_VALUE as error:
             return error
 
@@ -124,6 +130,8 @@ class Scorer:
                     raise ValueError("a list is missing, or the lists differ in length")
                 shape += lengths
                 values = values.flatten()
+            if self._empty_is_missing and _is_text(values):
+                values = values.fill_null("")
             array = _as_numpy(values, datatype)
             if len(shape) != len(dims):
                 shape = dims if dims.count(-1) < 2 else [*[1] * (len(dims) - 1), -1]
@@ -174,6 +182,17 @@ def _is_list(values: Any) -> bool:
     return isinstance(values, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray)
 
 
+def _as_numerals(cells: Any, datatype: str) -> Any:
+    """Text as pandas, R and spreadsheets write it, in a form that Arrow converts."""
+    cells = compute.utf8_trim_whitespace(cells)
+    cells = compute.if_else(compute.is_in(cells, pa.array(_MISSING, cells.type)), None, cells)
+    if "F" not in datatype:  # pandas writes 1.0 in a column that has a gap.
+        cells = compute.replace_substring_regex(cells, r"\.0*$", "")
+    for word, digit in (("true", "1"), ("false", "0")):
+        cells = compute.replace_substring_regex(cells, f"(?i)^{word}$", digit)
+    return cells
+
+
 def _as_numpy(values: Any, datatype: str) -> Array:
     """A missing number is NaN where the datatype has that. Any other missing value is an error."""
     is_float = "F" in datatype
@@ -182,8 +201,7 @@ def _as_numpy(values: Any, datatype: str) -> Array:
         values = (values if is_bytes else values.cast(pa.string())).cast(pa.binary())
     else:
         if _is_text(values):
-            values = compute.utf8_trim_whitespace(values)
-            values = compute.if_else(compute.equal(values, ""), None, values)
+            values = _as_numerals(values, datatype)
         kind = pa.float64() if is_float else pa.from_numpy_dtype(DTYPES[datatype])
         values = (
             values

@@ -62,6 +62,8 @@ def _verdict(
     search: Search, before: list[Point], after: list[Point], limit_ms: float
 ) -> tuple[bool, str]:
     """Whether the best settings are surely better, and what to say of it."""
+    if search.is_cut_short and search.best == search.current:
+        return False, "The budget was spent before anything better was found: raise --budget-s."
     least = search.best_point(search.best).latency_ms
     if least > limit_ms:
         return False, f"No settings meet {limit_ms:g} ms. The least latency was {least:.1f} ms."
@@ -125,8 +127,9 @@ def _write(file: Path, source: ModelSource, search: Search) -> None:
     config.backend = backend
     kept = ""
     try:
-        if file.exists():  # Protobuf keeps no comments.
-            kept = f"; the old one is {shutil.copy2(file, f'{file}.before-tune')}"
+        # Protobuf keeps no comments, so the first copy is the one to keep.
+        if file.exists() and not (copy := Path(f"{file}.before-tune")).exists():
+            kept = f"; the old one is {shutil.copy2(file, copy)}"
         file.write_text(text_format.MessageToString(config, use_short_repeated_primitives=True))
     except OSError as error:
         raise LoadError(f"{file} cannot be written: {error.strerror}") from None

@@ -30,6 +30,7 @@ class Search:
         self.curves: dict[Candidate, list[Point]] = {}
         self._config = _as_served(config)
         self._trial_s = 0.0
+        self.is_cut_short = False
 
     def run(self) -> None:
         """Raises LoadError if the model does not run as it is."""
@@ -47,6 +48,7 @@ class Search:
         self._trial_s = time.monotonic() - self._began
         for candidate in self._candidates():
             if time.monotonic() + self._trial_s > self._began + _SHARE_FOR_SEARCH * self._budget_s:
+                self.is_cut_short = True
                 self._say("The budget leaves no time for more candidates")
                 break
             if candidate not in self.curves:

@@ -19,6 +19,7 @@ from serve_app import Server
 from serve_app.config.model_config import ModelConfig
 from serve_app.config.model_config_json import config_to_dict
 from serve_app.config.signature import Signature
+from serve_app.core import model_process
 from serve_app.core.errors import LoadError, RequestError, describe
 from serve_app.core.log import logger
 from serve_app.core.messages import Request, Response
@@ -86,6 +87,8 @@ def _main(
     sender: Any, workload: Workload, config: ModelConfig | None, clients: list[int], seconds: float
 ) -> None:
     logger.setLevel(logging.ERROR)
+    model_process.clear_command_line()
+    model_process.allow_signal_handlers()
     os.dup2(2, 1)  # What the model prints is no part of the report.
     try:
         others = [each for each in workload.settings["load_model"] if each != workload.name]

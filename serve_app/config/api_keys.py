@@ -33,6 +33,8 @@ class ApiKey(StrictModel):
             if "models" in values and values["models"] is None:  # Its entries are commented out.
                 raise ValueError("models is empty: write [] for none, or leave it out for all")
             if isinstance(values.get("models"), str):
+                if "," in values["models"]:
+                    raise ValueError("models is a list: write [a, b]")
                 return values | {"models": [values["models"]]}
         return values
 
@@ -46,7 +48,9 @@ class ApiKey(StrictModel):
             if not re.fullmatch(r"[0-9a-fA-F]{64}", found[1]):
                 raise ValueError("a hash is sha256: and 64 hexadecimal digits")
             return bytes.fromhex(found[1])
-        if not re.fullmatch(r"[!-~]+", secret) or "${" in secret:
+        is_written_out = secret == self.key.strip()
+        means_a_variable = is_written_out and (secret.startswith("$") or "${" in secret)
+        if means_a_variable or not re.fullmatch(r"[!-~]+", secret):
             raise ValueError("a key is printable ASCII with no space, or a whole ${VARIABLE}")
         return hashlib.sha256(secret.encode()).digest()
 
@@ -64,7 +68,7 @@ def read_api_keys(file: Path) -> dict[bytes, ApiKey]:
         entries = load_yaml(data, str(file))
     except LoadError as error:
         line = re.match(rf"{re.escape(str(file))}(:\d+)", str(error))
-        hint = 'it is not valid YAML; indent with spaces, and put quotes around a glob such as "*"'
+        hint = 'it is not valid YAML: look for a tab, a repeated field, or no quotes around "*"'
         raise LoadError(f"{file}{line[1] if line else ''}: {hint}") from None
     if not isinstance(entries, list):
         raise LoadError(f"{file} must be a list of entries with a name and a key; [] admits nobody")

@@ -174,16 +174,17 @@ async def _load(
         if seconds := source.options.execution_timeout_s:
             limit = TimeLimit(seconds, server.model_is_stuck, server.data_plane.changed.notify)
         executor, padding = _executor(context, source.options, backend)
-        if limiter := _rate_limiter(executor, config, device, settings):
-            executor = limiter
-            cleanup.callback(limiter.close)
         if settings.allow_client_shm:
             executor = CudaRegionExecutor(executor)
         if pool is not None:
             executor = pool.wrap(executor)
+        if limiter := _rate_limiter(executor, source.id.label(version), context, settings):
+            executor = limiter
+            cleanup.callback(limiter.close)
         scheduler, servable = _schedule(
             context, source.options, executor, padding, shared or instances, counters, limit
         )
+        scheduler.acquire = limiter.acquire if limiter else None
         calls.running = scheduler.running
         scheduler.on_cancel = calls.cancel_abandoned
         calls.warming_up = True
@@ -281,9 +282,10 @@ def _executor(
 
 
 def _rate_limiter(
-    executor: Executor, config: ModelConfig, device: Device, settings: Settings
+    executor: Executor, label: str, context: Context, settings: Settings
 ) -> RateLimitedExecutor | None:
     """An instance's name starts with its group's. As in Triton, the CPU counts as device 0."""
+    config, device = context.config, context.device
     groups = [x for x in config.instance_group if device.instances[0].startswith(f"{x.name}_")]
     group = max(groups, key=lambda each: len(each.name), default=config.instance_group[0])
     if settings.rate_limit == "off" or not group.rate_limiter.resources:
@@ -292,7 +294,7 @@ def _rate_limiter(
     where = re.sub(r"\W", "_", gpu) if gpu and device.kind != "CPU" else "0"
     folder = runtime_folder() / f"resources-{settings.http_port}-{settings.grpc_port}"
     available = settings.rate_limit_resource
-    return RateLimitedExecutor(executor, group.rate_limiter, where, available, folder)
+    return RateLimitedExecutor(executor, label, group.rate_limiter, where, available, folder)
 
 
 def _schedule(

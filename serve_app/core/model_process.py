@@ -5,7 +5,6 @@ and here it belongs to Ray or to the event loop. So `signal.signal` is replaced 
 has the main thread make the call.
 """
 
-import _thread
 import contextlib
 import queue
 import signal
@@ -18,7 +17,7 @@ from typing import Any
 from serve_app.core.log import logger
 
 _WAKE = signal.SIGURG
-"""Simulated, to run code on the main thread. Python has no other use for it."""
+"""Sent to the main thread, to run code there. Python has no other use for it."""
 _MAIN_THREAD_ANSWERS_S = 10
 _set_handler = signal.signal
 _calls: queue.SimpleQueue[tuple[Future[Any], int, Any]] = queue.SimpleQueue()
@@ -39,7 +38,7 @@ def allow_signal_handlers(reserved: Collection[int] = ()) -> None:
             return signal.getsignal(number)
         outcome: Future[Any] = Future()
         _calls.put((outcome, number, _Guarded(handler) if callable(handler) else handler))
-        _thread.interrupt_main(_WAKE)
+        signal.pthread_kill(threading.main_thread().ident or 0, _WAKE)
         before = outcome.result(_MAIN_THREAD_ANSWERS_S)
         return before.handler if isinstance(before, _Guarded) else before
 

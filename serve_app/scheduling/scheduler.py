@@ -66,6 +66,8 @@ class Scheduler:
         """Called when a request that the model is running is cancelled."""
         self.announce: Callable[[list[Job]], Awaitable[list[Job]] | None] = lambda batch: None
         """Tells a batch's callers that it starts. If that takes time, it gives who was told."""
+        self.acquire: Callable[[list[Job]], Awaitable[None]] | None = None
+        """Waits until a batch has the rate limiter's resources. That counts as queue time."""
 
     @property
     def ready(self) -> bool:
@@ -215,7 +217,7 @@ class Scheduler:
         for job in batch:
             self._running[job.request] = job
         announcing = self.announce(batch)
-        if announcing is None:
+        if announcing is None and self.acquire is None:
             self._start(instance, batch, now)
         else:
             spawn(self._start_when_announced(instance, batch, announcing))
@@ -232,13 +234,15 @@ class Scheduler:
         return self.executions.last_s < (_QUICK_WITHOUT_OVERLAP_S if is_alone else self._quick_s)
 
     async def _start_when_announced(
-        self, instance: Worker, batch: list[Job], announcing: Awaitable[list[Job]]
+        self, instance: Worker, batch: list[Job], announcing: Awaitable[list[Job]] | None
     ) -> None:
-        announced = await announcing
+        announced = batch if announcing is None else await announcing
         for job in batch:
             if job not in announced:
                 self._answer(job, not_started())
         if announced:
+            if self.acquire is not None:
+                await self.acquire(announced)
             self._start(instance, announced, time.monotonic())
         else:
             self._idle.append(instance)
@@ -268,7 +272,7 @@ class Scheduler:
     # The Python API runs a request on the calling thread, while it holds an idle instance.
 
     def borrow_instance(self) -> Worker | None:
-        return None if self._queued or self._limit else self._take_instance()
+        return None if self._queued or self._limit or self.acquire else self._take_instance()
 
     def run_inline(self, request: Request, respond: Respond) -> None:
         now = time.monotonic()

@@ -13,7 +13,7 @@ def test_a_days_work(repo, serve, manta, tmp_path, monkeypatch):
     (keys := tmp_path / "keys").write_text("[{name: me, key: k, admin: true}]")
     client = serve(model_control_mode="explicit", api_keys=keys)
     monkeypatch.setenv("MANTA_URL", f"127.0.0.1:{client.http_port}")
-    assert "set the variable MANTA_API_KEY" in manta("status").status
+    assert "the variable MANTA_API_KEY" in manta("status").status
     monkeypatch.setenv("MANTA_API_KEY", "k")
     assert re.search(r"double me +1 +READY", manta("load", "double me").out)
     assert "ZeroDivisionError" in manta("load", "broken").status
@@ -25,6 +25,7 @@ def test_a_days_work(repo, serve, manta, tmp_path, monkeypatch):
     report = manta("status")
     assert report.status == 0 and re.search(r"double me +1 +READY +2 +0 +\d", report.out)
     assert re.search(r"broken +1 +UNAVAILABLE .*ZeroDivisionError", report.out)
+    assert "has no model 'absent'" in manta("unload", "absent").status
     assert manta("unload", "double me").status == 0
     assert "unknown, or not loaded" in manta("infer", "double me").status
 

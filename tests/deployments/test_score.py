@@ -2,13 +2,16 @@
 
 import csv
 import json
+import subprocess
 
 import numpy as np
 import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
+from tests.support import habits
 from tests.support.pipelines import ensemble, step
+from tests.support.processes import MANTA
 from tests.support.repository import io, tensor
 from tests.support.s3 import S3Server
 
@@ -69,6 +72,22 @@ def test_columns_and_order_are_kept_and_a_bad_row_stops_nothing(repo, score):
 def test_a_csv_as_spreadsheets_save_it(score, text):
     rows = [(row["id"], row["Y"], row["error"]) for row in score("in.CSV", text)]
     assert rows == [("007", 0.5, None), ("a,\n;é", 1.5, None)]
+
+
+def test_cells_as_pandas_and_r_write_them_and_one_version_for_all(repo, score):
+    answer = "reply(Y=get(r) + get(r, 'N') + int(self.args['model_version']))"
+    options = {"serve.yaml": "traffic: {1: 60, 2: 40}"}
+    repo.each("sum", io("FP64") + tensor("input", "N"), answer, versions=(1, 2), files=options)
+    rows = score("in.csv", "X,N,,\n" + "True,1.0,,\nNA,2,,\n" * 20, model="sum")
+    assert [(row["Y"], row["error"]) for row in rows] == [(3, None), (None, None)] * 20
+
+
+@pytest.mark.slow
+def test_a_model_that_takes_the_process_for_its_own(repo, tmp_path):
+    habits.add_model(repo)
+    (tmp_path / "in.csv").write_text("X\n1")
+    subprocess.run([*MANTA, "score", repo.path / "habits", "in.csv", "out.csv"], cwd=tmp_path)
+    assert (tmp_path / "out.csv").read_text().splitlines()[1] == '"1","1",'
 
 
 def test_bad_cells_and_rows_of_a_csv_keep_their_places(score):

@@ -38,7 +38,7 @@ def test_it_finds_a_gain_and_writes_only_when_asked(repo, manta, tmp_path, monke
 )
 def test_a_gain_within_the_noise_is_called_so(rates, says):
     class Searched:
-        current, best = "a", "b"
+        current, best, is_cut_short = "a", "b", False
 
         def best_point(self, candidate):
             return Point(1, 100, 10)

@@ -1,5 +1,6 @@
 """The command `manta`, run in this process."""
 
+import signal
 import sys
 from types import SimpleNamespace
 
@@ -14,6 +15,7 @@ def manta(monkeypatch, capsys):
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["manta", *map(str, arguments)])
+        monkeypatch.setattr(signal, "signal", signal.signal)  # The command replaces it.
         with pytest.raises(SystemExit) as ended:
             main.run()
         out, err = capsys.readouterr()

@@ -54,10 +54,12 @@ def outputs_of(estimator: Any) -> Tensors:
     if classes is None:
         # What is neither classifier nor regressor gives the numbers of clusters, or marks outliers.
         is_number = not hasattr(estimator, "__sklearn_tags__") or is_regressor(estimator)
-        return {"predict": GraphTensor("FP64" if is_number else "INT64", (-1,))}
+        if not is_number:
+            return {"predict": GraphTensor("INT64", (1,))}
+        return {"predict": GraphTensor("FP64", (_targets(estimator),))}
     if isinstance(classes, list):  # It has several targets.
         return {"predict": GraphTensor(_datatype_of_values(classes[0]), (len(classes),))}
-    outputs = {"predict": GraphTensor(_datatype_of_values(classes), (-1,))}
+    outputs = {"predict": GraphTensor(_datatype_of_values(classes), (1,))}
     if hasattr(estimator, "predict_proba"):
         outputs["predict_proba"] = GraphTensor("FP64", (len(classes),))
     return outputs
@@ -124,31 +126,63 @@ def _dropped(first_step: Any, columns: list[str]) -> set[str]:
     return set(columns).difference(*(_selected(chosen, columns) for chosen in used))
 
 
-def _datatypes(estimator: Any, columns: list[str]) -> Iterator[tuple[str, str]]:
-    """The datatype of each column that some step shows to hold text, whole numbers or booleans."""
+def _steps(estimator: Any, columns: list[str]) -> Iterator[tuple[Any, list[str]]]:
+    """The innermost steps that see the table's own columns, each with those that it sees."""
     if inner := _wrapped(estimator):
         for each in inner:
-            yield from _datatypes(each, columns)
+            yield from _steps(each, columns)
     elif isinstance(estimator, Pipeline):
         for _, step in estimator.steps:
-            yield from _datatypes(step, columns_of(step) or columns)
+            yield from _steps(step, columns_of(step) or columns)
             if isinstance(step, ColumnTransformer) or hasattr(step, "categories_"):
                 return  # Later steps see other columns.
     elif isinstance(estimator, FeatureUnion):
         for _, each in estimator.transformer_list:
-            yield from _datatypes(each, columns)
+            yield from _steps(each, columns)
     elif isinstance(estimator, ColumnTransformer):
         for _, each, chosen in estimator.transformers_:
-            yield from _datatypes(each, _selected(chosen, columns))
-    elif takes_documents(estimator):
-        yield from ((name, "BYTES") for name in columns)
+            yield from _steps(each, _selected(chosen, columns))
     else:
+        yield estimator, columns
+
+
+def _datatypes(estimator: Any, columns: list[str]) -> Iterator[tuple[str, str]]:
+    """The datatype of each column that some step shows to hold text, whole numbers or booleans."""
+    for step, seen in _steps(estimator, columns):
+        if takes_documents(step):
+            yield from ((name, "BYTES") for name in seen)
         # An encoder keeps the categories of each column, and an imputer a value for each.
-        known = getattr(estimator, "categories_", None)
-        if known is None and getattr(estimator, "statistics_", np.empty(0)).dtype.hasobject:
-            known = [[value] for value in estimator.statistics_]
-        if known is not None and len(known) == len(columns):
-            yield from zip(columns, map(_datatype_of_values, known), strict=True)
+        known = getattr(step, "categories_", None)
+        if known is None and _imputes_text(step):
+            known = [[value] for value in step.statistics_]
+        if known is not None and len(known) == len(seen):
+            yield from zip(seen, map(_datatype_of_values, known), strict=True)
+
+
+def _imputes_text(step: Any) -> bool:
+    return bool(getattr(step, "statistics_", np.empty(0)).dtype.hasobject)
+
+
+def imputed_text_columns(estimator: Any) -> set[str]:
+    steps = _steps(estimator, columns_of(estimator))
+    return {name for step, seen in steps if _imputes_text(step) for name in seen}
+
+
+def _targets(estimator: Any) -> int:
+    """How many values a regressor predicts for a row."""
+    if type(estimator).__name__.startswith(("MultiOutput", "RegressorChain")):
+        return len(estimator.estimators_)
+    if inner := _wrapped(estimator):
+        return _targets(inner[0])
+    if isinstance(estimator, Pipeline):
+        return _targets(estimator.steps[-1][1])
+    if np.ndim(intercepts := getattr(estimator, "intercept_", 0)):
+        return len(intercepts)
+    # These keep the targets that they were fitted on.
+    for name in ("_y", "y_train_", "dual_coef_"):
+        if np.ndim(targets := getattr(estimator, name, None)) == 2:
+            return int(targets.shape[1])
+    return int(getattr(estimator, "n_outputs_", 1))
 
 
 def _selected(chosen: Any, columns: list[str]) -> list[str]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import joblib
+import numpy as np
 
 from serve_app.backends.base import Context
 from serve_app.backends.graph import tensor_error
@@ -28,6 +29,7 @@ class ScikitLearnBackend(TableBackend):
         if cause := estimators.why_unusable(self._estimator):
             raise LoadError(f"{context.file} holds {cause}")
         self._columns = estimators.columns_of(self._estimator)
+        self._imputed = estimators.imputed_text_columns(self._estimator)
         self._categories = estimators.pandas_categories(self._estimator)
         self._takes_documents = estimators.takes_documents(self._estimator)
 
@@ -52,6 +54,8 @@ class ScikitLearnBackend(TableBackend):
 
     def _table(self, inputs: dict[str, Array]) -> Any:
         if self._takes_columns:
+            for name in self._imputed & inputs.keys():  # No tensor of strings holds a null.
+                inputs = inputs | {name: np.where(inputs[name] == "", np.nan, inputs[name])}
             return data_frame(inputs, self._columns).astype(self._categories)
         (matrix,) = inputs.values()
         if self._columns:

@@ -85,6 +85,9 @@ def test_a_table_of_mixed_types(repo, serve, file):
     assert np.array_equal(got["predict_proba"], model.predict_proba(TABLE))
     row = {"age": 35, "city": "Köln", "rooms": 2, "note": "loud street"}
     assert client.call("/v2/models/m/generate", row)[1]["predict"] == model.predict(TABLE)[1]
+    missing = TABLE.assign(city=pd.Series([np.nan] * 6, dtype=object))
+    got = client.infer("m", as_inputs(TABLE.assign(city="")))["predict_proba"]
+    assert np.array_equal(got, model.predict_proba(missing))
 
 
 def test_a_bad_row_fails_alone(repo, serve):
@@ -116,7 +119,10 @@ def test_a_bad_row_fails_alone(repo, serve):
 )
 def test_estimators_with_one_input(repo, serve, model, rows, method):
     joblib.dump(model, version(repo) / "model.joblib")
-    got = serve().infer("m", {"input": rows.reshape(6, -1)})[method]
+    client = serve()
+    got = client.infer("m", {"input": rows.reshape(6, -1)})[method]
+    declared = client.call("/v2/models/m")[1]["outputs"][0]["shape"]
+    assert method == "transform" or declared == [-1, got.shape[1]]
     np.testing.assert_allclose(got, getattr(model, method)(rows).reshape(6, -1))
 
 

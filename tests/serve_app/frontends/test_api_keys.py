@@ -165,6 +165,8 @@ def test_the_file_is_read_again_and_a_broken_edit_keeps_the_keys(client, file, c
         ("- {name: a, key: hunter2}\n- {name: b, key: hunter2}", "entry 2: an earlier entry"),
         ("- {name: a, key: '${ABSENT}'}", "the variable ABSENT"),
         ("- {name: a, key: 'sha256:hunter2'}", "64 hexadecimal"),
+        ("- {name: a, key: $hunter2}", "or a whole"),
+        ("- {name: a, key: k, models: 'a, b'}", "models is a list"),
         ("- {name: a, key: ''}", "printable ASCII"),
         ("- {name: a, key: 007}", "key Input should be a valid string"),
         ("- {name: a, key:hunter2}", "none of name, key"),

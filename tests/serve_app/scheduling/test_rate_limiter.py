@@ -1,12 +1,15 @@
+import contextlib
 import subprocess
 import sys
 import time
 
+import numpy as np
 import pytest
 
 from serve_app.core.errors import LoadError
 from serve_app.scheduling.rate_limiter import _Resource
 from tests.support.client import Gate, background, until
+from tests.support.repository import io
 
 ON = {"rate_limit": "EXECUTION_COUNT"}
 
@@ -50,23 +53,32 @@ def test_a_model_that_could_never_run(repo, serve):
         serve(rate_limit_resource="memory:2", **ON)
 
 
+def test_waiting_is_no_execution_and_a_caller_lends_what_it_holds(repo, serve, tmp_path):
+    repo.gated("long", needs(8))
+    repo.constant("quick", 1, needs(8), files={"serve.yaml": "execution_timeout_s: 0.5"})
+    call = "pb.InferenceRequest(model_name='quick', inputs=r.inputs()).exec()"
+    repo.each("outer", io() + needs(8), call)
+    client, gate = serve(**ON), Gate(tmp_path / "gate")
+    gate.enter(client, "long")
+    answers = [background(client.infer, name, {"X": np.int32([0])}) for name in ("quick", "outer")]
+    time.sleep(0.8)
+    gate.open()
+    assert [answer.result(30)["Y"] for answer in answers] == [1, 1]
+
+
 def test_a_process_that_dies_gives_back_what_it_held(tmp_path):
     code = f"""if True:
-        import pathlib, time
+        import contextlib, pathlib, time
         from serve_app.scheduling.rate_limiter import _Resource
-        with _Resource(pathlib.Path("{tmp_path}"), 1, 1).held(0):
-            print(flush=True)
-            time.sleep(600)
+        held = contextlib.ExitStack()
+        _Resource(pathlib.Path("{tmp_path}"), "a", 1, 1)._take(0, (), held)
+        print(flush=True)
+        time.sleep(600)
     """
-
-    def take():
-        with _Resource(tmp_path, 1, 1).held(1):
-            return True
-
-    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as holder:
-        holder.stdout.readline()
-        taken = background(take)
-        until(lambda: any(tmp_path.glob("waits-*")))
-        assert not taken.done()
-        holder.kill()
-    assert taken.result(30)
+    resource = _Resource(tmp_path, "b", 1, 1)
+    with contextlib.ExitStack() as held:
+        with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as holder:
+            holder.stdout.readline()
+            was_free = resource._take(1, (), held)
+            holder.kill()
+        assert not was_free and resource._take(1, (), held)
