@@ -176,12 +176,17 @@ def _targets(estimator: Any) -> int:
         return _targets(inner[0])
     if isinstance(estimator, Pipeline):
         return _targets(estimator.steps[-1][1])
-    if np.ndim(intercepts := getattr(estimator, "intercept_", 0)):
-        return len(intercepts)
-    # These keep the targets that they were fitted on.
-    for name in ("_y", "y_train_", "dual_coef_"):
-        if np.ndim(targets := getattr(estimator, name, None)) == 2:
-            return int(targets.shape[1])
+    # A linear model has a row of coefficients for each. The others keep what they were fitted on.
+    for name, axis in (
+        ("intercept_", 0),
+        ("coef_", -2),
+        ("_y", 1),
+        ("y_train_", 1),
+        ("dual_coef_", 1),
+    ):
+        shape = np.shape(getattr(estimator, name, 0))
+        if len(shape) == (1 if name == "intercept_" else 2):
+            return int(shape[axis])
     return int(getattr(estimator, "n_outputs_", 1))
 
 
