@@ -49,10 +49,15 @@ def from_the_hub(model: str) -> Iterator[Running]:
             yield server
 
 
-def compare(title: str, turns: dict[str, Callable[[], float]], servers: dict[str, Running]) -> None:
+def compare(
+    title: str,
+    turns: dict[str, Callable[[], float]],
+    servers: dict[str, Running],
+    rounds: int = ROUNDS,
+) -> None:
     """Each takes its turn while the other servers are paused. The first is set against the rest."""
     rates: dict[str, list[float]] = {name: [] for name in turns}
-    for _, (name, turn) in itertools.product(range(ROUNDS), turns.items()):
+    for _, (name, turn) in itertools.product(range(rounds), turns.items()):
         with paused(server for other, server in servers.items() if not name.startswith(other)):
             rates[name].append(turn())
     own, *others = rates.values()
@@ -167,7 +172,7 @@ def scoring() -> None:
     from pyarrow import parquet
 
     weights = Path(snapshot_download("Xenova/all-MiniLM-L6-v2", allow_patterns=["onnx/model.onnx"]))
-    tokens = np.random.default_rng(0).integers(1000, 20_000, (4096, 32))
+    tokens = np.random.default_rng(0).integers(1000, 20_000, (3072, 32))
     inputs = {"input_ids": tokens, "attention_mask": tokens * 0 + 1, "token_type_ids": tokens * 0}
 
     def directly() -> float:
@@ -207,10 +212,10 @@ def keys_and_split() -> None:
         for workload in (BY_KEY["json-64"], BY_KEY["grpc-64"]):
             workload = replace(workload, has_key=True)
             turns = {
-                name: lambda w=workload, s=server: measure(w, s.ports, 4).rate
+                name: lambda w=workload, s=server: measure(w, s.ports, 1).rate
                 for name, server in servers.items()
             }
-            compare(workload.title, turns, servers)
+            compare(workload.title, turns, servers, rounds=11)
 
 
 PARTS = {part.__name__: part for part in (embeddings, trees, chats, scoring, keys_and_split)}

@@ -71,7 +71,7 @@ def _verdict(
         return False, "The current settings are the best that were found."
     if len(after) < 2:
         return False, "The gain is not confirmed, and may be noise: raise --budget-s."
-    if search.best_point(search.current).latency_ms > limit_ms >= typical(after).latency_ms:
+    if typical(before).latency_ms > limit_ms >= typical(after).latency_ms:
         return True, f"Only the best settings meet {limit_ms:g} ms."
     gains = [new.rate / old.rate - 1 for old, new in zip(before, after, strict=True)]
     gain = typical(after).rate / typical(before).rate - 1

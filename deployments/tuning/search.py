@@ -13,8 +13,8 @@ from serve_app.config.model_config import Group, ModelConfig, runs_on
 from serve_app.core.errors import LoadError
 from serve_app.telemetry.machine import own_gpu, usable_cpus
 
-_POINT_S = 0.5
-_ROUNDS, _ROUND_S = 3, 3
+_POINT_S = 0.8
+_ROUNDS, _ROUND_S = 3, 2.5
 _SHARE_FOR_SEARCH = 0.7
 _LEAST_GAIN = 1.03
 """A change that gains less than this is not worth making."""
@@ -97,8 +97,10 @@ class Search:
         return run_trial(self._workload, config, clients, seconds, self._deadline).points
 
     def best_point(self, candidate: Candidate) -> Point:
+        return self._best_of(self.curves[candidate])
+
+    def _best_of(self, points: list[Point]) -> Point:
         """The most requests within the limit or, if none is within it, the least latency."""
-        points = self.curves[candidate]
         within = [each for each in points if each.latency_ms <= self._workload.latency_ms]
         return (
             max(within, key=lambda x: x.rate) if within else min(points, key=lambda x: x.latency_ms)
@@ -110,16 +112,19 @@ class Search:
         return point.rate if is_within else 1e-9 / point.latency_ms
 
     def confirm(self) -> tuple[list[Point], list[Point]]:
-        """Measure the current and the best again, in turns, since a search also picks luck."""
+        """Measure the current and the best again, in turns, since a search also picks luck.
+
+        Each gets the other's number of clients too, lest one unlucky point decide.
+        """
+        pair = (self.current, self.best)
+        clients = tuple({self.best_point(each).clients for each in pair})
+        left_s = self._deadline - time.monotonic()
+        seconds = min(_ROUND_S, max(_POINT_S, left_s / (4 * _ROUNDS * len(clients))))
         rounds: list[list[Point]] = []
-        seconds = min(_ROUND_S, max(_POINT_S, (self._deadline - time.monotonic()) / (4 * _ROUNDS)))
         try:
             while len(rounds) < _ROUNDS and self.best != self.current:
                 self._say(f"Confirming, round {len(rounds) + 1} of {_ROUNDS}")
-                pair = [
-                    (each, (self.best_point(each).clients,)) for each in (self.current, self.best)
-                ]
-                rounds.append([self._measure(*each, seconds)[0] for each in pair])
+                rounds.append([self._best_of(self._measure(x, clients, seconds)) for x in pair])
         except TimeoutError:
             self._say("The budget is spent")
         return [each[0] for each in rounds], [each[1] for each in rounds]

@@ -10,8 +10,9 @@ import queue
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Collection
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any
 
 from serve_app.core.log import logger
@@ -19,6 +20,7 @@ from serve_app.core.log import logger
 _WAKE = signal.SIGURG
 """Sent to the main thread, to run code there. Python has no other use for it."""
 _MAIN_THREAD_ANSWERS_S = 10
+_WAKE_PERIOD_S = 0.05
 _set_handler = signal.signal
 _calls: queue.SimpleQueue[tuple[Future[Any], int, Any]] = queue.SimpleQueue()
 
@@ -38,8 +40,12 @@ def allow_signal_handlers(reserved: Collection[int] = ()) -> None:
             return signal.getsignal(number)
         outcome: Future[Any] = Future()
         _calls.put((outcome, number, _Guarded(handler) if callable(handler) else handler))
-        signal.pthread_kill(threading.main_thread().ident or 0, _WAKE)
-        before = outcome.result(_MAIN_THREAD_ANSWERS_S)
+        # A signal is missed if it comes just as the main thread begins to wait for a lock.
+        deadline = time.monotonic() + _MAIN_THREAD_ANSWERS_S
+        while not outcome.done() and time.monotonic() < deadline:
+            signal.pthread_kill(threading.main_thread().ident or 0, _WAKE)
+            wait([outcome], _WAKE_PERIOD_S)
+        before = outcome.result(0)
         return before.handler if isinstance(before, _Guarded) else before
 
     _set_handler(_WAKE, _make_calls)

@@ -52,7 +52,7 @@ class DataPlane:
         self._sorted: list[ServedModel] | None = None
         self._models: _ByNameNamespaceAndVersion = {}
         self._highest: dict[str, ServedModel] = {}  # Of the names with one namespace and no split.
-        self._splits: dict[ModelId, TrafficSplit] = {}
+        self._splits: dict[str, dict[str, TrafficSplit]] = {}  # By name and namespace.
         self._failed: frozenset[str] = frozenset()
         self.failed_loads: Collection[str] = ()
         """The names of the models that do not serve because their last load failed."""
@@ -80,8 +80,6 @@ class DataPlane:
             by_name[model.name].add(model)
         for name, models in by_name.items():
             before = [each for it in self._models.pop(name, {}).values() for each in it.values()]
-            for model in before:
-                self._splits.pop(model.id, None)
             self._index(name, models | self._all.intersection(before))
         self._sorted, self._failed = None, frozenset(failed)
         self.cache.add_owners(model.cached for model in added if model.cached)
@@ -90,6 +88,7 @@ class DataPlane:
 
     def _index(self, name: str, models: set[ServedModel]) -> None:
         self._highest.pop(name, None)
+        self._splits.pop(name, None)
         for model in sorted(models, key=_order):
             by_namespace = self._models.setdefault(name, {})
             by_namespace.setdefault(model.id.namespace, {})[model.version] = model
@@ -97,7 +96,8 @@ class DataPlane:
         for versions in self._models.get(name, {}).values():
             last = next(reversed(versions.values()))
             if last.options and (last.options.traffic or last.options.shadow):
-                self._splits[last.id], is_plain = TrafficSplit(versions, last.options), False
+                split, is_plain = TrafficSplit(versions, last.options), False
+                self._splits.setdefault(name, {})[last.id.namespace] = split
         if is_plain:
             self._highest[name] = max(models, key=_order)
 
@@ -136,11 +136,16 @@ class DataPlane:
         """The model for one request. Unlike `find`, this follows a split of the traffic."""
         if (model := self._highest.get(name)) is not None and version in ("", model.version):
             return model
-        if version:
-            return self.find(name, version, namespace)
-        model = next(reversed(self.versions(name, namespace).values()))
-        split = self._splits.get(model.id)
-        return split.choose() if split else model
+        if not version and (split := self._split_of(name, namespace)):
+            return split.choose()
+        return self.find(name, version, namespace)
+
+    def _split_of(self, name: str, namespace: str) -> TrafficSplit | None:
+        if (splits := self._splits.get(name)) is None:
+            return None
+        if namespace in splits:
+            return splits[namespace]
+        return splits.get(next(iter(self.versions(name, namespace).values())).id.namespace)
 
     def find(self, name: str, version: str = "", namespace: str = "") -> ServedModel:
         """The named version of a model. By default the one with most traffic, or the highest."""
@@ -148,9 +153,8 @@ class DataPlane:
             return model
         versions = self.versions(name, namespace)
         if not version:
-            last = next(reversed(versions.values()))
-            split = self._splits.get(last.id)
-            return split.default if split else last
+            split = self._split_of(name, namespace)
+            return split.default if split else next(reversed(versions.values()))
         model = versions.get(version.lstrip("0") or "0")
         if model is not None:
             return model

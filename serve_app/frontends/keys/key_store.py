@@ -63,14 +63,19 @@ class KeyStore:
         self._file = file
         self._recorder = recorder
         self._holders: dict[bytes, KeyHolder] = {}
+        self._by_header: dict[bytes | None, KeyHolder] = {}
         self._stamp = self._read_stamp()
         self._apply(read_api_keys(file))
 
     def find(self, authorization: bytes | None) -> KeyHolder | None:
-        """Only digests are compared, so the time tells nothing of a secret."""
+        """A lookup goes by a hash, so its time tells nothing of how much of a secret is right."""
+        if (holder := self._by_header.get(authorization)) is not None:
+            return holder
         scheme, _, secret = (authorization or b"").partition(b" ")
         holder = self._holders.get(hashlib.sha256(secret.strip()).digest())
         if holder is not None and scheme.lower() == b"bearer":
+            if scheme == b"Bearer" and secret == secret.strip():  # So one entry for each key.
+                self._by_header[authorization] = holder
             return holder
         self.counter("", "unauthenticated")["value"] += 1
         return None
@@ -102,6 +107,7 @@ class KeyStore:
             return None
 
     def _apply(self, keys: dict[bytes, ApiKey]) -> None:
+        self._by_header.clear()
         for digest in self._holders.keys() - keys.keys():
             self._holders.pop(digest).is_revoked = True
         for digest, key in keys.items():

@@ -309,7 +309,7 @@ def test_a_node_dies_and_another_takes_its_place(server):
         start_c(server, server.nodes.add())
         until(lambda: traffic.errors)
         until(lambda: server.c.number in traffic.seen)
-        assert all("died" in each for each in traffic.errors)
+        assert all("died" in each for each in traffic.errors), set(traffic.errors)
         traffic.forgive()
 
 

@@ -29,7 +29,9 @@ def agrees(got, expected):
 
 
 def test_every_backend_with_a_runtime_is_covered():
-    assert {format.backend for format in FORMATS.values()} >= BACKENDS.keys() - {"python"}
+    """Those for tables and language models fix their own tensors, and have tests of their own."""
+    others = {"python", "fil", "sklearn", "mlflow", "huggingface", "vllm"}
+    assert {format.backend for format in FORMATS.values()} >= BACKENDS.keys() - others
 
 
 def marked(name):
