@@ -54,7 +54,8 @@ FOR_A_LOCAL_CLUSTER = {
     # Ray's log monitor closes the files of dead workers only when it has this many open.
     "RAY_LOG_MONITOR_MAX_OPEN_FILES": "32",
     # Ray starts some workers early. With this they do their importing while they wait.
-    _PRELOAD: "deployments.manager.deployment,deployments.replica.deployment",
+    _PRELOAD: "deployments.serve_without_pandas,"
+    "deployments.manager.deployment,deployments.replica.deployment",
 }
 
 _NAMESPACE = "manta"

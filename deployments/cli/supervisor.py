@@ -17,6 +17,8 @@ import psutil
 from deployments.ray_compat import FOR_A_LOCAL_CLUSTER, FOR_THE_DRIVER
 from serve_app.config.settings import Settings
 
+_DRIVER = "import deployments.serve_without_pandas, deployments.cli.driver as driver; driver.main()"
+
 
 def supervise(
     settings: Settings, ray_address: str | None, stop_signals: list[signal.Signals]
@@ -25,7 +27,7 @@ def supervise(
     defaults = FOR_THE_DRIVER | ({} if ray_address else FOR_A_LOCAL_CLUSTER)
     driver = subprocess.Popen(
         # Not with -m, which would put this folder on every replica's import path.
-        [sys.executable, "-P", "-c", "from deployments.cli.driver import main; main()"],
+        [sys.executable, "-P", "-c", _DRIVER],
         stdin=subprocess.PIPE,
         env=defaults | dict(os.environ),
         start_new_session=True,

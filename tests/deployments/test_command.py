@@ -96,12 +96,16 @@ def test_a_signal_to_the_whole_group_loses_no_request(repo, tmp_path, number):
         assert not list(server.ray_folder.glob("session_2*"))
 
 
-def test_models_set_signal_handlers_and_print_without_filling_the_disk(repo):
+def test_models_set_signal_handlers_import_pandas_and_print_without_filling_the_disk(repo):
     repo.each("chatty", io() + CPU, "print(('x' * 2**16 + '\\n') * 800) or reply(Y=get(r))")
     habits.add_model(repo)
+    pandas = "['pandas' in __import__('sys').modules, __import__('pandas').Series([7]).item()]"
+    repo.each("pandas_user", io(out_dims=[2]) + CPU, f"reply(Y=np.int32({pandas}))")
     with MantaServe("--model-repository", repo.path) as server:
         server.await_output("Serving HTTP")
         habits.check(server.client)
+        was_imported, works = server.client.infer("pandas_user", {"X": np.int32([1])})["Y"]
+        assert (was_imported, works) == (0, 7)
         server.client.infer("chatty", {"X": np.int32([1])})
         sizes = [log.stat().st_size for log in server.ray_folder.glob("session_2*/logs/worker-*")]
         assert 2**20 < max(sizes) < 11 * 2**20 and sum(sizes) < 32 * 2**20

@@ -40,7 +40,8 @@ def server(request, tmp_path_factory):
 
 @cluster.needs_conformance
 def test_conformance(server):
-    cluster.check_conformance(server, "core", "pipelines", "operations", "control")
+    control = ["control"] if server.local_link else []  # Loads are slow, and use neither link.
+    cluster.check_conformance(server, "core", "pipelines", "operations", *control)
 
 
 def test_a_slow_reader_slows_the_producer(server, tmp_path):

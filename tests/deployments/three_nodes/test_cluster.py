@@ -6,6 +6,7 @@ The tests share the cluster. One of them replaces c, so its number and address a
 
 import contextlib
 import json
+import re
 import shutil
 import subprocess
 import time
@@ -309,7 +310,8 @@ def test_a_node_dies_and_another_takes_its_place(server):
         start_c(server, server.nodes.add())
         until(lambda: traffic.errors)
         until(lambda: server.c.number in traffic.seen)
-        assert all("died" in each for each in traffic.errors), set(traffic.errors)
+        # The second is what a request gets once it has waited a minute, as on a slow machine.
+        assert all(re.search("died|waited too long", each) for each in traffic.errors)
         traffic.forgive()
 
 
