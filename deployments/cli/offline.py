@@ -68,4 +68,8 @@ def _score(given: argparse.Namespace) -> int:
         raise LoadError(
             f"score needs the package {error.name!r}: pip install pyarrow tqdm"
         ) from None
-    return command.run(*one_model.locate(given), given)
+    name, settings = one_model.locate(given)
+    # No client waits for a row, so a model that names no batch size gets a larger one.
+    for_all = settings.setdefault("backend_config", {}).setdefault("", {})
+    for_all.setdefault("default-max-batch-size", "32")
+    return command.run(name, settings, given)

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import time
 import zlib
 from bisect import bisect_right
 from collections.abc import Mapping
@@ -14,7 +15,39 @@ from serve_app.core.messages import ONLY_IF_OPEN, SEQUENCE_START, Request, Respo
 from serve_app.routing.served_model import ServedModel
 from serve_app.routing.shadow import Mirror
 
-_chance = random.Random().random  # Not the shared generator, which models seed.
+_RUNS_A_SECOND, _LONGEST_RUN, _RATE_PERIOD_S = 500, 32, 0.1
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
+
+
+class Draws:
+    """A number from 0 to 1 for each request, which picks its version.
+
+    Steps of the golden ratio spread evenly, so even a few hundred requests divide by the weights.
+    Under load, a run of requests gets the same number. They then make one batch, where a version
+    with a small weight would else run once for each of its requests.
+
+    It has no lock. Threads that race only make a run a little longer or shorter.
+    """
+
+    def __init__(self) -> None:
+        self._draw = random.SystemRandom().random()  # Not the shared generator, which models seed.
+        self._run, self._left_in_run = 1, 0
+        self._counting_since, self._count = time.monotonic(), 0
+
+    def take(self) -> float:
+        if self._left_in_run <= 0:
+            self._start_run()
+        self._left_in_run -= 1
+        return self._draw
+
+    def _start_run(self) -> None:
+        now = time.monotonic()
+        if (passed_s := now - self._counting_since) >= _RATE_PERIOD_S:
+            self._run = max(1, min(_LONGEST_RUN, int(self._count / passed_s / _RUNS_A_SECOND)))
+            self._counting_since, self._count = now, 0
+        self._count += self._run
+        self._left_in_run = self._run
+        self._draw = (self._draw + _GOLDEN_RATIO) % 1
 
 
 class TrafficSplit:
@@ -27,6 +60,7 @@ class TrafficSplit:
         shadows = [(versions.get(str(k)), share) for k, share in (options.shadow or {}).items()]
         mirror = Mirror([(model, share) for model, share in shadows if model and share])
         self._mirrored = [mirror.before(model) for model in self._models]
+        self._draws = Draws()
         self._is_stateful = any(x.config.HasField("sequence_batching") for x in self._models)
 
     def choose(self) -> ServedModel:
@@ -34,7 +68,7 @@ class TrafficSplit:
         if self._is_stateful:
             stand_in = self.default.with_submit(lambda *given: self._in_sequence(stand_in, *given))
             return stand_in
-        return self._mirrored[self._index(_chance())]
+        return self._mirrored[self._index(self._draws.take())]
 
     def _index(self, chance: float) -> int:
         return bisect_right(self._bounds, chance * self._bounds[-1])

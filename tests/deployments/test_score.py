@@ -7,6 +7,7 @@ import subprocess
 import numpy as np
 import pyarrow as pa
 import pytest
+from onnx import TensorProto, helper
 from pyarrow import parquet
 
 from tests.support import habits
@@ -83,6 +84,21 @@ def test_cells_as_pandas_and_r_write_them_and_one_version_for_all(repo, score):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flags", "size"), [([], 32), (["--backend-config=onnxruntime,default-max-batch-size=8"], 8)]
+)
+def test_a_model_with_no_batch_size_gets_a_large_one(repo, manta, tmp_path, flags, size):
+    nodes = [
+        helper.make_node("Size", ["X"], ["rows"]),
+        helper.make_node("Mul", ["X", "rows"], ["Y"]),
+    ]
+    spec = (TensorProto.INT64, ["n", 1])
+    model = repo.onnx("rows", nodes, {"X": spec}, {"Y": spec})
+    (tmp_path / "in.csv").write_text("X\n" + "1\n" * 64)
+    manta("score", model, tmp_path / "in.csv", tmp_path / "out.parquet", *flags)
+    assert parquet.read_table(tmp_path / "out.parquet")["Y"].to_pylist() == [size] * 64
+
+
 def test_a_model_that_takes_the_process_for_its_own(repo, tmp_path):
     habits.add_model(repo)
     (tmp_path / "in.csv").write_text("X\n1")

@@ -1,12 +1,13 @@
 """Canaries and shadows."""
 
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from serve_app.core.errors import LoadError
-from serve_app.routing import shadow
+from serve_app.routing import shadow, traffic
 from tests.support.client import given, until
 from tests.support.pipelines import ensemble, step
 from tests.support.repository import io
@@ -46,6 +47,19 @@ def test_weights_divide_the_requests_that_name_no_version(repo, serve):
     client.load("m")
     assert answered(client) == {2: 200} and client.infer("pipeline", X)["Y"] == 2
     assert all(client.server.loaded[key] is runner for key, runner in before.items())
+
+
+@pytest.mark.parametrize(("rate", "run"), [(0.1, 1), (900, 1), (5200, 10), (100_000, 32)])
+def test_requests_come_in_runs_only_under_load_and_keep_their_shares(monkeypatch, rate, run):
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(traffic, "time", clock)
+    source, draws = traffic.Draws(), []
+    for _ in range(20_000):
+        draws.append(source.take())
+        clock.now += 1 / rate
+    assert max(Counter(draws).values()) == run
+    for some in (draws, draws[::2], draws[:500]):
+        assert np.mean(np.array(some) < 0.1) == pytest.approx(0.1, abs=0.01)
 
 
 def test_a_sequence_stays_on_its_version(repo, serve):
