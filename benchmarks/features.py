@@ -215,7 +215,7 @@ def keys_and_split() -> None:
                 name: lambda w=workload, s=server: measure(w, s.ports, 1).rate
                 for name, server in servers.items()
             }
-            compare(workload.title, turns, servers, rounds=11)
+            compare(workload.title, turns, servers, rounds=21)
 
 
 PARTS = {part.__name__: part for part in (embeddings, trees, chats, scoring, keys_and_split)}

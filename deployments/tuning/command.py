@@ -71,11 +71,17 @@ def _verdict(
         return False, "The current settings are the best that were found."
     if len(after) < 2:
         return False, "The gain is not confirmed, and may be noise: raise --budget-s."
-    if typical(before).latency_ms > limit_ms >= typical(after).latency_ms:
+    if typical(after).latency_ms > limit_ms:
+        return False, f"The best settings did not meet {limit_ms:g} ms when measured again."
+    if typical(before).latency_ms > limit_ms:
         return True, f"Only the best settings meet {limit_ms:g} ms."
-    gains = [new.rate / old.rate - 1 for old, new in zip(before, after, strict=True)]
+    gains = sorted(new.rate / old.rate - 1 for old, new in zip(before, after, strict=True))
     gain = typical(after).rate / typical(before).rate - 1
     rounds = f"in {len(gains)} more rounds it was {min(gains):+.0%} to {max(gains):+.0%}"
+    if len(gains) >= 5:  # Another program may have disturbed one round.
+        gains = gains[1:-1]
+    if max(gains) <= 0:
+        return False, f"The current settings are better than the best of the others: {rounds}."
     if min(gains) <= 0 or gain <= max(_LEAST_NOISE, (max(gains) - min(gains)) / 2):
         return False, f"The gain of {gain:+.0%} is within the noise: {rounds}."
     return True, f"The best settings give {gain:+.0%} requests a second: {rounds}."

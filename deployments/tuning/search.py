@@ -1,4 +1,4 @@
-"""Which candidates to try: one setting after another, each time from the best so far."""
+"""Which candidates to try: instances and threads first, and then batching for the best of those."""
 
 import copy
 import sys
@@ -14,10 +14,12 @@ from serve_app.core.errors import LoadError
 from serve_app.telemetry.machine import own_gpu, usable_cpus
 
 _POINT_S = 0.8
-_ROUNDS, _ROUND_S = 3, 2.5
+_ROUNDS, _ROUND_S = 5, 2.0
 _SHARE_FOR_SEARCH = 0.7
 _LEAST_GAIN = 1.03
 """A change that gains less than this is not worth making."""
+_WORTH_CONFIRMING = 0.8
+"""A candidate with this share of the current rate may be the better, as a point is so short."""
 
 
 class Search:
@@ -43,7 +45,7 @@ class Search:
         if self._config.model_transaction_policy.decoupled:
             raise LoadError("a model that streams cannot be tuned")
         self.max_batch_size: int = self._config.max_batch_size
-        self.best = self.current = Candidate.of(self._config)
+        self.current = Candidate.of(self._config)
         self._note(self.current, points)
         self._trial_s = time.monotonic() - self._began
         for candidate in self._candidates():
@@ -53,31 +55,44 @@ class Search:
                 break
             if candidate not in self.curves:
                 self._try(candidate)
+        others = self.curves.keys() - {self.current}
+        self.best = max(others, key=self._merit, default=self.current)
+        if self._merit(self.best) < _WORTH_CONFIRMING * self._merit(self.current):
+            self.best = self.current
 
     def _candidates(self) -> Iterator[Candidate]:
-        """Each depends on `best` as it is when its turn comes."""
-        config, cores = self._config, usable_cpus()
-        backend = runs_on(config)
-        has_threads = (
-            backend in THREAD_PARAMETERS and config.instance_group[0].kind == Group.KIND_CPU
-        )
-        if BACKENDS[backend].threaded:
-            counts = [n for n in (1, 2, 4, 8, 16, 32, 64) if n <= (cores if has_threads else 4)]
-            for count in reversed(counts):
-                yield self.best._replace(
-                    instances=count, threads=cores // count if has_threads else 0
-                )
-        if not config.max_batch_size:
-            return
-        start = self.best.batch_size or 2
-        for direction in (2, 0.5):  # It goes on for as long as a step gains.
-            size = self.best.batch_size and start
+        """Each is measured before the next is asked for, which may depend on the result."""
+        layouts = self._layouts()
+        yield from layouts
+        # Two, since one may gain only once its batches are full.
+        best_two = sorted(layouts, key=self._merit, reverse=True)[:2]
+        for layout in best_two if self.max_batch_size else ():
+            yield from self._batching(layout)
+
+    def _layouts(self) -> list[Candidate]:
+        """The current settings, with each number of instances, and threads to fill the cores."""
+        backend, cores = runs_on(self._config), usable_cpus()
+        if not BACKENDS[backend].threaded:
+            return [self.current]
+        if backend in THREAD_PARAMETERS and self._config.instance_group[0].kind == Group.KIND_CPU:
+            counts = [n for n in (64, 32, 16, 8, 4, 2, 1) if n <= cores]
+            return [self.current._replace(instances=n, threads=cores // n) for n in counts]
+        return [self.current._replace(instances=n) for n in (4, 2, 1)]
+
+    def _batching(self, best: Candidate) -> Iterator[Candidate]:
+        """Larger batches for as long as they gain, or else smaller ones, and then queue delays."""
+        start = best.batch_size or 2
+        for direction in (2, 0.5):
+            size = best.batch_size and start
             while 1 <= (size := int(size * direction) if size else 4) <= 1024:
-                yield self.best._replace(batch_size=size)
-                if self.best.batch_size != size:
+                yield (tried := best._replace(batch_size=size))
+                if self._merit(tried) <= _LEAST_GAIN * self._merit(best):
                     break
-        for share in (0, 0.02, 0.1) if self.best.batch_size > 1 else ():
-            yield self.best._replace(queue_delay_us=int(1000 * self._workload.latency_ms * share))
+                best = tried
+            if best.batch_size > start:
+                break
+        for share in (0, 0.02, 0.1) if best.batch_size > 1 else ():
+            yield best._replace(queue_delay_us=int(1000 * self._workload.latency_ms * share))
 
     def _try(self, candidate: Candidate) -> None:
         try:
@@ -85,9 +100,6 @@ class Search:
         except (LoadError, TimeoutError) as error:
             self.curves[candidate] = []
             self._say(f"{candidate}: {str(error) or 'out of time'}")
-            return
-        if self._merit(candidate) > _LEAST_GAIN * self._merit(self.best):
-            self.best = candidate
 
     def _measure(
         self, candidate: Candidate, clients: tuple[int, ...], seconds: float
@@ -107,6 +119,8 @@ class Search:
         )
 
     def _merit(self, candidate: Candidate) -> float:
+        if not self.curves[candidate]:  # It failed.
+            return 0
         point = self.best_point(candidate)
         is_within = point.latency_ms <= self._workload.latency_ms
         return point.rate if is_within else 1e-9 / point.latency_ms

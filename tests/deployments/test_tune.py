@@ -34,7 +34,14 @@ def test_it_finds_a_gain_and_writes_only_when_asked(repo, manta, tmp_path, monke
 
 @pytest.mark.parametrize(
     ("rates", "says"),
-    [((130, 125, 135), "give +30%"), ((130, 95, 120), "within the noise"), ((103,) * 3, "noise")],
+    [
+        ((130, 125, 135), "give +30%"),
+        ((110, 60, 108, 112, 111), "give +10%"),
+        ((110, 60, 98, 112, 111), "noise"),
+        ((130, 95, 120), "within the noise"),
+        ((103,) * 3, "noise"),
+        ((90, 95, 85), "current settings are better"),
+    ],
 )
 def test_a_gain_within_the_noise_is_called_so(rates, says):
     class Searched:
@@ -43,6 +50,6 @@ def test_a_gain_within_the_noise_is_called_so(rates, says):
         def best_point(self, candidate):
             return Point(1, 100, 10)
 
-    before, after = [Point(1, 100, 10)] * 3, [Point(1, rate, 10) for rate in rates]
+    before, after = [Point(1, 100, 10)] * len(rates), [Point(1, rate, 10) for rate in rates]
     is_gain, text = command._verdict(Searched(), before, after, 50)
     assert says in text and is_gain == says.startswith("give")
