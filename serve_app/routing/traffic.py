@@ -15,7 +15,7 @@ from serve_app.core.messages import ONLY_IF_OPEN, SEQUENCE_START, Request, Respo
 from serve_app.routing.served_model import ServedModel
 from serve_app.routing.shadow import Mirror
 
-_RUNS_A_SECOND, _LONGEST_RUN, _RATE_PERIOD_S = 500, 32, 0.1
+_RUNS_A_SECOND, _LONGEST_RUN, _RATE_PERIOD_S = 200, 32, 0.5
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 

@@ -30,6 +30,8 @@ class KeyHolder:
 
     def update(self, key: ApiKey) -> None:
         self.key = key
+        self._rate = key.requests_per_second or 0.0
+        self._most_tokens = max(1.0, self._rate)
         self.allows = functools.lru_cache(maxsize=1024)(key.allows)
         self._accepted = self._store.counter(key.name, "accepted")
 
@@ -38,14 +40,15 @@ class KeyHolder:
 
         A key that has been idle may spend a second's worth at once.
         """
-        if rate := self.key.requests_per_second:
+        if rate := self._rate:
             now = time.monotonic()
-            self._tokens = min(max(1.0, rate), self._tokens + (now - self._filled_at) * rate)
-            self._filled_at = now
-            if self._tokens < 1:
+            tokens = self._tokens + (now - self._filled_at) * rate
+            if tokens > self._most_tokens:
+                tokens = self._most_tokens
+            if tokens < 1:
                 self.count("rate_limited")
-                return (1 - self._tokens) / rate
-            self._tokens -= 1
+                return (1 - tokens) / rate
+            self._tokens, self._filled_at = tokens - 1, now
         self._accepted["value"] += 1
         return 0
 

@@ -11,11 +11,6 @@ from serve_app.routing.management import IndexEntry, TelemetrySnapshot
 from serve_app.routing.served_model import ServedModel
 
 _LONGEST_NAME = 1024
-_SHARED = (
-    *("settings", "tracer", "control_order", "changed"),
-    *("ready", "draining", "stopping"),
-)
-"""What tells nothing of any model."""
 
 
 class OpenPlane:
@@ -24,11 +19,20 @@ class OpenPlane:
     def __init__(self, plane: DataPlane) -> None:
         self._plane = plane
         self.control: Any = None
+        self.settings, self.tracer = plane.settings, plane.tracer
+        self.control_order, self.changed = plane.control_order, plane.changed
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in _SHARED:
-            raise AttributeError(name)
-        return getattr(self._plane, name)
+    @property
+    def ready(self) -> bool:
+        return self._plane.ready
+
+    @property
+    def draining(self) -> bool:
+        return self._plane.draining
+
+    @property
+    def stopping(self) -> bool:
+        return self._plane.stopping
 
     def unready(self) -> frozenset[str]:
         return frozenset()
@@ -43,7 +47,6 @@ class ScopedPlane(OpenPlane):
     def __init__(self, plane: DataPlane, holder: KeyHolder) -> None:
         super().__init__(plane)
         self._holder = holder
-        self.settings = plane.settings
         self.control = self.monitoring = self
 
     def _refuse(self, cause: str) -> RequestError:

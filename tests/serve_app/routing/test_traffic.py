@@ -49,7 +49,7 @@ def test_weights_divide_the_requests_that_name_no_version(repo, serve):
     assert all(client.server.loaded[key] is runner for key, runner in before.items())
 
 
-@pytest.mark.parametrize(("rate", "run"), [(0.1, 1), (900, 1), (5200, 10), (100_000, 32)])
+@pytest.mark.parametrize(("rate", "run"), [(0.1, 1), (350, 1), (2100, 10), (20_000, 32)])
 def test_requests_come_in_runs_only_under_load_and_keep_their_shares(monkeypatch, rate, run):
     clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
     monkeypatch.setattr(traffic, "time", clock)
