@@ -22,6 +22,7 @@ from serve_app.repository.load_override import LoadOverride, check_name
 from serve_app.repository.pool_advice import pool_advice
 from serve_app.repository.scan import Found, Repositories
 from serve_app.repository.source import ModelSource, read_model
+from serve_app.repository.support import unused_resources
 from serve_app.routing.management import IndexEntry
 from serve_app.storage.upload import UPLOADS, Upload
 
@@ -84,6 +85,8 @@ class Controller:
         noun = "model" if len(found) == 1 else "models"
         self._log(logging.INFO, f"Loading {len(found)} {noun}")
         sources = [each.source for each in found.values() if isinstance(each, Candidate)]
+        for warning in unused_resources((each.config for each in sources), settings):
+            self._log(logging.WARNING, warning)
         if self._advises_pools and (advice := pool_advice(sources, settings)):
             self._advises_pools = False
             self._log(logging.INFO, advice)

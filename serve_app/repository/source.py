@@ -302,7 +302,7 @@ def read_environment(source: ModelSource) -> EnvironmentSpec | None:
     elif source.versions and (
         path := implied.mlflow_requirements(config, folder, source.versions[-1])
     ):
-        spec = read_requirements(folder, path)
+        spec = read_requirements(folder, path, source.warnings)
     else:
         return None
     if others := _ANOTHER_PYTHON & (options.ray_actor_options.runtime_env or {}).keys():

@@ -2,12 +2,13 @@
 
 import importlib.util
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from serve_app.backends import BACKENDS, OPENVINO_PROVIDER, accelerators
 from serve_app.config.model_config import ModelConfig, is_cached, runs_on
 from serve_app.config.setting_lists import READERS
 from serve_app.config.settings import Settings
+from serve_app.config.strict import suggest
 from serve_app.telemetry.recorder import FIRST_RESPONSE
 
 _BY_BACKEND = ("model_operations", "batch_input", "batch_output")
@@ -96,6 +97,17 @@ def ignored_settings(settings: Settings) -> Iterator[str]:
         for key in keys:
             if not any(key in info.settings for info in backends):
                 yield f"backend_config {f'{name},{key}'.lstrip(',')!r} has no effect in Manta"
+
+
+def unused_resources(configs: Iterable[ModelConfig], settings: Settings) -> Iterator[str]:
+    """Warnings about the rate limiter's resources that no model needs, as after a typing error."""
+    if settings.rate_limit == "off":
+        return
+    groups = (group for config in configs for group in config.instance_group)
+    needed = {each.name for group in groups for each in group.rate_limiter.resources}
+    for name in sorted({text.split(":")[0] for text in settings.rate_limit_resource} - needed):
+        hint = suggest(name, sorted(needed))
+        yield f"rate_limit_resource names {name!r}, which none of these models needs{hint}"
 
 
 def _fields_set(message: ModelConfig) -> list[str]:

@@ -29,8 +29,14 @@ _ARCHIVE = re.compile(r"(.+\.(?:whl|zip|tgz|tar(?:\.\w+)?))(\[.*\])?")
 _BUILD_IT = "would write into the repository; build a wheel, and name that"
 
 
-def read_requirements(folder: Folder, relative: str) -> Requirements:
-    reader = _Reader(folder)
+def read_requirements(
+    folder: Folder, relative: str, warnings: list[str] | None = None
+) -> Requirements:
+    """With `warnings`, a pin that clashes with the server is loosened, and is no error.
+
+    That is for a file that a tool wrote, with a pin for whatever happened to be imported.
+    """
+    reader = _Reader(folder, warnings)
     try:
         reader.read(_inside(relative, ""), reader.wanted)
     except ValueError as error:
@@ -42,12 +48,13 @@ def read_requirements(folder: Folder, relative: str) -> Requirements:
 class _Reader:
     """Collects the lines for pip. Errors are ValueError until `read` adds the file and line."""
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: Folder, warnings: list[str] | None) -> None:
         self.wanted: list[str] = []
         self.constraints: list[str] = []
         self.stamps: list[object] = []
         """The stamps of the local files that pip will read."""
         self._folder = folder
+        self._warnings = warnings
         self._listing = folder.stamps()
         self._reading: list[str] = []
 
@@ -126,9 +133,23 @@ class _Reader:
             raise ValueError(f"installing a folder {_BUILD_IT}")
         elif "${" not in target:
             requirement = Requirement(target)
+            if applies and (loosened := self._loosened(requirement)):
+                return loosened
             if applies:
                 _check(requirement.name, requirement.specifier)
         return " ".join([" ; ".join([target, *marker]), *options])
+
+    def _loosened(self, requirement: Requirement) -> str:
+        """What stands in for a pin that clashes: its major version if that fits, or else any."""
+        name, versions = requirement.name, requirement.specifier
+        if self._warnings is None or not (need := needs.clash(name, versions)):
+            return ""
+        pin = re.fullmatch(r"==(\d+)\..*", str(versions))
+        fits = pin and not needs.clash(name, SpecifierSet(f"=={pin[1]}.*"))
+        loosened = f"{name}=={pin[1]}.*" if pin and fits else name
+        path = self._folder.path(self._reading[-1])
+        self._warnings.append(f"{path}: {name}{versions} is taken as {loosened}, since {need}")
+        return loosened
 
     def _url(self, place: str) -> str:
         """The URL of a file or folder, as pip would look for a path in its working directory."""

@@ -259,3 +259,15 @@ def test_mlflow_requirements_give_an_environment_unless_they_are_met(repo, serve
     assert environment().origin.endswith("1/requirements.txt")
     assert serve().infer("m", {"input": MATRIX})["predict"].shape == (6, 1)
     assert "it runs on the server's packages" in caplog.text
+
+
+def test_mlflows_pins_give_way_to_the_servers_needs_but_a_users_do_not(repo):
+    save_with_mlflow(LinearRegression().fit(MATRIX, MATRIX[:, 0]), version(repo))
+    pins = "psutil==5.9.8\nnumpy==1.23.5\nscikit-learn==1.2.2\n"
+    (repo.path / "m/1/requirements.txt").write_text(pins)
+    (source,) = scan(Settings(model_repository=repo.path)).values()
+    assert source.environment.wanted == ["psutil", "numpy==1.*", "scikit-learn==1.2.2"]
+    assert "numpy==1.23.5 is taken as numpy==1.*, since Manta needs" in source.warnings[-1]
+    (repo.path / "m/serve.yaml").write_text("requirements: 1/requirements.txt")
+    (error,) = scan(Settings(model_repository=repo.path)).values()
+    assert "psutil==5.9.8: this clashes with the server" in str(error)

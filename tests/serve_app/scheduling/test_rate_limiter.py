@@ -53,6 +53,13 @@ def test_a_model_that_could_never_run(repo, serve):
         serve(rate_limit_resource="memory:2", **ON)
 
 
+def test_a_resource_that_no_model_needs_is_named(repo, serve, caplog):
+    repo.constant("a", 1, needs(1))
+    serve(rate_limit_resource=["memory:2", "memroy:2"], **ON)
+    assert caplog.text.count("rate_limit_resource names") == 1
+    assert "'memroy', which none of these models needs; did you mean 'memory'?" in caplog.text
+
+
 def test_waiting_is_no_execution_and_a_caller_lends_what_it_holds(repo, serve, tmp_path):
     repo.gated("long", needs(8))
     repo.constant("quick", 1, needs(8), files={"serve.yaml": "execution_timeout_s: 0.5"})
