@@ -133,9 +133,9 @@ class _Reader:
             raise ValueError(f"installing a folder {_BUILD_IT}")
         elif "${" not in target:
             requirement = Requirement(target)
-            if applies and (loosened := self._loosened(requirement)):
-                return loosened
             if applies:
+                if loosened := self._loosened(requirement):
+                    return loosened
                 _check(requirement.name, requirement.specifier)
         return " ".join([" ; ".join([target, *marker]), *options])
 
