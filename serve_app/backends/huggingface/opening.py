@@ -10,6 +10,7 @@ from serve_app.backends.base import Backend, Context
 from serve_app.backends.generation.backend import GenerationBackend
 from serve_app.backends.generation.engine import Engine
 from serve_app.backends.huggingface import files
+from serve_app.backends.huggingface.architectures import require_tokenizer, task_of
 from serve_app.backends.huggingface.loading import load_options, torch_device
 from serve_app.backends.pytorch.backend import require_cuda
 from serve_app.core.errors import LoadError
@@ -23,9 +24,9 @@ def open_model(context: Context) -> Backend:
         require_cuda()
     transformers.utils.logging.disable_progress_bar()
     folder = files.local_folder(context)
-    task = context.options.task or files.task_of(folder)
+    task = context.options.task or task_of(folder)
     if task != "image_classification":
-        files.require_tokenizer(folder)
+        require_tokenizer(folder)
     try:
         with _loading:
             if task == "generation":
