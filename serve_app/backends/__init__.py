@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from serve_app.backends.base import Backend, Context
+from serve_app.backends.imports import importing
 from serve_app.core.errors import LoadError
 
 OPENVINO_PROVIDER = "onnxruntime_ep_openvino"
@@ -204,10 +205,12 @@ def backend_class(name: str) -> Callable[[Context], Backend]:
     info = BACKENDS[name]
     module, _, attribute = info.implementation.partition(":")
     try:
-        found: Callable[[Context], Backend] = getattr(importlib.import_module(module), attribute)
+        with importing:
+            imported = importlib.import_module(module)
     except ModuleNotFoundError as error:
         if not info.package:
             raise
         cause = f"the {name} backend needs the package {error.name!r}"
         raise LoadError(f"{cause}: {info.install_command}") from None
+    found: Callable[[Context], Backend] = getattr(imported, attribute)
     return found

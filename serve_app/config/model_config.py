@@ -111,6 +111,8 @@ TREE_FILES = {
 }
 """The file names for each `model_type` of FIL. The first is Triton's."""
 MLFLOW_FILE = "MLmodel"
+TABLE_BACKENDS = ("fil", "sklearn", "mlflow")
+"""Those whose models take rows of a table, in which a value may be missing."""
 
 # Triton's, in the order in which it looks for them, and then the rest.
 _FORMATS = (

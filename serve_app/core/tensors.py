@@ -43,6 +43,8 @@ DTYPES: dict[str, DType] = {
 DATATYPES = {dtype: datatype for datatype, dtype in DTYPES.items()}
 BYTES = DTYPES["BYTES"]
 BF16 = DTYPES["BF16"]
+MISSING_TEXT = b"\xffmissing"
+"""In a table model's BYTES input, what NaN is among numbers. It is no UTF-8, so no real text."""
 
 _LENGTH = struct.Struct("<I")
 _COPY_BELOW_BYTES = 16 * 1024  # Under this size, a copy costs less than making a view.

@@ -1,0 +1,9 @@
+"""The modules that give cases. Each has a function `cases`, which builds no model yet."""
+
+import importlib
+
+MODULES = ("scikit_learn", "trees", "mlflow_models", "huggingface")
+
+
+def cases_of(module):
+    return importlib.import_module(f"tests.sweep.{module}").cases()
