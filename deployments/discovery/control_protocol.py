@@ -157,7 +157,9 @@ class ManagerApi(ModelControl, Monitoring, Protocol):
     async def replace_failing(self, replica: str) -> None:
         """Report a replica that fails every request, while the model's others answer them."""
 
-    async def find_cycle(self, caller: str, callee: str, waited_s: float) -> list[str]: ...
+    async def find_cycle(
+        self, caller: str, callee: str, waited_s: float, for_resource: bool = False
+    ) -> list[str]: ...
 
 
 class MemberApi(Protocol):

@@ -44,10 +44,13 @@ class RouteSubscriber:
             self.manager.update(subscribed=True)
         await self._has_routes.wait()
 
-    async def find_cycle(self, caller: str, callee: str, waited_s: float) -> list[str]:
+    async def find_cycle(
+        self, caller: str, callee: str, waited_s: float, for_resource: bool = False
+    ) -> list[str]:
         try:
             async with asyncio.timeout(1):
-                return await self.manager.call(ManagerApi.find_cycle, caller, callee, waited_s)
+                wait = (caller, callee, waited_s, for_resource)
+                return await self.manager.call(ManagerApi.find_cycle, *wait)
         except TimeoutError:
             return []
 

@@ -148,9 +148,11 @@ class ManagerService:
     async def replace_failing(self, replica: str) -> None:
         self._manager.health.replace_failing(replica)
 
-    async def find_cycle(self, caller: str, callee: str, waited_s: float) -> list[str]:
+    async def find_cycle(
+        self, caller: str, callee: str, waited_s: float, for_resource: bool = False
+    ) -> list[str]:
         now = time.monotonic()
-        return self._manager.waits.add(caller, callee, now - waited_s, now)
+        return self._manager.waits.add(caller, callee, now - waited_s, now, for_resource)
 
     async def index(self, ready_only: bool) -> list[IndexEntry]:
         return await (await self._manager.controller).index(ready_only)

@@ -194,6 +194,8 @@ class LocalHost:
     def model_is_stuck(self) -> None:
         logger.warning("in one process, that instance is lost until the execution returns")
 
-    async def find_cycle(self, caller: str, callee: str, waited_s: float) -> list[str]:
+    async def find_cycle(
+        self, caller: str, callee: str, waited_s: float, for_resource: bool = False
+    ) -> list[str]:
         now = time.monotonic()
-        return self._waits.add(caller, callee, now - waited_s, now)
+        return self._waits.add(caller, callee, now - waited_s, now, for_resource)

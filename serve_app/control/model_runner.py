@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import copy
 import dataclasses
+import functools
 import gc
 import os
 import re
@@ -178,7 +179,7 @@ async def _load(
             executor = CudaRegionExecutor(executor)
         if pool is not None:
             executor = pool.wrap(executor)
-        if limiter := _rate_limiter(executor, source.id.label(version), context, settings):
+        if limiter := _rate_limiter(executor, source.id.label(version), context, settings, server):
             executor = limiter
             cleanup.callback(limiter.close)
         scheduler, servable = _schedule(
@@ -282,7 +283,7 @@ def _executor(
 
 
 def _rate_limiter(
-    executor: Executor, label: str, context: Context, settings: Settings
+    executor: Executor, label: str, context: Context, settings: Settings, server: ServerContext
 ) -> RateLimitedExecutor | None:
     """An instance's name starts with its group's. As in Triton, the CPU counts as device 0."""
     config, device = context.config, context.device
@@ -294,7 +295,10 @@ def _rate_limiter(
     where = re.sub(r"\W", "_", gpu) if gpu and device.kind != "CPU" else "0"
     folder = runtime_folder() / f"resources-{settings.http_port}-{settings.grpc_port}"
     available = settings.rate_limit_resource
-    return RateLimitedExecutor(executor, label, group.rate_limiter, where, available, folder)
+    find_cycle = functools.partial(server.find_cycle, for_resource=True)
+    return RateLimitedExecutor(
+        executor, label, group.rate_limiter, where, available, folder, find_cycle
+    )
 
 
 def _schedule(

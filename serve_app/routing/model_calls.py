@@ -34,7 +34,9 @@ class ServerContext(Protocol):
     async def subscribe(self) -> None:
         """Have the data plane follow the routes, and wait until it has the first."""
 
-    async def find_cycle(self, caller: str, callee: str, waited_s: float) -> list[str]:
+    async def find_cycle(
+        self, caller: str, callee: str, waited_s: float, for_resource: bool = False
+    ) -> list[str]:
         """Note that one model has long waited for another. Gives a cycle that this closes."""
 
     def model_is_stuck(self) -> None:

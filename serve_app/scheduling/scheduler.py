@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from functools import partial
 
 from serve_app.core.errors import Code, RequestError, describe
@@ -66,7 +66,7 @@ class Scheduler:
         """Called when a request that the model is running is cancelled."""
         self.announce: Callable[[list[Job]], Awaitable[list[Job]] | None] = lambda batch: None
         """Tells a batch's callers that it starts. If that takes time, it gives who was told."""
-        self.acquire: Callable[[list[Job]], Awaitable[None]] | None = None
+        self.acquire: Callable[[list[Job], Collection[Request]], Awaitable[None]] | None = None
         """Waits until a batch has the rate limiter's resources. That counts as queue time."""
 
     @property
@@ -240,13 +240,24 @@ class Scheduler:
         for job in batch:
             if job not in announced:
                 self._answer(job, not_started())
-        if announced:
-            if self.acquire is not None:
-                await self.acquire(announced)
+        if announced and await self._has_resources(announced):
             self._start(instance, announced, time.monotonic())
         else:
             self._idle.append(instance)
             self._dispatch()
+
+    async def _has_resources(self, batch: list[Job]) -> bool:
+        """Wait for the rate limiter. If that fails, so does the batch."""
+        try:
+            if self.acquire is not None:
+                await self.acquire(batch, self._queued.keys())
+        except Exception as error:
+            logger.exception("the rate limiter failed")
+            cause = f"the rate limiter failed: {describe(error)}"
+            for job in batch:
+                self._reject(job, failure(cause, Code.INTERNAL))
+            return False
+        return True
 
     def _overran(self, batch: list[Job]) -> None:
         """Fail a batch that is past its timeout, and the queue too if no instance is left."""

@@ -1,17 +1,21 @@
 import contextlib
+import shutil
 import subprocess
 import sys
 import time
 
 import numpy as np
 import pytest
+from tritonclient.utils import InferenceServerException
 
 from serve_app.core.errors import LoadError
+from serve_app.core.runtime_folder import runtime_folder
 from serve_app.scheduling.rate_limiter import _Resource
 from tests.support.client import Gate, background, until
 from tests.support.repository import io
 
 ON = {"rate_limit": "EXECUTION_COUNT"}
+ZERO = {"X": np.int32([0])}
 
 
 def needs(count, name="memory", more=""):
@@ -60,17 +64,68 @@ def test_a_resource_that_no_model_needs_is_named(repo, serve, caplog):
     assert "'memroy', which none of these models needs; did you mean 'memory'?" in caplog.text
 
 
-def test_waiting_is_no_execution_and_a_caller_lends_what_it_holds(repo, serve, tmp_path):
+def test_waiting_is_no_execution(repo, serve, tmp_path):
     repo.gated("long", needs(8))
     repo.constant("quick", 1, needs(8), files={"serve.yaml": "execution_timeout_s: 0.5"})
-    call = "pb.InferenceRequest(model_name='quick', inputs=r.inputs()).exec()"
-    repo.each("outer", io() + needs(8), call)
     client, gate = serve(**ON), Gate(tmp_path / "gate")
     gate.enter(client, "long")
-    answers = [background(client.infer, name, {"X": np.int32([0])}) for name in ("quick", "outer")]
+    answer = background(client.infer, "quick", ZERO)
     time.sleep(0.8)
     gate.open()
-    assert [answer.result(30)["Y"] for answer in answers] == [1, 1]
+    assert answer.result(30)["Y"] == 1
+
+
+def caller(repo, name, callee, more="", gate=None):
+    """It calls `callee`, once it has passed the gate."""
+    waits = f"open('{gate.path}.started', 'w').close(); wait_for('{gate.path}')" if gate else ""
+    body = f"""
+        def execute(self, requests):
+            {waits}
+            (r,) = requests
+            return [pb.InferenceRequest(model_name={callee!r}, inputs=r.inputs()).exec()]
+    """
+    repo.python(name, io() + more, body)
+
+
+@pytest.mark.parametrize("called", ["quick", "middle"])
+def test_a_caller_lends_to_a_strangers_batch_that_holds_up_its_call(repo, serve, tmp_path, called):
+    gate = Gate(tmp_path / "gate")
+    repo.constant("quick", 1, needs(8))
+    caller(repo, "middle", "quick")
+    caller(repo, "outer", called, needs(8), gate)
+    client = serve(**ON)
+    first = background(client.infer, "outer", ZERO)
+    until(lambda: gate.reached)
+    stranger = background(client.infer, called, ZERO)
+    until(lambda: not client.server.loaded["quick", 1].scheduler.has_idle_instance)
+    assert not stranger.done()
+    gate.open()
+    assert first.result(60)["Y"] == stranger.result(60)["Y"] == 1
+
+
+def test_two_callers_that_each_hold_what_the_others_call_needs(repo, serve, tmp_path):
+    gates = {name: Gate(tmp_path / name) for name in "ab"}
+    for own, other in ("ab", "ba"):
+        repo.constant(f"needs_{own}", 1, needs(1, own))
+        caller(repo, own, f"needs_{other}", needs(1, own), gates[own])
+    client = serve(**ON)
+    answers = [background(client.infer, name, ZERO) for name in gates]
+    until(lambda: all(gate.reached for gate in gates.values()))
+    for gate in gates.values():
+        gate.open()
+    assert [answer.result(60)["Y"] for answer in answers] == [1, 1]
+
+
+def test_a_folder_that_is_cleaned_away_or_cannot_be_used(repo, serve):
+    repo.constant("a", 1, needs(1))
+    client = serve(**ON)
+    folder = runtime_folder() / f"resources-{client.http_port}-{client.grpc_port}"
+    shutil.rmtree(folder)
+    folder.touch()
+    with pytest.raises(InferenceServerException, match="the rate limiter failed"):
+        client.infer("a", ZERO)
+    folder.unlink()
+    assert client.infer("a", ZERO)["Y"] == 1
 
 
 def test_a_process_that_dies_gives_back_what_it_held(tmp_path):
@@ -78,7 +133,7 @@ def test_a_process_that_dies_gives_back_what_it_held(tmp_path):
         import contextlib, pathlib, time
         from serve_app.scheduling.rate_limiter import _Resource
         held = contextlib.ExitStack()
-        _Resource(pathlib.Path("{tmp_path}"), "a", 1, 1)._take(0, (), held)
+        _Resource(pathlib.Path("{tmp_path}"), "a", 1, 1).take(0, held)
         print(flush=True)
         time.sleep(600)
     """
@@ -86,6 +141,6 @@ def test_a_process_that_dies_gives_back_what_it_held(tmp_path):
     with contextlib.ExitStack() as held:
         with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as holder:
             holder.stdout.readline()
-            was_free = resource._take(1, (), held)
+            blockers = resource.take(1, held)
             holder.kill()
-        assert not was_free and resource._take(1, (), held)
+        assert blockers == [("holds", 1, "a")] and resource.take(1, held) == []
