@@ -35,6 +35,16 @@ def add_commands(commands: Any) -> None:
     about = "A .parquet, .csv, .tsv or .jsonl file: a path, or an s3://, gs:// or abfs:// URL"
     score.add_argument("input", metavar="IN", help=about)
     score.add_argument("output", metavar="OUT", help="The same")
+    about = "The encoding of a CSV, TSV or JSON Lines file, such as cp1252 (default: utf-8)"
+    score.add_argument("--encoding", type=encoding, default="utf-8", metavar="NAME", help=about)
+    about = "The decimal mark in a CSV, a point or a comma (default: as its numbers show)"
+    score.add_argument("--decimal", choices=(".", ","), metavar="MARK", help=about)
+    about = "Whether quotes in a CSV enclose cells, or are text (default: as its rows show)"
+    score.add_argument("--quoting", choices=("csv", "none"), help=about)
+    about = "The words in a CSV that are missing text to a table model (default: NULL,N/A,#N/A)"
+    score.add_argument("--missing", type=lambda text: text.split(","), metavar="WORDS", help=about)
+    about = "Round a whole number that a float input cannot hold, and do not fail its row"
+    score.add_argument("--allow-rounding", action="store_true", help=about)
     score.add_argument("--ray-address", metavar="ADDRESS", help="A Ray cluster to run on, or auto")
     about = "The most processes on that cluster (default: as many as fit)"
     score.add_argument("--workers", type=count, metavar="N", help=about)
@@ -50,6 +60,14 @@ def positive(text: str) -> float:
 
 def count(text: str) -> int:
     return int(positive(str(int(text))))
+
+
+def encoding(name: str) -> str:
+    try:
+        "text".encode(name)
+    except LookupError:
+        raise ValueError from None
+    return name
 
 
 def _tune(given: argparse.Namespace) -> int:

@@ -1,1 +1,1 @@
-"""`manta score`: `readers.py` gives tables, `scorer.py` adds outputs, `writers.py` saves them."""
+"""`manta score`: a reader gives a file's rows, `scorer.py` their outputs, a writer saves both."""

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import csv
 import signal
 import sys
 from collections.abc import Iterator
@@ -10,8 +11,11 @@ from typing import Any
 import pyarrow as pa
 from tqdm import tqdm
 
-from deployments.scoring import readers, writers
-from deployments.scoring.scorer import Scorer
+from deployments.scoring import csv_reader, json_reader, parquet_reader, writers
+from deployments.scoring.columns import Inputs, unused
+from deployments.scoring.files import FileError, Location, Part, Source
+from deployments.scoring.scorer import Scorer, Scoring
+from deployments.scoring.tensors import Converter
 from serve_app.core.errors import LoadError
 from serve_app.core.log import printable
 from serve_app.core.model_process import allow_signal_handlers
@@ -19,39 +23,67 @@ from serve_app.core.model_process import allow_signal_handlers
 
 def run(name: str, settings: dict[str, Any], given: argparse.Namespace) -> int:
     with _about(given.output):
-        target = readers.Location.of(given.output)
+        target = Location.of(given.output)
     with _about(given.input):
-        source = readers.read(readers.Location.of(given.input))
-    tables = _reading(source.tables, given.input)
+        location = Location.of(given.input)
+        location.open().close()  # A model can take long to load.
     rows = failed = 0
     with contextlib.ExitStack() as stack:
-        if given.ray_address:
-            from deployments.scoring import on_ray
-
-            cluster = on_ray.scoring(name, settings, source.schema, tables, given)
-            schema, scored = stack.enter_context(cluster)
-        else:
-            allow_signal_handlers(reserved=[signal.SIGINT, signal.SIGTERM])
-            scorer = stack.enter_context(contextlib.closing(Scorer(name, settings, source.schema)))
-            schema, scored = scorer.schema, map(scorer.score, tables)
+        model = stack.enter_context(_scoring(name, settings, given))
+        with _about(given.input):
+            source = _read(location, model.inputs, target, given)
+        names = unused(model.schema.names, taken=source.schema.names)
+        added = pa.schema(zip(names, model.schema.types, strict=True))
+        converter = Converter(source.notation, model.inputs.takes_missing, given.allow_rounding)
         stack.enter_context(_about(given.output))
-        write = stack.enter_context(writers.writing(target, schema))
+        write = stack.enter_context(writers.writing(target, source, added))
         progress = stack.enter_context(tqdm(total=source.rows, unit=" rows", mininterval=0.5))
-        for table in scored:
-            write(table)
-            errors = table.columns[-1].drop_null()
+        for part, outputs in model.score(_reading(source.parts, given.input), converter):
+            write(part, outputs)
+            errors = outputs.columns[-1].drop_null()
             if len(errors) and not failed:
                 progress.write(f"The first error: {printable(errors[0].as_py()[:500])}", sys.stderr)
-            rows, failed = rows + len(table), failed + len(errors)
-            progress.update(len(table))
-    causes = f"; {failed:,} failed, and have the cause in {schema.names[-1]!r}" if failed else ""
+            rows, failed = rows + len(outputs), failed + len(errors)
+            progress.update(len(outputs))
+    for note in source.notes.values():
+        print(printable(note[:500]), file=sys.stderr)
+    causes = f"; {failed:,} failed, and have the cause in {names[-1]!r}" if failed else ""
     print(f"Wrote {rows:,} rows to {given.output}{causes}")
     return int(0 < rows == failed)
 
 
-def _reading(tables: Iterator[Any], file: str) -> Iterator[Any]:
+@contextlib.contextmanager
+def _scoring(name: str, settings: dict[str, Any], given: argparse.Namespace) -> Iterator[Scoring]:
+    if given.ray_address:
+        from deployments.scoring import on_ray
+
+        with on_ray.scoring(name, settings, given) as scoring:
+            yield scoring
+        return
+
+    def score(parts: Iterator[Part], converter: Converter) -> Iterator[tuple[Part, Any]]:
+        return ((part, scorer.score(part.inputs, converter)) for part in parts)
+
+    allow_signal_handlers(reserved=[signal.SIGINT, signal.SIGTERM])
+    with contextlib.closing(Scorer(name, settings)) as scorer:
+        yield Scoring(scorer.inputs, scorer.schema, score)
+
+
+def _read(
+    location: Location, inputs: Inputs, target: Location, given: argparse.Namespace
+) -> Source:
+    if location.format in ("csv", "tsv"):
+        return csv_reader.read(location, inputs, given)
+    if given.decimal or given.quoting or given.missing is not None:
+        raise FileError("--decimal, --quoting and --missing are for a CSV or TSV file")
+    if location.format == "json":
+        return json_reader.read(location, inputs, given.encoding, target.format)
+    return parquet_reader.read(location, inputs)
+
+
+def _reading(parts: Iterator[Part], file: str) -> Iterator[Part]:
     with _about(file):
-        yield from filter(len, tables)
+        yield from parts
 
 
 @contextlib.contextmanager
@@ -59,6 +91,8 @@ def _about(file: str) -> Iterator[None]:
     """Turn the errors of a file into one that names it."""
     try:
         yield
-    except (readers.FileError, OSError, pa.ArrowException) as error:
-        hint = "; save it as CSV UTF-8" if "CSV" in str(error) and "UTF8" in str(error) else ""
-        raise LoadError(printable(f"{file}: {str(error)[:500]}{hint}")) from None
+    except UnicodeError:
+        cure = "save it as CSV UTF-8, or give its --encoding, such as cp1252 or utf-16"
+        raise LoadError(printable(f"{file}: it is in another encoding; {cure}")) from None
+    except (FileError, OSError, csv.Error, pa.ArrowException) as error:
+        raise LoadError(printable(f"{file}: {str(error)[:500]}")) from None

@@ -1,11 +1,13 @@
 """Scoring on a cluster: Ray Data runs a `Scorer` in each of its actors, and keeps the order.
 
 The file is read and written here, so it need not be on the nodes. It goes through the cluster in
-portions, since Ray Data takes tables from a driver only all at once.
+portions, since Ray Data takes tables from a driver only all at once. Only the columns that the
+model reads leave this process.
 """
 
 import argparse
 import contextlib
+import functools
 import logging
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +17,9 @@ import ray
 import ray.data
 from ray.exceptions import RayError
 
-from deployments.scoring.scorer import Scorer
+from deployments.scoring.files import Part
+from deployments.scoring.scorer import Scorer, Scoring
+from deployments.scoring.tensors import Converter
 from serve_app.core.errors import LoadError, describe
 
 _PORTION_BYTES = 256 * 2**20
@@ -24,11 +28,12 @@ _PORTION_BYTES = 256 * 2**20
 class _Actor:
     """A table travels as one value in Arrow's own format, which Ray Data then leaves as it is."""
 
-    def __init__(self, *arguments: Any) -> None:
-        self._scorer = Scorer(*arguments)
+    def __init__(self, name: str, settings: dict[str, Any], converter: Converter) -> None:
+        self._scorer, self._converter = Scorer(name, settings), converter
 
     def __call__(self, batch: Any) -> Any:
-        return pa.concat_tables(_packed(self._scorer.score(table)) for table in _unpacked(batch))
+        scored = (self._scorer.score(table, self._converter) for table in _unpacked(batch))
+        return pa.concat_tables(map(_packed, scored))
 
 
 def _packed(table: Any) -> Any:
@@ -42,23 +47,17 @@ def _unpacked(batch: Any) -> Iterator[Any]:
     return (pa.ipc.open_stream(value.as_buffer()).read_all() for value in batch["table"])
 
 
-def _schema_or_cause(*arguments: Any) -> Any:
+def _signature_or_cause(*arguments: Any) -> Any:
     try:
         with contextlib.closing(Scorer(*arguments)) as scorer:
-            return scorer.schema
+            return scorer.inputs, scorer.schema
     except LoadError as error:
         return str(error)
 
 
 @contextlib.contextmanager
-def scoring(
-    name: str,
-    settings: dict[str, Any],
-    columns: Any,
-    tables: Iterator[Any],
-    given: argparse.Namespace,
-) -> Iterator[tuple[Any, Iterator[Any]]]:
-    """Gives the schema of the scored tables, and those tables. Raises LoadError."""
+def scoring(name: str, settings: dict[str, Any], given: argparse.Namespace) -> Iterator[Scoring]:
+    """Raises LoadError."""
     try:
         ray.init(given.ray_address, logging_level=logging.ERROR, log_to_driver=False)
     except (ConnectionError, ValueError) as error:
@@ -69,12 +68,15 @@ def scoring(
         if gpus > resources.get("GPU", 0):
             raise LoadError(f"--gpus is {gpus:g}, but the cluster has {resources.get('GPU', 0):g}")
         needs: dict[str, Any] = {"num_cpus": 1, "num_gpus": gpus}
-        arguments = (name, settings if gpus else settings | {"force_cpu": True}, columns)
-        schema = ray.get(ray.remote(max_calls=1, **needs)(_schema_or_cause).remote(*arguments))
-        if isinstance(schema, str):
-            raise LoadError(schema)
+        arguments = (name, settings if gpus else settings | {"force_cpu": True})
+        signature = ray.get(
+            ray.remote(max_calls=1, **needs)(_signature_or_cause).remote(*arguments)
+        )
+        if isinstance(signature, str):
+            raise LoadError(signature)
         most = given.workers or max(1, int(resources["GPU"] / gpus if gpus else resources["CPU"]))
-        yield schema, _scored(tables, arguments, needs, most)
+        inputs, schema = signature
+        yield Scoring(inputs, schema, functools.partial(_scored, arguments, needs, most))
     except RayError as error:
         cause = describe(getattr(error, "cause", None) or error)
         raise LoadError(f"the cluster failed: {cause}") from None
@@ -83,28 +85,32 @@ def scoring(
 
 
 def _scored(
-    tables: Iterator[Any], arguments: tuple[Any, ...], needs: dict[str, Any], most: int
-) -> Iterator[Any]:
+    arguments: tuple[Any, ...],
+    needs: dict[str, Any],
+    most: int,
+    parts: Iterator[Part],
+    converter: Converter,
+) -> Iterator[tuple[Part, Any]]:
     context = ray.data.DataContext.get_current()
     context.execution_options.preserve_order = True
     context.enable_progress_bars = context.print_on_execution_start = False
     logging.getLogger("ray.data").setLevel(logging.ERROR)
-    while portion := _portion(tables):
-        scored = ray.data.from_arrow(portion).map_batches(
+    while portion := _portion(parts):
+        scored = ray.data.from_arrow([_packed(part.inputs) for part in portion]).map_batches(
             _Actor,
             batch_size=1,
             batch_format="pyarrow",
-            fn_constructor_args=arguments,
+            fn_constructor_args=(*arguments, converter),
             compute=ray.data.ActorPoolStrategy(min_size=1, max_size=most),
             **needs,
         )
-        for batch in scored.iter_batches(batch_size=None, batch_format="pyarrow"):
-            yield from _unpacked(batch)
+        batches = scored.iter_batches(batch_size=None, batch_format="pyarrow")
+        yield from zip(portion, (x for batch in batches for x in _unpacked(batch)), strict=True)
 
 
-def _portion(tables: Iterator[Any]) -> list[Any]:
+def _portion(parts: Iterator[Part]) -> list[Part]:
     portion, size = [], 0
-    while size < _PORTION_BYTES and (table := next(tables, None)) is not None:
-        portion.append(_packed(table))
-        size += portion[-1].nbytes
+    while size < _PORTION_BYTES and (part := next(parts, None)) is not None:
+        portion.append(part)
+        size += max(part.table.nbytes, part.inputs.nbytes, part.lines.nbytes if part.lines else 0)
     return portion

@@ -1,33 +1,37 @@
-"""Saving tables as Parquet, CSV or JSON Lines."""
+"""Saving rows with their outputs, as Parquet, CSV or JSON Lines."""
 
-import base64
 import contextlib
 import uuid
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import msgspec
 import pyarrow as pa
-from pyarrow import compute, csv, parquet
+from pyarrow import parquet
 
-from deployments.scoring.readers import Location
+from deployments.scoring.cells import encode_json, for_json
+from deployments.scoring.columns import unused
+from deployments.scoring.csv_writer import CsvWriter
+from deployments.scoring.files import Location, Part, Source
 
 _ROW_GROUP_BYTES = 32 * 2**20
-_FORMULA = r"^[\s]*[=+\-@]|^[\t\r]"
-_NUMBER = r"^[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?$"
 
-Write = Callable[[Any], object]
+Write = Callable[[Part, Any], object]
+"""Takes some rows, and a table of the columns to add to them."""
 
 
 @contextlib.contextmanager
-def writing(location: Location, schema: Any) -> Iterator[Write]:
+def writing(location: Location, source: Source, added: Any) -> Iterator[Write]:
     """The file gets its name only once it is whole, so a failed run harms no earlier one."""
     filesystem, partial = location.filesystem, f"{location.path}.{uuid.uuid4().hex[:8]}.partial"
-    writers = {"parquet": _parquet, "csv": _csv, "json": _json_lines}
     file = filesystem.open_output_stream(partial)
     try:
-        with file, writers[location.format](file, schema, location.path) as write:
-            yield write
+        with file:
+            if location.format == "parquet":
+                yield from _parquet(file, source, added)
+            elif location.format == "json":
+                yield _json_lines(file, source, added)
+            else:
+                yield CsvWriter(file, location.format, source, added.names).write
         filesystem.move(partial, location.path)
     except BaseException:
         with contextlib.suppress(OSError):
@@ -35,14 +39,29 @@ def writing(location: Location, schema: Any) -> Iterator[Write]:
         raise
 
 
-@contextlib.contextmanager
-def _parquet(file: Any, schema: Any, path: str) -> Iterator[Write]:
+def _keys(source: Source, added: Any) -> list[str]:
+    """A header may repeat a name, or have none for a column. These formats need one for each."""
+    names = source.schema.names
+    keys = []
+    taken = {*names, *added.names}
+    for at, name in enumerate(names):
+        if name in names[:at] or (source.dialect and not name):
+            (name,) = unused([name or f"column_{at + 1}"], taken)
+            taken.add(name)
+        keys.append(name)
+    return keys
+
+
+def _parquet(file: Any, source: Source, added: Any) -> Iterator[Write]:
     """Each write makes a row group, so small tables are gathered first."""
+    named = zip(source.schema, _keys(source, added), strict=True)
+    schema = pa.schema([*(field.with_name(key) for field, key in named), *added])
     held: list[Any] = []
     held_bytes = 0
 
-    def write(table: Any) -> None:
+    def write(part: Part, outputs: Any) -> None:
         nonlocal held_bytes
+        table = pa.Table.from_arrays([*part.table.columns, *outputs.columns], schema=schema)
         held.append(table)
         held_bytes += table.nbytes + 1000 * table.num_columns
         if held_bytes >= _ROW_GROUP_BYTES:
@@ -56,44 +75,22 @@ def _parquet(file: Any, schema: Any, path: str) -> Iterator[Write]:
             writer.write_table(pa.concat_tables(held))
 
 
-@contextlib.contextmanager
-def _csv(file: Any, schema: Any, path: str) -> Iterator[Write]:
-    names = _as_text(pa.array(schema.names, pa.string())).to_pylist()
+def _json_lines(file: Any, source: Source, added: Any) -> Write:
+    keys = [*_keys(source, added), *added.names]
 
-    def cells(table: Any) -> Any:
-        return pa.table([_cells(column) for column in table.columns], names=names)
+    def write_table(part: Part, outputs: Any) -> None:
+        objects = _objects(keys, [*part.table.columns, *outputs.columns])
+        file.write(b"\n".join(objects) + b"\n")
 
-    options = csv.WriteOptions(delimiter="\t" if path.lower().endswith(".tsv") else ",")
-    with csv.CSVWriter(file, cells(schema.empty_table()).schema, write_options=options) as writer:
-        yield lambda table: writer.write_table(cells(table))
+    def extend_lines(part: Part, outputs: Any) -> None:
+        starts = (line[:-1].rstrip() for line in part.lines.cast(pa.binary()).to_pylist())
+        pairs = zip(starts, _objects(added.names, outputs.columns), strict=True)
+        lines = (end if start == b"{" else start + b"," + end[1:] for start, end in pairs)
+        file.write(b"\n".join(lines) + b"\n")
 
-
-def _cells(column: Any) -> Any:
-    """A list becomes JSON, and bytes base64."""
-    if pa.types.is_dictionary(column.type):
-        column = column.cast(column.type.value_type)
-    kind = column.type
-    if pa.types.is_nested(kind):
-        texts = [None if x is None else _encode(x).decode() for x in column.to_pylist()]
-    elif "binary" in str(kind):
-        texts = [x and base64.b64encode(x).decode() for x in column.to_pylist()]
-    else:
-        return _as_text(column.cast(pa.string())) if "string" in str(kind) else column
-    return _as_text(pa.array(texts, pa.string()))
+    return extend_lines if source.notation.is_json else write_table
 
 
-def _as_text(strings: Any) -> Any:
-    """A spreadsheet would run a cell that starts like a formula. An apostrophe keeps it text."""
-    is_formula = compute.and_not(
-        compute.match_substring_regex(strings, _FORMULA),
-        compute.match_substring_regex(strings, _NUMBER),
-    )
-    return compute.if_else(is_formula, compute.binary_join_element_wise("'", strings, ""), strings)
-
-
-@contextlib.contextmanager
-def _json_lines(file: Any, schema: Any, path: str) -> Iterator[Write]:
-    yield lambda table: file.write(b"".join(_encode(row) + b"\n" for row in table.to_pylist()))
-
-
-_encode = msgspec.json.Encoder(enc_hook=str).encode
+def _objects(keys: list[str], columns: list[Any]) -> list[bytes]:
+    rows = zip(*map(for_json, columns), strict=True)
+    return [encode_json(dict(zip(keys, row, strict=True))) for row in rows]

@@ -1,7 +1,6 @@
 """`manta score`."""
 
-import csv
-import json
+import os
 import subprocess
 
 import numpy as np
@@ -17,31 +16,6 @@ from tests.support.repository import io, tensor
 from tests.support.s3 import S3Server
 
 
-@pytest.fixture
-def score(repo, manta, tmp_path):
-    """Scores a file with this content. The model halves X, and fails a whole batch for a 13."""
-    answer = "reply(Y=get(r) / (2 if 13 not in get(r) else None))"
-    repo.each("half", "max_batch_size: 4" + io("FP32"), answer)
-
-    def run(name, content, out="out.jsonl", model="half"):
-        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        done = manta("score", repo.path / model, tmp_path / name, tmp_path / out)
-        if isinstance(done.status, str):
-            assert not any(tmp_path.glob("out.*"))
-            return done.status
-        if out.endswith("parquet"):
-            return parquet.read_table(tmp_path / out)
-        with (tmp_path / out).open(newline="") as file:
-            return list(csv.reader(file) if out.endswith("csv") else map(json.loads, file))
-
-    return run
-
-
-def as_parquet(table):
-    parquet.write_table(table, sink := pa.BufferOutputStream(), row_group_size=700)
-    return sink.getvalue().to_pybytes()
-
-
 def test_columns_and_order_are_kept_and_a_bad_row_stops_nothing(repo, score):
     ensemble(
         repo,
@@ -53,26 +27,11 @@ def test_columns_and_order_are_kept_and_a_bad_row_stops_nothing(repo, score):
     table = pa.table(
         {"Y": list(map(str, range(2500))), "X": np.arange(2500), "error": [b"\xff"] * 2500}
     )
-    got = score("in.parquet", as_parquet(table), "out.parquet", "quarter")
+    got = score("in.parquet", table, "out.parquet", "quarter")
     assert got.column_names == ["Y", "X", "error", "Y_", "error_"]
     assert got.select(table.column_names) == table
     assert got["Y_"].to_pylist() == [None if x in (13, 26) else x / 4 for x in range(2500)]
     assert len(got["error_"].drop_null()) == 2 and "TypeError" in got["error_"][13].as_py()
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        'id,X\n007,1\n"a,\n;é",3.0\n',
-        '\ufeff"id","X"\r\n"007","1"\r\n\r\n"a,\n;é", 3e0\r\n\r\n',
-        'id;X\r007;1\r"a,\n;é";3',
-        'sep=;\r\nid;X\r\n007;1\r\n"a,\n;é";3\r\n',
-        'id\tX\n007\t1\n"a,\n;é"\t3\n',
-    ],
-)
-def test_a_csv_as_spreadsheets_save_it(score, text):
-    rows = [(row["id"], row["Y"], row["error"]) for row in score("in.CSV", text)]
-    assert rows == [("007", 0.5, None), ("a,\n;é", 1.5, None)]
 
 
 def test_cells_as_pandas_and_r_write_them_and_one_version_for_all(repo, score):
@@ -103,23 +62,7 @@ def test_a_model_that_takes_the_process_for_its_own(repo, tmp_path):
     habits.add_model(repo)
     (tmp_path / "in.csv").write_text("X\n1")
     subprocess.run([*MANTA, "score", repo.path / "habits", "in.csv", "out.csv"], cwd=tmp_path)
-    assert (tmp_path / "out.csv").read_text().splitlines()[1] == '"1","1",'
-
-
-def test_bad_cells_and_rows_of_a_csv_keep_their_places(score):
-    rows = score("in.csv", 'id;X\nshort\n\n"a\nb";2\nb;1,5\nc;1;long\nd;\ne;4\nlast')
-    assert [row["Y"] for row in rows] == [None, 1, None, None, None, 2, None]
-    errors = [row["error"] for row in rows]
-    assert errors[0].endswith("1 cells, not 2: short") and errors[3].endswith("c;1;long")
-    assert "column 'X'" in errors[2] and "1,5" in errors[2] and errors[4] is None
-
-
-def test_bad_lines_of_json_keep_their_places(score):
-    lines = ['{"X": "one"}', '{"X": 2, "at": "2020-01-01"}', "{oops", "", '{"X": 3.5, "new": [1]}']
-    rows = score("in.jsonl", "\ufeff" + "\r\n".join([*lines, "[1]", '{"X": 6}']))
-    assert [row["Y"] for row in rows] == [None, 1, None, 1.75, None, 3]
-    assert rows[0]["error"].endswith(lines[0]) and rows[2]["error"].endswith("{oops")
-    assert rows[1]["at"] == "2020-01-01" and rows[3]["new"] == [1]
+    assert (tmp_path / "out.csv").read_text().splitlines()[1] == "1,1,"
 
 
 @pytest.mark.parametrize(
@@ -128,9 +71,13 @@ def test_bad_lines_of_json_keep_their_places(score):
         ("in.csv", "id,X\né,1".encode("utf-16"), "save it as CSV UTF-8"),
         ("in.csv", "id,X\né,1".encode("cp1252"), "save it as CSV UTF-8"),
         ("in.csv", "é,X\n1,1".encode("cp1252"), "save it as CSV UTF-8"),
-        ("in.csv", "id,x\n1,1", "did you mean 'x'"),
+        ("in.csv", "id,Z\n1,1", "no column has the name of the input 'X'; it has ['id', 'Z']"),
+        ("in.csv", "x, x\n1,1", "several columns are named 'X'"),
+        ("in.csv", 'X,"note\n1,a\n2,b"\n', "the header, has a quote that does not close"),
+        ("in.csv", "id,X\n1,1".encode("utf-16-le"), "--encoding"),
+        ("in.jsonl", "", "it is empty"),
         ("in.csv", "X,X\n1,1", "several columns are named 'X'"),
-        ("in.csv", "", "Empty CSV"),
+        ("in.csv", "", "it is empty"),
         ("in.parquet", "junk", "in.parquet: "),
         ("in.jsonl", '[{"X": 1}]', "one JSON object on each line"),
         ("in.xlsx", "", "must end in"),
@@ -156,15 +103,6 @@ def test_files_in_an_object_store(score, repo, manta, monkeypatch):
         assert parquet.read_table(second)["Y"].to_pylist() == [1.5]
 
 
-def test_text_stays_text_in_a_spreadsheet(repo, score):
-    repo.each("same", "max_batch_size: 8" + io("BYTES"))
-    cells = ["=1+1", "@cmd", "-2+3", " +x", "\tx", "-5", "plain"]
-    lines = "\n".join(json.dumps({"X": cell, "=head": 1}) for cell in cells)
-    header, *rows = score("in.jsonl", lines, "out.csv", "same")
-    wanted = [*(f"'{cell}" for cell in cells[:5]), "-5", "plain"]
-    assert header[1] == "'=head" and [r[0] for r in rows] == [r[2] for r in rows] == wanted
-
-
 @pytest.mark.parametrize("batching", ["max_batch_size: 8", ""])
 def test_lists_of_different_lengths(repo, score, batching):
     config = (
@@ -176,3 +114,12 @@ def test_lists_of_different_lengths(repo, score, batching):
     rows = score("in.csv", 'X\n"[1,2]"\n[3]\n[1.5]\n"[4,5]"', model="column")
     wanted = [[[1], [2]], [[3]], None, [[4], [5]]] if batching else [1, 3, None, 4]
     assert [row["Y"] for row in rows] == wanted and "column 'X'" in rows[2]["error"]
+
+
+def test_an_ascii_locale(score, repo, tmp_path):
+    (tmp_path / "é.csv").write_text("é,X\nZoë,耳\né\n", encoding="utf-8")
+    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    command = [*MANTA, "score", repo.path / "same", "é.csv", "ü.csv"]
+    subprocess.run(command, cwd=tmp_path, env=os.environ | locale, check=True)
+    lines = (tmp_path / "ü.csv").read_text(encoding="utf-8").splitlines()
+    assert lines[:2] == ["é,X,Y,error", "Zoë,耳,耳,"]
