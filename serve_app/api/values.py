@@ -11,7 +11,16 @@ from serve_app.core import dlpack, messages
 from serve_app.core import parameters as reserved
 from serve_app.core.errors import RequestError, describe
 from serve_app.core.messages import Parameters, Response
-from serve_app.core.tensors import DATATYPES, LARGE_TENSOR_BYTES, Array, Tensor, read
+from serve_app.core.tensors import (
+    DATATYPES,
+    LARGE_TENSOR_BYTES,
+    MISSING_TEXT,
+    Array,
+    Tensor,
+    read,
+    strings,
+)
+from serve_app.core.values import is_missing
 
 
 @dataclass
@@ -49,10 +58,22 @@ def to_array(name: str, value: Any) -> Array:
             raise RequestError(f"{name!r} is no tensor: {describe(error)}") from None
     array: Array = value
     if array.dtype.kind in "OSU":
-        return as_strings(array)
+        return _from_objects(array) if array.dtype.hasobject else as_strings(array)
     if array.dtype not in DATATYPES:
         raise RequestError(f"{name!r} has dtype {array.dtype}, which no model takes")
     return array if array.flags.c_contiguous else array.copy()
+
+
+def _from_objects(array: Array) -> Array:
+    """None and NaN are missing values, among numbers as among texts."""
+    items = array.ravel().tolist()
+    present = [item for item in items if not is_missing(item)]
+    if len(present) == len(items):
+        return as_strings(array)
+    if present and all(isinstance(item, int | float) and float(item) == item for item in present):
+        return np.reshape([np.nan if is_missing(item) else item for item in items], array.shape)
+    marked = [MISSING_TEXT if is_missing(item) else item for item in items]
+    return as_strings(strings(marked, array.shape))
 
 
 def to_message(request: Request, convert: Callable[[str, Any], Tensor]) -> messages.Request:

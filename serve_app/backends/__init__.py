@@ -151,9 +151,10 @@ BACKENDS = {
         threaded=False,
     ),
     "fil": BackendInfo(
-        "serve_app.backends.tables.fil:FilBackend",
+        "serve_app.backends.tables.fil:open_model",
         threaded=True,
         package="treelite",
+        requirements=("treelite", "xgboost", "lightgbm"),
         cpu_only=True,
         gives_way=True,
         parameters=(
@@ -164,16 +165,19 @@ BACKENDS = {
             "threshold",
             "cpu_nthread",
             "xgboost_allow_unknown_field",
+            # Manta's own.
+            "predictor",
+            "category_columns",
         ),
     ),
     "sklearn": BackendInfo(
-        "serve_app.backends.tables.scikit_learn:ScikitLearnBackend",
+        "serve_app.backends.tables.scikit_learn:open_model",
         threaded=False,
         package="sklearn",
         requirements=("scikit-learn", "pandas", "skops"),
         cpu_only=True,
         gives_way=True,
-        parameters=(),
+        parameters=("category_columns",),
     ),
     "mlflow": BackendInfo(
         "serve_app.backends.tables.mlflow_model:open_model",

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from serve_app.config.image_inputs import image_inputs
-from serve_app.config.model_config import ModelConfig, datatype_of
+from serve_app.config.model_config import TABLE_BACKENDS, ModelConfig, datatype_of, runs_on
+from serve_app.core import values
 from serve_app.core.errors import Code, RequestError, quote
 from serve_app.core.messages import Request
 from serve_app.core.tensors import BYTES, DATATYPES, DTYPES, DType, Tensor
@@ -76,6 +77,9 @@ class Signature:
         self._required = {entry.name for entry in config.input if not entry.optional}
         self._all_outputs = tuple(self.outputs)
         self.image_inputs = image_inputs(config)
+        self.is_table = runs_on(config) in TABLE_BACKENDS
+        """Whether it takes missing values, numbers of any datatype, and columns of shape [rows]."""
+        self.from_json = values.from_table_json if self.is_table else values.from_json
 
     def check_input(self, name: str, datatype: str, shape: Sequence[int]) -> DType:
         """Check what an input claims to be. Codecs do so before they read its data."""
@@ -83,15 +87,25 @@ class Signature:
         if spec is None:
             known = list(self.inputs)
             raise RequestError(f"model {self.model!r} has no input {quote(name)}; it takes {known}")
+        dtype = spec.dtype
         if datatype != spec.datatype:
             if datatype == "BYTES" and name in self.image_inputs:
                 return _check_images(name, shape)
-            expected = f"model {self.model!r} expects {spec.datatype!r}"
-            raise RequestError(f"input {name!r} has datatype {quote(datatype)}, but {expected}")
+            if not self.converts(spec, datatype):
+                expected = f"model {self.model!r} expects {spec.datatype!r}"
+                raise RequestError(f"input {name!r} has datatype {quote(datatype)}, but {expected}")
+            dtype = DTYPES[datatype]
         if shape != spec.last_accepted:
-            self._check_shape(spec, shape)
+            self._check_shape(spec, (*shape, 1) if self.is_flat_column(spec, shape) else shape)
             spec.last_accepted = shape
-        return spec.dtype
+        return dtype
+
+    def converts(self, spec: TensorSpec, datatype: str) -> bool:
+        """Whether the backend converts from this datatype. It refuses a value that would change."""
+        return self.is_table and datatype in DTYPES and "BYTES" not in (datatype, spec.datatype)
+
+    def is_flat_column(self, spec: TensorSpec, shape: Sequence[int]) -> bool:
+        return self.is_table and len(shape) == 1 and spec.shape == (-1, 1)
 
     def check_tensor(self, name: str, tensor: Tensor) -> None:
         """Check the name, datatype and shape of an input that is already a tensor."""
@@ -138,6 +152,10 @@ class Signature:
         rows = self.check(request)
         inputs = request.inputs
         request.outputs = request.outputs or self._all_outputs
+        if self.is_table:
+            for name, flat in inputs.items():
+                if self.is_flat_column(self.inputs[name], flat.shape):
+                    inputs[name] = flat.reshape((*flat.shape, 1))
         for spec in self._reshaped_inputs:
             if (tensor := inputs.get(spec.name)) is not None:
                 shape = _convert(tensor.shape, spec.shape, spec.model_shape)

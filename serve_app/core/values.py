@@ -11,7 +11,16 @@ import numpy as np
 
 from serve_app.core.errors import RequestError, quote
 from serve_app.core.long_array import LongArray, long_array
-from serve_app.core.tensors import BF16, BYTES, DATATYPES, Array, DType, strings
+from serve_app.core.tensors import (
+    BF16,
+    BYTES,
+    DATATYPES,
+    DTYPES,
+    MISSING_TEXT,
+    Array,
+    DType,
+    strings,
+)
 
 _MAX_NESTING = 33  # The highest rank, and the batch dimension.
 _FEW_VALUES = 256  # Up to here, looking at each costs less than setting msgspec to work.
@@ -50,21 +59,20 @@ def _flat_chunks(name: str, dtype: DType, data: LongArray, depth: int) -> Iterat
 
 def _flatten(name: str, dtype: DType, data: list[Any], depth: int) -> list[Any]:
     """The values, of the datatype's kind, in a list that lies `depth` deep in an input's data."""
-    list_type, allowed, wanted = _KINDS[dtype.kind]
+    list_type, allowed, _ = _KINDS[dtype.kind]
     for _ in range(depth, _MAX_NESTING):
         try:
             values: list[Any] = msgspec.convert(data, list_type)
             break
         except msgspec.ValidationError:
             if not any(type(item) is list for item in data):
-                wrong = [item for item in data if type(item) not in allowed]
-                cause = "has too large a value"
-                if wrong:
-                    cause = f"takes {wanted}, not {quote(wrong[0])}"
-                raise RequestError(f"input {name!r} is {DATATYPES[dtype]} and {cause}") from None
+                if wrong := [item for item in data if type(item) not in allowed]:
+                    raise _wrong_kind(name, dtype, wrong[0]) from None
+                cause = f"is {DATATYPES[dtype]} and has too large a value"
+                raise RequestError(f"input {name!r} {cause}") from None
             data = [leaf for item in data for leaf in (item if type(item) is list else (item,))]
     else:
-        raise RequestError(f"the data of input {name!r} is nested more than {_MAX_NESTING} deep")
+        raise _too_deep(name)
     return [value.encode() for value in values] if dtype is BYTES else values
 
 
@@ -141,3 +149,64 @@ def _to_bf16(values: Sequence[float]) -> Array:
     if (np.isinf(array) != np.isinf(values)).any():
         raise OverflowError
     return array
+
+
+def is_missing(value: Any) -> bool:
+    """Whether an object is None, NaN, or pandas's NA or NaT."""
+    if isinstance(value, float | np.floating):
+        return math.isnan(value)
+    return value is None or type(value).__name__ in ("NAType", "NaTType")
+
+
+def from_table_json(name: str, dtype: DType, shape: Sequence[int], data: list[Any]) -> Array:
+    """Like `from_json`, but null is a missing value, and 2.0 or true will do for 2 or 1.
+
+    Only floats have a missing number, so whole numbers with a gap become FP64.
+    """
+    try:
+        return from_json(name, dtype, shape, data)
+    except RequestError as error:
+        refusal = error.with_traceback(None)
+    carrier = dtype if dtype is BYTES or dtype.kind in "fV" else DTYPES["FP64"]
+
+    def cell(value: Any) -> Any:
+        if value is None:
+            return MISSING_TEXT if dtype is BYTES else math.nan
+        if dtype is BYTES and type(value) is str:
+            return value.encode()
+        if dtype is BYTES or type(value) not in (bool, int, float):
+            raise _wrong_kind(name, dtype, value)
+        if carrier is not dtype and not _holds(dtype, value):
+            raise refusal
+        return value
+
+    return from_chunks(name, carrier, shape, lambda: _cells(name, data, cell, 0))
+
+
+def _holds(dtype: DType, number: float) -> bool:
+    """Whether a number is one of a dtype of integers or booleans, and of FP64 too."""
+    least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return bool(least <= number <= most and number == int(number) == float(number))
+
+
+def _cells(
+    name: str, data: list[Any], cell: Callable[[Any], Any], depth: int
+) -> Iterator[list[Any]]:
+    if depth >= _MAX_NESTING:
+        raise _too_deep(name)
+    long = long_array(data)
+    for chunk in long.chunks() if long else [data]:
+        if not any(type(item) is list for item in chunk):
+            yield list(map(cell, chunk))
+            continue
+        for item in chunk:
+            yield from _cells(name, item if type(item) is list else [item], cell, depth + 1)
+
+
+def _wrong_kind(name: str, dtype: DType, value: Any) -> RequestError:
+    cause = f"takes {_KINDS[dtype.kind][2]}, not {quote(value)}"
+    return RequestError(f"input {name!r} is {DATATYPES[dtype]} and {cause}")
+
+
+def _too_deep(name: str) -> RequestError:
+    return RequestError(f"the data of input {name!r} is nested more than {_MAX_NESTING} deep")

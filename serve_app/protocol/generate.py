@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from serve_app.config.signature import Signature, TensorSpec, fits
 from serve_app.config.strict import suggest
-from serve_app.core import parameters, values
+from serve_app.core import parameters
 from serve_app.core.errors import RequestError, quote
 from serve_app.core.long_array import long_array
 from serve_app.core.messages import Request, Response
@@ -36,7 +36,7 @@ def decode(signature: Signature, body: Buffer) -> Request:
             data = value if isinstance(value, list) else [value]
             shape = _shape(spec, _nesting(name, data, _MAX_RANK))
             signature.check_input(name, spec.datatype, shape)
-            request.inputs[name] = values.from_json(name, spec.dtype, shape, data)
+            request.inputs[name] = signature.from_json(name, spec.dtype, shape, data)
     if isinstance(given.get("id"), str):
         request.id = given["id"]
     for name, value in given.items():

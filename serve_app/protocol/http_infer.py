@@ -7,7 +7,7 @@ from typing import Any, cast
 import msgspec
 
 from serve_app.config.signature import Signature
-from serve_app.core import offload, parameters, values
+from serve_app.core import offload, parameters
 from serve_app.core.errors import RequestError, quote
 from serve_app.core.messages import Parameters, Request, Response
 from serve_app.core.tensors import (
@@ -135,7 +135,7 @@ def decode(
         if given.parameters or given.data is None:
             binary = _decode_input(signature, given, dtype, binary, request, registry)
         else:
-            inputs[name] = values.from_json(name, dtype, shape, given.data)
+            inputs[name] = signature.from_json(name, dtype, shape, given.data)
     if binary:
         raise RequestError(f"the body has {len(binary)} bytes more than its inputs account for")
     if parsed.outputs or parsed.parameters:
@@ -171,7 +171,7 @@ def _decode_input(
                 request.inputs[name] = strings([bytes(binary)], shape)
                 return b""
             raise RequestError(f"input {name!r} has neither data nor binary_data_size")
-        request.inputs[name] = values.from_json(name, dtype, shape, given.data)
+        request.inputs[name] = signature.from_json(name, dtype, shape, given.data)
         return binary
     if given.data is not None:
         raise RequestError(f"input {name!r} has both data and binary_data_size")

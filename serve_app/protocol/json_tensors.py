@@ -6,7 +6,7 @@ from typing import Any
 
 from serve_app.core import offload
 from serve_app.core.errors import RequestError
-from serve_app.core.tensors import Array, byte_size
+from serve_app.core.tensors import MISSING_TEXT, Array, byte_size
 from serve_app.protocol import json_text
 
 _GAP = b"\0"  # Encoded JSON has no such byte.
@@ -45,7 +45,9 @@ def _values(array: Array) -> Any:
     flat = array.ravel().tolist()
     if array.dtype.kind in "fV":
         return json_text.encode_floats(flat)
-    return [item.decode() for item in flat] if array.dtype.hasobject else flat
+    if array.dtype.hasobject:
+        return [None if item == MISSING_TEXT else item.decode() for item in flat]
+    return flat
 
 
 def _encode_in_chunks(flat: Array) -> Iterator[bytes]:
@@ -57,6 +59,9 @@ def _encode_in_chunks(flat: Array) -> Iterator[bytes]:
             continue
         for item in chunk:
             yield b","
+            if item == MISSING_TEXT:
+                yield b"null"
+                continue
             yield b'"'
             for text in codecs.iterdecode(offload.chunks(item, offload.CHUNK_BYTES), "utf-8"):
                 yield json_text.encode(text)[1:-1]

@@ -129,7 +129,7 @@ def plan_ensemble(config: ModelConfig, find: Callable[[str, str], StepModel]) ->
     producers = _producers(config)
     ensemble = Signature(config)
     plan = Plan({}, {name: producers[name] for name in ensemble.outputs})
-    offered = {name: (spec, "the ensemble's input") for name, spec in ensemble.inputs.items()}
+    offered = {name: _Offer(x, "the ensemble's input") for name, x in ensemble.inputs.items()}
     for index in order_steps(config):
         step = config.ensemble_scheduling.step[index]
         version = "" if step.model_version == -1 else str(step.model_version)
@@ -139,11 +139,11 @@ def plan_ensemble(config: ModelConfig, find: Callable[[str, str], StepModel]) ->
             raise _step_error(config, index, f"cannot run: {error.args[0]}") from None
         signature = _check_step(config, index, model.config)
         for name, tensor in step.input_map.items():
-            takes_images = name in signature.image_inputs
-            if cause := _mismatch(tensor, signature.inputs[name], *offered[tensor], takes_images):
+            if cause := _mismatch(tensor, signature, signature.inputs[name], offered[tensor]):
                 raise _step_error(config, index, f"takes {cause}", f'"{tensor}"')
         for name, tensor in step.output_map.items():
-            offered[tensor] = (signature.outputs[name], _step_label(config, index))
+            origin = _step_label(config, index)
+            offered[tensor] = _Offer(signature.outputs[name], origin, signature.is_table)
         inputs = {name: producers[tensor] for name, tensor in step.input_map.items()}
         try:
             scope = plan.scope_of(list(inputs.values()))
@@ -155,7 +155,7 @@ def plan_ensemble(config: ModelConfig, find: Callable[[str, str], StepModel]) ->
         stateful = model.plan.stateful if model.plan else model.config.HasField("sequence_batching")
         plan.steps[index] = Step(model.id, version, inputs, outputs, decoupled, stateful, scope)
     for name, spec in ensemble.outputs.items():
-        if cause := _mismatch(name, spec, *offered[name]):
+        if cause := _mismatch(name, ensemble, spec, offered[name]):
             raise ConfigError(f"the ensemble gives {cause}", "output", f'"{name}"')
     try:
         plan.scope_of(list(plan.outputs.values()))
@@ -181,17 +181,25 @@ def _check_step(config: ModelConfig, index: int, model: ModelConfig) -> Signatur
     return signature
 
 
-def _mismatch(
-    tensor: str, taken: TensorSpec, produced: TensorSpec, origin: str, takes_images: bool = False
-) -> str:
+class _Offer(NamedTuple):
+    spec: TensorSpec
+    origin: str
+    is_of_table: bool = False
+
+
+def _mismatch(tensor: str, taker: Signature, taken: TensorSpec, offer: _Offer) -> str:
     """Say how the two ends of a tensor disagree, or give "" if they agree."""
-    but = f"but {origin} has"
-    if takes_images and produced.datatype == "BYTES":
+    produced, but = offer.spec, f"but {offer.origin} has"
+    if taken.name in taker.image_inputs and produced.datatype == "BYTES":
         if len(produced.dims) == 1:
             return ""
         return f"tensor {tensor!r} as N images in shape [N], {but} {list(produced.shape)}"
-    if taken.datatype != produced.datatype:
+    is_rounded = offer.is_of_table and (produced.datatype, taken.datatype) == ("FP64", "FP32")
+    is_converted = is_rounded or taker.converts(taken, produced.datatype)
+    if taken.datatype != produced.datatype and not is_converted:
         return f"tensor {tensor!r} as {taken.datatype}, {but} it as {produced.datatype}"
+    if taker.is_flat_column(taken, produced.shape):
+        return ""
     # Models that batch can feed those that do not, and the reverse, so either shape may agree.
     if _agree(taken.shape, produced.shape) or _agree(taken.dims, produced.dims):
         return ""

@@ -29,6 +29,7 @@ class StepResult(msgspec.Struct):
     batched: bool
     sequence: Parameters | None = None
     """The parameters by which a step starts and ends the sequences of the steps that it feeds."""
+    is_of_table: bool = False
 
 
 class StepGraph:
@@ -106,7 +107,10 @@ class StepGraph:
         return request
 
     def result_of(self, index: int, response: Response) -> StepResult:
-        result = StepResult(response.outputs, self.models[index].signature.max_batch_size > 0)
+        signature = self.models[index].signature
+        result = StepResult(
+            response.outputs, signature.max_batch_size > 0, None, signature.is_table
+        )
         if given := response.parameters:
             result.sequence = {key: given[key] for key in _SEQUENCE_PARAMETERS if key in given}
         return result
@@ -154,7 +158,13 @@ def _read_only(tensor: Tensor) -> Tensor:
 
 
 def _adapt(tensor: Tensor, origin: StepResult, spec: TensorSpec) -> Tensor:
-    """Add or drop a batch dimension of 1, between a model that batches and one that does not."""
+    """Add or drop a batch dimension of 1, between a model that batches and one that does not.
+
+    A table model's library chooses the precision of its outputs, so FP32 can be asked for here.
+    """
+    wants_fp32 = origin.is_of_table and spec.datatype == "FP32"
+    if wants_fp32 and isinstance(tensor, np.ndarray) and tensor.dtype == np.float64:
+        tensor = tensor.astype(np.float32)
     batched = len(spec.shape) > len(spec.dims)
     if batched == origin.batched:
         return tensor

@@ -18,6 +18,8 @@ MARKED_PATHS = {
     "serve_app/backends/test_contract.py": "slow",
     "serve_app/backends/test_huggingface.py": "slow",
     "serve_app/backends/test_scikit_learn.py": "slow",
+    "serve_app/backends/test_table_neighbours.py": "slow",
+    "serve_app/backends/test_table_values.py": "slow",
     "serve_app/backends/test_trees.py": "slow",
     "serve_app/backends/test_pt2.py": "slow",
     "serve_app/backends/test_resnet.py": "slow",

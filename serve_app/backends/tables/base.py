@@ -1,49 +1,157 @@
-"""What the backends for tables share: columns as tensors, and a bad row that fails alone."""
+"""What the backends for tables share: no value changes, and no request affects another."""
 
-import threading
-from collections.abc import Mapping
+import abc
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from serve_app.backends.graph import GraphTensor
+from serve_app.backends.base import Context
+from serve_app.backends.graph import GraphTensor, tensor_error
 from serve_app.backends.stacking import StackingBackend
-from serve_app.config.model_config import ModelConfig, data_type_for, datatype_of
+from serve_app.backends.tables import casts, trial
+from serve_app.backends.tables.columns import Column
+from serve_app.config.model_config import ModelConfig, data_type_for
 from serve_app.config.signature import TensorSpec
 from serve_app.core.errors import Code, RequestError, describe
-from serve_app.core.messages import Request, Response, failure
-from serve_app.core.tensors import DATATYPES, Array, strings
+from serve_app.core.log import logger
+from serve_app.core.messages import Parameters, Request, Response, failure
+from serve_app.core.tensors import DATATYPES, DTYPES, MISSING_TEXT, Array, read, strings
+from serve_app.scheduling.job import Job, OpenStream
 
 MAX_ROWS = 32_768
 """The `max_batch_size` of a model whose config lists no tensors."""
-
-unpickling = threading.Lock()
-"""Held while a pickle loads. Two that import the same package at once can both fail."""
 
 Tensors = Mapping[str, GraphTensor]
 """Tensors by name. Their shapes leave out the rows."""
 
 
 class TableBackend(StackingBackend):
-    def declare(self, inputs: Tensors, outputs: Tensors, batches: bool = True) -> None:
-        """Give the config these inputs unless it lists some, and likewise the outputs."""
+    columns: Mapping[str, Column] = {}
+    """What the model has learnt of its inputs, by name."""
+    parameter_names: Collection[str] = ()
+    """The request's parameters that the model takes."""
+    binary_inputs: Collection[str] = ()
+    """The BYTES inputs that the model takes as they are, and not as text."""
+    mixes_rows = False
+    """Whether it is known that a row's answer depends on the other rows of the call."""
+    rounds_inputs = False
+    """Whether the library itself rounds any number to the precision of its input."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._lists_tensors = bool(context.config.input or context.config.output)
+        self._lists_outputs = bool(context.config.output)
+        self._joins_requests = True
+        self.parameters: Parameters = {}
+        """Those of the requests that run now. A model that takes any has only one instance."""
+
+    @abc.abstractmethod
+    def predict(self, inputs: dict[str, Array], names: list[str]) -> list[Any]:
+        """What the library gives for each named output. It must not be given the inputs to keep."""
+
+    # Loading.
+
+    def declare_inputs(self, inputs: Tensors, has_rows: bool = True, joins: bool = True) -> None:
+        """`joins` says whether requests share batches, unless the config has decided that."""
         config = self.context.config
-        if batches and not (config.input or config.output):
+        if has_rows and not self._lists_tensors:
             config.max_batch_size = config.max_batch_size or MAX_ROWS
-            if not config.WhichOneof("scheduling_choice"):
+            if joins and not config.WhichOneof("scheduling_choice"):
                 config.dynamic_batching.SetInParent()
-        rows = () if config.max_batch_size else (-1,)
-        for entries, tensors in ((config.input, inputs), (config.output, outputs)):
-            for name, tensor in {} if entries else tensors.items():
-                dims = (*rows, *(tensor.shape or (1,)))
-                entry = entries.add(name=name, data_type=data_type_for(tensor.datatype), dims=dims)
-                if tensor.optional:
-                    entry.optional = True
+        if not config.input:
+            for name, tensor in inputs.items():
+                self._add(config.input, name, tensor).optional = tensor.optional
+
+    def declare_outputs(self, outputs: Tensors) -> None:
+        if not self._lists_outputs:
+            for name, tensor in outputs.items():
+                self._add(self.context.config.output, name, tensor)
+
+    def _add(self, entries: Any, name: str, tensor: GraphTensor) -> Any:
+        rows = () if self.context.config.max_batch_size else (-1,)
+        dims = (*rows, *(tensor.shape or (1,)))
+        return entries.add(name=name, data_type=data_type_for(tensor.datatype), dims=dims)
+
+    def made_up_inputs(self) -> Iterator[dict[str, Array]]:
+        return trial.made_up_inputs(self.context.config, self.columns, self.binary_inputs)
 
     def prepare(self, config: ModelConfig) -> None:
         batched = config.max_batch_size > 0
+        self.inputs = {entry.name: TensorSpec(entry, batched) for entry in config.input}
         self.outputs = {entry.name: TensorSpec(entry, batched) for entry in config.output}
-        self.text_inputs = [entry.name for entry in config.input if datatype_of(entry) == "BYTES"]
+
+    def check_on_made_up_rows(self) -> None:
+        """Refuse listed outputs that would lose values, and find out if rows affect one another."""
+        config, names = self.context.config, list(self.outputs)
+        shares_batches = config.HasField("dynamic_batching")
+        if not (shares_batches or self._lists_outputs):
+            return
+
+        results = partial(self._results, names=names)
+        cause = "it takes none of the made-up rows, by which Manta checks that batches are safe"
+        if found := trial.first_result(results, self.made_up_inputs()):
+            inputs, together = found
+            for name, array in zip(names, together, strict=True):
+                if self._as_datatype(name, array) is None:
+                    raise tensor_error("output", name, self._why_not_held(name, array))
+            is_candidate = shares_batches and not self.mixes_rows
+            if is_candidate and trial.rows_are_independent(results, inputs, together):
+                return
+            cause = "its answer for a row depends on the other rows of the call"
+        if shares_batches:
+            self._joins_requests = False
+            logger.info("%s runs each request in a call of its own: %s", config.name, cause)
+
+    # Running.
+
+    def execute(self, batch: list[Job], open_stream: OpenStream) -> list[Response]:
+        responses: dict[Job, Response] = {}
+        calls: dict[Hashable, dict[Job, Request]] = defaultdict(dict)
+        for job in batch:
+            try:
+                request = self._for_model(job.request)
+            except RequestError as error:
+                responses[job] = failure(str(error), error.code)
+            else:
+                calls[self._call_key(request) if self._joins_requests else job][job] = request
+        for call in calls.values():
+            requests = list(call.values())
+            self.parameters = requests[0].parameters
+            responses.update(zip(call, self.execute_requests(requests), strict=True))
+        return [responses[job] for job in batch]
+
+    def _for_model(self, request: Request) -> Request:
+        inputs = {name: self._input(name, read(x)) for name, x in request.inputs.items()}
+        given = request.parameters
+        parameters = {name: given[name] for name in self.parameter_names if name in given}
+        return Request(inputs, request.outputs, parameters=parameters)  # type: ignore[arg-type]
+
+    def _call_key(self, request: Request) -> Hashable:
+        """Equal for requests that can be joined: gaps turn a column of integers into floats."""
+        dtypes = frozenset((name, tensor.dtype) for name, tensor in request.inputs.items())
+        return dtypes, repr(request.parameters)
+
+    def _input(self, name: str, array: Array) -> Array:
+        spec = self.inputs[name]
+        if array.dtype.hasobject:
+            return _decoded(name, array, name in self.binary_inputs)
+        if array.dtype == spec.dtype:
+            return array
+        if self.rounds_inputs and spec.dtype.kind == "f":
+            cast = casts.rounded(array, spec.dtype)
+        else:
+            cast = casts.exact_cast(array, spec.dtype)
+        if cast is None and spec.dtype.kind in "biu" and array.dtype.kind == "f":
+            present = array[~np.isnan(array)]
+            if casts.exact_cast(present, spec.dtype) is not None:
+                return array.astype(np.float64)  # As pandas holds integers with gaps.
+        if cast is None:
+            sent = f"input {name!r} is sent as {DATATYPES[array.dtype]}"
+            raise RequestError(f"{sent}, with a value that the model's {spec.datatype} cannot hold")
+        return cast
 
     def execute_requests(self, requests: list[Request]) -> list[Response]:
         """A runtime refuses a whole batch for one bad value. So a failed batch is halved."""
@@ -62,31 +170,55 @@ class TableBackend(StackingBackend):
     def is_bad_input(self, error: Exception) -> bool:
         return isinstance(error, ValueError)
 
-    def as_output(self, name: str, values: Any) -> Array:
-        """A runtime's result, in the datatype and rank that the config gives this output."""
-        spec = self.outputs[name]
-        array = np.asarray(values.toarray() if hasattr(values, "toarray") else values)
-        if spec.datatype != "BYTES" and any(isinstance(x, str) for x in array.flat[:1]):
-            cause = f"the model gave text for output {name!r}, which is {spec.datatype}"
-            raise RequestError(f"{cause}; list it as TYPE_STRING in a config.pbtxt", Code.INTERNAL)
-        if spec.datatype == "BYTES":
-            texts = [x if isinstance(x, bytes) else str(x).encode() for x in array.flat]
-            array = strings(texts, array.shape)
-        else:
-            array = array.astype(spec.dtype, order="C")
-        missing = len(spec.model_shape) - array.ndim
-        return array.reshape((*array.shape, *[1] * missing))
+    def run(self, inputs: dict[str, Array], names: list[str]) -> list[Array]:
+        return list(map(self._output, names, self._results(inputs, names)))
+
+    def _results(self, inputs: dict[str, Array], names: list[str]) -> list[Array]:
+        """Each with its output's rank. Libraries leave out dimensions of size 1, even the rows."""
+        has_one_row = all(array.shape[:1] == (1,) for array in inputs.values())
+        arrays = []
+        for name, result in zip(names, self.predict(inputs, names), strict=True):
+            array, shape = casts.as_array(result), self.outputs[name].model_shape
+            has_rows = len(shape) > 1 and shape[0] == -1
+            if has_one_row and has_rows and array.ndim < len(shape) and shape[-1] != 1:
+                array = array[None]
+            arrays.append(array.reshape((*array.shape, *[1] * (len(shape) - array.ndim))))
+        return arrays
+
+    def _output(self, name: str, result: Array) -> Array:
+        if (array := self._as_datatype(name, result)) is None:
+            raise RequestError(f"output {name!r} {self._why_not_held(name, result)}", Code.INTERNAL)
+        return array
+
+    def _as_datatype(self, name: str, array: Array) -> Array | None:
+        """A result in the output's datatype. Only a config's author may ask for floats rounded.
+
+        A datatype that Manta chose gives way to one that holds the result.
+        """
+        dtype = self.outputs[name].dtype
+        if array.dtype.hasobject:
+            return None if self._lists_outputs and not dtype.hasobject else casts.as_text(array)
+        if not self._lists_outputs:
+            cast = None if dtype.hasobject else casts.exact_cast(array, dtype)
+            return array.astype(DTYPES[casts.widest_datatype(array)]) if cast is None else cast
+        if dtype.hasobject:
+            return casts.as_text(array)
+        is_rounding = array.dtype.kind == "f" and dtype.kind in "fV"
+        return casts.rounded(array, dtype) if is_rounding else casts.exact_cast(array, dtype)
+
+    def _why_not_held(self, name: str, array: Array) -> str:
+        wanted = casts.widest_datatype(array).replace("BYTES", "STRING")
+        cause = f"is {self.outputs[name].datatype}, which cannot hold what the model gives"
+        return f"{cause}; list it as TYPE_{wanted}"
 
 
-def datatype_for(dtype: Any) -> str:
-    """The protocol's datatype for NumPy's. Whatever is no number travels as text."""
-    dtype = np.dtype(dtype)
-    return DATATYPES[dtype] if dtype.kind in "biuf" else "BYTES"
-
-
-def data_frame(inputs: dict[str, Array], columns: list[str]) -> Any:
-    """A pandas table of those `columns` that are among the inputs."""
-    import pandas
-
-    given = {name: inputs[name].reshape(-1) for name in columns if name in inputs}
-    return pandas.DataFrame(given)
+def _decoded(name: str, array: Array, is_binary: bool) -> Array:
+    """Text as `str`, and a missing value as NaN."""
+    try:
+        items = [
+            np.nan if item == MISSING_TEXT else item if is_binary else item.decode()
+            for item in array.flat
+        ]
+    except UnicodeDecodeError:
+        raise RequestError(f"input {name!r} must be UTF-8 text") from None
+    return strings(items, array.shape)  # type: ignore[arg-type]

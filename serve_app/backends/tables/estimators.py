@@ -1,104 +1,167 @@
-"""What a fitted scikit-learn estimator takes and gives, as it tells by its attributes."""
+"""What a fitted scikit-learn estimator takes, as it tells by its attributes."""
 
+import dataclasses
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from sklearn.base import BaseEstimator, is_regressor
+from sklearn.base import BaseEstimator
 from sklearn.compose import ColumnTransformer
+from sklearn.decomposition import NMF, MiniBatchNMF
 from sklearn.exceptions import NotFittedError
+from sklearn.feature_extraction import FeatureHasher
+from sklearn.impute import SimpleImputer
 from sklearn.pipeline import FeatureUnion, Pipeline
+from sklearn.preprocessing import LabelBinarizer, LabelEncoder, MultiLabelBinarizer
+from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted
 
-from serve_app.backends.graph import GraphTensor
-from serve_app.backends.tables.base import Tensors, datatype_for
-from serve_app.core.errors import LoadError
+from serve_app.backends.tables import categories
+from serve_app.backends.tables.casts import datatype_for
+from serve_app.backends.tables.columns import Column
+from serve_app.core.values import is_missing
 
-MATRIX = "input"
-"""The one input of an estimator that was fitted without the names of columns."""
-METHODS = ("predict", "predict_proba", "predict_log_proba", "decision_function", "transform")
+_LIBRARIES = {"sklearn", "xgboost", "lightgbm"}
+_WORDS = 100
 
 
-def columns_of(estimator: Any) -> list[str]:
+def names_of(estimator: Any) -> list[str]:
+    """The names of the columns that it was fitted on, if they had any."""
     return list(map(str, getattr(estimator, "feature_names_in_", ())))
 
 
-def takes_documents(estimator: Any) -> bool:
-    """Whether it starts with a text vectorizer, which takes a flat list of strings."""
-    if isinstance(union := _first_step(estimator), FeatureUnion):
-        return any(takes_documents(each) for _, each in union.transformer_list)
-    return hasattr(_first_step(estimator), "build_analyzer")
+def takes_flat_list(estimator: Any) -> bool:
+    """Whether a row is one value, such as a text for a vectorizer, and not a list of values."""
+    for step in _first_steps(estimator):
+        if hasattr(step, "build_analyzer"):
+            return True
+        if tags := _tags(step):
+            is_flat = tags.input_tags.one_d_array or tags.target_tags.one_d_labels
+            if is_flat and not tags.input_tags.two_d_array:
+                return True
+    return False
 
 
-def inputs_of(estimator: Any) -> Tensors:
-    if columns := columns_of(estimator):
-        found = dict(reversed(list(_datatypes(estimator, columns))))
-        for name, dtype in pandas_categories(estimator).items():
-            found[name] = _datatype_of_values(dtype.categories)
-        dropped = _dropped(_first_step(estimator), columns)
-        used = (name for name in columns if name not in dropped)
-        return {name: GraphTensor(found.get(name, "FP64"), (1,)) for name in used}
-    if takes_documents(estimator):
-        return {MATRIX: GraphTensor("BYTES", (1,))}
-    width = getattr(estimator, "n_features_in_", -1)
-    found = dict(_datatypes(estimator, list(map(str, range(width)))))
-    centres = getattr(_first_step(estimator), "cluster_centers_", np.empty(0))
-    numbers = datatype_for(centres.dtype)  # KMeans takes only what it was fitted on.
-    return {MATRIX: GraphTensor("BYTES" if "BYTES" in found.values() else numbers, (width,))}
+def _tags(step: Any) -> Any:
+    """What one of scikit-learn's own classes says of itself. Others often leave the defaults."""
+    is_own = isinstance(step, BaseEstimator) and type(step).__module__.startswith("sklearn.")
+    return get_tags(step) if is_own else None
 
 
-def outputs_of(estimator: Any) -> Tensors:
-    classes = getattr(estimator, "classes_", None)
-    if not hasattr(estimator, "predict"):
-        return {"transform": GraphTensor("FP64", (-1,))}
-    if classes is None:
-        # What is neither classifier nor regressor gives the numbers of clusters, or marks outliers.
-        is_number = not hasattr(estimator, "__sklearn_tags__") or is_regressor(estimator)
-        if not is_number:
-            return {"predict": GraphTensor("INT64", (1,))}
-        return {"predict": GraphTensor("FP64", (_targets(estimator),))}
-    if isinstance(classes, list):  # It has several targets.
-        return {"predict": GraphTensor(_datatype_of_values(classes[0]), (len(classes),))}
-    outputs = {"predict": GraphTensor(_datatype_of_values(classes), (1,))}
-    if hasattr(estimator, "predict_proba"):
-        outputs["predict_proba"] = GraphTensor("FP64", (len(classes),))
-    return outputs
+def whole_input(estimator: Any) -> Column:
+    """What holds for all of its input, where no step has learnt anything of single columns."""
+    first = next(_first_steps(estimator))
+    if isinstance(first, LabelBinarizer | LabelEncoder | MultiLabelBinarizer):
+        return Column.of(first.classes_.tolist())
+    if isinstance(first, FeatureHasher):
+        return Column("BYTES")
+    # KMeans takes only the precision that it was fitted on.
+    return Column(datatype_for(getattr(first, "cluster_centers_", np.empty(0)).dtype))
+
+
+def learnt_columns(estimator: Any, category_columns: str | None) -> dict[str, Column]:
+    """The columns that some step shows to hold text or categories, by name or else by position."""
+    width = 1 if takes_flat_list(estimator) else getattr(estimator, "n_features_in_", 0)
+    names = names_of(estimator) or list(map(str, range(width)))
+    found: dict[str, Column] = {}
+    for step, seen in _steps(estimator, names):
+        for name, column in _learnt_by(step, seen):
+            found[name] = _merged(found[name], column) if name in found else column
+    for step in _first_steps(estimator) if names_of(estimator) else ():
+        by_position = {}
+        if hasattr(step, "get_booster"):
+            by_position = categories.of_xgboost(step.get_booster())
+        elif hasattr(booster := getattr(step, "booster_", step), "pandas_categorical"):
+            by_position = categories.of_lightgbm(booster, category_columns)
+        found |= {names[position]: column for position, column in by_position.items()}
+    return found
+
+
+def _learnt_by(step: Any, seen: list[str]) -> Iterator[tuple[str, Column]]:
+    if hasattr(step, "build_analyzer"):
+        words = tuple(itertools.islice(getattr(step, "vocabulary_", ()), _WORDS))
+        yield from ((name, Column("BYTES", words, missing="")) for name in seen)
+    elif hasattr(step, "categories_") and len(step.categories_) == len(seen):
+        for name, values in zip(seen, step.categories_, strict=True):
+            gaps = [each for each in values if is_missing(each)]  # None comes before NaN.
+            missing = gaps[-1] if gaps and not isinstance(gaps[-1], float) else np.nan
+            yield name, Column.of(values.tolist(), missing=missing, takes_missing=bool(gaps))
+    elif isinstance(step, SimpleImputer) and step.statistics_.dtype.hasobject:
+        fills_gaps = is_missing(step.missing_values)
+        missing = None if step.missing_values is None else np.nan
+        for name, value in zip(seen, step.statistics_, strict=False):
+            column = Column.of([value], missing=missing, takes_missing=fills_gaps)
+            # One whole number does not show that the column has no fractions.
+            is_number = column.datatype != "BYTES"
+            yield name, dataclasses.replace(column, datatype="FP64") if is_number else column
+
+
+def _merged(earlier: Column, later: Column) -> Column:
+    """The first step that sees a column decides its datatype, and what a missing value is."""
+    first = earlier if earlier.takes_missing or not later.takes_missing else later
+    known = (*earlier.known, *later.known) if earlier.datatype == later.datatype else earlier.known
+    return dataclasses.replace(first, datatype=earlier.datatype, known=known)
+
+
+def has_own_code(estimator: Any) -> bool:
+    """Whether any part of it is the user's, who may not have written it to treat each row apart."""
+    for part in _parts(estimator):
+        if type(part).__module__.partition(".")[0] not in _LIBRARIES:
+            return True
+        functions = (vars(part).get(name) for name in ("func", "inverse_func"))
+        if any(callable(each) and not isinstance(each, np.ufunc) for each in functions):
+            return True
+    return False
+
+
+def solves_rows_together(estimator: Any) -> bool:
+    """These iterate until all rows of a call have converged, which a few rows may not show."""
+    return any(isinstance(part, NMF | MiniBatchNMF) for part in _parts(estimator))
+
+
+def _parts(estimator: Any) -> Iterator[Any]:
+    """The estimator, and all those within it."""
+    yield estimator
+    waiting = list(getattr(estimator, "__dict__", {}).values())
+    seen = {id(estimator)}
+    while waiting:
+        part = waiting.pop()
+        if isinstance(part, list | tuple):
+            waiting += part
+        elif hasattr(part, "fit") and not isinstance(part, type) and id(part) not in seen:
+            seen.add(id(part))
+            yield part
+            waiting += getattr(part, "__dict__", {}).values()
+
+
+def by_rows(result: Any) -> Any:
+    """A classifier of several targets gives a list, with a matrix of probabilities for each."""
+    if isinstance(result, list) and result and all(np.ndim(each) == 2 for each in result):
+        return np.stack(result, axis=1)
+    return result
 
 
 def why_unusable(estimator: Any) -> str:
     if type(estimator).__module__ == "xgboost.core":
         return "XGBoost's Booster, which is no estimator; write it with save_model('model.ubj')"
     try:
-        if isinstance(estimator, BaseEstimator) and type(estimator).__module__.startswith(
-            "sklearn"
-        ):
+        if _tags(estimator):
             check_is_fitted(estimator)
     except NotFittedError:
         return f"a {type(estimator).__name__} that was never fitted"
+    for step in _first_steps(estimator):
+        if (tags := _tags(step)) and _takes_no_table(step, tags.input_tags):
+            cause = f"a {type(step).__name__}, whose input is no table"
+            return f"{cause}; build that in a step before it in a pipeline, or in a Python model"
     return ""
 
 
-def pandas_categories(estimator: Any) -> dict[str, Any]:
-    """The dtype of each column that LightGBM or XGBoost got as pandas's `category`."""
-    import pandas
-
-    first, columns = _first_step(estimator), columns_of(estimator)
-    found: dict[str, Any] = {}
-    if values := getattr(getattr(first, "booster_", None), "pandas_categorical", None):
-        places = first.booster_.params.get("categorical_column", ())
-        found = dict(zip((columns[place] for place in places), values, strict=False))
-    elif hasattr(first, "get_booster") and "c" in (first.get_booster().feature_types or ()):
-        known = first.get_booster().get_categories(export_to_arrow=True).to_arrow()
-        for name, each in known:
-            if (
-                each is not None
-                and each.type == "string"
-                and not bytes(each.buffers()[-1]).isascii()
-            ):
-                cause = f"XGBoost garbles the categories of {name!r}, since they are not ASCII"
-                raise LoadError(f"{cause}; encode them in a pipeline")
-        found = {name: each.to_pylist() for name, each in known if each is not None}
-    return {name: pandas.CategoricalDtype(values) for name, values in found.items()}
+def _takes_no_table(step: Any, takes: Any) -> bool:
+    """Whether it takes only dictionaries, pairs or images."""
+    if isinstance(step, FeatureHasher):
+        return bool(step.input_type != "string")
+    return bool((takes.dict or takes.three_d_array) and not takes.two_d_array)
 
 
 def _wrapped(estimator: Any) -> list[Any]:
@@ -113,17 +176,29 @@ def _wrapped(estimator: Any) -> list[Any]:
     return [estimator.estimator] if type(estimator).__name__ == "FrozenEstimator" else []
 
 
-def _first_step(estimator: Any) -> Any:
-    if len(inner := _wrapped(estimator)) == 1:
-        return _first_step(inner[0])
-    return _first_step(estimator.steps[0][1]) if isinstance(estimator, Pipeline) else estimator
+def _first_steps(estimator: Any) -> Iterator[Any]:
+    """The steps that get the estimator's input as it is."""
+    inner = _wrapped(estimator)
+    if isinstance(estimator, FeatureUnion):
+        inner = [each for _, each in estimator.transformer_list]
+    elif isinstance(estimator, Pipeline):
+        inner = [step for _, step in estimator.steps if step not in (None, "passthrough")][:1]
+    if not inner:
+        yield estimator
+    for each in inner:
+        yield from _first_steps(each)
 
 
-def _dropped(first_step: Any, columns: list[str]) -> set[str]:
-    if not isinstance(first_step, ColumnTransformer) or not columns_of(first_step):
-        return set()
-    used = (chosen for _, each, chosen in first_step.transformers_ if each != "drop")
-    return set(columns).difference(*(_selected(chosen, columns) for chosen in used))
+def dropped_columns(estimator: Any) -> set[str]:
+    """The columns that no step reads."""
+    names = names_of(estimator)
+    used: set[str] = set()
+    for step in _first_steps(estimator):
+        if not (isinstance(step, ColumnTransformer) and names_of(step)):
+            return set()
+        for _, each, chosen in step.transformers_:
+            used.update(() if each == "drop" else _selected(chosen, names))
+    return set(names) - used
 
 
 def _steps(estimator: Any, columns: list[str]) -> Iterator[tuple[Any, list[str]]]:
@@ -133,7 +208,7 @@ def _steps(estimator: Any, columns: list[str]) -> Iterator[tuple[Any, list[str]]
             yield from _steps(each, columns)
     elif isinstance(estimator, Pipeline):
         for _, step in estimator.steps:
-            yield from _steps(step, columns_of(step) or columns)
+            yield from _steps(step, names_of(step) or columns)
             if isinstance(step, ColumnTransformer) or hasattr(step, "categories_"):
                 return  # Later steps see other columns.
     elif isinstance(estimator, FeatureUnion):
@@ -146,50 +221,6 @@ def _steps(estimator: Any, columns: list[str]) -> Iterator[tuple[Any, list[str]]
         yield estimator, columns
 
 
-def _datatypes(estimator: Any, columns: list[str]) -> Iterator[tuple[str, str]]:
-    """The datatype of each column that some step shows to hold text, whole numbers or booleans."""
-    for step, seen in _steps(estimator, columns):
-        if takes_documents(step):
-            yield from ((name, "BYTES") for name in seen)
-        # An encoder keeps the categories of each column, and an imputer a value for each.
-        known = getattr(step, "categories_", None)
-        if known is None and _imputes_text(step):
-            known = [[value] for value in step.statistics_]
-        if known is not None and len(known) == len(seen):
-            yield from zip(seen, map(_datatype_of_values, known), strict=True)
-
-
-def _imputes_text(step: Any) -> bool:
-    return bool(getattr(step, "statistics_", np.empty(0)).dtype.hasobject)
-
-
-def imputed_text_columns(estimator: Any) -> set[str]:
-    steps = _steps(estimator, columns_of(estimator))
-    return {name for step, seen in steps if _imputes_text(step) for name in seen}
-
-
-def _targets(estimator: Any) -> int:
-    """How many values a regressor predicts for a row."""
-    if type(estimator).__name__.startswith(("MultiOutput", "RegressorChain")):
-        return len(estimator.estimators_)
-    if inner := _wrapped(estimator):
-        return _targets(inner[0])
-    if isinstance(estimator, Pipeline):
-        return _targets(estimator.steps[-1][1])
-    # A linear model has a row of coefficients for each. The others keep what they were fitted on.
-    for name, axis in (
-        ("intercept_", 0),
-        ("coef_", -2),
-        ("_y", 1),
-        ("y_train_", 1),
-        ("dual_coef_", 1),
-    ):
-        shape = np.shape(getattr(estimator, name, 0))
-        if len(shape) == (1 if name == "intercept_" else 2):
-            return int(shape[axis])
-    return int(getattr(estimator, "n_outputs_", 1))
-
-
 def _selected(chosen: Any, columns: list[str]) -> list[str]:
     """The columns that one of a ColumnTransformer's selectors picks."""
     import pandas
@@ -199,10 +230,3 @@ def _selected(chosen: Any, columns: list[str]) -> list[str]:
     chosen = chosen if ends else list(np.atleast_1d(chosen))
     by_name = any(isinstance(each, str) for each in ends or chosen)
     return list((table.loc if by_name else table.iloc)[:, chosen].columns)
-
-
-def _datatype_of_values(values: Any) -> str:
-    present = [each for each in np.asarray(values).tolist() if each is not None]
-    if any(isinstance(each, str | bytes) for each in present):
-        return "BYTES"
-    return datatype_for(np.asarray(present).dtype)

@@ -7,23 +7,46 @@ from typing import Any
 import numpy as np
 import treelite
 
-from serve_app.backends.base import Context
+from serve_app.backends.base import Backend, Context
 from serve_app.backends.graph import GraphTensor, tensor_error
+from serve_app.backends.tables import boosters
 from serve_app.backends.tables.base import TableBackend
+from serve_app.backends.tables.boosters import INPUT, OUTPUT, PREDICTOR
+from serve_app.backends.tables.casts import datatype_for
 from serve_app.config.model_config import TREE_FILES, ConfigError, ModelConfig
 from serve_app.core.errors import LoadError
 from serve_app.core.log import logger
 from serve_app.core.tensors import Array
 
-INPUT, OUTPUT, SHAP_OUTPUT = "input__0", "output__0", "treeshap_output"
-_TREE_WALKS_FOR_THREADS = 100_000
-"""Below this many rows times trees, waking more threads costs more than it gains."""
+SHAP_OUTPUT = "treeshap_output"
+_OF_TREELITE = ("is_classifier", "output_class", "predict_proba", "threshold")
+
+
+def open_model(context: Context) -> Backend:
+    """A config as Triton needs it gets Triton's answer. A file alone gets its own library's."""
+    config, model_type = context.config, _model_type(context)
+    of_treelite = [name for name in _OF_TREELITE if name in config.parameters]
+    predictor = context.text(PREDICTOR)
+    if predictor not in (None, "library"):
+        raise ConfigError(f"parameter {PREDICTOR} can only be 'library'", f'"{PREDICTOR}"')
+    if predictor and of_treelite:
+        cause = f"parameter {of_treelite[0]} does not go with {PREDICTOR}"
+        raise ConfigError(cause, f'"{of_treelite[0]}"')
+    is_for_triton = not predictor and bool(config.input or config.output or of_treelite)
+    if is_for_triton or model_type == "treelite_checkpoint":
+        return FilBackend(context, model_type)
+    if not _is_legacy(context, model_type):
+        return boosters.BoosterBackend(context, model_type.partition("_")[0])
+    if _stopped_early(context):  # XGBoost no longer reads its binary format.
+        cause = f"{context.file} stopped early, and its old binary format does not tell where"
+        raise LoadError(f"{cause}; save it as JSON with the XGBoost that wrote it")
+    return FilBackend(context, model_type)
 
 
 class FilBackend(TableBackend):
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, model_type: str) -> None:
         super().__init__(context)
-        self._type = _model_type(context)
+        self._type = model_type
         try:
             self._model = _open(context, self._type)
         except treelite.TreeliteError as error:
@@ -32,21 +55,35 @@ class FilBackend(TableBackend):
                 f"Treelite cannot load {context.file} as {self._type}: {cause}"
             ) from None
         header = self._model.get_header_accessor()
-        self._width = int(header.get_field("num_class").max() * header.get_field("num_target")[0])
+        self._targets = int(header.get_field("num_target")[0])
+        self._width = int(header.get_field("num_class").max()) * self._targets
         self._trees: int = self._model.num_tree
         # `output_class` is the name that FIL had for it before release 25.09.
         is_classifier = context.switch("output_class", context.switch("is_classifier", False))
         gives_probabilities = context.switch("predict_proba", False)
         self._gives_class = is_classifier and not gives_probabilities
         self._threshold = context.fraction("threshold", 0.5)
-        self._threads = -1 if context.text("cpu_nthread") == "-1" else None
-        self._threads = self._threads or context.number("cpu_nthread", 0) or -1
+        self._threads = self._usable_threads(boosters.thread_count(context))
         _check_training_notes(context, self._type)
 
+    def _usable_threads(self, wanted: int) -> int:
+        row = np.zeros((1, self._model.num_feature), np.float32)
+        try:
+            if wanted > 1:
+                treelite.gtil.predict(self._model, row, nthread=wanted)
+        except treelite.TreeliteError:
+            cause = f"cpu_nthread is {wanted}, which is more than OpenMP has"
+            logger.warning("%s: %s, so it uses all of those", self.context.config.name, cause)
+            return -1
+        return wanted
+
     def complete_config(self) -> None:
-        takes = GraphTensor("FP32", (self._model.num_feature,))
-        gives = GraphTensor("FP32", (1 if self._gives_class else self._width,))
-        self.declare({INPUT: takes}, {OUTPUT: gives})
+        datatype = datatype_for(self._model.input_type)
+        self.declare_inputs({INPUT: GraphTensor(datatype, (self._model.num_feature,))})
+        gives = GraphTensor(datatype, (self._width,))
+        self.declare_outputs(
+            {OUTPUT: GraphTensor("FP32", (self._targets,)) if self._gives_class else gives}
+        )
 
     def prepare(self, config: ModelConfig) -> None:
         super().prepare(config)
@@ -66,32 +103,33 @@ class FilBackend(TableBackend):
     def _check_width(self, shape: tuple[int, ...]) -> None:
         wanted = shape[-1] if len(shape) > 1 else 1
         self._gives_both_classes = wanted == 2 and self._width == 1 and not self._gives_class
-        gives = 1 if self._gives_class else self._width
+        gives = self._targets if self._gives_class else self._width
         if wanted not in (-1, gives) and not self._gives_both_classes:
             hint = "is_classifier without predict_proba gives the class alone"
             cause = f"has dims [{wanted}], but the model gives {gives} for each row; {hint}"
             raise tensor_error("output", OUTPUT, cause)
 
-    def run(self, inputs: dict[str, Array], names: list[str]) -> list[Array]:
+    def predict(self, inputs: dict[str, Array], names: list[str]) -> list[Any]:
         rows = np.atleast_2d(inputs[INPUT])
         features = self._model.num_feature
         if rows.shape[1] < features:
             raise ValueError(f"a row has {rows.shape[1]} features, but the model needs {features}")
-        rows = rows[:, :features]
+        rows = rows[:, :features].astype(self._model.input_type, copy=False)
         results = (self._predict(rows) if x == OUTPUT else self._explain(rows) for x in names)
         return list(map(self._shaped, names, results))
 
     def _shaped(self, name: str, values: Array) -> Array:
         shape = self.outputs[name].model_shape
         fixed = shape[1:] if -1 not in shape[1:] else (-1,)
-        return self.as_output(name, values.reshape(len(values), *fixed))
+        return values.reshape(len(values), *fixed)
 
     def _predict(self, rows: Array) -> Array:
-        threads = self._threads if len(rows) * self._trees > _TREE_WALKS_FOR_THREADS else 1
+        threads = self._threads if boosters.is_large(len(rows), self._trees) else 1
         scores: Array = treelite.gtil.predict(self._model, rows, nthread=threads)
-        scores = scores.reshape(len(rows), -1)
         if self._gives_class:
-            return scores.argmax(axis=1) if self._width > 1 else scores > self._threshold
+            scores = scores.reshape(len(rows), self._targets, -1)
+            return scores.argmax(axis=2) if scores.shape[2] > 1 else scores > self._threshold
+        scores = scores.reshape(len(rows), -1)
         return np.hstack([1 - scores, scores]) if self._gives_both_classes else scores
 
 
@@ -110,16 +148,23 @@ def _model_type(context: Context) -> str:
     return next(types, "xgboost")
 
 
+def _is_legacy(context: Context, model_type: str) -> bool:
+    """Since version 2.1, XGBoost writes UBJSON under any name but *.json."""
+    with context.file.open("rb") as file:
+        return model_type == "xgboost" and file.read(1) != b"{"
+
+
+def _stopped_early(context: Context) -> bool:
+    return b"best_iteration" in context.file.read_bytes()
+
+
 def _open(context: Context, model_type: str) -> Any:
     file = str(context.file)
     if model_type == "lightgbm":
         return treelite.frontend.load_lightgbm_model(file)
     if model_type == "treelite_checkpoint":
         return treelite.Model.deserialize(file)
-    # Since version 2.1, XGBoost writes UBJSON under any name but *.json.
-    with context.file.open("rb") as opened:
-        is_legacy = model_type == "xgboost" and opened.read(1) != b"{"
-    if is_legacy:
+    if _is_legacy(context, model_type):
         return treelite.frontend.load_xgboost_model_legacy_binary(file)
     choice = {"xgboost_json": "json", "xgboost_ubj": "ubjson"}.get(model_type, "inspect")
     lenient = context.switch("xgboost_allow_unknown_field", False)
@@ -129,19 +174,19 @@ def _open(context: Context, model_type: str) -> Any:
 
 
 def _check_training_notes(context: Context, model_type: str) -> None:
-    """Warn of what the file records and Treelite ignores."""
-    data, name = context.file.read_bytes(), context.config.name
-    if model_type.startswith("xgboost") and b"best_iteration" in data:
-        cause = "stopped early, but all its trees are used, as by Booster.predict and in FIL"
-        logger.warning("%s %s; to use the best, save booster[: best_iteration + 1]", name, cause)
+    """Say where Triton's answer, which the config asks for, is not the estimator's."""
+    name, cure = context.config.name, f"set the parameter {PREDICTOR} to 'library'"
+    if model_type.startswith("xgboost") and _stopped_early(context):
+        cause = "stopped early, and uses all its trees, as in Triton and Booster.predict"
+        logger.warning("%s %s; to stop at the best, %s", name, cause, cure)
     if model_type != "lightgbm":
         return
+    data = context.file.read_bytes()
     if b"pandas_categorical:[[" in data:
-        cause = "was trained on pandas's categories, so clients must send their codes: 0, 1, …"
-        logger.warning("%s %s", name, cause)
+        cause = "takes pandas's categories as their codes, as in Triton"
+        logger.warning("%s %s; to send their values, %s", name, cause, cure)
     if b"[zero_as_missing: 1]" in data:
-        cause = "Treelite gives wrong answers for a model with zero_as_missing"
-        raise LoadError(f"{cause}; save its estimator as model.joblib")
+        raise LoadError(f"Treelite cannot run a model with zero_as_missing; {cure}")
 
 
 def _explainer(context: Context, model_type: str) -> Callable[[Array], Array]:

@@ -1,7 +1,9 @@
-"""Runs an MLflow model through its `python_function` flavour. The signature gives the tensors."""
+"""Runs an MLflow model through its `python_function` flavour. The signature gives the inputs."""
 
+import contextlib
+import dataclasses
 import os
-import threading
+from pathlib import Path
 from typing import Any
 
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
@@ -13,85 +15,130 @@ from mlflow.exceptions import MlflowException
 
 from serve_app.backends.base import Backend, Context
 from serve_app.backends.graph import GraphTensor
-from serve_app.backends.tables.base import (
-    TableBackend,
-    Tensors,
-    data_frame,
-    datatype_for,
-    unpickling,
-)
+from serve_app.backends.imports import importing
+from serve_app.backends.tables import casts, categories, trial
+from serve_app.backends.tables.base import TableBackend, Tensors
+from serve_app.backends.tables.casts import datatype_for
+from serve_app.backends.tables.columns import PLAIN, Column, data_frame
+from serve_app.backends.tables.own_modules import OwnModules, modules_in, not_installed
 from serve_app.config.model_config import ModelConfig
+from serve_app.config.signature import fits
 from serve_app.core.errors import Code, LoadError, RequestError, describe
-from serve_app.core.messages import Request, Response
-from serve_app.core.tensors import Array
+from serve_app.core.tensors import DTYPES, Array
 
 _INPUT, _OUTPUT = "input", "predict"
 """The names of an input and an output that have none in the signature."""
+_SPLIT_IT = "give its parts columns of their own, or use a signature of tensors"
 
 
 def open_model(context: Context) -> Backend:
-    try:
-        with unpickling:  # MLflow refuses a folder that is reached by a link.
-            folder = str(context.file.parent.resolve())
-            model = mlflow.pyfunc.load_model(folder, suppress_warnings=True)
-    except Exception as error:  # It runs the model's own code.
-        raise LoadError(f"MLflow cannot load {context.file}: {describe(error)}") from None
-    if model.metadata.signature is None and "sklearn" in model.metadata.flavors:
-        from serve_app.backends.tables.scikit_learn import ScikitLearnBackend
+    folder = context.file.parent.resolve()  # MLflow refuses a folder that is reached by a link.
+    modules = OwnModules(folder, _module_names(folder))
+    with modules.in_use(), importing:
+        try:
+            model = mlflow.pyfunc.load_model(str(folder), suppress_warnings=True)
+        except Exception as error:  # It runs the model's own code.
+            raise LoadError(f"MLflow cannot load {context.file}: {describe(error)}") from None
+        if model.metadata.signature is None and "sklearn" in model.metadata.flavors:
+            from serve_app.backends.tables.scikit_learn import ScikitLearnBackend
 
-        return ScikitLearnBackend(context, model.get_raw_model())
-    return MlflowBackend(context, model)
+            method = model.metadata.flavors["python_function"].get("predict_fn", "predict")
+            return ScikitLearnBackend(context, model.get_raw_model(), modules, method)
+        return MlflowBackend(context, model, modules)
+
+
+def _module_names(folder: Path) -> set[str]:
+    """MLflow puts `code/` before installed packages. The model may put any folder on the path."""
+    anywhere = set().union(*(modules_in(each) for each in folder.glob("**/")))
+    code = folder / "code"
+    return not_installed(anywhere) | (modules_in(code) if code.is_dir() else set())
 
 
 class MlflowBackend(TableBackend):
-    def __init__(self, context: Context, model: Any) -> None:
+    def __init__(self, context: Context, model: Any, modules: OwnModules) -> None:
         super().__init__(context)
-        self._model = model
+        self._model, self._modules = model, modules
         self._takes = model.metadata.get_input_schema()
         self._gives = model.metadata.get_output_schema()
-        self._parameters = {spec.name for spec in model.metadata.get_params_schema() or ()}
-        self._current = threading.local()
+        self.parameter_names = [spec.name for spec in model.metadata.get_params_schema() or ()]
+        specs = self._takes or ()
+        self.binary_inputs = {x.name or _INPUT for x in specs if _type_name(x) == "binary"}
+        self._is_python_model = model.metadata.flavors.keys() == {"python_function"}
+        self._has_own_code = self._is_python_model
+        learnt: dict[str, Column] = {}
+        if "sklearn" in model.metadata.flavors:
+            from serve_app.backends.tables import estimators
+
+            self._has_own_code = estimators.has_own_code(model.get_raw_model())
+            self.mixes_rows = estimators.solves_rows_together(model.get_raw_model())
+            with contextlib.suppress(categories.UnknownColumnsError):
+                learnt = estimators.learnt_columns(model.get_raw_model(), None)
+        self.columns = {x.name: _column(learnt.get(x.name, PLAIN)) for x in specs if x.name}
 
     def complete_config(self) -> None:
-        # Code of the user's own may not treat each row apart, and parameters hold for one request.
-        is_own_code = self._model.metadata.flavors.keys() == {"python_function"}
         specs = [*(self._takes or ()), *(self._gives or ())]
         has_rows = all(getattr(spec, "shape", (-1,))[:1] == (-1,) for spec in specs)
-        batches = has_rows and not (is_own_code or self._parameters)
-        outputs = {
-            name: GraphTensor(tensor.datatype, tensor.shape)
-            for name, tensor in _tensors(self._gives, _OUTPUT).items()
-        }
-        if self._gives is None and "sklearn" in self._model.metadata.flavors:
-            from serve_app.backends.tables.estimators import outputs_of
+        # A PythonModel may give any number of rows for a request.
+        has_rows = has_rows and not self._is_python_model
+        self.declare_inputs(_tensors(self._takes, _INPUT), has_rows, not self._has_own_code)
+        if not self.context.config.output:
+            self.declare_outputs(self._default_outputs())
 
-            outputs[_OUTPUT] = next(iter(outputs_of(self._model.get_raw_model()).values()))
-        self.declare(_tensors(self._takes, _INPUT), outputs, batches)
+    def _default_outputs(self) -> Tensors:
+        """MLflow does not hold a model to its signature's outputs, so a result overrules them."""
+        listed = _tensors(self._gives, _OUTPUT)
+        outputs = {name: GraphTensor(x.datatype, x.shape) for name, x in listed.items()}
+        example = self._model.input_example
+        found = trial.first_result(self._call, [] if example is None else [example])
+        found = found or trial.first_result(
+            lambda inputs: self._call(self._data(inputs)), self.made_up_inputs()
+        )
+        if found is None:
+            return outputs
+        parts = _named_parts(found[1])
+        if parts is None or _is_one_matrix(found[1], listed):
+            parts = {next(iter(listed)) if len(listed) == 1 else _OUTPUT: found[1]}
+        if not outputs.keys() & parts.keys():
+            outputs = {}
+        for name, part in parts.items():
+            is_listed = self._gives is not None and name in listed
+            outputs[name] = _as_seen(casts.as_array(part), listed[name] if is_listed else None)
+        return outputs
 
     def prepare(self, config: ModelConfig) -> None:
         super().prepare(config)
-        specs = self._takes or ()
-        binary = {spec.name or _INPUT for spec in specs if _type_name(spec) == "binary"}
-        self.text_inputs = set(self.text_inputs) - binary
-
-    def execute_requests(self, requests: list[Request]) -> list[Response]:
-        given = requests[0].parameters
-        self._current.parameters = {name: given[name] for name in self._parameters & given.keys()}
-        return super().execute_requests(requests)
+        self.check_on_made_up_rows()
 
     def is_bad_input(self, error: Exception) -> bool:
         is_refusal = isinstance(error, MlflowException) and error.get_http_status_code() == 400
         return is_refusal or super().is_bad_input(error) or "enforce schema" in str(error)
 
-    def run(self, inputs: dict[str, Array], names: list[str]) -> list[Array]:
-        result = self._model.predict(self._data(inputs), self._current.parameters or None)
-        return [self.as_output(name, self._part(result, name)) for name in names]
+    def predict(self, inputs: dict[str, Array], names: list[str]) -> list[Any]:
+        result = self._call(self._data(inputs))
+        parts = _named_parts(result) or {}
+        if parts.keys() >= set(names):
+            return [parts[name] for name in names]
+        if len(self.outputs) == 1 and not isinstance(result, dict):
+            return [result]
+        absent = next(name for name in names if name not in parts)
+        raise RequestError(f"the model's result has no {absent!r}", Code.INTERNAL)
+
+    def _call(self, data: Any) -> Any:
+        with self._modules.in_use():
+            result = self._model.predict(data, self.parameters or None)
+        if "sklearn" in self._model.metadata.flavors:
+            from serve_app.backends.tables.estimators import by_rows
+
+            return by_rows(result)
+        is_records = isinstance(result, list) and result and isinstance(result[0], dict)
+        return pandas.DataFrame(result, dtype=object) if is_records else result
 
     def _data(self, inputs: dict[str, Array]) -> Any:
-        """The inputs in the form of the signature: a table, an array, or named arrays."""
+        """A copy of the inputs in the form of the signature: a table, an array, or named arrays."""
         schema = self._takes
         if schema is None:
-            return next(iter(inputs.values())) if len(inputs) == 1 else inputs
+            arrays = {name: array.copy() for name, array in inputs.items()}
+            return next(iter(arrays.values())) if len(arrays) == 1 else arrays
         if schema.is_tensor_spec():
             arrays = {
                 spec.name or _INPUT: _as_tensor(inputs[spec.name or _INPUT], spec)
@@ -99,21 +146,49 @@ class MlflowBackend(TableBackend):
             }
             return arrays if schema.has_input_names() else arrays[_INPUT]
         if not schema.has_input_names():
-            return pandas.DataFrame(inputs[_INPUT])
-        table = data_frame(inputs, schema.input_names())
+            return pandas.DataFrame(inputs[_INPUT], copy=True)
+        table = data_frame(inputs, self.columns)
         for spec in schema:
             if _type_name(spec) == "datetime" and spec.name in table:
                 table[spec.name] = pandas.to_datetime(table[spec.name], format="ISO8601")
+            elif _type_name(spec) == "boolean" and spec.name in table:
+                table[spec.name] = table[spec.name].map(_as_boolean)  # With gaps it came as floats.
         return table
 
-    def _part(self, result: Any, name: str) -> Any:
-        if isinstance(result, list) and result and isinstance(result[0], dict):
-            result = pandas.DataFrame(result)
-        if isinstance(result, dict | pandas.DataFrame) and name in result:
-            return result[name]
-        if len(self.outputs) == 1 and not isinstance(result, dict):
-            return result
-        raise RequestError(f"the model's result has no {name!r}", Code.INTERNAL)
+
+def _column(learnt: Column) -> Column:
+    """MLflow refuses pandas's `category`."""
+    return dataclasses.replace(learnt, categories=None)
+
+
+def _as_boolean(value: float) -> bool | None:
+    return None if np.isnan(value) else bool(value)
+
+
+def _named_parts(result: Any) -> dict[str, Any] | None:
+    if isinstance(result, dict | pandas.DataFrame):
+        return {str(name): part for name, part in result.items()}
+    return None
+
+
+def _is_one_matrix(result: Any, listed: Tensors) -> bool:
+    """Whether a table is what the signature gives as one output without a name."""
+    is_unnamed_table = isinstance(result, pandas.DataFrame) and list(listed) == [_OUTPUT]
+    if not is_unnamed_table or _OUTPUT in result:
+        return False
+    kinds = {casts.widest_datatype(casts.as_array(column)) for _, column in result.items()}
+    return len(kinds) == 1 or "BYTES" not in kinds
+
+
+def _as_seen(array: Array, listed: GraphTensor | None) -> GraphTensor:
+    """The signature's datatype and shape stay, as far as they hold what the model gave."""
+    datatype, shape = casts.widest_datatype(array), trial.row_shape(array)
+    if listed is None:
+        return GraphTensor(datatype, shape)
+    is_same_kind = (listed.datatype == "BYTES") == (datatype == "BYTES")
+    if is_same_kind and np.can_cast(array.dtype, DTYPES[listed.datatype]):
+        datatype = listed.datatype
+    return GraphTensor(datatype, listed.shape if fits(shape, listed.shape or (1,)) else shape)
 
 
 def _type_name(spec: Any) -> str:
@@ -123,7 +198,10 @@ def _type_name(spec: Any) -> str:
 def _as_tensor(array: Array, spec: Any) -> Array:
     """A tensor of one dimension arrives with two, since a row has at least one."""
     array = array.reshape(-1) if len(spec.shape) == 1 else array
-    return array.astype(spec.type) if np.dtype(spec.type).kind in "US" else array
+    kind = np.dtype(spec.type).kind
+    if kind in "US" and (array != array).any():
+        raise ValueError("a tensor of strings cannot hold a missing value")
+    return array.astype(spec.type) if kind in "US" else array.copy()
 
 
 def _tensors(schema: Any, unnamed: str) -> Tensors:
@@ -134,7 +212,7 @@ def _tensors(schema: Any, unnamed: str) -> Tensors:
     for spec in schema:
         if not hasattr(spec.type, "to_numpy"):
             cause = f"the signature's column {spec.name!r} is an {type(spec.type).__name__}"
-            raise LoadError(f"{cause}, and tensors carry only plain values")
+            raise LoadError(f"{cause}, and tensors carry only plain values; {_SPLIT_IT}")
     datatypes = [datatype_for(spec.type.to_numpy()) for spec in schema]
     if not schema.has_input_names():
         if len(set(datatypes)) > 1:

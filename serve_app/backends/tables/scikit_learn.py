@@ -1,81 +1,142 @@
 """Runs a scikit-learn estimator from a joblib, pickle or skops file."""
 
-import contextlib
-import sys
-from collections.abc import Iterator
 from typing import Any
 
 import joblib
 import numpy as np
 
-from serve_app.backends.base import Context
-from serve_app.backends.graph import tensor_error
-from serve_app.backends.tables import estimators
-from serve_app.backends.tables.base import TableBackend, data_frame, unpickling
+from serve_app.backends.base import Backend, Context
+from serve_app.backends.graph import GraphTensor, tensor_error
+from serve_app.backends.imports import importing
+from serve_app.backends.tables import casts, categories, estimators, trial
+from serve_app.backends.tables.base import TableBackend, Tensors
+from serve_app.backends.tables.columns import PLAIN, Column, data_frame
+from serve_app.backends.tables.own_modules import OwnModules, modules_in, not_installed
 from serve_app.config.model_config import ConfigError, ModelConfig
 from serve_app.core.errors import LoadError, describe
-from serve_app.core.tensors import Array
+from serve_app.core.tensors import DTYPES, Array
+
+_MATRIX = "input"
+"""The one input of an estimator that was fitted without the names of columns."""
+_METHODS = ("predict", "predict_proba", "predict_log_proba", "decision_function", "transform")
+_BOOLEANS = {"True": "1", "true": "1", "False": "0", "false": "0"}
+
+
+def open_model(context: Context) -> Backend:
+    folder = context.file.parent
+    modules = OwnModules(folder, not_installed(modules_in(folder)), [folder])
+    with modules.in_use():
+        return ScikitLearnBackend(context, _open(context), modules)
 
 
 class ScikitLearnBackend(TableBackend):
-    def __init__(self, context: Context, estimator: Any = None) -> None:
+    def __init__(
+        self, context: Context, estimator: Any, modules: OwnModules, predict: str = "predict"
+    ) -> None:
+        """`predict` is the method that gives the output of that name."""
         super().__init__(context)
-        self._estimator = _open(context) if estimator is None else estimator
-        if not any(hasattr(self._estimator, name) for name in ("predict", "transform")):
-            kind = type(self._estimator).__name__
+        self._estimator, self._modules = estimator, modules
+        if not any(hasattr(estimator, name) for name in ("predict", "transform")):
+            kind = type(estimator).__name__
             raise LoadError(
                 f"{context.file} holds a {kind}, which can neither predict nor transform"
             )
-        if cause := estimators.why_unusable(self._estimator):
+        if cause := estimators.why_unusable(estimator):
             raise LoadError(f"{context.file} holds {cause}")
-        self._columns = estimators.columns_of(self._estimator)
-        self._imputed = estimators.imputed_text_columns(self._estimator)
-        self._categories = estimators.pandas_categories(self._estimator)
-        self._takes_documents = estimators.takes_documents(self._estimator)
+        methods = {name: predict if name == "predict" else name for name in _METHODS}
+        self._methods = {name: x for name, x in methods.items() if hasattr(estimator, x)}
+        self.mixes_rows = estimators.solves_rows_together(estimator)
+        self._names = estimators.names_of(estimator)
+        self._learnt = estimators.learnt_columns(estimator, context.text(categories.PARAMETER))
+        self._takes_flat_list = estimators.takes_flat_list(estimator)
+        self._table = {name: self._learnt.get(name, PLAIN) for name in self._names}
+        dropped = estimators.dropped_columns(estimator)
+        self._used = {name: x for name, x in self._table.items() if name not in dropped}
+        self.columns = self._used or {_MATRIX: self._matrix_column()}
+
+    def _matrix_column(self) -> Column:
+        """A matrix has one datatype. Made-up rows get the values that all its columns know."""
+        learnt = list(self._learnt.values())
+        if not learnt:
+            return estimators.whole_input(self._estimator)
+        has_text = any(column.datatype == "BYTES" for column in learnt)
+        common = (x for x in learnt[0].known if all(x in each.known for each in learnt[1:]))
+        return Column("BYTES" if has_text else "FP64", tuple(common))
 
     def complete_config(self) -> None:
-        self.declare(estimators.inputs_of(self._estimator), estimators.outputs_of(self._estimator))
+        is_matrix = not (self._names or self._takes_flat_list)
+        shape = (getattr(self._estimator, "n_features_in_", -1) if is_matrix else 1,)
+        inputs = {name: GraphTensor(x.datatype, shape) for name, x in self.columns.items()}
+        self.declare_inputs(inputs, joins=not estimators.has_own_code(self._estimator))
+        if not self.context.config.output:
+            self.declare_outputs(self._default_outputs())
+
+    def _default_outputs(self) -> Tensors:
+        """As the estimator gives them for made-up rows. If it takes none, as its classes tell."""
+        classes: Any = getattr(self._estimator, "classes_", None)
+        has_one_target = isinstance(classes, np.ndarray)
+        name = "predict" if "predict" in self._methods else "transform"
+        datatype = Column.of(classes.tolist()).datatype if has_one_target else "FP64"
+        outputs = {name: GraphTensor(datatype, (1,) if name == "predict" else (-1,))}
+        if name == "predict" and has_one_target and "predict_proba" in self._methods:
+            outputs["predict_proba"] = GraphTensor("FP64", (len(classes),))
+        found = trial.first_result(lambda x: self.predict(x, list(outputs)), self.made_up_inputs())
+        for name, result in zip(outputs, found[1] if found else (), strict=False):
+            array = casts.as_array(result)
+            outputs[name] = GraphTensor(casts.widest_datatype(array), trial.row_shape(array))
+        return outputs
 
     def prepare(self, config: ModelConfig) -> None:
         super().prepare(config)
-        methods = [name for name in estimators.METHODS if hasattr(self._estimator, name)]
-        if unknown := self.outputs.keys() - methods:
-            raise tensor_error("output", min(unknown), f"is none of the model's methods, {methods}")
-        names = [entry.name for entry in config.input]
-        used = set(estimators.inputs_of(self._estimator))
-        self._takes_columns = bool(self._columns) and used <= set(names) <= set(self._columns)
-        if not self._takes_columns and len(names) != 1:
-            each = f", or one for each of the columns {self._columns}" if self._columns else ""
+        if unknown := self.outputs.keys() - self._methods:
+            cause = f"is none of the model's methods, {list(self._methods)}"
+            raise tensor_error("output", min(unknown), cause)
+        if not self._are_columns(self.inputs) and len(self.inputs) != 1:
+            each = f", or one for each of the columns {self._names}" if self._names else ""
             raise ConfigError(f"the config must list one input{each}", "input")
+        self.check_on_made_up_rows()
 
-    def run(self, inputs: dict[str, Array], names: list[str]) -> list[Array]:
-        table = self._table(inputs)
-        return [self.as_output(name, getattr(self._estimator, name)(table)) for name in names]
+    def _are_columns(self, inputs: dict[str, Any]) -> bool:
+        return bool(self._names) and self._used.keys() <= inputs.keys() <= self._table.keys()
 
-    def _table(self, inputs: dict[str, Array]) -> Any:
-        if self._takes_columns:
-            for name in self._imputed & inputs.keys():  # No tensor of strings holds a null.
-                inputs = inputs | {name: np.where(inputs[name] == "", np.nan, inputs[name])}
-            return data_frame(inputs, self._columns).astype(self._categories)
+    def predict(self, inputs: dict[str, Array], names: list[str]) -> list[Any]:
+        """Each method gets data of its own, since a step may write to it."""
+        with self._modules.in_use():
+            methods = [getattr(self._estimator, self._methods[name]) for name in names]
+            return [estimators.by_rows(method(self._data(inputs))) for method in methods]
+
+    def _data(self, inputs: dict[str, Array]) -> Any:
+        if self._are_columns(inputs):
+            return data_frame(inputs, self._table)
         (matrix,) = inputs.values()
-        if self._columns:
-            return data_frame(dict(zip(self._columns, matrix.T, strict=True)), self._columns)
-        return matrix.reshape(-1) if self._takes_documents else matrix
+        if self._takes_flat_list:
+            return self._learnt.get("0", PLAIN).for_model(matrix.reshape(-1))
+        if not (self._names or matrix.dtype.hasobject):
+            return matrix.copy()
+        names = self._names or list(map(str, range(matrix.shape[1])))
+        if matrix.shape[1] != len(names):
+            raise ValueError(
+                f"a row has {matrix.shape[1]} values, but the model needs {len(names)}"
+            )
+        split = {name: self._typed(name, matrix[:, at]) for at, name in enumerate(names)}
+        if self._names:
+            return data_frame(split, self._table)
+        columns = (self._learnt.get(name, PLAIN).for_model(split[name]) for name in names)
+        return np.column_stack([column.astype(object) for column in columns])
 
-
-@contextlib.contextmanager
-def _modules_beside(context: Context) -> Iterator[None]:
-    """A pickle may name a module of the user's own."""
-    sys.path.append(folder := str(context.file.parent))
-    try:
-        yield
-    finally:
-        sys.path.remove(folder)
+    def _typed(self, name: str, values: Array) -> Array:
+        """In a matrix of text, a column of which the model has learnt numbers is read as those."""
+        column = self._learnt.get(name)
+        if column is None or column.datatype == "BYTES" or not values.dtype.hasobject:
+            return values
+        numbers = np.array([_BOOLEANS.get(x, x) or np.nan for x in values], np.float64)
+        whole = casts.exact_cast(numbers, DTYPES[column.datatype])
+        return numbers if whole is None else whole
 
 
 def _open(context: Context) -> Any:
     try:
-        with unpickling, _modules_beside(context):
+        with importing:
             is_skops = context.file.suffix.lower() == ".skops"
             return _open_skops(context) if is_skops else joblib.load(context.file)
     except LoadError:

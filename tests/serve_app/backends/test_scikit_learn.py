@@ -1,9 +1,5 @@
 """scikit-learn and MLflow models, against their own libraries."""
 
-import os
-
-os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
-
 import importlib
 import pickle
 import sys
@@ -11,7 +7,6 @@ import sys
 import joblib
 import lightgbm
 import mlflow.pyfunc
-import mlflow.sklearn
 import numpy as np
 import pandas as pd
 import pytest
@@ -38,6 +33,7 @@ from serve_app.core.errors import LoadError
 from serve_app.repository.scan import scan
 from tests.support.client import background
 from tests.support.repository import tensor
+from tests.support.tables import save_with_mlflow, version
 
 TABLE = pd.DataFrame(
     {
@@ -67,11 +63,6 @@ def as_inputs(table):
 
 def datatypes(client):
     return {each["name"]: each["datatype"] for each in client.call("/v2/models/m")[1]["inputs"]}
-
-
-def version(repo):
-    (folder := repo.path / "m/1").mkdir(parents=True, exist_ok=True)
-    return folder
 
 
 @pytest.mark.parametrize("file", ["model.joblib", "model.skops"])
@@ -197,13 +188,6 @@ def test_a_file_that_is_no_estimator(repo, serve, content):
     repo.add("m", None, {"1/model.joblib": content})
     with pytest.raises(LoadError, match=r"model.joblib (cannot be loaded|holds a )"):
         serve()
-
-
-def save_with_mlflow(model, folder, **options):
-    needs = [f"mlflow=={mlflow.__version__}", "scikit-learn"]
-    mlflow.sklearn.save_model(
-        model, folder, pip_requirements=needs, serialization_format="cloudpickle", **options
-    )
 
 
 @pytest.mark.parametrize("within", ["", "model"])

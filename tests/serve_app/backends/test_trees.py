@@ -1,7 +1,9 @@
 """The FIL backend, against each model's own library."""
 
+import joblib
 import lightgbm
 import numpy as np
+import pandas as pd
 import pytest
 import treelite
 import xgboost
@@ -89,11 +91,14 @@ def test_probabilities_of_a_model_that_was_trained_for_classes(repo, serve):
     assert predict(serve())[:, 0].tolist() == model.predict(ASKED).tolist()
 
 
-def test_zero_as_missing_is_refused_in_a_file_of_any_name(repo, serve):
+def test_zero_as_missing_needs_the_library_in_a_file_of_any_name(repo, serve):
     model = lightgbm.LGBMRegressor(n_estimators=8, zero_as_missing=True, verbose=-1)
-    repo.add("m", None, {"1/xgboost.model": model.fit(ROWS, ROWS[:, 0]).booster_.model_to_string()})
-    with pytest.raises(LoadError, match="zero_as_missing"):
+    text = model.fit(ROWS, ROWS[:, 0]).booster_.model_to_string()
+    repo.add("m", config(1), {"1/xgboost.model": text})
+    with pytest.raises(LoadError, match=r"zero_as_missing; set the parameter predictor"):
         serve()
+    repo.add("m", config(1, predictor="library"))
+    assert predict(serve())[:, 0].tolist() == np.float32(model.predict(ASKED)).tolist()
 
 
 def test_a_regressor(repo, serve):
@@ -134,3 +139,114 @@ def test_a_wrong_config(repo, serve, text, says):
     repo.add("m", text, {"1/junk": "junk"})
     with pytest.raises(LoadError, match=says):
         serve()
+
+
+def saved(repo, model, file, config=None):
+    repo.add("m", config, {f"1/{file}": ""})
+    getattr(model, "booster_", model).save_model(repo.path / "m/1" / file)
+
+
+def test_a_file_that_stopped_early_stops_there_unless_tritons_config_is_given(repo, serve):
+    noisy = np.int64(ROWS[:, 0] + ROWS[::-1, 1] > 0)
+    model = xgboost.XGBClassifier(learning_rate=0.9, early_stopping_rounds=20)
+    model.fit(ROWS[100:], noisy[100:], eval_set=[(ROWS[:100], noisy[:100])], verbose=False)
+    best, whole = model.predict_proba(ASKED)[:, 1], model.get_booster().inplace_predict(ASKED)
+    assert ((best > 0.5) != (whole > 0.5)).any()
+    saved(repo, model, "model.json")
+    client = serve(model_control_mode="explicit", load_model=["m"])
+    assert predict(client)[:, 0].tolist() == best.tolist()
+    client.load("m", config=client.raw("/v2/models/m/config")[1].decode())
+    assert predict(client)[:, 0].tolist() == best.tolist()
+    repo.add("m", config(1, is_classifier="false"))
+    np.testing.assert_allclose(predict(serve())[:, 0], whole, atol=1e-6)
+
+
+def test_unix_times_keep_their_precision(repo, serve):
+    times = 1.7e9 + np.arange(400.0)[:, None]
+    model = lightgbm.LGBMRegressor(n_estimators=8, verbose=-1).fit(times, np.sin(times[:, 0] / 9))
+    saved(repo, model, "model.txt")
+    client, wanted = serve(), model.predict(times).tolist()
+    assert (
+        client.call("/v2/models/m/generate", {"input__0": times.tolist()})[1]["output__0"] == wanted
+    )
+    assert client.infer("m", {"input__0": np.int64(times)})["output__0"][:, 0].tolist() == wanted
+
+
+def test_an_ensemble_in_fp32_around_a_file_in_fp64(repo, serve):
+    model = train(repo, "lightgbm")
+    maps = 'input_map { key: "input__0" value: "x" } output_map { key: "output__0" value: "y" }'
+    step = f'ensemble_scheduling {{ step {{ model_name: "m" model_version: -1 {maps} }} }}'
+    ends = tensor("input", "x", "FP32", [5]) + tensor("output", "y", "FP32")
+    repo.add("both", f"max_batch_size: 64 {ends} {step}")
+    got = serve().infer("both", {"x": ASKED})["y"]
+    assert got.dtype == np.float32
+    assert got[:, 0].tolist() == np.float32(model.predict_proba(ASKED)[:, 1]).tolist()
+
+
+def shops():
+    chance = np.random.default_rng(0)
+    table = pd.DataFrame(
+        {
+            "is_new": chance.integers(0, 2, 200),
+            "size": pd.Categorical(chance.choice(list("SML"), 200), list("SML"), ordered=True),
+            "age": chance.normal(size=200),
+            "shop": pd.Categorical(chance.choice([30, 10, 20], 200)),
+            "city": pd.Categorical(chance.choice(["Oslo", "Lima", None], 200)),
+        }
+    )
+    return table, table.apply(lambda column: pd.factorize(column)[0] % 3).sum(axis=1)
+
+
+@pytest.mark.parametrize("file", ["model.ubj", "model.txt", "model.joblib"])
+def test_features_by_name_with_the_values_of_their_categories(repo, serve, file):
+    table, targets = shops()
+    model = lightgbm.LGBMRegressor(n_estimators=8, min_data_per_group=5, verbose=-1)
+    if file == "model.ubj":
+        model = xgboost.XGBRegressor(n_estimators=8, enable_categorical=True)
+    saved(repo, model.fit(table, targets), file)
+    if file == "model.joblib":
+        joblib.dump(model, repo.path / "m/1" / file)
+    client = serve()
+    datatypes = {x["name"]: x["datatype"] for x in client.call("/v2/models/m")[1]["inputs"]}
+    assert [datatypes[name] for name in ("size", "shop", "city")] == ["BYTES", "INT64", "BYTES"]
+    table.loc[3, "shop"] = None
+    body = table.astype(object).where(table.notna(), None).to_dict("list")
+    output = "predict" if file == "model.joblib" else "output__0"
+    assert client.call("/v2/models/m/generate", body)[1][output] == model.predict(table).tolist()
+    status, reply = client.call("/v2/models/m/generate", body | {"city": ["Atlantis"] * 200})
+    if file == "model.ubj":
+        assert status == 400 and "Atlantis" in reply["error"]
+    else:
+        unknown = table.assign(city=pd.Categorical(["Atlantis"] * 200))
+        assert reply[output] == model.predict(unknown).tolist()
+    del body["age"]
+    status, reply = client.call("/v2/models/m/generate", body)
+    assert status == 400 and "['age']" in reply["error"]
+
+
+def test_categories_that_two_features_could_have_had(repo, serve):
+    table, targets = shops()
+    table = table[["is_new"]].assign(shop=table.shop.cat.as_ordered())
+    model = lightgbm.LGBMRegressor(n_estimators=8, verbose=-1).fit(table, targets)
+    repo.add("m", None, {"1/model.joblib": ""})
+    joblib.dump(model, repo.path / "m/1/model.joblib")
+    with pytest.raises(LoadError, match="name them in the config's parameter category_columns"):
+        serve()
+    repo.add("m", 'parameters { key: "category_columns" value { string_value: "shop" } }')
+    got = serve().call("/v2/models/m/generate", table.to_dict("list"))[1]["predict"]
+    assert got == model.predict(table).tolist()
+
+
+def test_a_class_for_each_target(repo, serve):
+    model = xgboost.XGBClassifier(n_estimators=8).fit(ROWS, np.int64(ROWS[:, :3] > 0))
+    saved(repo, model, "xgboost.json", config(3, is_classifier="true"))
+    assert predict(serve()).tolist() == model.predict(ASKED).tolist()
+
+
+def test_more_threads_than_openmp_has(repo, serve, caplog):
+    model = train(repo, "xgboost_json")
+    repo.add("m", config(1, cpu_nthread=4096))
+    rows = np.tile(ROWS, (100, 1))
+    got = serve().infer("m", {"input__0": rows})["output__0"]
+    np.testing.assert_allclose(got[:, 0], model.predict_proba(rows)[:, 1], atol=1e-6)
+    assert "cpu_nthread is 4096" in caplog.text

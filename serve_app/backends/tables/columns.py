@@ -1,0 +1,90 @@
+"""The columns of a table: what a model has learnt of each, and handing them to it as pandas's."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from serve_app.backends.tables.casts import widest_datatype
+from serve_app.core.errors import RequestError, quote
+from serve_app.core.tensors import Array
+from serve_app.core.values import is_missing
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    datatype: str = "FP64"
+    known: tuple[Any, ...] = ()
+    """Values that the model has learnt, but for the missing one."""
+    categories: Any = None
+    """Its categories, if the model got the column as pandas's `category`."""
+    refuses_new: bool = False
+    """Whether a value that is none of those categories is an error."""
+    missing: Any = np.nan
+    """The object that the model takes for a missing text."""
+    takes_missing: bool = False
+    """Whether the model has learnt what to do with a missing value here."""
+
+    @classmethod
+    def of(cls, values: Iterable[Any], **fields: Any) -> "Column":
+        known = tuple(each for each in values if not is_missing(each))
+        return cls(widest_datatype(np.array(known)), known, **fields)
+
+    @classmethod
+    def of_categories(cls, categories: Array, **fields: Any) -> "Column":
+        return cls.of(categories.tolist(), categories=categories, takes_missing=True, **fields)
+
+    def for_model(self, values: Array) -> Array:
+        """A copy with the model's own missing text.
+
+        Binary protocols have no null. So an empty text is missing too, if the model knows what a
+        missing one means and has never seen an empty one.
+        """
+        if not values.dtype.hasobject:
+            return values.copy()
+        is_absent = values != values
+        if self.takes_missing and "" not in self.known:
+            is_absent |= values == ""
+        values = values.copy()
+        values[is_absent] = self.missing
+        return values
+
+
+PLAIN = Column()
+
+
+def data_frame(inputs: Mapping[str, Array], columns: Mapping[str, Column]) -> Any:
+    """A new pandas table of those `columns` that are among the inputs."""
+    import pandas
+
+    given = (name for name in columns if name in inputs)
+    return pandas.DataFrame({x: _for_pandas(x, inputs[x], columns[x]) for x in given})
+
+
+def _for_pandas(name: str, values: Array, column: Column) -> Any:
+    import pandas
+
+    values = column.for_model(values.reshape(-1))
+    if column.categories is not None:
+        return _categorical(name, values, column)
+    if not values.dtype.hasobject:
+        return values
+    # pandas would infer the dtype from the values, and so from the other requests of a batch.
+    is_plain_text = all(isinstance(each, str) or each is np.nan for each in values)
+    return pandas.Series(
+        values, dtype=str if is_plain_text and column.missing is np.nan else object
+    )
+
+
+def _categorical(name: str, values: Array, column: Column) -> Any:
+    import pandas
+
+    categories, given = pandas.Index(column.categories), pandas.Index(values)
+    new = given[(categories.get_indexer(given) < 0) & given.notna()].unique()
+    if len(new) and column.refuses_new:
+        cause = f"has the category {quote(new.tolist()[0])}, which the model was not trained on"
+        raise RequestError(f"input {name!r} {cause}; send null to have it taken as missing")
+    if len(new):
+        categories = categories.append(new)
+    return pandas.Categorical.from_codes(categories.get_indexer(given), categories)
