@@ -13,6 +13,8 @@ SAMPLING = (
     *("frequency_penalty", "presence_penalty", "repetition_penalty"),
 )
 """The parameters of OpenAI's API that a model of the user's may take."""
+IDS_MAY_BE_FOREIGN = "ids_may_be_foreign"
+"""A request parameter: the token ids came by OpenAI's API, whose clients may send OpenAI's."""
 
 
 class OpenAiMapping(StrictModel):

@@ -146,11 +146,13 @@ class ServeOptions(DeploymentOptions, RouteOptions):
     padding: dict[str, Any] = Field(default_factory=dict)
     trim: dict[str, list[int]] = Field(default_factory=dict)
     requirements: str | None = Field(default=None, min_length=1)
+    copy_files: bool = True
     source: str | None = None
     task: Task | None = None
     engine: Literal["vllm", "transformers"] | None = None
     tool_call_parser: str | None = None
     trust_remote_code: bool = False
+    allow_token_ids: bool = False
 
     def with_gpus(self, count: float) -> Self:
         actor = self.ray_actor_options.model_copy(update={"num_gpus": count})

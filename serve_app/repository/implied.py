@@ -21,6 +21,7 @@ _BACKENDS_OF_OPTION = {
     "source": ("huggingface",),
     "task": ("huggingface",),
     "engine": ("huggingface",),
+    "allow_token_ids": ("huggingface",),
     "tool_call_parser": ("huggingface", "vllm"),
     "trust_remote_code": ("huggingface", "vllm", "sklearn"),
 }

@@ -7,6 +7,8 @@ from typing import Any
 from serve_app.backends.generation.engine import Engine, Generation, ToolCall, ToolParser
 from serve_app.core.errors import RequestError, describe, quote
 
+_MARKER = "manta ray"
+
 
 def prepare_chat(engine: Engine, chat: Any, generation: Generation) -> ToolParser | None:
     """Give a generation the prompt of a chat, which has OpenAI's `messages`, `tools` and so on.
@@ -23,9 +25,12 @@ def prepare_chat(engine: Engine, chat: Any, generation: Generation) -> ToolParse
     own = inspect.signature(engine.tokenizer.apply_chat_template).parameters.keys()
     if taken := own & set(variables):  # One of them would replace the template.
         raise RequestError(f"chat_template_kwargs cannot have {min(taken)!r}")
+    if not all(map(_is_text, chat["messages"])):
+        raise RequestError("a message of input 'chat' must be an object whose content is text")
+    in_parts = _needs_parts(engine.tokenizer)
     try:
         text = engine.tokenizer.apply_chat_template(
-            list(map(_for_template, chat["messages"])),
+            [_for_template(message, in_parts) for message in chat["messages"]],
             tools=tools if parser else None,
             add_generation_prompt=True,
             tokenize=False,
@@ -38,10 +43,32 @@ def prepare_chat(engine: Engine, chat: Any, generation: Generation) -> ToolParse
     return parser
 
 
-def _for_template(message: dict[str, Any]) -> dict[str, Any]:
+def _is_text(message: Any) -> bool:
+    match message:
+        case {"content": list(parts)}:
+            return all(isinstance(part, dict) and part.get("type") == "text" for part in parts)
+    return isinstance(message, dict) and isinstance(message.get("content"), str | None)
+
+
+def _needs_parts(tokenizer: Any) -> bool:
+    """The template of a multimodal model may read only lists of parts, and drop a plain string."""
+
+    def shows(content: Any) -> bool:
+        try:
+            chat = [{"role": "user", "content": content}]
+            return _MARKER in tokenizer.apply_chat_template(chat, tokenize=False)
+        except Exception:  # A template may raise anything.
+            return False
+
+    return not shows(_MARKER) and shows([{"type": "text", "text": _MARKER}])
+
+
+def _for_template(message: dict[str, Any], in_parts: bool) -> dict[str, Any]:
     """OpenAI gives the arguments of an earlier call as JSON, and templates expect an object."""
     for call in message.get("tool_calls") or ():
         call["function"]["arguments"] = json.loads(call["function"].get("arguments") or "{}")
+    if in_parts and isinstance(message.get("content"), str):
+        message["content"] = [{"type": "text", "text": message["content"]}]
     return message
 
 

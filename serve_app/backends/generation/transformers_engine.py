@@ -1,26 +1,30 @@
-"""Transformers' continuous batching as an engine. It needs no GPU and no compiler."""
+"""Transformers as an engine: by continuous batching if that changes no answer, or `generate`."""
 
 import asyncio
-import uuid
+import contextlib
 from collections.abc import AsyncGenerator
 from typing import Annotated, Any
 
 import msgspec
-import transformers
-from tokenizers.decoders import DecodeStream
+import torch
 
+from serve_app.backends.generation import plain_decoder
+from serve_app.backends.generation.batching_check import UnfitError, checked_batching, quietly
+from serve_app.backends.generation.batching_decoder import CACHED_TOKENS
+from serve_app.backends.generation.decoding import Decoder, Decoding, end_tokens
+from serve_app.backends.generation.detokenizer import Detokenizer
 from serve_app.backends.generation.engine import Choice, Generation, Step, ToolParser
+from serve_app.backends.huggingface import lengths
+from serve_app.backends.huggingface.copies import fresh_copy, settled
+from serve_app.backends.huggingface.loading import vocabulary
+from serve_app.backends.huggingface.weights import Missing, require_weights
 from serve_app.config.strict import suggest
-from serve_app.core.errors import Code, RequestError, quote
+from serve_app.core.errors import RequestError, quote
+from serve_app.core.log import logger
 from serve_app.core.stop_strings import StopStrings
 
-_CACHED_TOKENS = 32_768
-"""The size of the key-value cache, which all requests share. Those that do not fit wait."""
-_PAGE_TOKENS = 32
-_MOST_REQUESTS, _MOST_TOKENS = 32, 512
-"""In one step. A longer prompt is read over several, so that other streams go on meanwhile."""
 _NEEDS_VLLM = "needs the engine vLLM, and this model runs on Transformers"
-_NEUTRAL = {
+_NEUTRAL: dict[str, Any] = {
     "n": 1,
     "min_p": 0,
     "min_tokens": 0,
@@ -45,34 +49,36 @@ class _Sampling(msgspec.Struct):
 class TransformersEngine:
     has_structured_output = False
 
-    def __init__(self, model: Any, tokenizer: Any) -> None:
+    def __init__(self, name: str, model: Any, tokenizer: Any, missing: Missing) -> None:
         self.tokenizer = tokenizer
-        self._model = model
-        self._vocabulary: int = model.get_input_embeddings().num_embeddings
-        limit = getattr(model.config.get_text_config(), "max_position_embeddings", _CACHED_TOKENS)
-        self._context = min(limit, _CACHED_TOKENS // 2)
-        ends = model.generation_config.eos_token_id
-        ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id]
-        self._ends = [token for token in ends if token is not None]
-        self._manager: Any = None
+        self._name = name
+        self._vocabulary = min(vocabulary(model), model.config.get_text_config().vocab_size)
+        self._ends = end_tokens(model)
+        self._model = settled(model, lambda trial: self._first_logits(trial, 2))
+        require_weights(missing, "generation", lambda: self._first_logits(self._fresh(), 2))
+
+        def run(length: int) -> int:
+            self._first_logits(self._fresh(), length)
+            return length
+
+        limits = (lengths.positions(model.config), lengths.table_limit(run), CACHED_TOKENS // 2)
+        self._context = min(limits)
+        self._decoder: Decoder = plain_decoder.PlainDecoder(self._model, tokenizer)
+
+    def _fresh(self) -> Any:
+        return fresh_copy(self._model)
+
+    def _first_logits(self, model: Any, length: int) -> torch.Tensor:
+        decoding = Decoding(self.tokenizer.encode("a", add_special_tokens=False)[-1:] * length, 1)
+        result = plain_decoder.generate(model, self.tokenizer, decoding, output_logits=True)
+        return torch.cat(result.logits)
 
     async def start(self) -> None:
-        # A request can change only those settings that are not neutral here.
-        defaults = transformers.GenerationConfig(
-            do_sample=True, temperature=0.5, top_k=1, top_p=0.5, eos_token_id=self._ends or -1
-        )
-        batching = transformers.ContinuousBatchingConfig(
-            page_size=_PAGE_TOKENS,
-            num_blocks=_CACHED_TOKENS // _PAGE_TOKENS,
-            max_batch_tokens=_MOST_TOKENS,
-            max_requests_per_batch=_MOST_REQUESTS,
-            per_request_processors=True,
-            auto_switch_to_flash=False,  # It would download kernels.
-        )
-        self._manager = self._model.init_continuous_batching(defaults, batching)
-        self._manager.start()
-        async for _ in self.generate(Generation([0], {"max_tokens": 1})):
-            pass  # A model that it cannot run fails here, and not at its first request.
+        try:
+            with quietly():
+                self._decoder = await checked_batching(self._model, self.tokenizer, self._context)
+        except UnfitError as error:
+            logger.warning("%s runs each request by itself, on generate(): %s", self._name, error)
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Step]:
         if generation.images:
@@ -80,42 +86,29 @@ class TransformersEngine:
         sampling = _read_sampling(generation.sampling)
         prompt = await self._tokens(generation.prompt)
         most = self._room(prompt, sampling.max_tokens)
-        id, results = uuid.uuid4().hex, asyncio.Queue[Any]()
-        self._manager.register_result_handler(id, results.put_nowait)
-        self._manager.add_request(
-            prompt,
-            id,
-            most,
-            streaming=True,
-            eos_token_id=-1 if sampling.ignore_eos else None,
-            **self._for_processors(sampling),
-        )
+        decoding = Decoding(prompt, most, self._for_processors(sampling), sampling.ignore_eos)
+        for name in ("repetition_penalty", "min_p"):
+            if generation.sampling.get(name) is not None:
+                decoding.overrides[name] = float(_NEUTRAL[name])
         stop = [sampling.stop] if isinstance(sampling.stop, str) else sampling.stop or []
         stops = StopStrings(list(filter(None, stop)))
-        decoder = DecodeStream(prompt[-8:], skip_special_tokens=True)
-        count, is_finished = 0, False
-        try:
-            while not (is_finished or stops.found):
-                result = await results.get()
-                is_finished = result.is_finished()
-                if result.error:
-                    raise RequestError(f"the engine failed: {result.error}", Code.INTERNAL)
-                tokens = result.generated_tokens[count:]
+        detokenizer = Detokenizer(self.tokenizer, prompt)
+        count, has_ended = 0, False
+        async with contextlib.aclosing(self._decoder.tokens(decoding)) as steps:
+            async for tokens, is_finished in steps:
                 count += len(tokens)
-                pieces = (decoder.step(self.tokenizer.backend_tokenizer, x) for x in tokens)
-                text = stops.feed("".join(filter(None, pieces)), is_finished)
-                has_ended = not sampling.ignore_eos and result.generated_tokens[-1] in self._ends
-                reason = "stop" if stops.found or has_ended else "length"
+                has_ended |= not (sampling.ignore_eos or set(tokens).isdisjoint(self._ends))
+                text = stops.feed(detokenizer.feed(tokens, is_finished), is_finished)
+                reason = "stop" if stops.found or has_ended or count < most else "length"
                 is_last = is_finished or stops.found
                 choice = Choice(text, len(tokens), reason if is_last else None)
                 yield Step([choice], len(prompt), is_last)
-        finally:
-            if not is_finished:
-                self._manager.cancel_request(id)
+                if is_last:
+                    return
 
     async def _tokens(self, prompt: str | list[int]) -> list[int]:
         if isinstance(prompt, str):
-            return list(await asyncio.to_thread(self.tokenizer.encode, prompt))
+            prompt = list(await asyncio.to_thread(self.tokenizer.encode, prompt))
         if prompt and not 0 <= min(prompt) <= max(prompt) < self._vocabulary:
             raise RequestError(f"a token of this model is from 0 to {self._vocabulary - 1}")
         return prompt
@@ -130,9 +123,9 @@ class TransformersEngine:
             raise RequestError(f"the maximum context length is {self._context} tokens, but {asked}")
         return max_tokens or room
 
-    def _for_processors(self, sampling: _Sampling) -> dict[str, Any]:
+    def _for_processors(self, sampling: _Sampling) -> dict[str, Any] | None:
         if sampling.temperature < 1e-4:
-            return {"temperature": 1.0, "top_k": 1, "top_p": 1.0}
+            return None
         top_k = min(sampling.top_k, self._vocabulary) if sampling.top_k > 0 else self._vocabulary
         return {"temperature": sampling.temperature, "top_k": top_k, "top_p": sampling.top_p}
 
@@ -140,12 +133,10 @@ class TransformersEngine:
         raise RequestError(f"the parameter tools {_NEEDS_VLLM}")
 
     def is_ready(self) -> bool:
-        return bool(self._manager.is_running())
+        return self._decoder.is_ready()
 
     async def stop(self) -> None:
-        if self._manager is not None:
-            await asyncio.to_thread(self._manager.stop, hard_stop=True)
-        self._manager = self._model = None
+        await self._decoder.stop()
 
 
 def _read_sampling(given: dict[str, Any]) -> _Sampling:

@@ -1,6 +1,9 @@
 """What task a model's files tell."""
 
 from pathlib import Path
+from typing import Any
+
+from transformers.models.auto import modeling_auto
 
 from serve_app.backends.huggingface.files import read_json
 from serve_app.config.serve_options import Task
@@ -14,7 +17,11 @@ _TASKS: dict[str, Task] = {
     "ForMaskedLM": "embedding",
     "Model": "embedding",
 }
-"""By the ending of the architecture's name."""
+"""By the ending of the name, for an architecture that Transformers does not list."""
+_LISTED: dict[Task, dict[str, Any]] = {
+    "generation": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    "image_classification": modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES,
+}
 
 
 def require_tokenizer(folder: Path) -> None:
@@ -33,10 +40,37 @@ def task_of(folder: Path) -> Task:
         return "embedding"
     config = read_json(folder / "config.json")
     (architecture, *_) = (kind and [kind]) or config.get("architectures") or ["nameless"]
-    task = next((task for end, task in _TASKS.items() if architecture.endswith(end)), None)
+    task = _task_of_architecture(architecture)
     if task is None:
         known = ", ".join(dict.fromkeys([*_TASKS.values(), "reranking"]))
         cause = f"its architecture, {architecture}, is for none of the tasks {known}"
-        raise LoadError(f"{cause}; if it can do one, name that as `task` in serve.yaml")
+        forced = "`task` in serve.yaml helps only a model that was trained for that task"
+        raise LoadError(f"{cause}; serve it as a Python model ({forced})")
+    if task == "generation" and _is_masked_lm(config):
+        return "embedding"
     labels = len(config.get("id2label", ())) or config.get("num_labels")
     return "reranking" if task == "text_classification" and labels == 1 else task
+
+
+def require_decoder(folder: Path) -> None:
+    """Transformers would take an encoder, or half of a translator, for a language model."""
+    config = read_json(folder / "config.json")
+    (architecture, *_) = config.get("architectures") or ["nameless"]
+    is_half = config.get("is_encoder_decoder") and not architecture.endswith("ForCausalLM")
+    if is_half or _is_masked_lm(config):
+        cause = f"its architecture, {architecture}, was not trained to continue a text by itself"
+        raise LoadError(f"{cause}; use a causal language model, or serve it as a Python model")
+
+
+def _is_masked_lm(config: dict[str, Any]) -> bool:
+    """BERT and XLM, among others, are decoders only if their config says so."""
+    masked = modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    is_decoder = config.get("is_decoder") or config.get("causal")
+    return config.get("model_type") in masked and not is_decoder
+
+
+def _task_of_architecture(name: str) -> Task | None:
+    for task, listed in _LISTED.items():
+        if any(name in ([each] if isinstance(each, str) else each) for each in listed.values()):
+            return task
+    return next((task for end, task in _TASKS.items() if name.endswith(end)), None)

@@ -1,18 +1,16 @@
-"""What the tasks that run a model once share: requests in, and batches of similar lengths."""
+"""What the tasks that run a model once share: their config, and requests to rows and back."""
 
 import abc
-import itertools
-import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 
 from serve_app.backends.base import Backend, Context
 from serve_app.backends.huggingface.loading import torch_device
 from serve_app.config.model_config import ConfigError, data_type_for, datatype_of
-from serve_app.core.errors import RequestError
+from serve_app.core.errors import Code, RequestError, describe
+from serve_app.core.log import logger
 from serve_app.core.messages import Request, Response, failure
 from serve_app.core.tensors import Array, read
 from serve_app.scheduling.job import Job, OpenStream
@@ -22,11 +20,7 @@ MAX_ROWS = 2048
 """The most texts in a request, as in OpenAI's API."""
 _BATCH_ROWS = 128
 """The rows that are gathered from several requests. More would only delay the first of them."""
-_TOKENIZED_AT_ONCE = 256
-_TOKENS_AT_ONCE = {"cpu": 512, "cuda": 32_768}
-"""A CPU is fastest while the activations fit its cache, and small batches need little padding."""
 
-Features = dict[str, Any]
 Tensors = Mapping[str, tuple[str, int]]
 """By name: the datatype, and the size of a row."""
 
@@ -40,7 +34,6 @@ class EncoderBackend(Backend):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self.device = torch_device(context)
-        self._tokenizing = threading.Lock()  # A tokenizer changes its own settings as it runs.
 
     @abc.abstractmethod
     def rows_of(self, request: Request) -> list[Any]:
@@ -74,49 +67,40 @@ class EncoderBackend(Backend):
                     raise ConfigError(cause, kind, f'"{entry.name}"')
 
     def execute(self, batch: list[Job], open_stream: OpenStream) -> list[Response]:
-        rows: list[Any] = []
-        shares: list[slice | Response] = []
-        for job in batch:
+        responses: dict[int, Response] = {}
+        rows: dict[int, list[Any]] = {}
+        for index, job in enumerate(batch):
             try:
-                own = self.rows_of(job.request)
-                shares.append(slice(len(rows), len(rows) + len(own)))
-                rows += own
-            except RequestError as error:
-                shares.append(failure(str(error), error.code))
+                rows[index] = self.rows_of(job.request)
+            except Exception as error:
+                responses[index] = _failure(error)
         stages.model_begins()
         with torch.inference_mode():
-            outputs = self.run(rows) if rows else {}
+            responses |= self._answers(batch, rows) if rows else {}
         stages.model_ends()
-        return [
-            Response({name: outputs[name][share] for name in job.request.outputs})
-            if isinstance(share, slice)
-            else share
-            for job, share in zip(batch, shares, strict=True)
-        ]
+        return [responses[index] for index in range(len(batch))]
 
+    def _answers(self, batch: list[Job], rows: dict[int, list[Any]]) -> dict[int, Response]:
+        """If they fail together, each request runs alone, so that a bad row fails only its own."""
+        responses: dict[int, Response] = {}
+        try:
+            outputs = self.run([row for own in rows.values() for row in own])
+        except Exception as error:
+            if len(rows) == 1:
+                return dict.fromkeys(rows, _failure(error))
+        else:
+            start = 0
+            for index, own in rows.items():
+                share, names = slice(start, start + len(own)), batch[index].request.outputs
+                responses[index] = Response({name: outputs[name][share] for name in names})
+                start = share.stop
+            return responses
+        for index, own in rows.items():
+            responses |= self._answers(batch, {index: own})
+        return responses
 
-class TextEncoderBackend(EncoderBackend):
-    @abc.abstractmethod
-    def tokenize(self, rows: list[Any]) -> Features:
-        """The model's arguments for these rows, truncated and padded as its own library does."""
-
-    @abc.abstractmethod
-    def forward(self, features: Features) -> torch.Tensor: ...
-
-    def encode(self, rows: list[Any]) -> tuple[Array, Array]:
-        """What `forward` gives for each row, and its number of tokens."""
-        by_length = sorted(range(len(rows)), key=lambda index: _sorting_key(rows[index]))
-        places: list[int] = []
-        results, counts = [], []
-        for group in _alike(by_length, rows):
-            with self._tokenizing:
-                features = self.tokenize([rows[index] for index in group])
-            for chosen, part, lengths in _batches(features, len(group), self.device):
-                places += (group[index] for index in chosen)
-                results.append(self.forward(part).float().cpu().numpy())
-                counts += lengths
-        order = np.argsort(places)
-        return np.concatenate(results)[order], np.array(counts, np.int32)[order, None]
+    def note_plain_way(self, cause: str) -> None:
+        logger.warning("%s runs one row at a time: %s", self.context.config.name, cause)
 
 
 def texts_of(request: Request, name: str) -> list[str]:
@@ -126,42 +110,14 @@ def texts_of(request: Request, name: str) -> list[str]:
         raise RequestError(f"input {name!r} must be UTF-8 text") from None
 
 
-def _sorting_key(row: Any) -> tuple[str, int]:
-    return type(row).__name__, sum(map(len, row)) if isinstance(row, tuple) else len(row)
+def differ(got: Array, expected: Array, tolerance: float) -> bool:
+    return not abs(got - expected).max() <= tolerance * abs(expected).max()
 
 
-def _alike(indices: list[int], rows: list[Any]) -> Iterator[list[int]]:
-    """Groups that can be tokenized together: all texts, all pairs or all lists of tokens."""
-    for _, run in itertools.groupby(indices, key=lambda index: type(rows[index])):
-        group = list(run)
-        for start in range(0, len(group), _TOKENIZED_AT_ONCE):
-            yield group[start : start + _TOKENIZED_AT_ONCE]
-
-
-def _batches(
-    features: Features, count: int, device: str
-) -> Iterator[tuple[list[int], Features, list[int]]]:
-    """Split padded features into batches, longest first, each without the padding it can spare.
-
-    Yields the rows of each, its features, and the tokens in each of its rows.
-    """
-    mask = features.get("attention_mask")
-    if mask is None:  # A model with no transformer, which needs no padding.
-        yield list(range(count)), _on(device, features), [0] * count
-        return
-    lengths, order = mask.sum(dim=1).sort(descending=True, stable=True)
-    start = 0
-    while start < count:
-        end = start + max(1, _TOKENS_AT_ONCE[device] // max(1, int(lengths[start])))
-        chosen = order[start:end]
-        used = mask[chosen].any(dim=0)
-        part = dict(features)
-        for name, value in features.items():
-            if isinstance(value, torch.Tensor) and value.shape[:2] == mask.shape:
-                part[name] = value[chosen][:, used]
-        yield chosen.tolist(), _on(device, part), lengths[start:end].tolist()
-        start = end
-
-
-def _on(device: str, features: Features) -> Features:
-    return {k: v.to(device) if isinstance(v, torch.Tensor) else v for k, v in features.items()}
+def _failure(error: Exception) -> Response:
+    if isinstance(error, RequestError):
+        return failure(str(error), error.code)
+    if isinstance(error, ValueError | IndexError):
+        return failure(f"the model cannot take this input: {describe(error)}", Code.INVALID_ARG)
+    logger.error("the model failed", exc_info=error)
+    return failure(describe(error), Code.INTERNAL)

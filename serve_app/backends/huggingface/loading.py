@@ -1,10 +1,11 @@
-"""Where a model's weights go, and in which precision."""
+"""A model's weights: where they go, their precision, and the tokens that they cover."""
 
 from typing import Any
 
 import torch
 
 from serve_app.backends.base import Context
+from serve_app.backends.huggingface.lengths import NO_LIMIT
 
 
 def torch_device(context: Context) -> str:
@@ -18,3 +19,17 @@ def precision(context: Context) -> Any:
 
 def load_options(context: Context) -> dict[str, Any]:
     return {"dtype": precision(context), "trust_remote_code": context.options.trust_remote_code}
+
+
+def tolerance(model: torch.nn.Module) -> float:
+    """What rounding can explain, as a share of the largest value in a result."""
+    types = {weights.dtype for weights in model.parameters() if weights.is_floating_point()}
+    return max([5e-5, *(4 * torch.finfo(each).eps for each in types)])
+
+
+def vocabulary(model: Any) -> int:
+    """The number of tokens that it has embeddings for. One more would leave a GPU unusable."""
+    try:
+        return int(model.get_input_embeddings().num_embeddings)
+    except (AttributeError, NotImplementedError):
+        return NO_LIMIT

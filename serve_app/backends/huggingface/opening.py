@@ -1,22 +1,21 @@
 """Picks the backend for a model's task."""
 
 import importlib.util
-import threading
 from pathlib import Path
 
+import torch
 import transformers
 
 from serve_app.backends.base import Backend, Context
 from serve_app.backends.generation.backend import GenerationBackend
 from serve_app.backends.generation.engine import Engine
 from serve_app.backends.huggingface import files
-from serve_app.backends.huggingface.architectures import require_tokenizer, task_of
+from serve_app.backends.huggingface.architectures import require_decoder, require_tokenizer, task_of
 from serve_app.backends.huggingface.loading import load_options, torch_device
+from serve_app.backends.huggingface.weights import noting_missing
+from serve_app.backends.imports import importing
 from serve_app.backends.pytorch.backend import require_cuda
-from serve_app.core.errors import LoadError
-
-_loading = threading.Lock()
-"""Transformers patches its own classes while it loads a model, so loads cannot overlap."""
+from serve_app.core.errors import LoadError, describe
 
 
 def open_model(context: Context) -> Backend:
@@ -28,17 +27,21 @@ def open_model(context: Context) -> Backend:
     if task != "image_classification":
         require_tokenizer(folder)
     try:
-        with _loading:
-            if task == "generation":
-                return GenerationBackend(context, _engine(context, folder))
+        if task == "generation":
+            require_decoder(folder)
+            return GenerationBackend(context, _engine(context, folder))
+        with importing:
             from serve_app.backends.huggingface.tasks import BACKENDS
-
-            return BACKENDS[task](context, folder)
-    except ValueError as error:
-        if "trust_remote_code" not in str(error):
-            raise
-        cause = "it comes with Python code of its own, which does not run unless you allow it"
-        raise LoadError(f"{cause}: set `trust_remote_code: true` in serve.yaml") from None
+        return BACKENDS[task](context, folder)
+    except (LoadError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # A model may raise anything.
+        if isinstance(error, ValueError) and "trust_remote_code" in str(error):
+            cause = "it comes with Python code of its own, which does not run unless you allow it"
+            raise LoadError(f"{cause}: set `trust_remote_code: true` in serve.yaml") from None
+        cause = f"its library cannot run it for {task}: {describe(error)}"
+        cure = "check its files and its `task`, or serve it as a Python model"
+        raise LoadError(f"{cause}; {cure}") from error
 
 
 def _engine(context: Context, folder: Path) -> Engine:
@@ -51,12 +54,14 @@ def _engine(context: Context, folder: Path) -> Engine:
 
         gpus = int(context.options.ray_actor_options.num_gpus or 1)
         return VllmEngine(context, {"model": str(folder), "tensor_parallel_size": gpus or 1}, {})
-    from serve_app.backends.generation.transformers_engine import TransformersEngine
+    with noting_missing() as missing:
+        from serve_app.backends.generation.transformers_engine import TransformersEngine
 
-    trust = context.options.trust_remote_code
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, **load_options(context))
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust)
-    return TransformersEngine(model.to(torch_device(context)), tokenizer)
+        trust = context.options.trust_remote_code
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, **load_options(context))
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust)
+    model.to(torch_device(context))
+    return TransformersEngine(context.config.name, model, tokenizer, missing)
 
 
 def _vllm_fits(context: Context) -> bool:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 import msgspec
 import numpy as np
 
+from serve_app.config.route_options import IDS_MAY_BE_FOREIGN
 from serve_app.core import offload
 from serve_app.core.messages import Request, Response
 from serve_app.core.tensors import Array, read
@@ -39,7 +40,7 @@ class Embeddings(Body, kw_only=True):
             raise ParameterError("input", "an input cannot be empty")
         if all(type(row) is str for row in rows):
             return Request({"text": text_column(rows)})
-        return Request({"input_ids": _padded(rows)})
+        return Request({"input_ids": _padded(rows)}, parameters={IDS_MAY_BE_FOREIGN: True})
 
     def answer(self, model: ServedModel, response: Response) -> bytes:
         vectors = _shortened(read(response.outputs["embedding"]), self.dimensions)
@@ -78,6 +79,9 @@ class Rerank(Body, kw_only=True):
         return [each if isinstance(each, str) else each.text for each in self.documents]
 
     def request(self, model: ServedModel) -> Request:
+        if (width := model.signature.outputs["score"].dims[0]) > 1:
+            cause = f"model {model.name!r} gives {width} scores for a document, and so no ranking"
+            raise ParameterError("model", f"{cause}; use /v2/models/{model.name}/infer")
         count = len(self.documents)
         _check_count("documents", count, model)
         if len(self.query) * count > _MOST_PAIR_BYTES:
@@ -86,7 +90,7 @@ class Rerank(Body, kw_only=True):
         return Request({"query": query, "document": text_column(self._texts)})
 
     def answer(self, model: ServedModel, response: Response) -> bytes:
-        scores, texts = read(response.outputs["score"])[:, -1], self._texts
+        scores, texts = read(response.outputs["score"])[:, 0], self._texts
         results = []
         for index in np.argsort(-scores, kind="stable")[: self.top_n or None].tolist():
             results.append({"index": index, "relevance_score": float(scores[index])})
