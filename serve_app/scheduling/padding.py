@@ -45,7 +45,7 @@ class Padding:
         self._narrows = on_cpu and preferred <= {config.max_batch_size}
         length_names = set()
         self.axes: dict[str, int] = {}
-        self._values: dict[str, Any] = {}
+        self.values: dict[str, Any] = {}
         for name, value in options.padding.items():
             spec = _named("padding", name, signature.inputs)
             if not (variable := _variable_axes(spec)):
@@ -54,7 +54,7 @@ class Padding:
             if isinstance(size := _size_in_model(spec, variable[0], symbolic_shapes), str):
                 length_names.add(size)
             try:
-                self._values[name] = values.from_json(name, spec.dtype, [1], [value])[0]
+                self.values[name] = values.from_json(name, spec.dtype, [1], [value])[0]
             except RequestError as error:
                 raise LoadError(f"padding: {error}") from None
         self._trimmed: dict[str, list[int]] = {}
@@ -103,7 +103,7 @@ class Padding:
             array = read(request.inputs[name])
             axis = self.axes[name]
             shape = (*array.shape[:axis], length, *array.shape[axis + 1 :])
-            padded = request.inputs[name] = np.full(shape, self._values[name], array.dtype)
+            padded = request.inputs[name] = np.full(shape, self.values[name], array.dtype)
             padded[tuple(map(slice, array.shape))] = array
 
     def trim(self, response: Response, padded: int, length: int) -> Response:
