@@ -66,7 +66,8 @@ async def run_faults(ports: Ports, folder: Path) -> None:
 
 def main() -> None:
     with repository("Manta", ["slow"]) as models:
-        (models / "slow/serve.yaml").write_text("num_replicas: 2\nidempotent: true")
+        options = "{num_replicas: 2, idempotent: true, copy_files: false}"  # It looks for markers.
+        (models / "slow/serve.yaml").write_text(options)
         with running("Manta", models, sys.argv[1:]) as server:
             uvloop.run(run_faults(server.ports, models / "slow"))
 

@@ -13,7 +13,6 @@ from serve_app.config.settings import Settings
 from serve_app.control.pools.registration import Registration
 from serve_app.routing.management import ModelControl, Monitoring
 from serve_app.routing.routes import Route, RouteChanges
-from serve_app.storage.folder import Folder
 from serve_app.telemetry.counts import MetricsReport, ModelKey
 from serve_app.telemetry.machine import NodeMetrics
 from serve_app.telemetry.trace_file import Record
@@ -138,12 +137,6 @@ class ManagerApi(ModelControl, Monitoring, Protocol):
 
     async def pause_before_loading(self) -> float:
         """The seconds that a new replica must wait, because those before it kept dying."""
-
-    async def folder_as_loaded(self, load_id: str = "") -> Folder | None:
-        """The model's files as they were first loaded, if the repository's have changed since.
-
-        A pool's replica names the model. Raises RequestError if they cannot be restored.
-        """
 
     async def start_up_delay(self) -> str:
         """Wait for the start-up. If an outage delays it, the first to ask is told the cause."""

@@ -4,12 +4,17 @@ Every method blocks.
 """
 
 import pickle
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from deployments import ray_compat
 from deployments.links.channel import Address
+from serve_app.core.errors import LoadError
 from serve_app.core.version import __version__
+from serve_app.repository.source import ModelSource
+from serve_app.storage.fingerprints import digest_if_unchanged
 from serve_app.storage.folder import ListedFolder
 from serve_app.storage.snapshot import FolderSnapshot
 from serve_app.storage.upload import Upload
@@ -59,13 +64,23 @@ class StateStore:
     def set_metrics(self, pickled: bytes) -> None:
         ray_compat.kv_put(self._key("metrics"), pickled)
 
-    def keep_upload(self, load_id: str, upload: Upload) -> "StoredUpload":
-        """Store uploaded files, so that any replica can fetch them, on any node and at any time."""
-        for path, data in upload.files.items():
+    def keep_files(self, load_id: str, source: ModelSource) -> None:
+        """Move the files that a source has in memory to where any replica can fetch them."""
+        if isinstance(upload := source.folder, Upload):
+            self._keep_upload(load_id, upload.files)
+            source.folder = StoredUpload(upload.location, upload.listing, self, load_id)
+        if source.snapshot:
+            source.snapshot = self._keep_snapshot(load_id, "model", source.snapshot)
+        if source.backend_snapshot:
+            source.backend_snapshot = self._keep_snapshot(
+                load_id, "backend", source.backend_snapshot
+            )
+
+    def _keep_upload(self, load_id: str, files: Mapping[str, bytes]) -> None:
+        for path, data in files.items():
             for start in range(0, len(data), _CHUNK_BYTES):
                 chunk = data[start : start + _CHUNK_BYTES]
                 ray_compat.kv_put(self._key("files", load_id, path, start), chunk)
-        return StoredUpload(upload.location, upload.listing, self, load_id)
 
     def upload_chunk(self, load_id: str, path: str, start: int) -> bytes:
         chunk = ray_compat.kv_get(self._key("files", load_id, path, start))
@@ -73,12 +88,19 @@ class StateStore:
             raise FileNotFoundError(f"the uploaded file {path!r} is no longer in the cluster")
         return chunk
 
-    def keep_snapshot(self, load_id: str, snapshot: FolderSnapshot) -> None:
-        ray_compat.kv_put(self._key("files", load_id, ""), pickle.dumps(snapshot))
+    def _keep_snapshot(self, load_id: str, part: str, snapshot: FolderSnapshot) -> FolderSnapshot:
+        import ray
 
-    def snapshot(self, load_id: str) -> FolderSnapshot | None:
-        snapshot: FolderSnapshot | None = self._get("files", load_id, "")
-        return snapshot
+        files = {path: snapshot.read(path) for path in snapshot.keeper.paths}
+        ray_compat.kv_put(self._key("files", load_id, "", part), pickle.dumps(files))
+        node = ray.get_runtime_context().get_node_id()
+        return replace(snapshot, keeper=KeptInStore(tuple(files), self, load_id, part, node))
+
+    def kept_file(self, load_id: str, part: str, path: str) -> bytes:
+        files: dict[str, bytes] | None = self._get("files", load_id, "", part)
+        if files is None:
+            raise LoadError("it was unloaded")
+        return files[path]
 
     def drop_files(self, load_id: str) -> None:
         ray_compat.kv_delete_prefix(self._key("files", load_id, ""))
@@ -95,3 +117,29 @@ class StoredUpload(ListedFolder):
     def read(self, relative: str) -> bytes:
         starts = range(0, self.listing[relative].size, _CHUNK_BYTES)
         return b"".join(self.store.upload_chunk(self.load_id, relative, start) for start in starts)
+
+
+@dataclass(frozen=True)
+class KeptInStore:
+    """A snapshot's `Keeper` on a cluster."""
+
+    paths: tuple[str, ...]
+    store: StateStore
+    load_id: str
+    part: str
+    node: str
+    """The node that took the snapshot."""
+
+    def read(self, relative: str) -> bytes:
+        return self.store.kept_file(self.load_id, self.part, relative)
+
+    def digest(self, path: Path, expected_identity: str, cache: Path) -> str:
+        import ray
+
+        if self.node == ray.get_runtime_context().get_node_id():
+            return digest_if_unchanged(path, expected_identity, cache)
+        task = ray.remote(num_cpus=0, label_selector={"ray.io/node-id": self.node})
+        try:
+            return str(ray.get(task(digest_if_unchanged).remote(path, expected_identity, cache)))
+        except ray.exceptions.RayError:
+            return ""

@@ -27,9 +27,6 @@ from serve_app.core.errors import Code, LoadError, RequestError, describe
 from serve_app.core.log import printable
 from serve_app.core.tasks import Notifier, spawn
 from serve_app.repository.source import ModelSource
-from serve_app.storage.folder import LocalFolder
-from serve_app.storage.snapshot import KEPT_BYTES, FolderSnapshot
-from serve_app.storage.upload import Upload
 
 _DIAGNOSE_PERIOD_S = 1
 _WHOLE_GPUS_WAIT_S = 30
@@ -79,7 +76,7 @@ class ClusterHost:
         with self._starting(id, wants_whole_gpus(source)):
             cluster = await self._cluster_resources(id)
             loaded = self._loaded_versions[id] = self._place(id, source, version, cluster)
-            await self.keep_files(id, source, version, KEPT_BYTES)
+            await asyncio.to_thread(self._store.keep_files, id, source)
             for app, spec in loaded.apps.items():
                 await self._deploy(
                     app, Assignment(source, version, spec, self._settings, self._store.server)
@@ -157,26 +154,6 @@ class ClusterHost:
             await self.serve.start(app, assignment)
         except Exception as error:
             raise LoadError(f"Ray Serve refused the model: {describe(error)}") from None
-
-    async def keep_files(self, id: str, source: ModelSource, version: int, room: int) -> None:
-        """Store an upload, or a snapshot of up to `room` bytes, for later replicas."""
-        if isinstance(source.folder, Upload):
-            source.folder = await asyncio.to_thread(self._store.keep_upload, id, source.folder)
-        elif isinstance(source.folder, LocalFolder) and room:
-            await asyncio.to_thread(self._keep_snapshot, id, source.folder, version, room)
-
-    def _keep_snapshot(self, id: str, folder: LocalFolder, version: int, room: int) -> None:
-        try:
-            self._store.keep_snapshot(id, FolderSnapshot.take(folder, version, room))
-        except OSError as error:
-            raise LoadError(str(error)) from None
-
-    async def folder_as_loaded(self, id: str) -> FolderSnapshot | None:
-        """The files for a later replica to load, if those in the repository have changed."""
-        snapshot = await asyncio.to_thread(self._store.snapshot, id)
-        if snapshot is None or await asyncio.to_thread(snapshot.is_on_disk):
-            return None
-        return snapshot
 
     def _note_placed(self, id: str) -> None:
         self._placing_whole_gpus.discard(id)

@@ -30,10 +30,7 @@ from serve_app.core.errors import LoadError, RequestError
 from serve_app.core.log import logger, printable
 from serve_app.core.tasks import spawn
 from serve_app.repository.source import ModelSource
-from serve_app.storage.upload import Upload
 
-_KEPT_BYTES = 256 * 1024
-"""Of each model's files, for a replica that must load them after they have changed."""
 _MOST_DEATHS_IN_A_LOAD = 10
 _READ_RECORD_S = 10
 
@@ -85,14 +82,12 @@ class PoolHost:
         device = first_device(source, bool(options.ray_actor_options.num_gpus), self._settings)
         policy = RoutingPolicy.of(source.config, source.options, source.is_idempotent)
         policy = policy._replace(scales=options.autoscaling_config is not None)
-        stores_files = isinstance(source.folder, Upload) or not source.on_demand
         try:
-            if stores_files:
-                await self._cluster.keep_files(id, source, version, _KEPT_BYTES)
+            await asyncio.to_thread(self._store.keep_files, id, source)
             config = config_without_loading(source)
             registration = Registration.of(id, source, version, device)
             pool = await self.pools.running(source.pool, waiting)
-            pooled = self._versions[id] = PooledVersion(pool, registration, policy, stores_files)
+            pooled = self._versions[id] = PooledVersion(pool, registration, policy)
             self.pools.load_ids[pool].add(id)
             config = await self._add_to_replicas(pooled, config is None) or config
         except BaseException:
@@ -213,8 +208,7 @@ class PoolHost:
             self.pools.load_ids[version.pool].discard(load_id)
             await call_each(self._replicas(version.pool), PoolReplicaApi.remove_model, load_id)
             self.pools.delete_if_unused(version.pool)
-        if version is None or version.has_stored_files:
-            await asyncio.to_thread(self._store.drop_files, load_id)
+        await asyncio.to_thread(self._store.drop_files, load_id)
 
 
 async def _record_of(member: Member) -> list[Running]:

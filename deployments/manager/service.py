@@ -11,12 +11,11 @@ from deployments.manager.loaded_version import LoadedVersion
 from deployments.manager.members import MemberConnection
 from serve_app.config.live_settings import SettingsChange
 from serve_app.config.model_config import ModelConfig
-from serve_app.core.errors import LoadError, RequestError
+from serve_app.core.errors import RequestError
 from serve_app.core.log import logger, printable
 from serve_app.core.tasks import spawn
 from serve_app.repository.load_override import LoadOverride
 from serve_app.routing.management import IndexEntry, TelemetrySnapshot
-from serve_app.storage.folder import Folder
 from serve_app.telemetry.counts import MetricsReport
 from serve_app.telemetry.trace_file import Record
 
@@ -126,15 +125,6 @@ class ManagerService:
         model = printable(loaded.model)
         logger.warning("%s keeps dying; it loads again in %g s", model, loaded.pause_s)
         return loaded.pause_s
-
-    async def folder_as_loaded(self, load_id: str = "") -> Folder | None:
-        version = self._manager.state.pooled.get(load_id) if load_id else self._loaded_version
-        if version is None or not version.has_served:
-            return None
-        try:
-            return await self._manager.cluster.folder_as_loaded(load_id or self._id)
-        except LoadError as error:
-            raise RequestError(str(error)) from None
 
     async def start_up_delay(self) -> str:
         return await self._manager.start_up_delay()

@@ -25,7 +25,6 @@ class PooledVersion:
     """The id of its pool, among the `loaded_versions`."""
     registration: Registration
     policy: RoutingPolicy
-    has_stored_files: bool
     has_served: bool = False
     failure: str = ""
     """Why a replica last failed to load it, unless one has loaded it since."""

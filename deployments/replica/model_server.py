@@ -42,8 +42,6 @@ class ModelServer(ReplicaServer):
         try:
             await asyncio.sleep(await self.manager.call(ManagerApi.pause_before_loading))
             device = (await self.claim()).device
-            restored = await self.manager.call(ManagerApi.folder_as_loaded)
-            source.folder = restored or source.folder
             await self._enter_environment(assignment)
             model = await load(source, assignment.version, device, settings, self)
         except Exception as error:
@@ -82,7 +80,7 @@ class ModelServer(ReplicaServer):
         if source.environment is None:
             return
         folder = Path(os.environ[ENVIRONMENT_VARIABLE])
-        fetch = partial(source.folder.localize, assignment.settings.model_cache, assignment.version)
+        fetch = partial(source.files.localize, assignment.settings.model_cache, assignment.version)
         await asyncio.to_thread(provide, source.environment, folder, fetch, __name__)
         if not enter(source.environment, folder):
             logger.info("starting again, to import the environment's packages and not the server's")

@@ -22,7 +22,6 @@ from serve_app.core.errors import LoadError, RequestError
 from serve_app.core.garbage import collect_garbage, keep_freed_memory
 from serve_app.core.messages import Servable
 from serve_app.core.tasks import spawn
-from serve_app.repository.source import ModelSource
 from serve_app.routing.route_table import EnsembleServable
 from serve_app.routing.routes import Route
 from serve_app.scheduling.job import Executor
@@ -42,7 +41,6 @@ class PoolServer(ReplicaServer):
         self._may_load = asyncio.Event()
         self._others_serve = False
         self._loads = 0
-        self._being_added: set[str] = set()
         self.manager.update(execution_record=str(self._record.path))
 
     async def start(self) -> None:
@@ -101,13 +99,6 @@ class PoolServer(ReplicaServer):
 
     # For the pool.
 
-    async def source_of(self, registration: Registration) -> ModelSource:
-        source = registration.source()
-        if not (registration.on_demand or registration.load_id in self._being_added):
-            restored = await self.manager.call(ManagerApi.folder_as_loaded, registration.load_id)
-            source.folder = restored or source.folder
-        return source
-
     @contextlib.contextmanager
     def while_loading(self, load_id: str) -> Iterator[None]:
         """Weights get pages of their own, so that these return to the system with the model."""
@@ -147,15 +138,12 @@ class PoolServer(ReplicaServer):
 
     async def add_model(self, registration: Registration, needs_config: bool) -> ModelConfig | None:
         model = self._pool.register(registration)
-        self._being_added.add(registration.load_id)
         try:
             await self._may_load.wait()
             return await self._pool.prepare(model, needs_config)
         except LoadError as error:
             cause = str(error).replace("on this node", f"on node {self.manager.member.host}")
             raise RequestError(cause) from None
-        finally:
-            self._being_added.discard(registration.load_id)
 
     async def remove_model(self, load_id: str) -> None:
         self._sessions.forget(load_id)

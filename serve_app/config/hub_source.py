@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from serve_app.core.errors import quote
 
+COMMIT_PARAMETER = "hf_commit"
+"""The parameter in which a loaded model's config, and so its metadata, gives its commit."""
 _SOURCE = re.compile(
     r"hf://(?P<id>(?:\w[\w.-]*/)?\w[\w.-]*)/?(?:@(?P<revision>\w[\w./-]*))?", re.ASCII | re.I
 )

@@ -8,6 +8,7 @@ from serve_app.config.route_options import ROUTE_FIELDS
 from serve_app.config.settings import Settings
 from serve_app.core.errors import LoadError
 from serve_app.core.model_id import ModelId
+from serve_app.repository.pinning import KEPT_ON_DEMAND_BYTES, pin
 from serve_app.repository.scan import Found
 from serve_app.repository.source import OPTIONS_FILE, ModelSource
 from serve_app.storage.folder import of_other_version
@@ -39,21 +40,29 @@ def digest(*facts: object) -> str:
 
 
 def with_digests(found: Found, settings: Settings) -> Candidates:
-    """Add a digest of its config, settings and files to each model. This blocks on storage."""
-    candidates: Candidates = {}
-    for id, source in found.items():
+    """Pin each model, and add a digest of its config, settings and files. This blocks."""
+
+    def candidate(source: ModelSource | LoadError) -> Candidate | LoadError:
         try:
-            candidates[id] = source if isinstance(source, LoadError) else _digest(source, settings)
+            return (
+                source if isinstance(source, LoadError) else _digest(source, settings, len(found))
+            )
+        except LoadError as error:
+            return error
         except OSError as error:
-            candidates[id] = LoadError(str(error))
-    return candidates
+            return LoadError(str(error))
+
+    return {id: candidate(source) for id, source in found.items()}
 
 
-def _digest(source: ModelSource, settings: Settings) -> Candidate:
+def _digest(source: ModelSource, settings: Settings, models_in_load: int) -> Candidate:
+    # The stamps come first, so that the next load notices an edit made in between.
+    stamps, custom = source.folder.stamps(), source.custom_backend
+    backend_stamps = custom and (custom.home, sorted(custom.stamps().items()))
+    source = pin(source, settings.model_cache, models_in_load)
     config = ModelConfig()
     config.CopyFrom(source.config)
     config.ClearField("version_policy")
-    custom = source.custom_backend
     is_stateful = config.HasField("sequence_batching")  # Its sequences are divided among replicas.
     without_reload = set(ROUTE_FIELDS) if is_stateful else {*ROUTE_FIELDS, "num_replicas"}
     common = (
@@ -64,11 +73,22 @@ def _digest(source: ModelSource, settings: Settings) -> Candidate:
         source.pool and settings.for_pool(source.pool).model_dump_json(),
         settings.model_dump_json(include=_LOAD_SETTINGS),
         sorted(settings.for_backend(config.backend).items()),
-        custom and (custom.home, sorted(custom.stamps().items())),
+        backend_stamps,
     )
-    stamps = source.folder.stamps()
+    # A write through a memory map can leave a file's stamp as it was. Which larger files of a
+    # model on demand are hashed differs from load to load.
+    listing = source.snapshot.listing if source.snapshot else {}
+    contents = {
+        path: stamp.tag
+        for path, stamp in listing.items()
+        if not source.on_demand or stamp.size <= KEPT_ON_DEMAND_BYTES
+    }
     paths = [path for path in sorted(stamps) if path not in (CONFIG_FILE, OPTIONS_FILE)]
-    files = [(path, stamps[path]) for path in paths if not path.startswith("configs/")]
+    files = [
+        (path, stamps[path], contents.get(path))
+        for path in paths
+        if not path.startswith("configs/")
+    ]
     digests = {
         version: digest(common, [x for x in files if not of_other_version(x[0], version)])
         for version in source.versions

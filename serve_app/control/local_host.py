@@ -145,9 +145,6 @@ class LocalHost:
 
     # For the pools.
 
-    async def source_of(self, registration: Registration) -> ModelSource:
-        return registration.source()
-
     def while_loading(self, load_id: str) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
 

@@ -11,22 +11,23 @@ import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from serve_app.backends import BACKENDS, backend_class
 from serve_app.backends.base import USE_CPU_INSTEAD, Backend, Context, Device, NoGpuError
+from serve_app.backends.stacking import StackingBackend
 from serve_app.config.hidden_tensors import with_hidden_tensors
 from serve_app.config.image_inputs import decodes_images
 from serve_app.config.model_config import ConfigError, Group, ModelConfig, apply_defaults, runs_on
 from serve_app.config.serve_options import ServeOptions
 from serve_app.config.settings import Settings
 from serve_app.config.validation import validate_complete
+from serve_app.control import model_files
 from serve_app.core.errors import LoadError, describe
 from serve_app.core.log import logger
 from serve_app.core.runtime_folder import runtime_folder
 from serve_app.core.tasks import spawn
-from serve_app.repository import checksums, lfs
+from serve_app.repository import lfs
 from serve_app.repository.environments.entering import require_entered
 from serve_app.repository.source import OPTIONS_FILE, ModelSource
 from serve_app.routing.model_calls import ModelCaller, ServerContext
@@ -36,6 +37,7 @@ from serve_app.scheduling.executions import ExecutionCounters, TimeLimit
 from serve_app.scheduling.instance import Instance, Worker
 from serve_app.scheduling.job import Executor, Queue
 from serve_app.scheduling.padding import PaddedExecutor, Padding
+from serve_app.scheduling.padding_check import why_padding_is_unsafe
 from serve_app.scheduling.rate_limiter import RateLimitedExecutor
 from serve_app.scheduling.scheduler import Scheduler
 from serve_app.scheduling.sequence_inputs import SequenceInputs
@@ -44,6 +46,7 @@ from serve_app.scheduling.shared_loop import new_instance
 from serve_app.scheduling.shared_threads import SharedInstance, SharedThreads
 from serve_app.scheduling.slot_queue import SlotQueue
 from serve_app.scheduling.warm_up import warm_up
+from serve_app.storage import node_cache
 from serve_app.telemetry.counts import ModelKey
 from serve_app.telemetry.machine import own_gpu
 
@@ -55,6 +58,8 @@ class InPool(NamedTuple):
 
     threads: SharedThreads
     wrap: Callable[[Executor], Executor]
+    holder: object
+    """Holds the model's files on this node, past an eviction."""
 
 
 @dataclass
@@ -129,9 +134,19 @@ async def _load(
     require_entered(source.environment, source.is_environment_optional)
     config = copy.deepcopy(source.config)
     calls = ModelCaller(source.id, version, server)
-    directory = await asyncio.to_thread(_localize, source, config, version, settings)
+    cleanup = contextlib.ExitStack()
+    holder = pool.holder if pool else object()
+    if pool is None:
+        cleanup.callback(node_cache.release, holder)
+    try:
+        files = await asyncio.to_thread(
+            model_files.fetch, source, config, version, settings.model_cache, holder
+        )
+    except BaseException:
+        cleanup.close()
+        raise
+    directory = files.directory
     backend_settings = settings.for_backend(config.backend)
-    script = directory / source.custom_backend.script(version) if source.custom_backend else None
     context = Context(
         config,
         directory,
@@ -139,7 +154,7 @@ async def _load(
         device,
         backend_settings,
         calls,
-        script,
+        files.script,
         pool is not None,
         settings.gpu_staging,
         source.options,
@@ -149,7 +164,6 @@ async def _load(
     # With shared threads, this one instance only loads the model.
     has_one = shared or len(device.instances) == 1
     instances = [new_instance()] if has_one else [Instance() for _ in device.instances]
-    cleanup = contextlib.ExitStack()
     made: list[Backend] = []  # The thread may make it after the load is cancelled.
 
     def discard() -> None:
@@ -174,7 +188,7 @@ async def _load(
         limit = None
         if seconds := source.options.execution_timeout_s:
             limit = TimeLimit(seconds, server.model_is_stuck, server.data_plane.changed.notify)
-        executor, padding = _executor(context, source.options, backend)
+        executor, padding = await _run_on(instances[0], lambda: _executor(context, source, backend))
         if settings.allow_client_shm:
             executor = CudaRegionExecutor(executor)
         if pool is not None:
@@ -200,8 +214,7 @@ async def _load(
         if isinstance(error, NoGpuError) or not isinstance(error, LoadError):
             raise
         located = source.file.locate(error) if isinstance(error, ConfigError) else error
-        if (link := directory / str(version)).is_symlink():  # As for a model in no repository.
-            located = type(located)(str(located).replace(str(link), str(link.resolve())))
+        located = type(located)(files.as_users_know(str(located)))
         raise await asyncio.to_thread(lfs.explain, located, source.folder, version) from None
     if shared:
         instances.pop().stop()
@@ -245,16 +258,6 @@ def _release(backend: Backend) -> None:
         gc.collect()
 
 
-def _localize(source: ModelSource, config: ModelConfig, version: int, settings: Settings) -> Path:
-    try:
-        source.folder.adapt(config, version)
-        directory = source.folder.localize(settings.model_cache, version)
-        checksums.verify(source.config, directory, version)
-    except OSError as error:
-        raise LoadError(str(error)) from None
-    return directory
-
-
 def _open(context: Context) -> Backend:
     if not (context.options.source or context.file.exists()):
         raise LoadError(f"the model's file {context.file} does not exist")
@@ -270,14 +273,14 @@ def _start(backend: Backend, completes: bool) -> None:
 
 
 def _executor(
-    context: Context, options: ServeOptions, backend: Backend
+    context: Context, source: ModelSource, backend: Backend
 ) -> tuple[Executor, Padding | None]:
     executor: Executor = backend
     if decodes_images(context.config):
         from serve_app.backends.images.decoding import ImageExecutor  # It imports Pillow.
 
         executor = ImageExecutor(backend)
-    if padding := _padding(context, options, backend):
+    if padding := _padding(context, source, backend):
         executor = PaddedExecutor(padding, executor)
     return executor, padding
 
@@ -320,17 +323,23 @@ def _schedule(
     return scheduler, scheduler
 
 
-def _padding(context: Context, options: ServeOptions, backend: Backend) -> Padding | None:
-    """The model's padding, if it asks for any and its answers can be cut back with certainty."""
+def _padding(context: Context, source: ModelSource, backend: Backend) -> Padding | None:
+    """The model's padding, if it asks for any and its answers stay as they are."""
+    options = source.options
     if not (options.padding or options.trim):
         return None
-    file, on_cpu = context.directory / OPTIONS_FILE, context.device.kind == "CPU"
+    file, on_cpu = source.folder.path(OPTIONS_FILE), context.device.kind == "CPU"
     try:
         padding = Padding(context.config, options, on_cpu, backend.symbolic_shapes())
     except LoadError as error:
         raise LoadError(f"{file}: {error}") from None
     if padding.unknown:
         logger.warning("%s: %s", file, padding.advice())
+        return None
+    # Python code is not run on made-up requests, since it may have side effects.
+    is_graph = isinstance(backend, StackingBackend)
+    if is_graph and (cause := why_padding_is_unsafe(context.config, padding, backend)):
+        logger.warning("%s: requests are not padded, since %s", file, cause)
         return None
     return padding
 

@@ -2,7 +2,11 @@
 
 from typing import Any
 
+from tritonclient.grpc import service_pb2
+
+from serve_app.config.hub_source import COMMIT_PARAMETER
 from serve_app.config.signature import TensorSpec
+from serve_app.core.protobuf import declare
 from serve_app.core.version import __version__
 from serve_app.routing.data_plane import DataPlane
 
@@ -21,6 +25,10 @@ _EXTENSIONS = (
     "trace",
     "logging",
 )
+# KServe's ModelMetadataResponse has this map. Triton's lacks it, so its clients skip it.
+_WithProperties = declare(
+    Metadata={"properties": (6, "Entry[]")}, Entry={"key": (1, "string"), "value": (2, "string")}
+)["Metadata"]
 
 
 def server_metadata(plane: DataPlane) -> dict[str, Any]:
@@ -29,13 +37,24 @@ def server_metadata(plane: DataPlane) -> dict[str, Any]:
 
 def model_metadata(plane: DataPlane, name: str, version: str) -> dict[str, Any]:
     model = plane.find(name, version)
-    return {
+    fields: dict[str, Any] = {
         "name": model.name,
         "versions": [model.version] if version else list(plane.versions(name)),
         "platform": model.config.platform or model.config.backend,
         "inputs": [tensor_metadata(spec) for spec in model.signature.inputs.values()],
         "outputs": [tensor_metadata(spec) for spec in model.signature.outputs.values()],
     }
+    if commit := model.config.parameters.get(COMMIT_PARAMETER):
+        fields["properties"] = {COMMIT_PARAMETER: commit.string_value}
+    return fields
+
+
+def model_metadata_message(plane: DataPlane, name: str, version: str) -> Any:
+    fields = model_metadata(plane, name, version)
+    entries = [{"key": key, "value": value} for key, value in fields.pop("properties", {}).items()]
+    message = service_pb2.ModelMetadataResponse(**fields)
+    message.MergeFromString(_WithProperties(properties=entries).SerializeToString())
+    return message
 
 
 def tensor_metadata(spec: TensorSpec) -> dict[str, Any]:

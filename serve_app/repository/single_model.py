@@ -15,8 +15,10 @@ from serve_app.config.hub_source import HubSource, is_hub_source
 from serve_app.config.model_config import CONFIG_FILE, ConfigFile, ModelConfig
 from serve_app.config.store_url import is_url
 from serve_app.core.errors import LoadError
+from serve_app.repository import companions
 from serve_app.repository.formats import other_servers
 from serve_app.repository.source import OPTIONS_FILE
+from serve_app.storage import neighbours
 from serve_app.storage.folder import Folder, ListedFolder, LocalFolder, Stamp
 from serve_app.storage.roots import Root, is_one_model, open_root
 
@@ -128,7 +130,10 @@ class LooseFolder(Folder):
 
     def stamps(self) -> dict[str, Stamp]:
         stamps = {"1/": Stamp(0, "")}
-        for child in self.children("1"):
+        children = self.children("1")
+        if self.file:
+            children |= companions.of(self.directory / self.file)
+        for child in children:
             if not child.endswith("/"):
                 stamps[f"1/{child}"] = Stamp.of((self.directory / child).stat())
             elif not child.startswith((".", "__pycache__")):
@@ -152,7 +157,11 @@ class LooseFolder(Folder):
             config.backend = config.backend or known.backend
             config.default_model_filename = self.file
 
-    def localize(self, cache: Path, version: int) -> Path:
+    def link_neighbours(self, copy: Path, version: int) -> None:
+        if self.file:
+            neighbours.link(self.directory.absolute(), copy / "1")
+
+    def localize(self, cache: Path, version: int, holder: object = None) -> Path:
         """A folder in the cache whose `1` is a link to the real folder."""
         LocalFolder(str(self.directory)).localize(cache, version)  # It must be on this node.
         cache.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -25,6 +25,7 @@ from serve_app.repository.environments.spec import EnvironmentSpec
 from serve_app.repository.formats import other_servers
 from serve_app.repository.pooling import choose_pool
 from serve_app.storage.folder import Folder, require_versions, versions_among
+from serve_app.storage.snapshot import FolderSnapshot
 
 OPTIONS_FILE = "serve.yaml"
 OVERRIDE_IS_WHOLE = (
@@ -58,6 +59,15 @@ class ModelSource:
     """The pool that it runs in. Empty if it has a deployment of its own."""
     kept_from_pool: str = ""
     """Why it is not in the pool that it was to join."""
+    snapshot: FolderSnapshot | None = None
+    """Its local files, once a load has pinned them."""
+    backend_snapshot: FolderSnapshot | None = None
+    """The same for its custom backend's folder."""
+
+    @property
+    def files(self) -> Folder:
+        """What a replica runs. By then `folder` may hold something else."""
+        return self.snapshot or self.folder
 
     @property
     def is_environment_optional(self) -> bool:

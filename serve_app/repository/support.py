@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 
 from serve_app.backends import BACKENDS, OPENVINO_PROVIDER, accelerators
+from serve_app.config.hub_source import COMMIT_PARAMETER
 from serve_app.config.model_config import ModelConfig, is_cached, runs_on
 from serve_app.config.setting_lists import READERS
 from serve_app.config.settings import Settings
@@ -62,7 +63,7 @@ def ignored_fields(config: ModelConfig, settings: Settings) -> Iterator[str]:
         if group.passive:
             yield "instance_group.passive (the group is not started)"
     for key in sorted(config.parameters):
-        if not backend.reads_parameter(key):
+        if not backend.reads_parameter(key) and key != COMMIT_PARAMETER:
             yield f"parameters[{key!r}]"
 
 

@@ -10,7 +10,7 @@ from typing import ClassVar, NamedTuple
 
 from serve_app.config.model_config import CONFIG_FILE, ConfigFile, ModelConfig
 from serve_app.core.errors import LoadError
-from serve_app.storage import node_cache
+from serve_app.storage import neighbours, node_cache
 
 IGNORED = "__pycache__"
 _VERSION = re.compile(r"(0|[1-9][0-9]{0,17})/")
@@ -56,11 +56,18 @@ class Folder(abc.ABC):
     def read(self, relative: str) -> bytes: ...
 
     @abc.abstractmethod
-    def localize(self, cache: Path, version: int) -> Path:
-        """The folder on this node's disk, for as long as this process lives.
+    def localize(self, cache: Path, version: int, holder: object = None) -> Path:
+        """The folder on this node's disk, until `holder` is released or this process ends.
 
         It may lack the other versions.
         """
+
+    def on_disk(self) -> "Folder | None":
+        """The folder to take a snapshot of, if the files are local and so may change unnoticed."""
+        return self
+
+    def link_neighbours(self, copy: Path, version: int) -> None:  # noqa: B027
+        """Let a model's code reach, from a copy of one version, what lies around this folder."""
 
     def read_config(self, relative: str) -> ConfigFile:
         return ConfigFile.of(self.path(relative), self.read(relative))
@@ -74,8 +81,11 @@ class Folder(abc.ABC):
     def name_file(self, config: ModelConfig) -> None:  # noqa: B027
         """Give a config its backend and file name, if the folder stands for one certain file."""
 
-    def adapt(self, config: ModelConfig, version: int) -> None:  # noqa: B027
-        """Adjust a config to one version, in formats where versions differ. May raise LoadError."""
+    def adapt(self, config: ModelConfig, version: int, copy: Path | None = None) -> None:  # noqa: B027
+        """Adjust a config to one version, in formats where versions differ. May raise LoadError.
+
+        It reads the files of `copy`, if given, in place of the folder's.
+        """
 
 
 class LocalFolder(Folder):
@@ -89,13 +99,19 @@ class LocalFolder(Folder):
     def read(self, relative: str) -> bytes:
         return Path(self.location, relative).read_bytes()
 
-    def localize(self, cache: Path, version: int) -> Path:
+    def localize(self, cache: Path, version: int, holder: object = None) -> Path:
         if not os.path.isdir(self.location):
             raise LoadError(
                 f"{self.location} does not exist on this node; every node that runs models needs "
                 "a local repository at the same path, or keep it in an object store"
             )
         return Path(self.location)
+
+    def link_neighbours(self, copy: Path, version: int) -> None:
+        folder = Path(self.location).absolute()
+        neighbours.link(folder, copy, only=lambda name: of_other_version(f"{name}/", version))
+        neighbours.link(folder.parent, copy.parent)
+        neighbours.link(folder.parent.parent, copy.parent.parent)
 
 
 def is_folder(entry: os.DirEntry[str]) -> bool:
@@ -137,12 +153,15 @@ class ListedFolder(Folder):
     def stamps(self) -> dict[str, Stamp]:
         return self.listing
 
+    def on_disk(self) -> Folder | None:
+        return None
+
     def download(self, relative: str, target: Path) -> None:
         target.write_bytes(self.read(relative))
 
-    def localize(self, cache: Path, version: int) -> Path:
+    def localize(self, cache: Path, version: int, holder: object = None) -> Path:
         needed = {k: v for k, v in self.listing.items() if not of_other_version(k, version)}
-        return node_cache.fetch(cache, self.location, needed, self.download)
+        return node_cache.fetch(cache, self.location, needed, self.download, holder)
 
 
 @dataclass(frozen=True)
@@ -163,8 +182,11 @@ class AliasFolder(Folder):
     def read(self, relative: str) -> bytes:
         return self.base.read(relative)
 
-    def localize(self, cache: Path, version: int) -> Path:
-        return self.base.localize(cache, version)
+    def localize(self, cache: Path, version: int, holder: object = None) -> Path:
+        return self.base.localize(cache, version, holder)
+
+    def on_disk(self) -> Folder | None:
+        return self.base.on_disk()
 
 
 def versions_among(children: Iterable[str]) -> list[int]:

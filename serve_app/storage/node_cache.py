@@ -1,4 +1,4 @@
-"""This node's copies of the models whose files are on no disk.
+"""This node's copies of models' files.
 
     CACHE/LOCATION/lock           exclusive, while a copy is made or deleted
     CACHE/LOCATION/partial/       becomes a copy in one rename
@@ -10,11 +10,14 @@ LOCATION and LISTING are digests. The kernel frees the locks of a process howeve
 """
 
 import contextlib
+import errno
 import fcntl
 import hashlib
 import json
 import os
+import resource
 import shutil
+import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -25,12 +28,25 @@ Download = Callable[[str, Path], None]
 
 PARALLEL_FILES = 8
 
-_held: dict[Path, int] = {}
-"""The descriptor that holds each copy, and is never closed."""
+_SWEEP_PERIOD_S = 3600
+_FICLONE = 0x40049409
+
+_held: dict[object, dict[Path, int]] = {}
+"""By holder, the descriptor that holds each copy."""
 
 
-def fetch(cache: Path, location: str, listing: Listing, download: Download) -> Path:
-    """A local folder with the listed files, downloaded if need be. It is named as the model."""
+def fetch(
+    cache: Path,
+    location: str,
+    listing: Listing,
+    download: Download,
+    holder: object = None,
+    durable: bool = True,
+) -> Path:
+    """A local folder with the listed files, downloaded if need be. It is named as the model.
+
+    It stays until `holder` is released. If it is `durable`, it survives a power cut.
+    """
     name = location.rpartition("/")[2]
     for path in (name, *listing):
         if "\0" in path or {"", ".", ".."} & set(path.removesuffix("/").split("/")):
@@ -40,26 +56,72 @@ def fetch(cache: Path, location: str, listing: Listing, download: Download) -> P
     location_dir.mkdir(mode=0o700, exist_ok=True)
 
     # A copy that is there need not wait for the download of another.
-    if not (copy := _find_copy(location_dir, name, listing)):
+    if not (copy := _find_copy(location_dir, name, listing, holder)):
         with exclusive_lock(location_dir / "lock"):
-            if not (copy := _find_copy(location_dir, name, listing)):
-                copy = _make_copy(location_dir, name, listing, download)
+            if not (copy := _find_copy(location_dir, name, listing, holder)):
+                copy = _make_copy(location_dir, name, listing, download, holder, durable)
                 for other in _copies(location_dir):
                     delete_if_unused(other, marker="manifest")
     return copy / "files" / name
 
 
-def _find_copy(location_dir: Path, name: str, listing: Listing) -> Path | None:
+def release(holder: object) -> None:
+    """Let the copies that were fetched for a holder be deleted."""
+    for copy, descriptor in _held.pop(holder, {}).items():
+        with contextlib.suppress(OSError):
+            os.utime(copy)  # Its time without use starts now.
+        os.close(descriptor)
+
+
+def sweep(cache: Path, unused_s: float) -> None:
+    """Delete the copies that no process has taken or released for so long, nor holds."""
+    for location_dir in cache.glob("*/"):
+        with contextlib.suppress(OSError):  # Another process may be sweeping too.
+            copies = _copies(location_dir)
+            for copy in copies:
+                if time.time() - copy.stat().st_mtime >= unused_s:
+                    delete_if_unused(copy, marker="manifest")
+            is_old = time.time() - location_dir.stat().st_mtime > _SWEEP_PERIOD_S
+            if is_old and os.listdir(location_dir) == ["lock"]:
+                shutil.rmtree(location_dir)
+
+
+def sweep_if_due(cache: Path, unused_s: float) -> None:
+    marker = cache / "swept"
+    if not marker.exists() or time.time() - marker.stat().st_mtime > _SWEEP_PERIOD_S:
+        with contextlib.suppress(OSError):
+            marker.touch()
+        sweep(cache, unused_s)
+
+
+def copy_file(source: Path, target: Path) -> None:
+    """A copy that no write to the source reaches. Where it can, it shares the source's blocks."""
+    with source.open("rb") as original, target.open("wb") as clone, contextlib.suppress(OSError):
+        fcntl.ioctl(clone, _FICLONE, original.fileno())
+        return
+    if source.stat().st_size > shutil.disk_usage(target.parent).free:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))  # Before it fills the disk.
+    shutil.copyfile(source, target)
+
+
+def _find_copy(location_dir: Path, name: str, listing: Listing, holder: object) -> Path | None:
     """Find and hold an intact copy. A model or a temp-file cleaner may have damaged one."""
     prefix = _digest(sorted(listing.items()))
     for copy in _copies(location_dir):
         intact = copy.name.startswith(prefix) and _intact_files(copy, name) == dict(listing)
-        if intact and _hold(copy):
+        if intact and _hold(copy, holder):
             return copy
     return None
 
 
-def _make_copy(location_dir: Path, name: str, listing: Listing, download: Download) -> Path:
+def _make_copy(
+    location_dir: Path,
+    name: str,
+    listing: Listing,
+    download: Download,
+    holder: object,
+    durable: bool,
+) -> Path:
     partial = location_dir / "partial"
     shutil.rmtree(partial, ignore_errors=True)  # Left by a process that was killed.
     folder = partial / "files" / name
@@ -73,29 +135,31 @@ def _make_copy(location_dir: Path, name: str, listing: Listing, download: Downlo
             for path, stamp in _intact_files(copy, name).items()
             if listing.get(path) == stamp
         }
-        _fill(folder, listing, older, download)
-        manifest = {path: [*listing[path], _size_and_mtime(folder, path)] for path in listing}
+        _fill(folder, listing, older, download, durable)
+        manifest = {path: [*listing[path], _state(folder, path)] for path in listing}
         (partial / "manifest").write_text(json.dumps(manifest))
         prefix = _digest(sorted(listing.items()))
         copy = partial.rename(location_dir / f"{prefix}-{uuid.uuid4().hex[:8]}")
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-    _hold(copy)
+    if not _hold(copy, holder):  # A sweep for room took it at once.
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     return copy
 
 
-def _fill(folder: Path, listing: Listing, older: Mapping[str, Path], download: Download) -> None:
+def _fill(
+    folder: Path, listing: Listing, older: Mapping[str, Path], download: Download, durable: bool
+) -> None:
     def fetch_file(path: str) -> None:
         target = folder / path
-        if path not in older:
+        try:
+            copy_file(older[path], target)
+            shutil.copymode(older[path], target)
+        except (KeyError, FileNotFoundError):
             download(path, target)
-        else:
-            try:
-                os.link(older[path], target)
-            except OSError:
-                shutil.copyfile(older[path], target)
-        with target.open("rb") as file:
-            os.fsync(file)  # Or a power cut could keep the rename and lose the content.
+        if durable:
+            with target.open("rb") as file:
+                os.fsync(file)  # Or a power cut could keep the rename and lose the content.
 
     pool = ThreadPoolExecutor(PARALLEL_FILES, "download")
     try:
@@ -115,19 +179,21 @@ def _intact_files(copy: Path, name: str) -> dict[str, tuple[int, str]]:
     found = {}
     for path, (size, tag, state) in manifest.items():
         with contextlib.suppress(OSError):
-            if _size_and_mtime(copy / "files" / name, path) == state:
+            if _state(copy / "files" / name, path) == state:
                 found[path] = (size, tag)
     return found
 
 
-def _size_and_mtime(folder: Path, path: str) -> list[int]:
+def _state(folder: Path, path: str) -> list[int]:
     """What shows that a file has changed. A folder has none, since Python adds __pycache__."""
     info = (folder / path).stat()
-    return [] if path.endswith("/") else [info.st_size, info.st_mtime_ns]
+    return [] if path.endswith("/") else [info.st_size, info.st_mtime_ns, info.st_ctime_ns]
 
 
-def _hold(copy: Path) -> bool:
-    """Keep a copy from deletion until this process ends. False if it was deleted first."""
+def _hold(copy: Path, holder: object) -> bool:
+    """Keep a copy from deletion. False if it was deleted first."""
+    if len(_held) > resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4:
+        _allow_more_descriptors()
     try:
         descriptor = os.open(copy, os.O_RDONLY)
     except FileNotFoundError:
@@ -135,9 +201,19 @@ def _hold(copy: Path) -> bool:
     fcntl.flock(descriptor, fcntl.LOCK_SH)
     exists = (copy / "manifest").exists()
     # Another thread, or an earlier call, may hold the copy already.
-    if not exists or _held.setdefault(copy, descriptor) != descriptor:
+    if not exists or _held.setdefault(holder, {}).setdefault(copy, descriptor) != descriptor:
         os.close(descriptor)
+    with contextlib.suppress(OSError):
+        os.utime(copy)
     return exists
+
+
+def _allow_more_descriptors() -> None:
+    """A pool holds a copy for each of thousands of models."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 2 * soft if hard == resource.RLIM_INFINITY else min(2 * soft, hard)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def delete_if_unused(folder: Path, marker: str) -> None:

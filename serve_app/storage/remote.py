@@ -19,7 +19,7 @@ from serve_app.storage.retries import with_retries
 from serve_app.storage.store_client import CHANGED, Store
 
 if TYPE_CHECKING:
-    from obstore import GetOptions
+    from obstore import GetOptions, ObjectMeta
 
 CHUNK_BYTES = 1 << 20
 
@@ -83,7 +83,8 @@ def _resume(store: Store, url: StoreUrl, stamp: Stamp, file: BinaryIO) -> None:
     if start:
         options["range"] = (start, stamp.size)
     answer = store.get(url.key, options=options)
-    if answer.meta["size"] != stamp.size:
+    was_replaced = stamp.tag.startswith(_NO_ETAG) and stamp.tag != _time_tag(answer.meta)
+    if was_replaced or answer.meta["size"] != stamp.size:
         raise OSError(CHANGED)
     try:
         for chunk in answer.stream(CHUNK_BYTES):
@@ -103,7 +104,7 @@ def _listing(store: Store, url: StoreUrl) -> dict[str, Stamp]:
     for item in objects:
         path = _relative_key(url.key, item["path"])
         if stays_inside(path):
-            files[path] = Stamp(item["size"], item["e_tag"] or f"{_NO_ETAG}{item['last_modified']}")
+            files[path] = Stamp(item["size"], item["e_tag"] or _time_tag(item))
     folders = {path[:end] for path in files for end, char in enumerate(path) if char == "/"}
     files = {path: stamp for path, stamp in files.items() if IGNORED not in path.split("/")}
 
@@ -119,6 +120,11 @@ def _listing(store: Store, url: StoreUrl) -> dict[str, Stamp]:
             logger.warning("the object %s is left out: a folder has the same name", hidden)
     kept = (path for path in folders if stays_inside(path) and IGNORED not in path.split("/"))
     return dict(sorted((files | {f"{path}/": Stamp(0, "") for path in kept}).items()))
+
+
+def _time_tag(meta: "ObjectMeta") -> str:
+    """In whole seconds, since a listing has fractions and a download's header has none."""
+    return f"{_NO_ETAG}{meta['last_modified'].replace(microsecond=0)}"
 
 
 def _child_url(root: str, path: str) -> StoreUrl:

@@ -1,93 +1,173 @@
-"""A local model folder as it was loaded, so that a later replica runs the same model.
+"""A local model folder as it was loaded, so that every replica runs the same bytes.
 
-Code and other small files are kept whole. Of large files, such as weights, only enough is kept to
-tell whether they have changed.
+A runtime may map a file, or read it at any time. So a model runs from its node's own copy, and
+a file gets into that copy only if it is the one that was loaded.
 """
 
-import hashlib
-import shutil
+import contextlib
+import errno
+import os
+import stat
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Protocol, Self
+
+import psutil
 
 from serve_app.core.errors import LoadError, quote
-from serve_app.storage.folder import ListedFolder, LocalFolder, Stamp, of_other_version
+from serve_app.storage import fingerprints, node_cache
+from serve_app.storage.fingerprints import DIGEST_PREFIX, LARGE_BYTES, identity
+from serve_app.storage.folder import Folder, ListedFolder, Stamp, of_other_version
 
-KEPT_BYTES = 8 * 2**20
-_SAMPLES, _SAMPLE_BYTES = 16, 64 * 1024
-_MOST_SAMPLED_FILES = 1000
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+_UNUSED_S = 24 * 3600
+"""How long a node keeps a copy that no process uses."""
+
+
+class Keeper(Protocol):
+    """What a replica can get from where the snapshot was taken. Its methods block."""
+
+    @property
+    def paths(self) -> Collection[str]:
+        """The files that are kept whole."""
+
+    def read(self, relative: str) -> bytes: ...
+
+    def digest(self, path: Path, expected_identity: str, cache: Path) -> str:
+        """As `digest_if_unchanged`, on the node that took the snapshot."""
+
+
+@dataclass(frozen=True)
+class KeptInMemory:
+    files: dict[str, bytes] = field(repr=False)
+
+    @property
+    def paths(self) -> Collection[str]:
+        return self.files.keys()
+
+    def read(self, relative: str) -> bytes:
+        return self.files[relative]
+
+    def digest(self, path: Path, expected_identity: str, cache: Path) -> str:
+        return fingerprints.digest_if_unchanged(path, expected_identity, cache)
 
 
 @dataclass(frozen=True)
 class FolderSnapshot(ListedFolder):
-    """Its methods block. Localized, it has the kept files, and links to the others."""
+    """Its methods block. A file's tag is its digest or, if it was not hashed, its identity."""
 
-    kept: dict[str, bytes] = field(repr=False)
-    samples: dict[str, str]
+    origin: Folder
+    executables: frozenset[str]
+    keeper: Keeper
 
     @classmethod
-    def take(cls, folder: LocalFolder, version: int, room: int = KEPT_BYTES) -> "FolderSnapshot":
-        """`room` is how many bytes of files it keeps whole."""
-        listing = {k: v for k, v in folder.stamps().items() if not of_other_version(k, version)}
-        files = [path for path in listing if not path.endswith("/")]
-        files.sort(key=lambda path: (not path.endswith(".py"), listing[path].size))
-        kept: dict[str, bytes] = {}
-        samples: dict[str, str] = {}
+    def take(
+        cls, folder: Folder, versions: Collection[int], cache: Path, room: int, most_hashed: float
+    ) -> Self:
+        """Keep `room` bytes of files whole, code first. Hash others of up to `most_hashed`."""
+        found = {
+            path: stamp
+            for path, stamp in folder.stamps().items()
+            if ".git" not in path.split("/")
+            and not all(of_other_version(path, version) for version in versions)
+        }
+        listing = {path: stamp for path, stamp in found.items() if path.endswith("/")}
+        files = [path for path in found if path not in listing]
+        files.sort(key=lambda path: (not path.endswith(".py"), found[path].size, path))
+        kept, executables = {}, set()
         for path in files:
-            try:
-                if listing[path].size <= room:
-                    kept[path] = folder.read(path)
-                    room -= len(kept[path])
-                elif len(samples) < _MOST_SAMPLED_FILES:
-                    samples[path] = _sample(Path(folder.path(path)))
-            except OSError:
-                del listing[path]  # If the model needs it, its load will say so.
-        return cls(folder.location, listing, kept, samples)
+            file = Path(folder.path(path))
+            # If the model needs such a file, its load will say so.
+            with contextlib.suppress(FileNotFoundError, PermissionError):
+                info = file.stat()
+                if info.st_size <= room:
+                    data = kept[path] = file.read_bytes()
+                    room -= len(data)
+                    listing[path] = Stamp(len(data), fingerprints.digest_of_bytes(data))
+                elif info.st_size <= most_hashed or not fingerprints.is_settled(info):
+                    listing[path] = Stamp(info.st_size, fingerprints.remembered_digest(file, cache))
+                elif os.access(file, os.R_OK):
+                    listing[path] = Stamp(info.st_size, identity(info))
+                if info.st_mode & stat.S_IXUSR:
+                    executables.add(path)
+        return cls(folder.location, listing, folder, frozenset(executables), KeptInMemory(kept))
 
-    def is_on_disk(self) -> bool:
-        """Whether the folder still has these files. Raises LoadError if they are lost for good."""
-        changed = [path for path in self.listing if not self._is_unchanged(path)]
-        for path in changed:
-            if path not in self.kept and not path.endswith("/"):
-                raise LoadError(
-                    f"its file {quote(path)} has changed since the model was loaded, and was too "
-                    "large to keep; put it back, or load the model again"
-                )
-        return not changed
-
-    def _is_unchanged(self, relative: str) -> bool:
-        path, stamp = Path(self.path(relative)), self.listing[relative]
-        try:
-            now = Stamp.of(path.stat())
-            if relative.endswith("/") or now == stamp:
-                return True
-            if now.size != stamp.size:
-                return False
-            if relative in self.kept:
-                return path.read_bytes() == self.kept[relative]
-            return _sample(path) == self.samples.get(relative)
-        except OSError:
-            return False
+    def path(self, relative: str) -> str:
+        return self.origin.path(relative)
 
     def read(self, relative: str) -> bytes:
-        if relative in self.kept:
-            return self.kept[relative]
-        return Path(self.path(relative)).read_bytes()
+        """Only the files that are kept whole can be read without a copy."""
+        if relative not in self.keeper.paths:
+            raise FileNotFoundError(f"{self.path(relative)} was not kept")
+        return self.keeper.read(relative)
 
-    def download(self, relative: str, target: Path) -> None:
-        original = Path(self.path(relative)).absolute()
-        if relative not in self.kept:
-            target.symlink_to(original)
-            return
-        target.write_bytes(self.kept[relative])
-        if original.is_file():
-            shutil.copymode(original, target)  # A model may run a script of its own.
+    def localize(self, cache: Path, version: int, holder: object = None) -> Path:
+        copies = cache / "local"
+        # A copy is not flushed to the disk, so it counts only until the machine restarts.
+        boot = _BOOT_ID.read_text() if _BOOT_ID.exists() else psutil.boot_time()
+        needed = {
+            path: (size, f"{tag} {path in self.executables} {boot}")
+            for path, (size, tag) in self.listing.items()
+            if not of_other_version(path, version)
+        }
 
+        def download(relative: str, target: Path) -> None:
+            self._write(relative, target, cache)
+            if relative in self.executables:  # A model may run a script of its own.
+                target.chmod(0o755)
 
-def _sample(path: Path) -> str:
-    """A digest of evenly spread parts of a file, which tells new weights from a copy of the old."""
-    digest, last = hashlib.sha256(), max(0, path.stat().st_size - _SAMPLE_BYTES)
-    with path.open("rb") as file:
-        for number in range(_SAMPLES):
-            file.seek(last * number // (_SAMPLES - 1))
-            digest.update(file.read(_SAMPLE_BYTES))
-    return digest.hexdigest()
+        # The version is part of the location, so that one's copy does not supersede another's.
+        location = f"{version}/{self.location}"
+        try:
+            cache.mkdir(mode=0o700, parents=True, exist_ok=True)
+            try:
+                copy = node_cache.fetch(copies, location, needed, download, holder, durable=False)
+            except OSError as error:
+                if error.errno != errno.ENOSPC:
+                    raise
+                node_cache.sweep(copies, unused_s=0)
+                copy = node_cache.fetch(copies, location, needed, download, holder, durable=False)
+        except OSError as error:
+            raise LoadError(
+                f"its files cannot be copied on this node: {error}; give model_cache_directory a "
+                "disk with room, or set `copy_files: false` in serve.yaml"
+            ) from None
+        node_cache.sweep_if_due(copies, _UNUSED_S)
+        return copy
+
+    def _write(self, relative: str, target: Path, cache: Path) -> None:
+        file = Path(self.path(relative))
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            if self._copy_if_as_loaded(file, self.listing[relative], target, cache):
+                return
+        if relative in self.keeper.paths:
+            target.write_bytes(self.keeper.read(relative))
+        elif file.parent.exists():
+            raise LoadError(
+                f"its file {quote(relative)} has changed since the model was loaded, and there is "
+                "no copy of it on this node; put it back, or load the model again"
+            )
+        else:
+            raise LoadError(
+                f"{file.parent} does not exist on this node; every node that runs models needs a "
+                "local repository at the same path, or keep it in an object store. If it was "
+                "moved, put it back, or load the model again"
+            )
+
+    def _copy_if_as_loaded(self, file: Path, loaded: Stamp, target: Path, cache: Path) -> bool:
+        """The last check follows the copy, so a write at any moment is noticed."""
+        before = file.stat()
+        if before.st_size != loaded.size:
+            return False
+        if loaded.tag != identity(before):
+            digest = loaded.tag
+            if not digest.startswith(DIGEST_PREFIX):  # This node may have a disk of its own.
+                digest = self.keeper.digest(file, loaded.tag, cache)
+            if loaded.size < LARGE_BYTES:
+                node_cache.copy_file(file, target)
+                return fingerprints.digest_of_file(target) == digest
+            if not digest or fingerprints.remembered_digest(file, cache) != digest:
+                return False
+        node_cache.copy_file(file, target)
+        return identity(file.stat()) == identity(before)

@@ -25,6 +25,7 @@ from serve_app.repository.source import ModelSource
 from serve_app.routing.model_calls import ServerContext
 from serve_app.scheduling.job import Executor
 from serve_app.scheduling.shared_threads import SharedThreads
+from serve_app.storage import node_cache
 from serve_app.storage.folder import of_other_version
 from serve_app.telemetry.counts import ModelKey
 
@@ -38,8 +39,6 @@ _UNLOADS_BETWEEN_COLLECTIONS = 256
 
 class PoolOwner(ServerContext, Protocol):
     """The process that a pool is in."""
-
-    async def source_of(self, registration: Registration) -> ModelSource: ...
 
     def while_loading(self, load_id: str) -> contextlib.AbstractContextManager[object]:
         """Entered while a model loads or unloads."""
@@ -115,12 +114,15 @@ class ModelPool:
         if (model := self.models.pop(load_id, None)) is not None:
             await model.drained()
             await self.set_aside(model, "it was unloaded")
+            node_cache.release(model)
 
     async def close(self) -> None:
         models, self.models = self.models.values(), {}
         for model in models:
             model.refuse("the server is stopping")
         await asyncio.gather(*(self._unload(each) for each in list(self._residency.models)))
+        for model in models:
+            node_cache.release(model)
         self._threads.close()
 
     # Loading.
@@ -176,7 +178,7 @@ class ModelPool:
         self._loads_under_way += 1
         try:
             async with asyncio.timeout(timeout_s):
-                source = await self._owner.source_of(registration)
+                source = registration.source()
                 runner = await self._load_and_measure(model, source)
         except Exception as error:
             cause = str(error) if isinstance(error, LoadError | RequestError) else describe(error)
@@ -206,6 +208,7 @@ class ModelPool:
             await self._make_room(spared=model, wait_s=_ROOM_WAIT_S)
             # What the other models take is subtracted, in case it changes meanwhile.
             before = await asyncio.to_thread(memory_in_use) - residency.used
+            wrap = partial(self._owner.wrap_executor, registration.load_id)
             with self._owner.while_loading(registration.load_id):
                 runner = await load(
                     source,
@@ -213,7 +216,7 @@ class ModelPool:
                     registration.device,
                     self._owner.data_plane.settings,
                     self._owner,
-                    InPool(self._threads, partial(self._owner.wrap_executor, registration.load_id)),
+                    InPool(self._threads, wrap, holder=model),
                 )
             model.nbytes = max(file_bytes, memory_in_use() - residency.used - before)
             return runner
@@ -284,7 +287,7 @@ def _import_and_size(source: ModelSource, version: int) -> int:
     """Import a model's runtime, which is no part of its size, and give the size of its files."""
     backend_class(runs_on(source.config))
     try:
-        stamps = source.folder.stamps().items()
+        stamps = source.files.stamps().items()
     except OSError as error:
         raise LoadError(str(error)) from None
     return sum(stamp.size for path, stamp in stamps if not of_other_version(path, version))

@@ -139,8 +139,7 @@ class GrpcApi:
         return pb.ModelReadyResponse(ready=ready)
 
     async def _model_metadata(self, message: Any) -> Any:
-        fields = metadata.model_metadata(self._plane, message.name, message.version)
-        return pb.ModelMetadataResponse(**fields)
+        return metadata.model_metadata_message(self._plane, message.name, message.version)
 
     async def _model_config(self, message: Any) -> Any:
         return pb.ModelConfigResponse(config=self._plane.find(message.name, message.version).config)

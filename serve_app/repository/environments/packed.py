@@ -26,17 +26,15 @@ _INSTEAD = (
 class Packed(EnvironmentSpec):
     path: str
     """The archive or folder: an absolute path, or one relative to the model's folder."""
-    stays_put: bool
-    """Whether the path is permanent, unlike a node's copy of a remote model."""
 
     def make(self, model: Path, target: Path, lock: int) -> Path:
         source = (model / self.path).absolute()
         if not source.is_dir():
             self._unpack(source, target)
-        elif self.stays_put:
+        elif os.path.isabs(self.path):
             target = source
-        else:
-            shutil.copytree(source, target, copy_function=os.link)
+        else:  # The environment outlives the node's copy of the model.
+            shutil.copytree(source, target)
         if not (target / SITE_PACKAGES).is_dir():
             found = (path.parent for path in target.glob("lib/python*/site-packages"))
             # conda adds a python3.1 that is a link to python3.1x.
@@ -74,18 +72,19 @@ def read_packed(folder: Folder, value: str) -> Packed:
     def invalid(cause: str) -> ConfigError:
         return ConfigError(f"{PARAMETER} {value!r} {cause}; or {_INSTEAD}", f'"{PARAMETER}"')
 
-    stays_put = isinstance(folder, LocalFolder) or not value.startswith(_MODEL)
     if value.startswith(_MODEL):
         path = posixpath.normpath(value.removeprefix(_MODEL).lstrip("/"))
         place = folder.path(path)
-        if not (stays_put or stays_inside(path)):
-            raise invalid("must stay inside the model's folder")
+        if not stays_inside(path):
+            if not isinstance(folder, LocalFolder):
+                raise invalid("must stay inside the model's folder")
+            path = os.path.realpath(place)
     elif "://" in value:
         raise invalid(f"must be a local path, or start with {_MODEL}")
     else:
         path = place = os.path.abspath(value)
     content: object = None  # What changes whenever the environment does.
-    if not stays_put:
+    if not os.path.isabs(path):
         content = sorted(x for x in folder.stamps().items() if f"{x[0]}/".startswith(f"{path}/"))
     else:
         place = os.path.realpath(place)
@@ -95,4 +94,4 @@ def read_packed(folder: Folder, value: str) -> Packed:
             content = os.stat(place).st_ctime_ns
     if not content:
         raise invalid(f"must name an archive or a folder, but {place} does not exist")
-    return Packed(f"{PARAMETER} {place}", name_for(place, content), path, stays_put)
+    return Packed(f"{PARAMETER} {place}", name_for(place, content), path)

@@ -1,14 +1,15 @@
 """Replicas that die, fail, block or stop under traffic, and what their replacements load."""
 
+import json
 import os
+import shutil
 import signal
 
 import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException
 
-from serve_app.storage.snapshot import KEPT_BYTES
-from tests.support import cluster
+from tests.support import cluster, edits, hub_stub
 from tests.support.client import background, until
 from tests.support.repository import Repository, io
 from tests.support.traffic import Traffic
@@ -32,10 +33,14 @@ def repo(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(repo):
-    options = "{num_replicas: 2, idempotent: true, health_check_timeout_s: 9}"
+    options = "{num_replicas: 2, idempotent: true, health_check_timeout_s: 9, copy_files: false}"
     repo.python("pair", io() + CPU, SICKLY, files={"serve.yaml": options})
-    repo.constant("edited", 1, CPU, files={"1/weights": bytes(KEPT_BYTES)})
-    with cluster.Deployed(repo) as server:
+    edits.save(repo.add("edited", CPU) / "1/model.onnx", megabytes=20)
+    repo.constant("coded", 1, CPU, files={"serve.yaml": "pool: main"})
+    cache = repo.path / ".cache"
+    flags = ["--model-control-mode=explicit", "--load-model=*", f"--model-cache-directory={cache}"]
+    with cluster.Deployed(repo, *flags) as server:
+        server.cache = cache
         yield server
 
 
@@ -63,25 +68,64 @@ def test_one_of_two_idempotent_replicas_is_hidden_and_replaced(server, repo, fau
     until(lambda: logged in server.output[before:])
 
 
+def kill(server, deployment):
+    (pid,) = until(lambda: cluster.pids(server.app, deployment))
+    os.kill(pid, signal.SIGKILL)
+    until(lambda: pid not in cluster.pids(server.app, deployment))
+
+
 def test_a_replacement_runs_what_was_loaded_or_the_index_says_why_not(server, repo):
-    client, folder = server.client, repo.path / "edited/1"
+    client, file = server.client, repo.path / "edited/1/model.onnx"
+    loaded = edits.librarys(file)
+    edits.edit(file)
+    kill(server, "manager")
+    kill(server, "edited")
+    assert edits.served(client, "edited") == loaded  # It waits for the replacement.
 
-    def kill():
-        (pid,) = until(lambda: cluster.pids(server.app, "edited"))
-        os.kill(pid, signal.SIGKILL)
-        until(lambda: not client.is_ready("/v2/models/edited/ready"))
-
-    (folder / "model.py").write_text("this is not Python")
-    kill()
-    assert client.infer("edited", X)["Y"] == 1  # It waits for the replacement.
-
-    (folder / "weights").write_bytes(b"new")
-    kill()
+    shutil.rmtree(server.cache)  # As on a node that is new.
+    kill(server, "edited")
     with pytest.raises(InferenceServerException, match="its replica failed to load"):
-        client.infer("edited", X)
+        edits.served(client, "edited")
     (row,) = client.index("edited")
-    assert row.startswith("1 UNAVAILABLE") and "weights' has changed since" in row
+    assert row.startswith("1 UNAVAILABLE") and "model.onnx' has changed since" in row
 
-    (folder / "weights").write_bytes(bytes(KEPT_BYTES))
+    edits.edit(file, edits.EDITED, edits.WEIGHTS)
     until(lambda: client.index("edited") == ["1 READY"])
-    until(lambda: background(client.infer, "edited", X).exception() is None)
+    until(lambda: background(edits.served, client, "edited").exception() is None)
+    assert edits.served(client, "edited") == loaded
+
+    edits.edit(file)
+    client.load("edited")
+    assert edits.served(client, "edited") == edits.librarys(file) != loaded
+
+
+def test_a_pools_replacement_gets_edited_code_as_it_was_even_on_a_new_node(server, repo):
+    (repo.path / "coded/1/model.py").write_text("this is not Python")
+    shutil.rmtree(server.cache)
+    kill(server, "pool-main")
+    assert server.client.infer("coded", X)["Y"] == 1
+
+
+def test_a_model_that_wakes_from_zero_runs_what_was_loaded(server, repo):
+    scaling = "autoscaling_config: {min_replicas: 0, look_back_period_s: 0.5, downscale_delay_s: 0}"
+    file = edits.save(repo.add("sleepy", CPU, {"serve.yaml": scaling}) / "1/model.onnx", 20)
+    loaded = edits.librarys(file)
+    server.client.load("sleepy")
+    until(lambda: not any(each["replicas"] for each in cluster.deployments(server.app, "sleepy")))
+    edits.edit(file)
+    assert edits.served(server.client, "sleepy") == loaded
+
+
+def test_a_replacement_runs_the_commit_that_was_loaded(server, repo, tmp_path):
+    with hub_stub.Hub() as hub:
+        commit, loaded = hub_stub.push_embedder(hub, tmp_path, 1)
+        variables = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(tmp_path / "hub")}
+        actor = {"runtime_env": {"env_vars": variables}}
+        options = json.dumps({"source": "hf://org/net", "ray_actor_options": actor})
+        repo.add("net", CPU, {"serve.yaml": options})
+        server.client.load("net")
+        hub_stub.push_embedder(hub, tmp_path, 2)
+        shutil.rmtree(tmp_path / "hub")
+        kill(server, "net")
+        assert hub_stub.embedded(server.client) == loaded
+        assert server.client.call("/v2/models/net")[1]["properties"] == {"hf_commit": commit}

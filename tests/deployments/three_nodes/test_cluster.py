@@ -103,6 +103,7 @@ def cluster(tmp_path_factory):
     on_c = {"serve.yaml": "ray_actor_options: {resources: {small_disk: 1}}"}
     repo.each("hog", io(dims=[-1]) + CPU, "reply(Y=np.ones(get(r)[0], np.int32))", files=on_c)
     partial.constant("unseen", 1, CPU, **on("disk"))
+    partial.add("unseen", None, {"1/weights": bytes(20 * 2**20)})
     with Nodes() as nodes, contextlib.ExitStack() as stack:
         head, b, c = (nodes.add() for _ in range(3))
         b.run("mount", "-t", "tmpfs", "empty", partial.path)

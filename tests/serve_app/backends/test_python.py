@@ -1,5 +1,6 @@
 import json
 import logging
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,8 +16,10 @@ EXECUTE = "def execute(self, requests): return [reply(Y=get(r)) for r in request
 
 
 def test_initialize_gets_tritons_arguments(repo, serve):
-    folder = repo.each("m", TELLS, "reply(Y=text(self.args | {'dir': pb.get_model_dir()}))")
+    repo.each("m", TELLS, "reply(Y=text(self.args | {'dir': pb.get_model_dir()}))")
     args = serve().told("m")
+    folder = Path(args["model_repository"])
+    assert folder.name == "m" and (folder / "1/model.py").is_file()
     config = json.loads(args.pop("model_config"))
     assert pb.get_output_config_by_name(config, "Y")["dims"] == [1]
     assert pb.get_input_config_by_name(config, "Y") is None
@@ -39,7 +42,8 @@ def test_siblings_import_plainly_and_relatively_and_nothing_is_written(repo, ser
     files = {"1/plain_sibling.py": "A = 1", "model_level.py": "B = 2", "1/lib/deep.py": "C = 3"}
     config = TELLS + 'backend: "python" default_model_filename: "main.py"'
     folder = repo.add("m", config, files | {"1/main.py": code})
-    assert serve().told("m") == [1, 2, 3, str(folder / "1/main.py")]
+    *values, file = serve().told("m")
+    assert values == [1, 2, 3] and file.endswith("/m/1/main.py")
     assert not list(folder.rglob("__pycache__"))
 
 

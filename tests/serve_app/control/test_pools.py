@@ -152,11 +152,12 @@ def test_no_request_fails_while_clients_compete_for_a_tiny_budget(repo, serve):
     assert pool_metrics(client, "evictions_total")[0] > 50
 
 
-def test_a_cold_load_that_fails_says_why_and_harms_no_neighbour(repo, serve, monkeypatch):
+def test_a_cold_load_that_fails_says_why_and_harms_no_neighbour(repo, serve):
     adder(repo, "good", 1)
     file = adder(repo, "bad", 2) / "1/model.onnx"
-    client, mended = serve(model_defaults=ON_DEMAND), file.read_bytes()
+    mended = file.read_bytes()
     file.write_text("no model")
+    client = serve(model_defaults=ON_DEMAND, **EXPLICIT)
     with pytest.raises(InferenceServerException, match=r"UNAVAILABLE.*'bad'.*cannot load") as error:
         client.infer("bad", ONE)
     assert str(repo.path) not in str(error.value)
@@ -164,9 +165,26 @@ def test_a_cold_load_that_fails_says_why_and_harms_no_neighbour(repo, serve, mon
     assert client.is_ready() and not client.is_ready("/v2/models/bad/ready")
     assert client.infer("good", ONE)["Y"] == 2
     file.write_bytes(mended)
-    monkeypatch.setattr("serve_app.control.pools.pooled_model._RETRY_AFTER_S", 0)
+    client.load("bad")
     assert client.infer("bad", ONE)["Y"] == 3
     assert client.index("bad") == ["1 READY"]
+
+
+def test_a_cold_load_that_failed_is_tried_again(repo, serve, monkeypatch, tmp_path):
+    body = f"""
+        def initialize(self, args):
+            os.stat({str(tmp_path / "database")!r})
+        def execute(self, requests):
+            return [reply(Y=get(r)) for r in requests]
+    """
+    repo.python("m", io(), body)
+    client = serve(model_defaults=ON_DEMAND)
+    with pytest.raises(InferenceServerException, match="FileNotFoundError"):
+        client.infer("m", ONE)
+    (tmp_path / "database").touch()
+    monkeypatch.setattr("serve_app.control.pools.pooled_model._RETRY_AFTER_S", 0)
+    assert client.infer("m", ONE)["Y"] == 1
+    assert client.index("m") == ["1 READY"]
 
 
 @pytest.mark.parametrize("defaults", [EVERY_MODEL, ON_DEMAND])

@@ -131,19 +131,13 @@ def test_a_copy_stays_while_any_of_its_processes_lives(get, replica):
     assert contents(mine) == {"f": "c"}
 
 
-@pytest.mark.parametrize("links", [True, False])
-def test_only_what_changed_is_downloaded(get, monkeypatch, links):
-    def refuse(*_):
-        raise PermissionError
-
-    if not links:
-        monkeypatch.setattr(os, "link", refuse)
+def test_only_what_changed_is_downloaded(get):
     old = get()
     new = get(LISTING | {"config.pbtxt": (1, "c")})
     assert get.downloads == ["config.pbtxt"]
     assert (contents(old)["config.pbtxt"], contents(new)["config.pbtxt"]) == ("a", "c")
     assert contents(new)["1/model.py"] == "b"
-    assert (old / "1/model.py").samefile(new / "1/model.py") == links
+    assert not (old / "1/model.py").samefile(new / "1/model.py")
 
 
 @pytest.mark.parametrize("spoil", [os.unlink, lambda path: path.write_text("written over")])

@@ -32,8 +32,11 @@ class NestedFolder(Folder):
     def read(self, relative: str) -> bytes:
         return self.outer.read(f"{self.name}/{relative}")
 
-    def localize(self, cache: Path, version: int) -> Path:
-        return self.outer.localize(cache, version) / self.name
+    def localize(self, cache: Path, version: int, holder: object = None) -> Path:
+        return self.outer.localize(cache, version, holder) / self.name
+
+    def on_disk(self) -> Folder | None:
+        return self if self.outer.on_disk() else None
 
 
 def find(

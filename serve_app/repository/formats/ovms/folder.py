@@ -5,14 +5,21 @@ import importlib.util
 import json
 import os
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from serve_app.config.image_inputs import PARAMETER as DECODE_IMAGES
 from serve_app.config.model_config import CONFIG_FILE, ConfigFile, ModelConfig
 from serve_app.core.errors import LoadError
 from serve_app.repository.formats.ovms.entry import Entry, Mapping, parse
-from serve_app.storage.folder import AliasFolder, ListedFolder, LocalFolder, Stamp, versions_among
+from serve_app.storage.folder import (
+    AliasFolder,
+    Folder,
+    ListedFolder,
+    LocalFolder,
+    Stamp,
+    versions_among,
+)
 
 MAPPING_FILE = "mapping_config.json"
 SAVED_MODEL = "saved_model.pb"
@@ -61,7 +68,10 @@ class OvmsFolder(AliasFolder):
                     config.backend = "onnxruntime"
         return (ConfigFile(place, ""), config, [f"{place}: {warning}" for warning in warnings])
 
-    def adapt(self, config: ModelConfig, version: int) -> None:
+    def adapt(self, config: ModelConfig, version: int, copy: Path | None = None) -> None:
+        if copy is not None:
+            replace(self, base=LocalFolder(str(copy))).adapt(config, version)
+            return
         file = self._model_file(version)
         falls_back = self._could_fall_back(version) and not self._needing_openvino(version)
         config.backend = "onnxruntime" if falls_back else "openvino"
@@ -110,6 +120,9 @@ class SingleFileFolder(ListedFolder):
 
     def read(self, relative: str) -> bytes:
         return Path(self.path(relative)).read_bytes()
+
+    def on_disk(self) -> Folder:
+        return self
 
     def download(self, relative: str, target: Path) -> None:
         shutil.copyfile(self.path(relative), target)

@@ -57,12 +57,13 @@ def test_an_archive_is_unpacked_once(build):
     assert not (home / "prefix/bin/x").is_symlink()
 
 
-def test_a_folder_is_used_where_it_lies_and_behind_the_standard_library(build):
+@pytest.mark.parametrize(("place", "is_used_where_it_lies"), [("env", False), ("../.env", True)])
+def test_a_folder_comes_behind_the_standard_library(build, place, is_used_where_it_lies):
     files = installed("fin", "1", code="import json") | {"json.py": "1/0"}
-    files = {f"env/{SITE_PACKAGES}/{path}": text for path, text in files.items()}
-    home = build(files, env_path("$$TRITON_MODEL_DIRECTORY/env"))
+    files = {f"{place}/{SITE_PACKAGES}/{path}": text for path, text in files.items()}
+    home = build(files, env_path(f"$$TRITON_MODEL_DIRECTORY/{place}"))
     assert version_in(home) == "1"
-    assert (home / "prefix").is_symlink()
+    assert (home / "prefix").is_symlink() == is_used_where_it_lies
 
 
 def test_an_environment_that_nobody_uses_goes_when_it_is_superseded(build):
