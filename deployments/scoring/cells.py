@@ -45,6 +45,8 @@ def as_text(values: Any) -> Any:
 
 def for_json(values: Any) -> list[Any]:
     """JSON has no number for NaN, which becomes null, nor for infinity, which becomes text."""
+    if values.type == pa.time64("ns"):  # Python's time ends at microseconds.
+        values = values.cast(pa.string())
     items: list[Any] = values.to_pylist()
     return list(map(_finite, items)) if _has_infinity(values) else items
 

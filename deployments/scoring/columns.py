@@ -17,15 +17,18 @@ class Inputs(NamedTuple):
 
     datatypes: dict[str, str]
     required: list[str]
-    takes_missing: bool
-    """Whether a value of any datatype can be missing, as for the backends for tables."""
+    is_table: bool
+    """Whether it takes numbers of any datatype, and judges them itself."""
+    take_missing_text: set[str]
+    part_rows: int
+    """How many rows to read at a time."""
 
     def find(self, columns: list[str]) -> dict[str, int]:
         """The position of the column for each input that is to be sent. Raises LoadError."""
         found = {name: at for name in self.datatypes if (at := self._positions(name, columns))}
         needed = self.required
         features = [name for name in self.datatypes if name != _ALL_FEATURES]
-        if self.takes_missing and not needed and _ALL_FEATURES in self.datatypes:
+        if self.is_table and not needed and _ALL_FEATURES in self.datatypes:
             by_name = _ALL_FEATURES not in found or found.keys() >= set(features)
             needed = features if features and by_name else [_ALL_FEATURES]
             found = {name: found[name] for name in needed if name in found}

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import csv
+import gc
 import signal
 import sys
 from collections.abc import Iterator
@@ -27,6 +28,7 @@ def run(name: str, settings: dict[str, Any], given: argparse.Namespace) -> int:
     with _about(given.input):
         location = Location.of(given.input)
         location.open().close()  # A model can take long to load.
+    gc.set_threshold(100_000)  # Above the objects of one part's rows, which are no garbage.
     rows = failed = 0
     with contextlib.ExitStack() as stack:
         model = stack.enter_context(_scoring(name, settings, given))
@@ -34,7 +36,7 @@ def run(name: str, settings: dict[str, Any], given: argparse.Namespace) -> int:
             source = _read(location, model.inputs, target, given)
         names = unused(model.schema.names, taken=source.schema.names)
         added = pa.schema(zip(names, model.schema.types, strict=True))
-        converter = Converter(source.notation, model.inputs.takes_missing, given.allow_rounding)
+        converter = Converter(source.notation, model.inputs, given.allow_rounding)
         stack.enter_context(_about(given.output))
         write = stack.enter_context(writers.writing(target, source, added))
         progress = stack.enter_context(tqdm(total=source.rows, unit=" rows", mininterval=0.5))

@@ -69,11 +69,10 @@ def read(location: Location, inputs: Inputs, given: argparse.Namespace) -> Sourc
         notes["quotes"] = "The file has stray quotes, so all its quotes are text; see --quoting"
     if len(names) == 1 and numeric and dialect.delimiter == ";" and not given.decimal:
         notes["commas"] = "The file has one column, so its commas are read as part of numbers"
-    missing_text: tuple[str, ...] = ()
-    if inputs.takes_missing:
-        missing_text = ("", *(_MISSING_TEXT if given.missing is None else given.missing))
-        texts = {names[at]: at for at in positions.values() if at not in numeric}
-        notes |= _doubtful_texts(cells, texts, missing_text)
+    missing_text = ("", *(_MISSING_TEXT if given.missing is None else given.missing))
+    categories = (at for name, at in positions.items() if name in inputs.take_missing_text)
+    texts = {names[at]: at for at in categories if at not in numeric}
+    notes |= _doubtful_texts(cells, texts, missing_text)
 
     # A line of bare delimiters is a row only if the model's inputs are all that the file has.
     keeps_empty = len(positions) == sum(1 for name in names if name.strip())
@@ -81,7 +80,8 @@ def read(location: Location, inputs: Inputs, given: argparse.Namespace) -> Sourc
     rows = _rows(found, header, keeps_empty, given.quoting, notes)
     schema = pa.schema([(name, pa.string()) for name in names])
     notation = Notation(decimal, bool(given.decimal), missing_text)
-    return Source(schema, _parts(file, rows, schema, positions), notation, notes, dialect=dialect)
+    parts = _parts(file, in_parts(rows, inputs.part_rows, lambda row: row[3]), schema, positions)
+    return Source(schema, parts, notation, notes, dialect=dialect)
 
 
 def _doubtful_texts(
@@ -111,7 +111,8 @@ def _rows(
     """Rows with as many cells as the header."""
     dialect, width, number, blank = header.dialect, len(header.record.cells), header.end + 1, 0
     may_be_unquoted = dialect.delimiter == "\t" and '"' not in header.record.text and not quoting
-    for text, cells, lines, has_stray_quote in found:
+    for record in found:
+        text, cells, lines = record.text, record.cells, record.lines
         if lines > 1 and not quoting and "merged" not in notes:
             notes |= _doubtful_record(text, dialect, width, number)
         if width == 1 and not cells:
@@ -121,13 +122,13 @@ def _rows(
         if is_blank and not (keeps_empty and len(cells) == width):
             blank += 1
             notes["blank"] = f"Blank lines, which are no rows and are left out: {blank:,}"
-        elif len(cells) == width and not has_stray_quote:
+        elif len(cells) == width and not record.has_stray_quote:
             yield cells, text, None, len(text)
         elif len(cells) == width and may_be_unquoted and sum(x[:1] == '"' for x in cells) == 1:
             notes.setdefault("quotes", f"The stray quote on line {number} is text; see --quoting")
             yield cells, None, None, len(text)
         else:
-            cause = _STRAY_QUOTE if has_stray_quote else f"{len(cells)} cells, not {width}"
+            cause = _STRAY_QUOTE if record.has_stray_quote else f"{len(cells)} cells, not {width}"
             cells = (cells + [""] * width)[:width]
             yield cells, None, f"line {number} has {cause}: {text}", len(text)
         number += lines
@@ -142,11 +143,11 @@ def _doubtful_record(text: str, dialect: Dialect, width: int, number: int) -> di
 
 
 def _parts(
-    file: io.TextIOWrapper, rows: Iterator[_Row], schema: Any, positions: dict[str, int]
+    file: io.TextIOWrapper, rows: Iterator[list[_Row]], schema: Any, positions: dict[str, int]
 ) -> Iterator[Part]:
     width = len(schema)
     with file:
-        for part in in_parts(rows, lambda row: row[3]):
+        for part in rows:
             cells, texts, problems, _ = zip(*part, strict=True)
             flat = pa.array(cells, pa.list_(pa.string())).values
             starts = np.arange(0, len(flat), width)

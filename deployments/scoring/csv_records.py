@@ -4,14 +4,17 @@ import csv
 import re
 from collections import deque
 from collections.abc import Iterator
-from typing import NamedTuple
+
+import msgspec
 
 from deployments.scoring.dialect import Dialect
 
+_MOST_LINES = 100_000
+"""A quote that is still open after this many is a stray one."""
 _NUMBER = re.compile(r"\s*[+-]?\d[\d.,]*\s*")
 
 
-class Record(NamedTuple):
+class Record(msgspec.Struct, gc=False):
     text: str
     cells: list[str]
     lines: int = 1
@@ -27,7 +30,10 @@ def records(
     taken: list[str] = []
 
     def feed() -> Iterator[str]:
-        while line := again.popleft() if again else next(lines, ""):
+        while len(taken) < _MOST_LINES:
+            line = again.popleft() if again else next(lines, "")
+            if not line:
+                return
             taken.append(line)
             yield line
 

@@ -12,7 +12,6 @@ from deployments.scoring.numerals import Notation
 
 PROBLEM = "\0problem"
 """The column that says why a row could not be read."""
-PART_ROWS = 1024
 PART_BYTES = 2**22
 _FORMATS = {".parquet": "parquet", ".pq": "parquet", ".csv": "csv", ".tsv": "tsv"}
 _FORMATS |= {".jsonl": "json", ".ndjson": "json", ".json": "json"}
@@ -71,12 +70,14 @@ class Source(NamedTuple):
     dialect: Dialect | None = None
 
 
-def in_parts(rows: Iterable[_Row], size_of: Callable[[_Row], int]) -> Iterator[list[_Row]]:
+def in_parts(
+    rows: Iterable[_Row], most: int, size_of: Callable[[_Row], int]
+) -> Iterator[list[_Row]]:
     part, size = [], 0
     for row in rows:
         part.append(row)
         size += size_of(row)
-        if len(part) == PART_ROWS or size >= PART_BYTES:
+        if len(part) == most or size >= PART_BYTES:
             yield part
             part, size = [], 0
     if part:

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
-from deployments.scoring.columns import Inputs
+from deployments.scoring.columns import Inputs, folded
 from deployments.scoring.files import PROBLEM, FileError, Location, Part, Source, in_parts
 from deployments.scoring.json_types import Field
 from deployments.scoring.numerals import Notation
@@ -20,7 +20,7 @@ def read(location: Location, inputs: Inputs, encoding: str, target: str) -> Sour
     """The file is read twice: first for its keys and, if the `target` is Parquet, their types."""
     fields: dict[str, Field] = {}
     rows, first_problem = 0, None
-    for lines in _lines(location, encoding):
+    for lines in _lines(location, encoding, inputs.part_rows):
         objects, problems = _parse(lines)
         rows += len(lines)
         first_problem = first_problem or next(filter(None, problems), None)
@@ -34,12 +34,18 @@ def read(location: Location, inputs: Inputs, encoding: str, target: str) -> Sour
         raise FileError(f"it must have one JSON object on each line; {first_problem}")
     keys = list(fields)
     positions = inputs.find(keys)
+    read_keys = {keys[at] for at in positions.values()}
+    others = [key for key in keys if key not in read_keys]
+    spellings = {
+        name: [keys[at], *(key for key in others if folded(key) == folded(name))]
+        for name, at in positions.items()
+    }
     types = [field.type if target == "parquet" else pa.string() for field in fields.values()]
     schema = pa.schema(zip(keys, types, strict=True))
 
     def part(lines: list[str]) -> Part:
         objects, problems = _parse(lines)
-        columns = {name: _cells(objects, keys[at]) for name, at in positions.items()}
+        columns = {name: _cells(objects, *each) for name, each in spellings.items()}
         columns[PROBLEM] = problems
         given = pa.table({name: pa.array(cells, pa.string()) for name, cells in columns.items()})
         if target == "json":
@@ -51,14 +57,14 @@ def read(location: Location, inputs: Inputs, encoding: str, target: str) -> Sour
             arrays = [pa.array(map(_as_text, _cells(objects, key)), pa.string()) for key in keys]
         return Part(pa.Table.from_arrays(arrays, schema=schema), given)
 
-    parts = map(part, _lines(location, encoding))
+    parts = map(part, _lines(location, encoding, inputs.part_rows))
     return Source(schema, parts, Notation(is_json=True), {}, rows)
 
 
-def _lines(location: Location, encoding: str) -> Iterator[list[str]]:
+def _lines(location: Location, encoding: str, most: int) -> Iterator[list[str]]:
     with location.open_text(encoding, "surrogateescape") as file:
         lines = (line.removeprefix("\ufeff").strip() for line in file)
-        yield from in_parts(filter(None, lines), len)
+        yield from in_parts(filter(None, lines), most, len)
 
 
 def _parse(lines: list[str]) -> tuple[list[_Object], list[str | None]]:
@@ -104,8 +110,11 @@ _PYTHONS = json.JSONDecoder(
 )
 
 
-def _cells(objects: list[_Object], key: str) -> list[str | None]:
-    return [str(each[key], "utf-8") if key in each else None for each in objects]
+def _cells(objects: list[_Object], key: str, *others: str) -> list[str | None]:
+    """The JSON text under the first of these keys that each object has."""
+    absent = _cells(objects, *others) if others else [None] * len(objects)
+    pairs = zip(objects, absent, strict=True)
+    return [str(each[key], "utf-8") if key in each else other for each, other in pairs]
 
 
 def _as_text(cell: str | None) -> str | None:

@@ -64,7 +64,10 @@ class Field:
         self._has_long_numbers = False
 
     def add(self, cells: list[str | None]) -> None:
-        self._values.add(_decoded(cells))
+        try:
+            self._values.add(_decoded(cells))
+        except (ValueError, RecursionError):  # Too many digits, or too deep.
+            self._values.kinds.add(object)
         matches = compute.match_substring_regex(pa.array(cells, pa.string()), _BEYOND_A_DOUBLE)
         self._has_long_numbers |= matches.true_count > 0
 

@@ -28,6 +28,7 @@ class Notation(NamedTuple):
     is_certain: bool = False
     """Whether the user gave the mark. Only then is 1.234 a whole number beside decimal commas."""
     missing_text: tuple[str, ...] = ()
+    """The cells that are missing to an input that takes missing text."""
     is_json: bool = False
 
 

@@ -6,7 +6,7 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from deployments.scoring.columns import Inputs
-from deployments.scoring.files import PART_BYTES, PART_ROWS, PROBLEM, Location, Part, Source
+from deployments.scoring.files import PART_BYTES, PROBLEM, Location, Part, Source
 from deployments.scoring.numerals import Notation
 
 
@@ -15,7 +15,7 @@ def read(location: Location, inputs: Inputs) -> Source:
     positions = inputs.find(file.schema_arrow.names)
     groups = (file.metadata.row_group(n) for n in range(file.num_row_groups))
     widest = max((each.total_byte_size // max(1, each.num_rows) for each in groups), default=0)
-    batches = file.iter_batches(max(1, min(PART_ROWS, 4 * PART_BYTES // max(1, widest))))
+    batches = file.iter_batches(max(1, min(inputs.part_rows, 4 * PART_BYTES // max(1, widest))))
 
     def part(batch: Any) -> Part:
         columns = {name: batch.column(at) for name, at in positions.items()}

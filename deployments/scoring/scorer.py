@@ -17,7 +17,8 @@ from serve_app.core.errors import Code, LoadError, RequestError
 from serve_app.core.model_process import clear_command_line
 from serve_app.core.tensors import DTYPES, MISSING_TEXT, Array
 
-_MOST_ROWS = 1024
+_LEAST_PART_ROWS = 1024
+_MOST_ROWS = 8192
 _IN_FLIGHT = 8
 _BAD_VALUE = (RequestError, ValueError, TypeError, RecursionError, pa.ArrowException)
 
@@ -50,10 +51,24 @@ class Scorer:
         self.inputs = Inputs(
             datatypes={name: each["datatype"] for name, each in self._inputs.items()},
             required=[each["name"] for each in config["input"] if not each.get("optional")],
-            takes_missing=config.get("backend") in TABLE_BACKENDS,
+            is_table=config.get("backend") in TABLE_BACKENDS,
+            take_missing_text=self._table_inputs(name, self._version),
+            part_rows=max(_LEAST_PART_ROWS, self._rows),
         )
         fields = [(name, self._type(each)) for name, each in self._outputs.items()]
         self.schema = pa.schema([*fields, ("error", pa.string())])
+
+    def _table_inputs(self, model: str, version: int | str) -> set[str]:
+        """The inputs that only table models read, be it as steps of an ensemble."""
+        config = self._server.config(model, version)
+        names = {each["name"] for each in config["input"]}
+        if "ensemble_scheduling" not in config:
+            return names if config.get("backend") in TABLE_BACKENDS else set()
+        for step in config["ensemble_scheduling"]["step"]:
+            version = step["model_version"] if int(step["model_version"]) > 0 else ""
+            theirs = self._table_inputs(step["model_name"], version)
+            names -= {tensor for name, tensor in step["input_map"].items() if name not in theirs}
+        return names
 
     def _dims(self, tensor: dict[str, Any]) -> list[int]:
         """The shape of one row. A model that does not batch may still have a dimension for rows."""
@@ -116,7 +131,7 @@ class Scorer:
         tensor = self._inputs[name]
         dims = self._dims(tensor)
         try:
-            array, shape = converter.convert(column.combine_chunks(), tensor["datatype"], dims)
+            array, shape = converter.convert(name, column.combine_chunks(), dims)
             if len(shape) != len(dims):
                 shape = dims if dims.count(-1) < 2 else [*[1] * (len(dims) - 1), -1]
             rows = [len(column)] if len(dims) < len(tensor["shape"]) else []

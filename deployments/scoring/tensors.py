@@ -12,26 +12,33 @@ from pyarrow import compute
 
 from deployments.scoring import numerals
 from deployments.scoring.cells import as_text, is_binary, is_text
+from deployments.scoring.columns import Inputs
 from deployments.scoring.numerals import Notation
 from serve_app.core.tensors import DTYPES, MISSING_TEXT, Array
 
 _MISSING = pa.array(numerals.MISSING)
 _decode_json = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str).decode
 _LISTS = (pa.ListArray, pa.LargeListArray, pa.FixedSizeListArray)
+_NESTED_OR_ESCAPED = r"^[\[{]|\\"
 _UNEVEN = "a list is missing, or the lists differ in length"
 
 
 class Converter:
-    def __init__(self, notation: Notation, takes_missing: bool, may_round: bool) -> None:
-        self._notation, self._takes_missing, self._may_round = notation, takes_missing, may_round
+    def __init__(self, notation: Notation, inputs: Inputs, may_round: bool) -> None:
+        self._notation, self._inputs, self._may_round = notation, inputs, may_round
 
-    def convert(self, values: Any, datatype: str, dims: list[int]) -> tuple[Array, list[int]]:
+    def convert(self, name: str, values: Any, dims: list[int]) -> tuple[Array, list[int]]:
         """The flat values, and the shape of each cell. Raises ValueError or Arrow's errors."""
         if pa.types.is_dictionary(values.type):
             values = values.dictionary_decode()
-        notation = self._notation
+        notation, datatype = self._notation, self._inputs.datatypes[name]
         shape: list[int] = []
-        if notation.is_json:
+        if (
+            notation.is_json
+            and not compute.match_substring_regex(values, _NESTED_OR_ESCAPED).true_count
+        ):
+            values = _from_plain_json(values)
+        elif notation.is_json:
             values, shape = _from_json(values)
         if not shape and is_text(values.type) and _holds_lists(values, datatype, dims):
             values, shape = _from_json(values)
@@ -43,18 +50,18 @@ class Converter:
             shape += lengths
             values = values.flatten()
         if datatype == "BYTES":
-            return self._strings(values, notation), shape
+            return self._strings(values, notation, name in self._inputs.take_missing_text), shape
         return self._numbers(values, datatype, notation), shape
 
-    def _strings(self, values: Any, notation: Notation) -> Array:
+    def _strings(self, values: Any, notation: Notation, takes_missing: bool) -> Array:
         missing = values.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
         if not is_binary(values.type):
             values = as_text(values)
         strings: Array = values.cast(pa.binary()).to_numpy(zero_copy_only=False)
-        if notation.missing_text:
+        if takes_missing and notation.missing_text:
             words = compute.is_in(values, pa.array(notation.missing_text))
             missing = missing | words.to_numpy(zero_copy_only=False)
-        if missing.any() and not self._takes_missing:
+        if missing.any() and not takes_missing:
             raise ValueError("a value is missing")
         strings[missing] = MISSING_TEXT
         return strings
@@ -76,7 +83,7 @@ class Converter:
         if not missing.true_count:
             return present
         if not is_float:
-            if not self._takes_missing:
+            if not self._inputs.is_table:
                 raise ValueError("a value is missing")
             present = self._cast(present, "FP64")
         array = np.full(len(values), np.nan, present.dtype)
@@ -121,8 +128,11 @@ class Converter:
             if not self._may_round:
                 whole = changed & (exact == np.floor(exact)) & (np.abs(exact) < 2.0**64)
                 for given, got in zip(exact[whole].tolist(), cast[whole], strict=True):
-                    if float(str(got)) != given:  # 1e12 is how a float is spelled.
-                        raise _rounded(int(given), int(got), datatype)
+                    if float(str(got)) == given:  # 1e12 is how a float is spelled.
+                        continue
+                    if self._inputs.is_table and datatype != "FP64":
+                        return self._cast(exact, "FP64")  # Its library may round, as XGBoost does.
+                    raise _rounded(int(given), int(got), datatype)
         return cast
 
 
@@ -150,7 +160,11 @@ def _plain_numbers(cells: Any, datatype: str, notation: Notation) -> Any:
         doubles = compute.if_else(compute.is_in(cells, _MISSING), None, cells).cast(pa.float64())
     except pa.ArrowInvalid:
         return None
-    return None if (np.abs(doubles.to_numpy(zero_copy_only=False)) >= 2**53).any() else doubles
+    sizes = np.abs(doubles.to_numpy(zero_copy_only=False))
+    may_underflow = (
+        0 in sizes and compute.match_substring(compute.ascii_lower(cells), "e-").true_count
+    )
+    return None if may_underflow or (sizes >= 2**53).any() else doubles
 
 
 def _holds_lists(cells: Any, datatype: str, dims: list[int]) -> bool:
@@ -175,3 +189,8 @@ def _from_json(cells: Any) -> tuple[Any, list[int]]:
     if bool in kinds:
         values = [json.dumps(value) if type(value) is bool else value for value in values]
     return pa.array(values, pa.string()), shape
+
+
+def _from_plain_json(cells: Any) -> Any:
+    """The quick way for single values with no escapes."""
+    return compute.ascii_trim(compute.if_else(compute.equal(cells, "null"), None, cells), '"')

@@ -59,6 +59,11 @@ def test_an_unclosed_quote_in_a_csv_fails_its_row_alone(score, later):
     assert "line 2 has a quote" in rows[0]["error"] and rows[0]["id"] == '"open'
 
 
+def test_an_unclosed_quote_is_not_followed_to_the_end_of_a_long_file(score):
+    text = 'id,X\n"open,2\n' + "\n" * 200_000 + 'shut",4\n'
+    assert column(score("in.csv", text), "Y") == [None, 2]
+
+
 def test_lines_that_could_be_one_row_or_two(score):
     text = 'id,X\na,"Hello\nWell, bye"\n'
     assert column(score("in.csv", text, model="same"), "Y") == ["Hello\nWell, bye"]

@@ -22,6 +22,11 @@ def test_a_line_of_json_comes_out_as_it_came(score):
     assert written == [f'{x[:-1]},"Y":{y}.0,"error":null}}' for y, x in enumerate(LINES, 1)]
 
 
+def test_keys_whose_case_differs_from_line_to_line(score):
+    rows = score("in.jsonl", '{"x": 2}\n{"X": 4}\n{"x": 1, "X": 6}')
+    assert [row["Y"] for row in rows] == [1, 2, 3]
+
+
 def test_json_keeps_its_spelling_in_a_csv(score):
     assert score("in.jsonl", "\n".join(LINES), "out.csv") == [
         ["id", "n", "mixed", "X", "deep", "at", "e", "Y", "error"],
@@ -45,6 +50,7 @@ def test_json_keeps_its_spelling_in_a_csv(score):
         ('"1"', "1", None),
         ("true", "1.5", None),
         ("{}", "{}", None),
+        pytest.param("1", "9" * 5000, None, id="5000 digits"),
     ],
 )
 def test_json_in_parquet_is_typed_or_stays_json(score, first, last, values):
@@ -129,10 +135,10 @@ def test_a_lossy_cast_is_an_error(repo, score, datatype, good, bad, form):
 
 
 def test_rounding(score):
-    text = "X\n0.1\n1e12\n16777217\n0x10\n1e999\n"
+    text = "X\n0.1\n1e12\n16777217\n0x10\n1e999\n1e-999\n"
     got = score("in.csv", text, "out.parquet")
     nearest = pa.array([0.05, 5e11], pa.float32()).to_pylist()
-    assert got["Y"].to_pylist() == [*nearest, None, None, None]
+    assert got["Y"].to_pylist() == [*nearest, *[None] * 4]
     assert "16777217 would become 16777216" in got["error"][2].as_py()
     assert score("in.csv", text, flags=["--allow-rounding"])[2]["Y"] == 2**23
 

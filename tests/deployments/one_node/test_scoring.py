@@ -1,0 +1,21 @@
+"""`manta score --ray-address`."""
+
+import subprocess
+
+import ray
+
+from tests.support.processes import MANTA
+from tests.support.repository import io
+
+
+def test_a_csv_keeps_its_rows_and_dialect_on_a_cluster(repo, tmp_path):
+    folder = repo.each("m", "max_batch_size: 256" + io("FP64"), "reply(Y=get(r) * 2)")
+    lines = [f"00{number};{number},25" for number in range(3000)]
+    (tmp_path / "in.csv").write_text("\n".join(["Title", "id;x", "short", *lines]))
+    files = [tmp_path / "in.csv", tmp_path / "out.csv"]
+    address = ray.get_runtime_context().gcs_address
+    subprocess.run([*MANTA, "score", folder, *files, "--ray-address", address], check=True)
+    assert files[1].read_text().splitlines() == [
+        *("Title", "id;x;Y;error", "short;;;line 3 has 1 cells, not 2: short"),
+        *(f"{line};{2 * number},5;" for number, line in enumerate(lines)),
+    ]
