@@ -49,6 +49,7 @@ class Controller:
         self._tasks = Tasks()
         self._poller = Poller(settings, catalog, self._loader, self._tasks, self._log)
         self._public_names: dict[str, str] = {}
+        self._started_up: set[ModelId] = set()
         self._loader.unloader.resume()
 
     async def start_up(self) -> list[IndexEntry]:
@@ -56,7 +57,7 @@ class Controller:
 
         What clients have loaded, overridden or unloaded stays so. Raises LoadError if a repository
         cannot be read: TransientLoadError, if that may pass. It can be called again, and then
-        leaves alone the models that are loaded and unchanged.
+        leaves alone the models that it has loaded, whatever has happened to their files.
         """
         with self._order.ticket() as ticket:
             return await self._start_up(ticket)
@@ -72,9 +73,9 @@ class Controller:
             dropped = {id for id in catalog.start_up_models if not catalog.entry(id).required}
         wanted = [id for id in named if id not in dropped]
         ids = dict.fromkeys([*wanted, *(id for id in loaded if id in repositories.homes)])
-        found = await asyncio.to_thread(
-            lambda: with_digests(repositories.with_steps(repositories.read(ids)), settings)
-        )
+        read = await asyncio.to_thread(lambda: repositories.with_steps(repositories.read(ids)))
+        read = {id: it for id, it in read.items() if not (id in self._started_up and id in loaded)}
+        found = await asyncio.to_thread(with_digests, read, settings)
         found = await self._without_overridden(ticket, found)
         for id in catalog.start_up_models - set(named):
             catalog.entry(id).required = False
@@ -91,6 +92,7 @@ class Controller:
             self._advises_pools = False
             self._log(logging.INFO, advice)
         failures = await self._loader.load(ticket, found)
+        self._started_up |= found.keys() - failures.keys()
         self._poller.note_start_up(files, found.keys() - failures.keys())
         for id, cause in failures.items():
             if catalog.entry(id).serving:

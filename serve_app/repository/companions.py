@@ -34,9 +34,10 @@ def _is_module(path: Path) -> bool:
 
 
 def _names(code: str, file: Path, name: str) -> bool:
-    """Whether a string in the code holds the name of what lies beside it, as part of a path."""
-    as_part = rf"""["'/]{re.escape(name.rstrip("/"))}["'/]"""
-    return bool(re.search(as_part, code)) and os.path.exists(file.parent / name)
+    """Whether code imports what lies beside it, or has its name in a string, as part of a path."""
+    word = re.escape(name.rstrip("/"))
+    found = re.search(rf"""["'/]{word}["'/]|\b(from|import) {word}\b""", code)
+    return bool(found) and os.path.exists(file.parent / name)
 
 
 @functools.lru_cache(maxsize=256)

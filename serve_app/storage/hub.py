@@ -52,6 +52,8 @@ def reaching(source: HubSource) -> Iterator[None]:
         raise LoadError(f"{cause}; for access, set the variable HF_TOKEN") from None
     except Exception as error:  # Those of HTTP, of the disk and of the cache share no base.
         cause = f"{source} cannot be downloaded: {describe(error)}"
+        if isinstance(error, errors.RevisionResolutionError):
+            cause += " The head node finds the commit, unless the source names one after an @"
         status = getattr(getattr(error, "response", None), "status_code", 500)
         if status < 429 or is_offline_mode():
             raise LoadError(cause) from None

@@ -28,6 +28,7 @@ Download = Callable[[str, Path], None]
 
 PARALLEL_FILES = 8
 
+_WORTH_THREADS_BYTES = 8 * 2**20
 _SWEEP_PERIOD_S = 3600
 _FICLONE = 0x40049409
 
@@ -127,8 +128,8 @@ def _make_copy(
     folder = partial / "files" / name
     try:
         folder.mkdir(parents=True)
-        for path in listing:
-            (folder / path.rpartition("/")[0]).mkdir(parents=True, exist_ok=True)
+        for within in {path.rpartition("/")[0] for path in listing} - {""}:
+            (folder / within).mkdir(parents=True, exist_ok=True)
         older = {
             path: copy / "files" / name / path
             for copy in _copies(location_dir)
@@ -161,9 +162,13 @@ def _fill(
             with target.open("rb") as file:
                 os.fsync(file)  # Or a power cut could keep the rename and lose the content.
 
+    files = [path for path in listing if not path.endswith("/")]
+    if not durable and sum(size for size, _ in listing.values()) < _WORTH_THREADS_BYTES:
+        for path in files:
+            fetch_file(path)
+        return
     pool = ThreadPoolExecutor(PARALLEL_FILES, "download")
     try:
-        files = [path for path in listing if not path.endswith("/")]
         for future in as_completed([pool.submit(fetch_file, path) for path in files]):
             future.result()
     finally:
@@ -176,17 +181,17 @@ def _intact_files(copy: Path, name: str) -> dict[str, tuple[int, str]]:
         manifest = json.loads((copy / "manifest").read_text())
     except (FileNotFoundError, ValueError):
         return {}
-    found = {}
+    found, folder = {}, copy / "files" / name
     for path, (size, tag, state) in manifest.items():
         with contextlib.suppress(OSError):
-            if _state(copy / "files" / name, path) == state:
+            if _state(folder, path) == state:
                 found[path] = (size, tag)
     return found
 
 
 def _state(folder: Path, path: str) -> list[int]:
     """What shows that a file has changed. A folder has none, since Python adds __pycache__."""
-    info = (folder / path).stat()
+    info = os.stat(f"{folder}/{path}")
     return [] if path.endswith("/") else [info.st_size, info.st_mtime_ns, info.st_ctime_ns]
 
 

@@ -81,6 +81,8 @@ class FolderSnapshot(ListedFolder):
             # If the model needs such a file, its load will say so.
             with contextlib.suppress(FileNotFoundError, PermissionError):
                 info = file.stat()
+                if not stat.S_ISREG(info.st_mode):
+                    continue
                 if info.st_size <= room:
                     data = kept[path] = file.read_bytes()
                     room -= len(data)
@@ -156,7 +158,7 @@ class FolderSnapshot(ListedFolder):
             )
 
     def _copy_if_as_loaded(self, file: Path, loaded: Stamp, target: Path, cache: Path) -> bool:
-        """The last check follows the copy, so a write at any moment is noticed."""
+        """It checks the very bytes that it copies, or that nothing has written to the file."""
         before = file.stat()
         if before.st_size != loaded.size:
             return False
@@ -165,8 +167,9 @@ class FolderSnapshot(ListedFolder):
             if not digest.startswith(DIGEST_PREFIX):  # This node may have a disk of its own.
                 digest = self.keeper.digest(file, loaded.tag, cache)
             if loaded.size < LARGE_BYTES:
-                node_cache.copy_file(file, target)
-                return fingerprints.digest_of_file(target) == digest
+                data = file.read_bytes()
+                target.write_bytes(data)
+                return fingerprints.digest_of_bytes(data) == digest
             if not digest or fingerprints.remembered_digest(file, cache) != digest:
                 return False
         node_cache.copy_file(file, target)

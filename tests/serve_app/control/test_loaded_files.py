@@ -12,6 +12,7 @@ from serve_app.repository import pinning
 from tests.support import own_backends
 from tests.support.amd import TOML
 from tests.support.edits import EDITED, WEIGHTS, X, edit, librarys, save, served
+from tests.support.local import run
 from tests.support.openvino import needs_openvino
 from tests.support.pools import ON_DEMAND, ONE, adder, pool_metrics
 from tests.support.repository import io
@@ -98,6 +99,17 @@ def test_a_load_of_unchanged_files_starts_nothing(repo, serve):
     before = client.server.loaded["m", 1]
     client.load("m")
     assert client.server.loaded["m", 1] is before
+
+
+def test_a_start_up_that_is_tried_again_leaves_what_it_has_loaded(repo, serve):
+    file, _, _ = lay_out("triton", repo, megabytes=0)
+    repo.add("other", io(), {"1/model.onnx": "no model"})
+    loaded, client = librarys(file), serve(exit_on_error=False)
+    edit(file)
+    adder(repo, "other", 1)
+    run(client.server.host.controller.start_up())
+    assert served(client, "m") == loaded
+    assert client.infer("other", ONE)["Y"] == 2
 
 
 @needs_openvino

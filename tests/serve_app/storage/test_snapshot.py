@@ -89,6 +89,7 @@ def test_the_same_bytes_in_a_new_file_are_taken(folder, cache, size, tmp_path):
     assert (taken.localize(cache, 1) / "1/weights").read_bytes() == WEIGHTS
 
 
+@pytest.mark.parametrize("size", ["large", "unhashed"], indirect=True)
 def test_a_write_between_the_check_and_the_copy_is_noticed(folder, cache, size, monkeypatch):
     def copy_edited(source, target, real=node_cache.copy_file):
         if source.name == "weights":
@@ -144,6 +145,7 @@ def test_a_full_disk_costs_the_unused_copies_and_then_says_what_to_do(folder, ca
     usage = shutil.disk_usage(cache)._replace(free=0)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
     monkeypatch.setattr(node_cache, "_FICLONE", 0)
+    monkeypatch.setattr(snapshot, "LARGE_BYTES", 100)
     with pytest.raises(LoadError, match=r"No space left.*model_cache_directory.*copy_files: false"):
         take(other, cache).localize(cache, 1)
     assert not unused.exists()
