@@ -26,7 +26,9 @@ _STORY = "Twelve rays crossed the reef; one of them, the oldest, turned back at 
 TEXTS = [_STORY * 4, _STORY, _STORY[:41], "a </s> b <pad>", "Naïve ☃", "Hi", ""]
 _NO_TEXT = b"\xff"
 _TOLERANCE = 1e-4
-_LABELS = {"id2label": dict(enumerate("abc")), "label2id": None}
+_WHOLE = "and saved whole"
+"""The one fair refusal. sentence-transformers fills a few encoders with random weights."""
+LABELS = {"id2label": dict(enumerate("abc")), "label2id": None}
 _ONE_LABEL = {"id2label": {0: "a"}, "label2id": None}
 
 
@@ -39,7 +41,7 @@ def cases():
         "text classification": (_text_classification, classifiers),
         "reranking": (_reranking, classifiers),
         "image classification": (
-            _images,
+            image_calls,
             modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES,
         ),
         "embedding": (_embedding, modeling_auto.MODEL_MAPPING_NAMES),
@@ -49,7 +51,7 @@ def cases():
         names = (x for each in listed.values() for x in ([each] if type(each) is str else each))
         for name in dict.fromkeys(names):
             if task != "embedding" or name in text_models:
-                found.append(Case(f"Transformers, {task}", name, partial(build, name), "; "))
+                found.append(Case(f"Transformers, {task}", name, partial(build, name), _WHOLE))
     return found
 
 
@@ -100,9 +102,9 @@ def _text_calls(tokenizer, answer, inputs, output):
         if expected is None and text in TEXTS[:3]:
             raise errors[-1]
         calls.append(Call(inputs(text), expected, tolerance=_TOLERANCE))
-    _require_steady(calls[-2].expected[output], answer(TEXTS[-2]))
-    both = {output: [calls[5].expected[output], calls[1].expected[output]]}
-    calls.append(Call(inputs(TEXTS[5], TEXTS[1]), both, tolerance=_TOLERANCE))
+    _require_steady(calls[2].expected[output], answer(TEXTS[2]))
+    both = {output: [calls[2].expected[output], calls[1].expected[output]]}
+    calls.append(Call(inputs(TEXTS[2], TEXTS[1]), both, tolerance=_TOLERANCE))
     return [*calls, Call(inputs(_NO_TEXT), None)]
 
 
@@ -140,7 +142,7 @@ def probabilities(pipeline, row, **options):
 
 
 def _text_classification(name, folder):
-    path = _save_encoder(name, folder, **_LABELS)
+    path = _save_encoder(name, folder, **LABELS)
     pipeline = transformers.pipeline("text-classification", path, device="cpu")
     answer = partial(probabilities, pipeline, truncation=True)
     calls = _text_calls(
@@ -153,7 +155,7 @@ def _text_classification(name, folder):
     return calls
 
 
-def _images(name, folder):
+def image_calls(name, folder):
     model, side = tiny_image_model(getattr(transformers, name))
     model.save_pretrained(folder / "1")
     size = {"height": side, "width": side}
@@ -174,10 +176,14 @@ def greedy(path, prompt, most):
     tokenizer = transformers.AutoTokenizer.from_pretrained(path)
     model = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
     ids = tokenizer(prompt, return_tensors="pt").input_ids
-    options = {"max_new_tokens": most, "do_sample": False, "tokenizer": tokenizer}
+    options = {"max_new_tokens": most, "do_sample": False}
+    options |= {"tokenizer": tokenizer} if model.generation_config.stop_strings else {}
     (whole,) = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **options)
     before, after = (tokenizer.decode(x, skip_special_tokens=True) for x in (ids[0], whole))
-    return {"text_output": after[len(before) :], "num_output_tokens": len(whole) - ids.shape[1]}
+    return {
+        "text_output": column(after[len(before) :]),
+        "num_output_tokens": len(whole) - ids.shape[1],
+    }
 
 
 def completion(prompt, expected, **parameters):
@@ -191,7 +197,7 @@ def _generation(name, folder):
     defaults = kind.config_class().to_dict()
     settings = {name: True for name in ("is_decoder", "causal") if name in defaults}
     path = save(folder, tiny_model(kind, 640, **settings), byte_tokenizer(is_framed=False))
-    asked = {_STORY * 8: 5, _STORY[:30]: 9, "Hi": 7}
+    asked = {_STORY * 7: 4, _STORY[:30]: 6, "Hi": 5}
     calls = [completion(x, greedy(path, x, most), max_tokens=most) for x, most in asked.items()]
-    sampled = completion("Tell", {}, temperature=1.5, top_k=9, max_tokens=6)
+    sampled = completion("Tell", {}, temperature=1.5, top_k=9, max_tokens=3)
     return [*calls, sampled, completion("", None), completion("Hi", None, top_p=7)]

@@ -17,7 +17,8 @@ _SIZES = {
     r".*(intermediate_size|ffn_dim|ffn_hidden_size).*|d_ff|d_inner|n_inner|dff|dim_ff": 48,
     r".*hidden_size.*|d_model|n_embd|dim|emb_dim|embed_dim|hidden_dim|word_embed_proj_dim": 32,
     r"(.*_)?embedding_(size|dim)|projection_dim|condition_dim|lru_width|d_embed|d_latents": 32,
-    r"mamba_n_heads|mamba_num_heads|n_mamba_heads|linear_num_(key|value)_heads|index_n_heads": 2,
+    r"(mamba|linear|index)_\w*heads|n_mamba_heads": 2,
+    r"(linear|index)_\w*head_dim": 16,
     r"mamba_d_head|mamba_head_?dim|attention_head_dim": 32,
     r"mamba_d_ssm|encoder_hash_byte_group_vocab": 64,
     r"(.*_)?(attention_heads|key_value_heads|kv_heads)|n_heads?|num_heads": 2,
@@ -26,13 +27,16 @@ _SIZES = {
     r".*lora_rank": 16,
     r"(moe_)?(num|n)_(local_|routed_)?experts|zero_expert_num": 4,
     r"num_experts_per_tok(en)?|moe_topk|moe_k|top_k_experts": 2,
-    r"(mamba_)?n_groups?|topk_group|n_shared_experts|first_k_dense_replace": 1,
+    r"(mamba_)?n_groups?|num_(expert_)?groups?|topk_group": 1,
+    r"n_shared_experts|first_k_dense_replace": 1,
     r"sliding_window(_size)?|attention_chunk_size|attention_window(_size)?|local_attention": 16,
     r"window_size|index_topk|(mamba_)?chunk_size": 16,
     r"block_size": 4,
+    r"intra_bottleneck_size|codebook_dim|adapter_(in|out)_dim": 32,
+    r"local_attn_chunk_length": 16,
     r"entity_vocab_size|(mamba_)?d_state|state_size|ssm_state_size": 16,
 }
-_POSITIONS = r"(max_(\w+_)?position_embeddings|n_positions|max_seq_len|context_length)"
+_POSITIONS = r"max_(\w+_)?position_embeddings|(n|max_target)_positions|max_seq_len|context_length"
 _LAYERS = r"(num|n)_(hidden_|encoder_|decoder_)?layers?|(en|de)coder_layers|depth"
 _NEEDED = r"head_dim|num_key_value_heads|vocab_size|n_(routed|shared)_experts|num_experts_per_tok"
 """Some configs have no default for these."""
@@ -42,21 +46,25 @@ _QUIRKS = {
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "esm": {"mask_token_id": 4},
     "esmc": {"vocab_size": VOCABULARY},
+    "falcon_h1": {"mamba_d_head": 32},
     "gemma3n_text": {"num_kv_shared_layers": 0},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "efficientnet": {"width_coefficient": 0.25, "depth_coefficient": 0.1, "hidden_dim": 320},
     "layoutlmv3": {"coordinate_size": 6, "shape_size": 4, "visual_embed": False},
+    "kolibri1_1": {"index_layers": None},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
     "lilt": {"hidden_size": 48},
     "mamba2": {"num_heads": 4},
     "mimo_v2_flash": {"num_attention_heads": 4},
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
+    "qwen4_exp_text": {"index_n_heads": 2, "index_kv_heads": 1, "index_head_dim": 16},
     "reformer": {"attn_layers": ["local"] * 2, "axial_pos_embds": False},
     "t5": {"decoder_start_token_id": 1},
-    "xlstm": {"hidden_size": 128, "embedding_dim": 128},
+    "xlstm": {"hidden_size": 128, "embedding_dim": 128, "num_blocks": 2},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"attention_hidden_size": 64},
-    "zamba2": {"attention_hidden_size": 64},
+    "zamba2": {"attention_hidden_size": 64, "hybrid_layer_ids": [2]},
 }
 """What no rule finds, by the type of model."""
 
@@ -91,7 +99,7 @@ def tiny_model(kind, positions=96, **settings):
 
 
 def _tried(model):
-    ids, trial = torch.tensor([[0, 70, 71, 2]]), copy.deepcopy(model)
+    ids, trial = torch.tensor([[0, *range(70, 84), 2]]), copy.deepcopy(model)
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     with torch.no_grad():
         if hasattr(trial, "get_text_features"):
@@ -147,6 +155,8 @@ def _shrunken_value(name, value, positions):
         return list(SPECIAL).index(f"{special[1]}_token")
     if value is None and re.fullmatch(_NEEDED, name):
         value = VOCABULARY
+    if isinstance(value, list) and name == "intermediate_size":
+        return [_shrunken_value(name, each, positions) for each in value]
     if type(value) is not int:
         return value
     if re.search(r"_token_(id|index)$", name):
@@ -160,6 +170,7 @@ def _shrunken_value(name, value, positions):
 def tiny_image_model(kind):
     """Their stages depend on one another, so most keep their widths and lose only their depth."""
     values = kind.config_class().to_dict() | {"id2label": dict(enumerate("abc")), "label2id": None}
+    values |= {"num_labels": 3} | _QUIRKS.get(kind.config_class.model_type, {})
     small = _shrunken(values, 96, False, None) | {"image_size": 64}
     shallow = values | {k: [1] * len(values[k]) for k in ("depths",) if values.get(k)}
     for each in (small | {"depths": shallow.get("depths")}, small, shallow, values):

@@ -24,7 +24,6 @@ _MOST_CHECKED = 1100
 """A longer prompt would make the load slow."""
 _PAST = 24
 """How far a prompt goes past a length at which something changes."""
-_LEAST_PATIENCE_S = 30
 _SAMPLE = "Manta rays glide over the reef at dawn, and 12 of them feed on plankton near it."
 _HANDLED = {
     *("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id"),
@@ -44,7 +43,7 @@ async def checked_batching(model: Any, tokenizer: Any, context: int) -> Batching
     prompts = _prompts(tokenizer, _length_to_check(model.config, context))
     began = time.monotonic()
     await asyncio.to_thread(_logits, model, tokenizer, prompts[-1], [0] * _NEW_TOKENS)
-    patience_s = _LEAST_PATIENCE_S + 200 * (time.monotonic() - began)
+    patience_s = _patience_s(time.monotonic() - began)
     try:
         decoder = BatchingDecoder(model)
     except Exception as error:
@@ -68,6 +67,11 @@ def quietly() -> Iterator[None]:
         library.removeFilter(nothing)
 
 
+def _patience_s(shortest_s: float) -> float:
+    """How long batching may take for all the prompts, from what `generate` took for one."""
+    return 30 + 200 * shortest_s
+
+
 def _require_usual_settings(model: Any) -> None:
     config = model.generation_config
     neutral = config._get_default_generation_params()
@@ -75,6 +79,8 @@ def _require_usual_settings(model: Any) -> None:
         is_setting = not name.startswith(("_", "transformers_"))
         if is_setting and getattr(config, name, None) not in (None, neutral.get(name)):
             raise UnfitError(f"continuous batching would ignore {name} in its generation config")
+    if "quantized" in (config.cache_implementation or ""):
+        raise UnfitError("its generation config asks for a quantized cache")
 
 
 def _length_to_check(config: Any, context: int) -> int:

@@ -74,11 +74,15 @@ class _Streamer:
 
 def generate(model: Any, tokenizer: Any, decoding: Decoding, **more: Any) -> Any:
     """The model's generation config holds, but for what the request says."""
-    options = {"do_sample": decoding.sampling is not None} | (decoding.sampling or {})
+    options: dict[str, Any] = {"do_sample": decoding.sampling is not None} | (
+        decoding.sampling or {}
+    )
     options |= {"max_new_tokens": decoding.max_tokens, "num_return_sequences": 1}
     options |= {"return_dict_in_generate": True, "disable_compile": True}
     if decoding.ignore_eos:
         options["eos_token_id"] = None
+    if model.generation_config.stop_strings or model.generation_config.token_healing:
+        options["tokenizer"] = tokenizer
     ids = torch.tensor([decoding.prompt], device=model.device)
-    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "tokenizer": tokenizer}
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     return model.generate(**inputs, **options | decoding.overrides | more)

@@ -54,8 +54,8 @@ class TransformersEngine:
         self._name = name
         self._vocabulary = min(vocabulary(model), model.config.get_text_config().vocab_size)
         self._ends = end_tokens(model)
-        self._model = settled(model, lambda trial: self._first_logits(trial, 2))
-        require_weights(missing, "generation", lambda: self._first_logits(self._fresh(), 2))
+        self._model = settled(model, lambda trial: self._first_logits(trial, 4))
+        require_weights(missing, "generation", lambda: self._first_logits(self._fresh(), 4))
 
         def run(length: int) -> int:
             self._first_logits(self._fresh(), length)

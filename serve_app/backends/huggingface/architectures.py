@@ -1,4 +1,4 @@
-"""What task a model's files tell."""
+"""What task a model's files tell, and whether they are fit for it."""
 
 from pathlib import Path
 from typing import Any
@@ -32,6 +32,13 @@ def require_tokenizer(folder: Path) -> None:
         raise LoadError(f"{cause}; write them there with tokenizer.save_pretrained")
 
 
+def require_vocabulary(tokenizer: Any) -> None:
+    """It also makes an empty one from a `tokenizer_config.json` alone."""
+    if tokenizer.vocab_size <= len(tokenizer.all_special_ids) + 1:
+        cause = "its tokenizer has no vocabulary"
+        raise LoadError(f"{cause}; write all its files there with tokenizer.save_pretrained")
+
+
 def task_of(folder: Path) -> Task:
     kind = read_json(folder / "config_sentence_transformers.json").get("model_type")
     if kind == "CrossEncoder":
@@ -46,8 +53,6 @@ def task_of(folder: Path) -> Task:
         cause = f"its architecture, {architecture}, is for none of the tasks {known}"
         forced = "`task` in serve.yaml helps only a model that was trained for that task"
         raise LoadError(f"{cause}; serve it as a Python model ({forced})")
-    if task == "generation" and _is_masked_lm(config):
-        return "embedding"
     labels = len(config.get("id2label", ())) or config.get("num_labels")
     return "reranking" if task == "text_classification" and labels == 1 else task
 
@@ -59,7 +64,8 @@ def require_decoder(folder: Path) -> None:
     is_half = config.get("is_encoder_decoder") and not architecture.endswith("ForCausalLM")
     if is_half or _is_masked_lm(config):
         cause = f"its architecture, {architecture}, was not trained to continue a text by itself"
-        raise LoadError(f"{cause}; use a causal language model, or serve it as a Python model")
+        cure = "serve it as a Python model, or set `task: embedding` for its encoder's vectors"
+        raise LoadError(f"{cause}; {cure}")
 
 
 def _is_masked_lm(config: dict[str, Any]) -> bool:

@@ -1,7 +1,7 @@
 """The numbers of tokens at which a model stops working, or begins to work in another way."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +11,8 @@ NO_LIMIT = 2**31
 
 def positions(config: Any) -> int:
     """The length that the config states."""
-    return min(_numbers(config, "max_position_embeddings|max_seq_len"), default=NO_LIMIT)
+    names = "max_position_embeddings|max_seq_len|max_target_positions"
+    return min(_numbers(config, names), default=NO_LIMIT)
 
 
 def windows(config: Any) -> list[int]:
@@ -31,6 +32,11 @@ def rope_switch(config: Any) -> int:
     return min(lengths)
 
 
+def selection(config: Any) -> int:
+    """The length past which attention picks among tokens. Padding changes how it breaks a tie."""
+    return min(_numbers(config, r"index\w*_topk"), default=NO_LIMIT)
+
+
 def _numbers(config: Any, pattern: str) -> list[int]:
     text = config.get_text_config()
     names = filter(re.compile(pattern).fullmatch, [*vars(text), *text.attribute_map])
@@ -43,12 +49,12 @@ def table_limit(run: Callable[[int], int]) -> int:
     `run` gives the model one token that many times, and returns the length of the whole input.
     The lookups are watched, since one that went past the end would leave a GPU unusable.
     """
-    limits = []
-    for repeats in (2, 5):
-        with _Lookups() as lookups:
-            length = run(repeats)
-        limits.append(set(lookups.limits(length)))
-    return min(limits[0] & limits[1], default=NO_LIMIT)
+    with _Lookups() as first:
+        shorter = run(6)
+    with _Lookups() as second:
+        longer = run(8)
+    limits = first.limits(shorter) & second.limits(longer) if shorter < longer else set()
+    return min(limits, default=NO_LIMIT)
 
 
 class _Lookups(torch.overrides.TorchFunctionMode):
@@ -64,5 +70,6 @@ class _Lookups(torch.overrides.TorchFunctionMode):
                 self._spare_rows.append(len(table) - 1 - int(indices.max()))
         return func(*args, **kwargs or {})
 
-    def limits(self, length: int) -> Iterator[int]:
-        return (length + spare for spare in self._spare_rows)
+    def limits(self, length: int) -> set[int]:
+        """For a table of positions this is the same at any length."""
+        return {length + spare for spare in self._spare_rows}

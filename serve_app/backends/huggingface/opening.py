@@ -10,7 +10,12 @@ from serve_app.backends.base import Backend, Context
 from serve_app.backends.generation.backend import GenerationBackend
 from serve_app.backends.generation.engine import Engine
 from serve_app.backends.huggingface import files
-from serve_app.backends.huggingface.architectures import require_decoder, require_tokenizer, task_of
+from serve_app.backends.huggingface.architectures import (
+    require_decoder,
+    require_tokenizer,
+    require_vocabulary,
+    task_of,
+)
 from serve_app.backends.huggingface.loading import load_options, torch_device
 from serve_app.backends.huggingface.weights import noting_missing
 from serve_app.backends.imports import importing
@@ -60,6 +65,7 @@ def _engine(context: Context, folder: Path) -> Engine:
         trust = context.options.trust_remote_code
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, **load_options(context))
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust)
+    require_vocabulary(tokenizer)
     model.to(torch_device(context))
     return TransformersEngine(context.config.name, model, tokenizer, missing)
 

@@ -1,6 +1,7 @@
 """Running texts through a model: in padded batches if that changes no answer, or one by one."""
 
 import abc
+import contextlib
 import itertools
 import threading
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ import transformers
 
 from serve_app.backends.base import Context
 from serve_app.backends.huggingface import lengths
+from serve_app.backends.huggingface.architectures import require_vocabulary
 from serve_app.backends.huggingface.copies import fresh_copy, settled
 from serve_app.backends.huggingface.encoder import EncoderBackend, differ
 from serve_app.backends.huggingface.loading import tolerance, vocabulary
@@ -44,16 +46,18 @@ class TextEncoderBackend(EncoderBackend):
             self.model, tokenizer = self.load(folder)
         is_usual = isinstance(tokenizer, transformers.PreTrainedTokenizerBase)
         self.tokenizer: Any = tokenizer if is_usual else None
+        if is_usual:
+            require_vocabulary(tokenizer)
         self.longest = self._positions = self._switch = self._vocabulary = lengths.NO_LIMIT
         self._for_batches: Any = None
         """The copy of the model that runs batches, if they are safe."""
         with torch.inference_mode():
-            row = self.sample(_SAMPLE[:10])
+            row = self.sample("a " * 6)
             self.model = settled(self.model, lambda model: self._plain(model, row))
             require_weights(missing, self.task, lambda: self._alone(row)[0])
             self.width: int = self._alone(row)[0].shape[1]
             if self.tokenizer is not None:
-                self._find_limits()
+                self._find_limits([model for model, _ in missing])
             if cause := self._try_batches():
                 self.note_plain_way(cause)
 
@@ -140,15 +144,19 @@ class TextEncoderBackend(EncoderBackend):
         results = self.forward(model, on_device).float().cpu().numpy()
         return results, _counts(features, len(results))
 
-    def _find_limits(self) -> None:
+    def _find_limits(self, models: list[Any]) -> None:
         stated = self.tokenizer.model_max_length
         table = lengths.table_limit(lambda n: int(self._alone(self.sample("a " * n))[1][0, 0]))
+        if table < min(stated, _MOST_UNSTATED) and self.device == "cpu":
+            with contextlib.suppress(RuntimeError, IndexError, ValueError):
+                self._plain(fresh_copy(self.model), self.sample("a " * (table + 1)))
+                table = lengths.NO_LIMIT  # It extends the table, or repeats the last row.
         self.longest = self.tokenizer.model_max_length = min(stated, table)
-        kind = transformers.PreTrainedModel
-        if inner := next((each for each in self.model.modules() if isinstance(each, kind)), None):
-            self._positions = lengths.positions(inner.config)
-            self._switch = lengths.rope_switch(inner.config)
-            self._vocabulary = vocabulary(inner)
+        if models:
+            self._positions = min(lengths.positions(model.config) for model in models)
+            switches = (lengths.rope_switch, lengths.selection)
+            self._switch = min(find(model.config) for model in models for find in switches)
+            self._vocabulary = max(map(vocabulary, models))
         if self.longest == lengths.NO_LIMIT:
             has_positions = self._positions < lengths.NO_LIMIT
             self.longest = max(_MOST_UNSTATED, self._positions if has_positions else 0)
@@ -157,7 +165,10 @@ class TextEncoderBackend(EncoderBackend):
     def _try_batches(self) -> str:
         """Use them if they give what each row gives alone. Otherwise this returns why not."""
         rows = self._samples()
-        alone, _ = _joined([self._alone(row) for row in rows])
+        try:
+            alone, _ = _joined([self._alone(row) for row in rows])
+        except Exception as error:  # Some models need more tokens than the shortest has.
+            return f"a text of the check fails with {describe(error)}"
         if self.tokenizer is None:
             return self._compare(rows, alone)
         own_side = self.tokenizer.padding_side
@@ -175,12 +186,14 @@ class TextEncoderBackend(EncoderBackend):
         text = _SAMPLE * (most // 8 + 1)
         while len(text) > 1 and _counts(self._features([self.sample(text)]), 1)[0, 0] > most:
             text = text[: len(text) * 9 // 10]
-        return [self.sample(text[:end]) for end in (1, 10, 23, len(text) // 4 + 1, None)]
+        ends = (3, 10, 23, len(text) // 4 + 3, len(text) * 3 // 4 + 3, len(text))
+        return [self.sample(text[:end]) for end in ends]
 
     def _compare(self, rows: list[Any], alone: Array) -> str:
         self._for_batches = fresh_copy(self.model)
         try:
-            if differ(self.encode(rows)[0], alone, tolerance(self.model)):
+            got, _ = _joined([self.encode(rows), self.encode([rows[0], rows[-1]])])
+            if differ(got, np.concatenate([alone, alone[[0, -1]]]), tolerance(self.model)):
                 cause = "a padded batch changes its answers"
             elif _layers(self._for_batches) != _layers(self.model):
                 cause = "it replaces its own layers as it runs"

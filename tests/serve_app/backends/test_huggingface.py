@@ -88,8 +88,9 @@ def test_embeddings(client, api):
         ({"input": []}, "from 1 to 2048"),
         ({"input": ["a", ""]}, "cannot be empty"),
         ({"input": ["a", [1]]}, "input must be a string"),
-        ({"input": [10**6]}, "from 0 to 30521"),
-        ({"input": [5] * 300}, "1 to 256 tokens"),
+        ({"input": [[32, 296, 8424, 18803]]}, "check_embedding_ctx_length=False"),
+        ({"input": [101, 10**6, 102]}, "from 0 to 30521"),
+        ({"input": [101, *[5] * 300, 102]}, "1 to 256 tokens"),
         ({"input": "a", "dimensions": 385}, "at most 384"),
         ({"input": "a", "encoding_format": "int8"}, "encoding_format"),
     ],
@@ -224,7 +225,7 @@ def test_a_client_that_hangs_up_stops_the_generation(client, stream):
     with socket.create_connection((client.host, client.http_port)) as connection:
         head = b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n" % len(body)
         connection.sendall(head + body)
-        scheduler = backend._engine._manager.batch_processor.scheduler
+        scheduler = backend._engine._decoder._manager.batch_processor.scheduler
         until(lambda: scheduler.active_requests)
     until(lambda: not (backend._active or scheduler.active_requests), 60)
 
