@@ -11,7 +11,7 @@ import numpy as np
 
 from serve_app.core import messages
 from serve_app.core.messages import FROM_CACHE, Parameters, Request, Respond, Response
-from serve_app.core.tensors import Array, Tensor, byte_size, to_buffer
+from serve_app.core.tensors import DATATYPES, Array, Tensor, byte_size, to_buffer
 from serve_app.telemetry.recorder import RequestCounter
 
 _ENTRY_BYTES = 512
@@ -121,6 +121,6 @@ def _key(request: Request) -> bytes | None:
         if not isinstance(tensor, np.ndarray):
             return None
         data = to_buffer(tensor)
-        digest.update(repr((name, tensor.shape, len(data))).encode())
+        digest.update(repr((name, DATATYPES[tensor.dtype], tensor.shape, len(data))).encode())
         digest.update(data)
     return digest.digest()

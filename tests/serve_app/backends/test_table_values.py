@@ -181,3 +181,12 @@ def test_a_model_that_is_no_table_takes_no_null_and_no_other_datatype(repo, serv
     client = serve()
     assert client.post("m", given("X", "INT32", [1], [None]))[0] == 400
     assert client.post("m", given("X", "INT16", [1], [1]))[0] == 400
+
+
+def test_the_cache_tells_the_same_bytes_in_two_datatypes_apart(repo, serve):
+    model = save(repo, LinearRegression().fit(MATRIX, CLASSES))
+    repo.add("m", "response_cache { enable: true }")
+    client = serve(cache_config=["local,size=100000"])
+    for rows in (np.float32(MATRIX), np.float32(MATRIX).view(np.int32)):
+        got = client.infer("m", {"input": rows})["predict"]
+        assert got[:, 0].tolist() == model.predict(np.float64(rows)).tolist()

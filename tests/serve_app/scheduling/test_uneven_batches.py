@@ -95,6 +95,16 @@ def test_onnx_pads_if_it_names_the_axis_as_the_inputs(repo, serve, caplog, axis,
     assert ("are not padded" not in caplog.text) == pads
 
 
+@pytest.mark.parametrize(("operation", "pads"), [("ReduceMean", False), ("ReduceMax", True)])
+def test_a_model_whose_answer_padding_changes_is_not_padded(repo, serve, caplog, operation, pads):
+    nodes = [make_node(operation, ["X"], ["Y"], axes=[1])]
+    repo.onnx("m", nodes, {"X": (T.FLOAT, ["n", "length"])}, {"Y": (T.FLOAT, ["n", 1])}, SOON)
+    repo.add("m", None, {"serve.yaml": "padding: {X: 0}"})
+    short, _ = together(serve(), {"X": np.float32(SHORT)}, {"X": np.float32(LONG)})
+    assert short["Y"] == (np.max if pads else np.mean)(SHORT, axis=1, keepdims=True).tolist()
+    assert ("padding changes its output 'Y'" not in caplog.text) == pads
+
+
 def test_strings_are_padded_too(repo, serve):
     answer = "reply(Y=get(r), SEEN=get(r).sum(axis=1, keepdims=True))"
     config = THREE_ROWS + io("BYTES", [-1]) + tensor("output", "SEEN", "BYTES")
