@@ -136,8 +136,6 @@ class KeptInStore:
     def digest(self, path: Path, expected_identity: str, cache: Path) -> str:
         import ray
 
-        if self.node == ray.get_runtime_context().get_node_id():
-            return digest_if_unchanged(path, expected_identity, cache)
         task = ray.remote(num_cpus=0, label_selector={"ray.io/node-id": self.node})
         try:
             return str(ray.get(task(digest_if_unchanged).remote(path, expected_identity, cache)))
