@@ -92,7 +92,8 @@ def _text_calls(tokenizer, answer, inputs, output):
     calls, stated = [], tokenizer.model_max_length
     for text in TEXTS:
         expected, errors = None, []
-        for length in (stated, *range(POSITIONS, POSITIONS - 4, -1)):
+        shorter = range(POSITIONS, POSITIONS - 4, -1) if len(text) > POSITIONS else ()
+        for length in (stated, *shorter):
             tokenizer.model_max_length = min(stated, length)
             try:
                 expected = {output: answer(text)}
@@ -109,6 +110,8 @@ def _text_calls(tokenizer, answer, inputs, output):
 
 
 def _require_steady(first, second):
+    if np.ndim(first) > 1:
+        raise ValueError("the library gives a matrix for one row")
     if not np.allclose(first, second, 1e-6, 1e-6):
         raise ValueError("the library's own answer is random, or not a number")
 

@@ -42,14 +42,16 @@ async def checked_batching(model: Any, tokenizer: Any, context: int) -> Batching
     _require_usual_settings(model)
     prompts = _prompts(tokenizer, _length_to_check(model.config, context))
     began = time.monotonic()
-    await asyncio.to_thread(_logits, model, tokenizer, prompts[-1], [0] * _NEW_TOKENS)
+    logits = await asyncio.to_thread(_logits, model, tokenizer, prompts[-1], [0] * _NEW_TOKENS)
     patience_s = _patience_s(time.monotonic() - began)
     try:
         decoder = BatchingDecoder(model)
     except Exception as error:
         raise UnfitError(f"continuous batching fails with {describe(error)}") from None
     try:
-        await _compare(decoder, model, tokenizer, prompts, patience_s)
+        results = await _sampled(decoder, prompts, logits.shape[1], patience_s)
+        for prompt, result in zip(prompts, results, strict=True):
+            await asyncio.to_thread(_compare, model, tokenizer, prompt, result)
     except BaseException:
         await decoder.stop()
         raise
@@ -99,35 +101,34 @@ def _prompts(tokenizer: Any, longest: int) -> list[list[int]]:
     return [long[:70], long, choose(tokens, k=min(longest, 30)), tokens[: min(longest, 3)]]
 
 
-async def _compare(
-    decoder: BatchingDecoder,
-    model: Any,
-    tokenizer: Any,
-    prompts: list[list[int]],
-    patience_s: float,
-) -> None:
-    """By the probabilities of the tokens that batching chose, since a near tie may go any way."""
+async def _sampled(
+    decoder: BatchingDecoder, prompts: list[list[int]], width: int, patience_s: float
+) -> list[Any]:
+    """The last result for each prompt, with tokens from the whole distribution."""
 
     async def last_result(prompt: list[int]) -> Any:
-        whole = {"temperature": 1.0, "top_k": model.config.get_text_config().vocab_size}
-        decoding = Decoding(prompt, _NEW_TOKENS, whole | {"top_p": 1.0}, ignore_eos=True)
+        sampling = {"temperature": 1.0, "top_k": width, "top_p": 1.0}
+        decoding = Decoding(prompt, _NEW_TOKENS, sampling, ignore_eos=True)
         return [result async for result in decoder.results(decoding)][-1]
 
     try:
         async with asyncio.timeout(patience_s):
-            results = await asyncio.gather(*map(last_result, prompts[1:]))
-            results.insert(0, await last_result(prompts[0]))
+            together = await asyncio.gather(*map(last_result, prompts[1:]))
+            return [await last_result(prompts[0]), *together]
     except TimeoutError:
         raise UnfitError(f"continuous batching gave no answer in {patience_s:.0f} s") from None
     except Exception as error:
         raise UnfitError(f"continuous batching cannot run it ({error})") from None
-    for prompt, result in zip(prompts, results, strict=True):
-        tokens = result.generated_tokens
-        logits = await asyncio.to_thread(_logits, model, tokenizer, prompt, tokens)
-        expected = logits.log_softmax(dim=1)[range(len(tokens)), tokens]
-        scale = max(1, float(logits[logits > -1e4].abs().max()))  # Lower ones are masked.
-        if not (torch.tensor(result.logprobs) - expected).abs().max() <= tolerance(model) * scale:
-            raise UnfitError("continuous batching changes its answers")
+
+
+def _compare(model: Any, tokenizer: Any, prompt: list[int], result: Any) -> None:
+    """By the probabilities of the tokens that batching chose, since a near tie may go any way."""
+    tokens = result.generated_tokens
+    logits = _logits(model, tokenizer, prompt, tokens)
+    expected = logits.log_softmax(dim=1)[range(len(tokens)), tokens]
+    scale = max(1, float(logits[logits > -1e4].abs().max()))  # Lower ones are masked.
+    if not (torch.tensor(result.logprobs) - expected).abs().max() <= tolerance(model) * scale:
+        raise UnfitError("continuous batching changes its answers")
 
 
 def _logits(model: Any, tokenizer: Any, prompt: list[int], tokens: list[int]) -> torch.Tensor:

@@ -52,10 +52,12 @@ class TransformersEngine:
     def __init__(self, name: str, model: Any, tokenizer: Any, missing: Missing) -> None:
         self.tokenizer = tokenizer
         self._name = name
-        self._vocabulary = min(vocabulary(model), model.config.get_text_config().vocab_size)
         self._ends = end_tokens(model)
         self._model = settled(model, lambda trial: self._first_logits(trial, 4))
         require_weights(missing, "generation", lambda: self._first_logits(self._fresh(), 4))
+        self._width: int = self._first_logits(self._fresh(), 4).shape[1]
+        embedded = vocabulary(model)
+        self._vocabulary = self._width if embedded == lengths.NO_LIMIT else embedded
 
         def run(length: int) -> int:
             self._first_logits(self._fresh(), length)
@@ -126,7 +128,7 @@ class TransformersEngine:
     def _for_processors(self, sampling: _Sampling) -> dict[str, Any] | None:
         if sampling.temperature < 1e-4:
             return None
-        top_k = min(sampling.top_k, self._vocabulary) if sampling.top_k > 0 else self._vocabulary
+        top_k = min(sampling.top_k, self._width) if sampling.top_k > 0 else self._width
         return {"temperature": sampling.temperature, "top_k": top_k, "top_p": sampling.top_p}
 
     def tool_parser(self, tools: list[Any]) -> ToolParser:

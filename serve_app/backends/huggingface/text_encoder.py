@@ -55,7 +55,9 @@ class TextEncoderBackend(EncoderBackend):
             row = self.sample("a " * 6)
             self.model = settled(self.model, lambda model: self._plain(model, row))
             require_weights(missing, self.task, lambda: self._alone(row)[0])
-            self.width: int = self._alone(row)[0].shape[1]
+            _, self.width, *more = self._alone(row)[0].shape
+            if more:
+                raise ValueError("it gives a matrix for a text, and no vector")
             if self.tokenizer is not None:
                 self._find_limits([model for model, _ in missing])
             if cause := self._try_batches():
