@@ -152,23 +152,21 @@ class Scorer:
         ):
             raise ValueError(f"output {name!r} has shape {list(array.shape)} for {rows} rows")
         flat = array.reshape(-1)
-        if tensor["datatype"] == "BYTES":
+        if flat.dtype.hasobject:
             texts = [
                 None if x == MISSING_TEXT else x.decode(errors="backslashreplace") for x in flat
             ]
             values = pa.array(texts, pa.string())
         else:
-            values = pa.array(
-                flat.astype(np.float32)
-                if "F" in tensor["datatype"] and flat.itemsize == 2
-                else flat
-            )
+            is_half = flat.dtype.kind in "fV" and flat.itemsize == 2
+            values = pa.array(flat.astype(np.float32) if is_half else flat)
         for axis in range(len(dims), 0, -1) if dims != [1] else ():
             offsets = (
                 np.arange(math.prod(array.shape[:axis]) + 1, dtype=np.int32) * array.shape[axis]
             )
             values = pa.ListArray.from_arrays(offsets, values)
-        return values
+        # A model may give another datatype than it lists. Arrow refuses a cast that cuts a value.
+        return values.cast(kind)
 
     def close(self) -> None:
         self._server.close()
