@@ -219,7 +219,7 @@ class Settings(StrictModel):
     serve_proxy: bool = False
     """Take HTTP from Serve's proxy, under the application's route_prefix, and not on http_port."""
     model_cache_directory: Path | None = None
-    """Where each node keeps its copies of remote and uploaded models."""
+    """Where each node keeps its copies of models, and their environments."""
     model_load_timeout_secs: PositiveInt = 1800
     """How long a model may take to be placed and loaded."""
     model_defaults: ServeOptions = Field(default_factory=ServeOptions)
