@@ -9,7 +9,7 @@ from serve_app.config.model_config import TABLE_BACKENDS, ModelConfig, datatype_
 from serve_app.core import values
 from serve_app.core.errors import Code, RequestError, quote
 from serve_app.core.messages import Request
-from serve_app.core.tensors import BYTES, DATATYPES, DTYPES, DType, Tensor
+from serve_app.core.tensors import BYTES, DATATYPES, DTYPES, Array, DType, Tensor
 
 # NumPy cannot describe a larger array, even one that a zero dimension leaves empty.
 _MAX_ELEMENTS = 2**59
@@ -79,7 +79,13 @@ class Signature:
         self.image_inputs = image_inputs(config)
         self.is_table = runs_on(config) in TABLE_BACKENDS
         """Whether it takes missing values, numbers of any datatype, and columns of shape [rows]."""
-        self.from_json = values.from_table_json if self.is_table else values.from_json
+        self.takes_missing = set(self.inputs) if self.is_table else set()
+        """The inputs in which JSON may have null. In an ensemble, those that only tables read."""
+
+    def from_json(self, name: str, dtype: DType, shape: Sequence[int], data: list[Any]) -> Array:
+        if name in self.takes_missing:
+            return values.from_table_json(name, dtype, shape, data)
+        return values.from_json(name, dtype, shape, data)
 
     def check_input(self, name: str, datatype: str, shape: Sequence[int]) -> DType:
         """Check what an input claims to be. Codecs do so before they read its data."""

@@ -1,16 +1,17 @@
 """The generate extension: a flat JSON object in, and one out for each response."""
 
+import contextlib
 import itertools
 import math
 from typing import Any, cast
 
 from serve_app.config.signature import Signature, TensorSpec, fits
 from serve_app.config.strict import suggest
-from serve_app.core import parameters
+from serve_app.core import parameters, values
 from serve_app.core.errors import RequestError, quote
 from serve_app.core.long_array import long_array
 from serve_app.core.messages import Request, Response
-from serve_app.core.tensors import Array, Buffer
+from serve_app.core.tensors import DTYPES, Array, Buffer
 from serve_app.protocol import json_text
 from serve_app.protocol.json_tensors import json_values, splice
 from serve_app.routing.served_model import ServedModel
@@ -36,7 +37,7 @@ def decode(signature: Signature, body: Buffer) -> Request:
             data = value if isinstance(value, list) else [value]
             shape = _shape(spec, _nesting(name, data, _MAX_RANK))
             signature.check_input(name, spec.datatype, shape)
-            request.inputs[name] = signature.from_json(name, spec.dtype, shape, data)
+            request.inputs[name] = _tensor(signature, spec, shape, data)
     if isinstance(given.get("id"), str):
         request.id = given["id"]
     for name, value in given.items():
@@ -47,6 +48,14 @@ def decode(signature: Signature, body: Buffer) -> Request:
     signature.check(request)  # Now, so that a wrong request gets a plain error and not a stream.
     parameters.apply_to_request(request, given)
     return request
+
+
+def _tensor(signature: Signature, spec: TensorSpec, shape: list[int], data: list[Any]) -> Array:
+    """A table model gets whole numbers as they came. Its backend makes exact floats of them."""
+    if signature.is_table and spec.datatype == "FP64":
+        with contextlib.suppress(RequestError):
+            return values.from_json(spec.name, DTYPES["INT64"], shape, data)
+    return signature.from_json(spec.name, spec.dtype, shape, data)
 
 
 def _nesting(name: str, data: list[Any], levels_left: int) -> list[int]:

@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 from serve_app.core.messages import Servable
 from serve_app.core.model_id import ModelId
 from serve_app.core.tasks import spawn
+from serve_app.repository.ensemble_plan import INPUTS
 from serve_app.routing.data_plane import DataPlane
 from serve_app.routing.ensemble import Ensemble
 from serve_app.routing.routes import Route, RouteChanges, Routes
@@ -114,7 +115,14 @@ class RouteTable:
             if old is not None and isinstance(old.ensemble, Ensemble):
                 ensemble.latest_in_sequence = old.ensemble.latest_in_sequence
         load_ids = frozenset(load_id for each in behind for load_id in each.load_ids)
-        return _Built(route, served(ensemble), steps, ensemble, load_ids)
+        model = served(ensemble)
+        model.signature.takes_missing = model.signature.inputs.keys() - {
+            source.name
+            for index, step in route.plan.steps.items()
+            for name, source in step.inputs.items()
+            if source.step == INPUTS and name not in steps[index].signature.takes_missing
+        }
+        return _Built(route, model, steps, ensemble, load_ids)
 
     async def settled(self, load_id: str) -> None:
         """Wait until no replaced ensemble can still send a request to this loaded version."""

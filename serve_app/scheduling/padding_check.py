@@ -14,8 +14,8 @@ from serve_app.scheduling.job import Executor, Job, Send
 from serve_app.scheduling.padding import Padding
 
 _LENGTH, _PADDED_LENGTH = 8, 16
-_TOLERANCE = 0.01
-"""As a share of an output's largest value. It allows for runtimes that compute in 16 bits."""
+_TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-4, 1e-2
+"""As a share of an output's largest value."""
 
 
 def why_padding_is_unsafe(config: ModelConfig, padding: Padding, executor: Executor) -> str:
@@ -72,6 +72,7 @@ def _run(executor: Executor, request: Request) -> Response:
 def _are_alike(plain: Array, padded: Array) -> bool:
     if plain.shape != padded.shape or plain.dtype.kind not in "fV":
         return np.array_equal(plain, padded)
+    tolerance = _TOLERANCE_IN_16_BITS if plain.itemsize == 2 else _TOLERANCE
     plain, padded = plain.astype(np.float64), padded.astype(np.float64)
     largest = np.abs(plain[np.isfinite(plain)]).max(initial=0)
-    return np.allclose(plain, padded, 0, _TOLERANCE * largest, equal_nan=True)
+    return np.allclose(plain, padded, 0, tolerance * largest, equal_nan=True)

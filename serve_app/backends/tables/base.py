@@ -35,6 +35,8 @@ class TableBackend(StackingBackend):
     """The request's parameters that the model takes."""
     binary_inputs: Collection[str] = ()
     """The BYTES inputs that the model takes as they are, and not as text."""
+    untyped_inputs: Collection[str] = ()
+    """The inputs whose FP64 is a guess. The user's code gets their integers as integers."""
     mixes_rows = False
     """Whether it is known that a row's answer depends on the other rows of the call."""
     rounds_inputs = False
@@ -140,6 +142,8 @@ class TableBackend(StackingBackend):
             return _decoded(name, array, name in self.binary_inputs)
         if array.dtype == spec.dtype:
             return array
+        if name in self.untyped_inputs and array.dtype.kind in "iu":
+            return array.astype(DTYPES[casts.widest_datatype(array)])
         if self.rounds_inputs and spec.dtype.kind == "f":
             cast = casts.rounded(array, spec.dtype)
         else:

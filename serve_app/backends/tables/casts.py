@@ -28,6 +28,8 @@ def rounded(array: Array, dtype: DType) -> Array | None:
 
 def as_array(result: Any) -> Array:
     """What a library returned, as an array of numbers if it is all numbers, or else of objects."""
+    if getattr(result, "ndim", 0) == 2 and len(set(getattr(result, "dtypes", ()))) > 1:
+        result = result.astype(object)  # pandas would make floats of a column of integers.
     array = np.asarray(result.toarray() if hasattr(result, "toarray") else result)
     if array.dtype.kind in "biuf":
         return array

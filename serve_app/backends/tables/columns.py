@@ -1,6 +1,7 @@
 """The columns of a table: what a model has learnt of each, and handing them to it as pandas's."""
 
-from collections.abc import Iterable, Mapping
+import datetime
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,14 +27,27 @@ class Column:
     takes_missing: bool = False
     """Whether the model has learnt what to do with a missing value here."""
 
+    holds_objects: bool = False
+    """Whether the model got the column's values as Python's objects, although they are no texts."""
+    by_text: Mapping[str, Any] | None = None
+    """The values that no tensor can carry, such as dates, by the texts that stand for them."""
+
     @classmethod
-    def of(cls, values: Iterable[Any], **fields: Any) -> "Column":
-        known = tuple(each for each in values if not is_missing(each))
-        return cls(widest_datatype(np.array(known)), known, **fields)
+    def of(cls, values: Array, **fields: Any) -> "Column":
+        """A column of which the model has learnt these values."""
+        items = list(values) if values.dtype.kind in "Mm" else values.tolist()
+        known = tuple(each for each in items if not is_missing(each))
+        if all(isinstance(each, str) for each in known) and values.dtype.kind not in "biuf":
+            return cls("BYTES", known, **fields)
+        if all(isinstance(each, int | float | np.number | np.bool_) for each in known):
+            datatype = "FP32" if values.dtype == np.float32 else widest_datatype(np.array(known))
+            return cls(datatype, known, holds_objects=values.dtype.hasobject, **fields)
+        by_text = {text: value for value in known for text in _spellings(value)}
+        return cls("BYTES", tuple(by_text), by_text=by_text, **fields)
 
     @classmethod
     def of_categories(cls, categories: Array, **fields: Any) -> "Column":
-        return cls.of(categories.tolist(), categories=categories, takes_missing=True, **fields)
+        return cls.of(categories, categories=categories, takes_missing=True, **fields)
 
     def for_model(self, values: Array) -> Array:
         """A copy with the model's own missing text.
@@ -41,14 +55,34 @@ class Column:
         Binary protocols have no null. So an empty text is missing too, if the model knows what a
         missing one means and has never seen an empty one.
         """
-        if not values.dtype.hasobject:
+        if not (values.dtype.hasobject or self.holds_objects):
             return values.copy()
         is_absent = values != values
         if self.takes_missing and "" not in self.known:
             is_absent |= values == ""
-        values = values.copy()
+        values = values.astype(object)
+        if self.by_text is not None:
+            values[~is_absent] = np.fromiter(map(self._learnt_value, values[~is_absent]), object)
         values[is_absent] = self.missing
         return values
+
+    def _learnt_value(self, text: str) -> Any:
+        """Another text might be another spelling of a value that the model knows."""
+        assert self.by_text is not None
+        if text not in self.by_text:
+            such_as = f"such as {self.known[0]!r}"
+            raise RequestError(f"{quote(text)} is none of the model's categories, {such_as}")
+        return self.by_text[text]
+
+
+def _spellings(value: Any) -> list[str]:
+    if not isinstance(value, np.datetime64 | datetime.datetime):
+        return [str(value)]
+    import pandas
+
+    moment = pandas.Timestamp(value)
+    day = [moment.date().isoformat()] if moment == moment.normalize() else []
+    return [*day, moment.isoformat(), str(moment)]
 
 
 PLAIN = Column()
@@ -70,6 +104,8 @@ def _for_pandas(name: str, values: Array, column: Column) -> Any:
         return _categorical(name, values, column)
     if not values.dtype.hasobject:
         return values
+    if column.by_text is not None:
+        return pandas.Series(list(values))
     # pandas would infer the dtype from the values, and so from the other requests of a batch.
     is_plain_text = all(isinstance(each, str) or each is np.nan for each in values)
     return pandas.Series(
@@ -80,7 +116,7 @@ def _for_pandas(name: str, values: Array, column: Column) -> Any:
 def _categorical(name: str, values: Array, column: Column) -> Any:
     import pandas
 
-    categories, given = pandas.Index(column.categories), pandas.Index(values)
+    categories, given = pandas.Index(column.categories), pandas.Index(values.tolist())
     new = given[(categories.get_indexer(given) < 0) & given.notna()].unique()
     if len(new) and column.refuses_new:
         cause = f"has the category {quote(new.tolist()[0])}, which the model was not trained on"

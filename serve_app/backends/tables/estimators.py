@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import numbers
 from collections.abc import Iterator
 from typing import Any
 
@@ -53,7 +54,7 @@ def whole_input(estimator: Any) -> Column:
     """What holds for all of its input, where no step has learnt anything of single columns."""
     first = next(_first_steps(estimator))
     if isinstance(first, LabelBinarizer | LabelEncoder | MultiLabelBinarizer):
-        return Column.of(first.classes_.tolist())
+        return Column.of(first.classes_)
     if isinstance(first, FeatureHasher):
         return Column("BYTES")
     # KMeans takes only the precision that it was fitted on.
@@ -65,16 +66,36 @@ def learnt_columns(estimator: Any, category_columns: str | None) -> dict[str, Co
     width = 1 if takes_flat_list(estimator) else getattr(estimator, "n_features_in_", 0)
     names = names_of(estimator) or list(map(str, range(width)))
     found: dict[str, Column] = {}
+    after_own_code: set[str] = set()
     for step, seen in _steps(estimator, names):
+        if _is_own_code(step):
+            after_own_code.update(seen)
         for name, column in _learnt_by(step, seen):
-            found[name] = _merged(found[name], column) if name in found else column
-    for step in _first_steps(estimator) if names_of(estimator) else ():
+            if name not in after_own_code:
+                found[name] = _merged(found[name], column) if name in found else column
+            elif column.datatype == "BYTES":  # That code may have done anything to the values.
+                found.setdefault(name, Column("BYTES", column.known))
+    return found | _pandas_categories(estimator, category_columns)
+
+
+def _pandas_categories(estimator: Any, category_columns: str | None) -> dict[str, Column]:
+    """The columns that reach XGBoost or LightGBM as pandas's `category`."""
+    names, found = names_of(estimator), {}
+    first_steps = list(_first_steps(estimator))
+    for step in _parts(estimator) if names else ():
+        is_first = any(step is each for each in first_steps)
+        if not is_first and has_own_code(estimator):
+            continue  # That code may make the categories.
         by_position = {}
-        if hasattr(step, "get_booster"):
+        if hasattr(step, "get_booster") and step.__sklearn_is_fitted__():
             by_position = categories.of_xgboost(step.get_booster())
         elif hasattr(booster := getattr(step, "booster_", step), "pandas_categorical"):
             by_position = categories.of_lightgbm(booster, category_columns)
-        found |= {names[position]: column for position, column in by_position.items()}
+        for position, column in by_position.items():
+            # A ColumnTransformer puts its own names before those that it passes through.
+            name = names[position] if is_first else names_of(step)[position].rpartition("__")[2]
+            if name in names:
+                found[name] = column
     return found
 
 
@@ -86,15 +107,14 @@ def _learnt_by(step: Any, seen: list[str]) -> Iterator[tuple[str, Column]]:
         for name, values in zip(seen, step.categories_, strict=True):
             gaps = [each for each in values if is_missing(each)]  # None comes before NaN.
             missing = gaps[-1] if gaps and not isinstance(gaps[-1], float) else np.nan
-            yield name, Column.of(values.tolist(), missing=missing, takes_missing=bool(gaps))
+            yield name, Column.of(values, missing=missing, takes_missing=bool(gaps))
     elif isinstance(step, SimpleImputer) and step.statistics_.dtype.hasobject:
         fills_gaps = is_missing(step.missing_values)
         missing = None if step.missing_values is None else np.nan
         for name, value in zip(seen, step.statistics_, strict=False):
-            column = Column.of([value], missing=missing, takes_missing=fills_gaps)
             # One whole number does not show that the column has no fractions.
-            is_number = column.datatype != "BYTES"
-            yield name, dataclasses.replace(column, datatype="FP64") if is_number else column
+            datatype = "FP64" if isinstance(value, numbers.Number | np.bool_) else "BYTES"
+            yield name, Column(datatype, (value,), missing=missing, takes_missing=fills_gaps)
 
 
 def _merged(earlier: Column, later: Column) -> Column:
@@ -106,13 +126,15 @@ def _merged(earlier: Column, later: Column) -> Column:
 
 def has_own_code(estimator: Any) -> bool:
     """Whether any part of it is the user's, who may not have written it to treat each row apart."""
-    for part in _parts(estimator):
-        if type(part).__module__.partition(".")[0] not in _LIBRARIES:
-            return True
-        functions = (vars(part).get(name) for name in ("func", "inverse_func"))
-        if any(callable(each) and not isinstance(each, np.ufunc) for each in functions):
-            return True
-    return False
+    return any(map(_is_own_code, _parts(estimator)))
+
+
+def _is_own_code(step: Any) -> bool:
+    if not hasattr(step, "__dict__"):  # Such as "passthrough".
+        return False
+    functions = (vars(step).get(name) for name in ("func", "inverse_func"))
+    has_function = any(callable(each) and not isinstance(each, np.ufunc) for each in functions)
+    return has_function or type(step).__module__.partition(".")[0] not in _LIBRARIES
 
 
 def solves_rows_together(estimator: Any) -> bool:

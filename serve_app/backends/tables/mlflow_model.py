@@ -61,6 +61,9 @@ class MlflowBackend(TableBackend):
         self._takes = model.metadata.get_input_schema()
         self._gives = model.metadata.get_output_schema()
         self.parameter_names = [spec.name for spec in model.metadata.get_params_schema() or ()]
+        if reserved := {"priority", "timeout"}.intersection(self.parameter_names):
+            cause = f"the protocol reserves the signature's parameter {min(reserved)!r}"
+            raise LoadError(f"{cause}, so no request could set it; give it another name")
         specs = self._takes or ()
         self.binary_inputs = {x.name or _INPUT for x in specs if _type_name(x) == "binary"}
         self._is_python_model = model.metadata.flavors.keys() == {"python_function"}
@@ -177,7 +180,7 @@ def _is_one_matrix(result: Any, listed: Tensors) -> bool:
     if not is_unnamed_table or _OUTPUT in result:
         return False
     kinds = {casts.widest_datatype(casts.as_array(column)) for _, column in result.items()}
-    return len(kinds) == 1 or "BYTES" not in kinds
+    return len(kinds) == 1
 
 
 def _as_seen(array: Array, listed: GraphTensor | None) -> GraphTensor:

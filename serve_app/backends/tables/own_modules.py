@@ -12,25 +12,41 @@ import os
 import site
 import sys
 import threading
-from collections.abc import Iterable, Iterator
-from importlib.machinery import PathFinder
+from collections.abc import Iterable, Iterator, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 
 _SERVERS_OWN = {"serve_app", "deployments", "triton_python_backend_utils", "__main__", "__init__"}
 _turns: dict[str, threading.RLock] = {}
+_folders: dict[str, str] = {}
+"""For each name that a running model has, its folder."""
+_changing_path = threading.Lock()
+
+
+class _Finder:
+    """Finds a model's module before a namesake in the working directory."""
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        folder = _folders.get(name)
+        return PathFinder.find_spec(name, [folder]) if folder else None
+
+
+sys.meta_path = [_Finder(), *sys.meta_path]
 
 
 class OwnModules:
-    def __init__(self, folder: Path, names: Iterable[str], path: Iterable[Path] = ()) -> None:
-        """`names` are those of the top-level modules in `folder`. `path` is where to find them."""
+    def __init__(self, folder: Path, names: Iterable[str]) -> None:
+        """`names` are of the modules in `folder`, or in one within it that gets on the path."""
+        self._folder = str(folder)
         self._inside = tuple({os.path.join(each, "") for each in (folder, folder.resolve())})
         ours = set(names) - sys.stdlib_module_names - _SERVERS_OWN
         self._names = sorted(name for name in ours if not self._is_the_programs(name))
         self._packages = tuple(f"{name}." for name in self._names)
         self._modules: dict[str, ModuleType] = {}
-        self._first: list[str] = []
-        self._last = list(map(str, path))
+        self._path: list[str] = []
         if self._names:
             sys.dont_write_bytecode = True  # Manta writes nothing into a repository.
             importlib.invalidate_caches()
@@ -52,15 +68,18 @@ class OwnModules:
             if joblib := sys.modules.get("joblib"):  # Its worker processes would keep the modules.
                 stack.enter_context(joblib.parallel_config(backend="threading"))
             others = self._take_modules() if sys.modules.keys() & self._names else {}
-            path_before = set(sys.path)
             sys.modules.update(self._modules)
-            sys.path[:0] = self._first
-            sys.path += self._last
+            _folders.update(dict.fromkeys(self._names, self._folder))
+            with _changing_path:
+                path_before = sys.path[:]
+                sys.path = self._path + path_before  # A new list: an import may be reading it.
             try:
                 yield
             finally:
                 self._modules = self._take_modules()
                 sys.modules.update(others)
+                for name in self._names:
+                    del _folders[name]
                 self._take_path(path_before)
 
     def _take_modules(self) -> dict[str, ModuleType]:
@@ -68,14 +87,12 @@ class OwnModules:
         names += [name for name in self._names if name in sys.modules]
         return {name: sys.modules.pop(name) for name in names}
 
-    def _take_path(self, before: set[str]) -> None:
-        """Also take the model's folders that its library, or its own code, put on the path."""
-        added = [each for each in sys.path if each not in before and each not in self._last]
-        found = (each for each in added if os.path.join(each, "").startswith(self._inside))
-        self._first = list(dict.fromkeys([*self._first, *found]))
-        for entry in (*self._first, *self._last):
-            with contextlib.suppress(ValueError):  # The model's code has taken it off.
-                sys.path.remove(entry)
+    def _take_path(self, before: list[str]) -> None:
+        """Take the model's folders that its library, or its own code, has put on the path."""
+        with _changing_path:
+            added = (each for each in sys.path if each not in before)
+            self._path = [x for x in added if os.path.join(x, "").startswith(self._inside)]
+            sys.path = [each for each in sys.path if each not in self._path]
 
 
 def modules_in(folder: Path) -> set[str]:

@@ -24,7 +24,7 @@ _BOOLEANS = {"True": "1", "true": "1", "False": "0", "false": "0"}
 
 def open_model(context: Context) -> Backend:
     folder = context.file.parent
-    modules = OwnModules(folder, not_installed(modules_in(folder)), [folder])
+    modules = OwnModules(folder, not_installed(modules_in(folder)))
     with modules.in_use():
         return ScikitLearnBackend(context, _open(context), modules)
 
@@ -45,6 +45,7 @@ class ScikitLearnBackend(TableBackend):
             raise LoadError(f"{context.file} holds {cause}")
         methods = {name: predict if name == "predict" else name for name in _METHODS}
         self._methods = {name: x for name, x in methods.items() if hasattr(estimator, x)}
+        self._has_own_code = estimators.has_own_code(estimator)
         self.mixes_rows = estimators.solves_rows_together(estimator)
         self._names = estimators.names_of(estimator)
         self._learnt = estimators.learnt_columns(estimator, context.text(categories.PARAMETER))
@@ -53,6 +54,8 @@ class ScikitLearnBackend(TableBackend):
         dropped = estimators.dropped_columns(estimator)
         self._used = {name: x for name, x in self._table.items() if name not in dropped}
         self.columns = self._used or {_MATRIX: self._matrix_column()}
+        if self._has_own_code and not context.config.input:
+            self.untyped_inputs = {name for name, x in self.columns.items() if not x.known}
 
     def _matrix_column(self) -> Column:
         """A matrix has one datatype. Made-up rows get the values that all its columns know."""
@@ -67,7 +70,7 @@ class ScikitLearnBackend(TableBackend):
         is_matrix = not (self._names or self._takes_flat_list)
         shape = (getattr(self._estimator, "n_features_in_", -1) if is_matrix else 1,)
         inputs = {name: GraphTensor(x.datatype, shape) for name, x in self.columns.items()}
-        self.declare_inputs(inputs, joins=not estimators.has_own_code(self._estimator))
+        self.declare_inputs(inputs, joins=not self._has_own_code)
         if not self.context.config.output:
             self.declare_outputs(self._default_outputs())
 
@@ -76,7 +79,7 @@ class ScikitLearnBackend(TableBackend):
         classes: Any = getattr(self._estimator, "classes_", None)
         has_one_target = isinstance(classes, np.ndarray)
         name = "predict" if "predict" in self._methods else "transform"
-        datatype = Column.of(classes.tolist()).datatype if has_one_target else "FP64"
+        datatype = casts.widest_datatype(casts.as_array(classes)) if has_one_target else "FP64"
         outputs = {name: GraphTensor(datatype, (1,) if name == "predict" else (-1,))}
         if name == "predict" and has_one_target and "predict_proba" in self._methods:
             outputs["predict_proba"] = GraphTensor("FP64", (len(classes),))

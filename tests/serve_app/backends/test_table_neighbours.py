@@ -74,6 +74,8 @@ def test_each_model_and_version_runs_its_own_modules(repo, serve, saved, monkeyp
         return generate(client, {"input": [[10]]}, name)["predict"]
 
     monkeypatch.setitem(sys.modules, "features", programs := ModuleType("features"))
+    write_code(repo.path.parent / "working directory", 99)
+    monkeypatch.syspath_prepend(repo.path.parent / "working directory")
     add("a", 1, 2)
     add("b", 1, 3)
     client = serve(model_control_mode="explicit", load_model=["a", "b"])

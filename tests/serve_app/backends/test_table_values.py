@@ -9,10 +9,11 @@ from mlflow.models import infer_signature
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.compose import make_column_transformer
 from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestClassifier
+from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
 from tritonclient.utils import InferenceServerException
 
 from serve_app import Server
@@ -190,3 +191,77 @@ def test_the_cache_tells_the_same_bytes_in_two_datatypes_apart(repo, serve):
     for rows in (np.float32(MATRIX), np.float32(MATRIX).view(np.int32)):
         got = client.infer("m", {"input": rows})["predict"]
         assert got[:, 0].tolist() == model.predict(np.float64(rows)).tolist()
+
+
+DAYS = pd.to_datetime(["2024-01-04", "2024-01-05", "2024-01-06"])
+
+
+@pytest.mark.parametrize(
+    ("learnt", "sent"),
+    [
+        (DAYS, ["2024-01-04", "2024-01-05T00:00:00", "2024-01-06 00:00:00"]),
+        (DAYS.date, ["2024-01-04", "2024-01-05", "2024-01-06"]),
+        (pd.cut([5, 20, 40], [0, 10, 30, 50]), ["(0, 10]", "(10, 30]", "(30, 50]"]),
+        (np.float32([0.1, 0.2, 0.3]), [0.1, 0.2, 0.3]),
+        (np.array([True, False, None]), [True, False, None]),
+        (np.array([1, 2, None]), [1, 2, None]),
+    ],
+)
+def test_categories_of_other_types(repo, serve, learnt, sent):
+    table = pd.DataFrame({"x": learnt})
+    model = make_pipeline(OneHotEncoder(handle_unknown="ignore"), LinearRegression())
+    save(repo, model.fit(table, [1, 5, 20]))
+    assert generate(serve(), {"x": sent})["predict"] == model.predict(table).tolist()
+
+
+def last_digits(table):
+    return table % 1000
+
+
+def filled(texts):
+    return texts.fillna("nothing")
+
+
+def test_a_step_after_own_code_says_nothing_of_what_is_missing_or_whole(repo, serve):
+    table = pd.DataFrame({"note": ["big", None, ""], "store": [1, 2, 2**61 + 441]})
+    columns = make_column_transformer(
+        (make_pipeline(FunctionTransformer(filled), TfidfVectorizer()), "note"),
+        (FunctionTransformer(last_digits), ["store"]),
+        sparse_threshold=0,
+    )
+    save(repo, columns.fit(table))
+    body = {"note": ["big", None, ""], "store": table.store.tolist()}
+    assert generate(serve(), body)["transform"] == columns.transform(table).ravel().tolist()
+
+
+def test_a_category_that_is_passed_through_to_xgboost(repo, serve):
+    table = pd.DataFrame({"age": MATRIX[:, 0], "city": pd.Categorical(["Oslo", "Lima"] * 20)})
+    columns = make_column_transformer((StandardScaler(), ["age"]), remainder="passthrough")
+    trees = xgboost.XGBRegressor(n_estimators=3, enable_categorical=True)
+    model = make_pipeline(columns.set_output(transform="pandas"), trees)
+    save(repo, model.fit(table, [1, 9] * 20))
+    assert generate(serve(), table.to_dict("list"))["predict"] == model.predict(table).tolist()
+
+
+def test_an_mlflow_table_of_integers_and_floats_keeps_both(repo, serve):
+    class WithIds(mlflow.pyfunc.PythonModel):
+        def predict(self, context, model_input, params=None):
+            return model_input.assign(score=0.5)
+
+    signature = infer_signature(pd.DataFrame({"key": [1]}))
+    mlflow.pyfunc.save_model(
+        version(repo), python_model=WithIds(), signature=signature, pip_requirements=[]
+    )
+    reply = generate(serve(), {"key": 2**60 + 1})
+    assert (reply["key"], reply["score"]) == (2**60 + 1, 0.5)
+
+
+def test_null_through_an_ensemble(repo, serve):
+    table, model = cities(np.nan, "Lima")
+    save(repo, model)
+    maps = 'input_map { key: "city" value: "x" } output_map { key: "predict" value: "y" }'
+    step = f'ensemble_scheduling {{ step {{ model_name: "m" model_version: -1 {maps} }} }}'
+    ends = tensor("input", "x", "BYTES") + tensor("output", "y", "FP64")
+    repo.add("both", f"max_batch_size: 8 {ends} {step}")
+    got = generate(serve(), {"x": ["Oslo", None]}, "both")["y"]
+    assert got == model.predict(table[:2]).tolist()
