@@ -49,6 +49,8 @@ class TextEncoderBackend(EncoderBackend):
         if is_usual:
             require_vocabulary(tokenizer)
         self.longest = self._positions = self._switch = self._vocabulary = lengths.NO_LIMIT
+        self._added_tokens: list[int] = []
+        """Those that the tokenizer gives every row. In some models one also serves as padding."""
         self._for_batches: Any = None
         """The copy of the model that runs batches, if they are safe."""
         with torch.inference_mode():
@@ -100,10 +102,20 @@ class TextEncoderBackend(EncoderBackend):
             return
         counts, usual = mask.sum(dim=1).tolist(), min(self._positions, self._switch, self.longest)
         batched = {index: count for index, count in enumerate(counts) if 0 < count <= usual}
+        for index in self._with_padding_token(features):
+            batched.pop(index, None)
         for index in set(range(len(rows))) - batched.keys():
             yield [index], self._alone(rows[index])
         for chosen in _batches(batched, self.device):
             yield chosen, self._run(self._for_batches, _part(features, chosen))
+
+    def _with_padding_token(self, features: Features) -> list[int]:
+        """The rows whose own text has it. Some models find the padding by it, not by the mask."""
+        token = getattr(self.tokenizer, "pad_token_id", None)
+        if token is None or "input_ids" not in features or token in self._added_tokens:
+            return []
+        is_own = (features["input_ids"] == token) & features["attention_mask"].bool()
+        return list(is_own.any(dim=1).nonzero().flatten().tolist())
 
     def _alone(self, row: Any) -> Encoded:
         try:
@@ -148,6 +160,7 @@ class TextEncoderBackend(EncoderBackend):
 
     def _find_limits(self, models: list[Any]) -> None:
         stated = self.tokenizer.model_max_length
+        self._added_tokens = self._features([self.sample("a")])["input_ids"].flatten().tolist()
         table = lengths.table_limit(lambda n: int(self._alone(self.sample("a " * n))[1][0, 0]))
         if table < min(stated, _MOST_UNSTATED) and self.device == "cpu":
             with contextlib.suppress(RuntimeError, IndexError, ValueError):
