@@ -84,6 +84,7 @@ class TableBackend(StackingBackend):
         batched = config.max_batch_size > 0
         self.inputs = {entry.name: TensorSpec(entry, batched) for entry in config.input}
         self.outputs = {entry.name: TensorSpec(entry, batched) for entry in config.output}
+        self._numeric_dtypes = {n: x.dtype for n, x in self.inputs.items() if not x.dtype.hasobject}
 
     def check_on_made_up_rows(self) -> None:
         """Refuse listed outputs that would lose values, and find out if rows affect one another."""
@@ -110,6 +111,9 @@ class TableBackend(StackingBackend):
     # Running.
 
     def execute(self, batch: list[Job], open_stream: OpenStream) -> list[Response]:
+        requests = [job.request for job in batch]
+        if self._joins_requests and not self.parameter_names and self._need_no_casts(requests):
+            return self.execute_requests(requests)
         responses: dict[Job, Response] = {}
         calls: dict[Hashable, dict[Job, Request]] = defaultdict(dict)
         for job in batch:
@@ -124,6 +128,17 @@ class TableBackend(StackingBackend):
             self.parameters = requests[0].parameters
             responses.update(zip(call, self.execute_requests(requests), strict=True))
         return [responses[job] for job in batch]
+
+    def _need_no_casts(self, requests: list[Request]) -> bool:
+        """Whether they all have the same inputs, as numbers of the model's own datatypes."""
+        names, dtypes = requests[0].inputs.keys(), self._numeric_dtypes
+        for request in requests:
+            if request.inputs.keys() != names:
+                return False
+            for name, tensor in request.inputs.items():
+                if name not in dtypes or tensor.dtype != dtypes[name]:
+                    return False
+        return True
 
     def _for_model(self, request: Request) -> Request:
         inputs = {name: self._input(name, read(x)) for name, x in request.inputs.items()}
