@@ -2,33 +2,13 @@
 
 from dataclasses import dataclass
 
-from serve_app.backends.base import Device
 from serve_app.config.serve_options import DeploymentOptions, PoolOptions
 from serve_app.config.settings import Settings
+from serve_app.control.placement import DeploymentSpec
 from serve_app.repository.source import ModelSource
 
 ENVIRONMENT_VARIABLE = "MANTA_ENVIRONMENT"
 """Gives a replica the folder of its model's own Python environment."""
-
-
-@dataclass(frozen=True)
-class ReplicaSpec:
-    """What one replica runs."""
-
-    device: Device
-    visible_gpus: str | None = None
-    """Its CUDA_VISIBLE_DEVICES, where Ray's choice will not do."""
-
-
-@dataclass(frozen=True)
-class DeploymentSpec:
-    """One Serve deployment. Each replica claims one of `replica_specs` from the manager."""
-
-    replica_specs: tuple[ReplicaSpec, ...]
-    num_gpus: float
-    min_replicas: int
-    node: str
-    """The node on which the replicas' `visible_gpus` hold; empty if there are several."""
 
 
 @dataclass(frozen=True)

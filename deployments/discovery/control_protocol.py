@@ -4,13 +4,13 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from deployments.links.connection import Replica
-from deployments.links.replica_set import RoutingPolicy
 from serve_app.backends.base import Device
 from serve_app.config.live_settings import LiveSettings
 from serve_app.config.model_config import ModelConfig
 from serve_app.config.settings import Settings
 from serve_app.control.pools.registration import Registration
+from serve_app.links.connection import Replica
+from serve_app.links.replica_set import RoutingPolicy
 from serve_app.routing.management import ModelControl, Monitoring
 from serve_app.routing.routes import Route, RouteChanges
 from serve_app.telemetry.counts import MetricsReport, ModelKey

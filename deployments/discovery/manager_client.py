@@ -16,12 +16,12 @@ from ray import serve
 
 from deployments.discovery.control_protocol import ManagerApi, Member, MemberApi
 from deployments.discovery.state_store import StateStore
-from deployments.links.ray_transport import RayTransport
-from deployments.links.rpc import RpcChannel, RpcClosedError
+from deployments.ray_transport import RayTransport
 from serve_app.config.live_settings import SettingsChange
 from serve_app.core.errors import Code, RequestError
 from serve_app.core.log import logger
 from serve_app.core.tasks import Notifier, spawn
+from serve_app.links.rpc import RpcChannel, RpcClosedError
 from serve_app.repository.load_override import LoadOverride
 from serve_app.routing.management import IndexEntry, TelemetrySnapshot
 from serve_app.telemetry.recorder import Recorder

@@ -14,15 +14,15 @@ from deployments.discovery.control_protocol import (
     WholeEnsemble,
 )
 from deployments.discovery.manager_client import ManagerClient
-from deployments.links.affinity import AffinityBalancer
-from deployments.links.balancer import Balancer
-from deployments.links.channel import Transport
-from deployments.links.connection import Replica
-from deployments.links.pool_transport import PoolChannels, StreamTransport
-from deployments.links.replica_set import ReplicaSet, RoutingPolicy
 from serve_app.config.model_config import is_cached
 from serve_app.config.serve_options import ServeOptions
 from serve_app.core.tasks import spawn
+from serve_app.links.affinity import AffinityBalancer
+from serve_app.links.balancer import Balancer
+from serve_app.links.channel import Transport
+from serve_app.links.connection import Replica
+from serve_app.links.pool_transport import PoolChannels, StreamTransport
+from serve_app.links.replica_set import ReplicaSet, RoutingPolicy
 from serve_app.routing.routes import Route
 from serve_app.telemetry.counts import ModelKey
 

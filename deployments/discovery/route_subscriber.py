@@ -7,7 +7,7 @@ from deployments.discovery.control_protocol import ManagerApi, RoutingUpdate
 from deployments.discovery.manager_client import ManagerClient
 from deployments.discovery.replica_sets import ReplicaSets
 from deployments.discovery.state_store import StateStore
-from deployments.links.ray_transport import RayTransport
+from deployments.ray_transport import RayTransport
 from serve_app.config.live_settings import LiveSettings
 from serve_app.config.settings import Settings
 from serve_app.core.messages import Servable

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from deployments import ray_compat
-from deployments.links.channel import Address
 from serve_app.core.errors import LoadError
 from serve_app.core.version import __version__
+from serve_app.links.channel import Address
 from serve_app.repository.source import ModelSource
 from serve_app.storage.fingerprints import digest_if_unchanged
 from serve_app.storage.folder import ListedFolder

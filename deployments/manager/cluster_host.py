@@ -10,22 +10,28 @@ import uuid
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
-from deployments.discovery.assignment import Assignment, DeploymentSpec, PoolAssignment
+from deployments.discovery.assignment import Assignment, PoolAssignment
 from deployments.discovery.control_protocol import Member, MemberApi, ReplicaApi, ReplicaClaim
 from deployments.discovery.state_store import StateStore
-from deployments.links.replica_set import RoutingPolicy
 from deployments.manager import applications, gpu_claims
 from deployments.manager.cluster_resources import cluster_resources, pending_reason
 from deployments.manager.loaded_version import LoadedVersion
 from deployments.manager.members import MemberConnection, MemberRegistry, call_each
-from deployments.manager.placement import ClusterResources, place, place_pool, wants_whole_gpus
 from serve_app.config.model_config import ConfigError, ModelConfig
 from serve_app.config.serve_options import ServeOptions
 from serve_app.config.settings import Settings
 from serve_app.control.loader import Log
+from serve_app.control.placement import (
+    ClusterResources,
+    DeploymentSpec,
+    place,
+    place_pool,
+    wants_whole_gpus,
+)
 from serve_app.core.errors import Code, LoadError, RequestError, describe
 from serve_app.core.log import printable
 from serve_app.core.tasks import Notifier, spawn
+from serve_app.links.replica_set import RoutingPolicy
 from serve_app.repository.source import ModelSource
 
 _DIAGNOSE_PERIOD_S = 1

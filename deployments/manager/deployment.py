@@ -14,8 +14,6 @@ from deployments.discovery.control_protocol import (
     StartUpProgress,
 )
 from deployments.discovery.state_store import StateStore
-from deployments.links.channel import Channel, MessageHandler
-from deployments.links.ray_transport import RayTransport
 from deployments.manager.applications import ServeClient
 from deployments.manager.cluster_host import ClusterHost
 from deployments.manager.health_checker import HealthChecker
@@ -25,6 +23,7 @@ from deployments.manager.pool_host import PoolHost
 from deployments.manager.publisher import Publisher
 from deployments.manager.service import ManagerService
 from deployments.manager.state import StateLog
+from deployments.ray_transport import RayTransport
 from serve_app.config.live_settings import LiveSettings
 from serve_app.config.settings import Settings
 from serve_app.control.controller import Controller
@@ -33,6 +32,7 @@ from serve_app.core.errors import LoadError, describe, is_transient
 from serve_app.core.garbage import collect_garbage
 from serve_app.core.log import logger, printable
 from serve_app.core.tasks import spawn
+from serve_app.links.channel import Channel, MessageHandler
 from serve_app.repository.support import ignored_settings
 from serve_app.routing.wait_graph import WaitGraph
 

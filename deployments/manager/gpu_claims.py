@@ -7,10 +7,9 @@ on its first GPU. So Ray's choice for a replica of another kind may be in use af
 from collections import Counter
 from collections.abc import Iterable
 
-from deployments.discovery.assignment import DeploymentSpec
 from deployments.discovery.control_protocol import Member, ReplicaClaim
 from deployments.manager.loaded_version import LoadedVersion
-from deployments.manager.placement import ClusterResources
+from serve_app.control.placement import ClusterResources, DeploymentSpec
 from serve_app.core.errors import RequestError
 
 

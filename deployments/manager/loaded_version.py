@@ -3,11 +3,11 @@
 import time
 from dataclasses import dataclass, field
 
-from deployments.discovery.assignment import DeploymentSpec
 from deployments.discovery.control_protocol import Member, ReplicaSetInfo
-from deployments.links.connection import Replica
-from deployments.links.replica_set import RoutingPolicy
 from serve_app.config.serve_options import ServeOptions
+from serve_app.control.placement import DeploymentSpec
+from serve_app.links.connection import Replica
+from serve_app.links.replica_set import RoutingPolicy
 
 _STABLE_S = 30
 _LONGEST_PAUSE_S = 30

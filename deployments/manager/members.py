@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from deployments.discovery.control_protocol import Member
-from deployments.links.rpc import RpcChannel
 from serve_app.core.tasks import Notifier
+from serve_app.links.rpc import RpcChannel
 from serve_app.telemetry.counts import ModelKey
 
 BROADCAST_TIMEOUT_S = 5

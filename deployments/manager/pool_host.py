@@ -14,8 +14,6 @@ import ray
 from deployments.discovery.control_protocol import Member, MemberApi, PoolReplicaApi
 from deployments.discovery.execution_record import Running, read_record
 from deployments.discovery.state_store import StateStore
-from deployments.links.replica_set import RoutingPolicy
-from deployments.links.rpc import RpcClosedError
 from deployments.manager.cluster_host import ClusterHost
 from deployments.manager.crash_blame import CrashBlame
 from deployments.manager.members import MemberConnection, MemberRegistry, call_each, on_node_of
@@ -29,6 +27,8 @@ from serve_app.control.pools.registration import Registration, config_without_lo
 from serve_app.core.errors import LoadError, RequestError
 from serve_app.core.log import logger, printable
 from serve_app.core.tasks import spawn
+from serve_app.links.replica_set import RoutingPolicy
+from serve_app.links.rpc import RpcClosedError
 from serve_app.repository.source import ModelSource
 
 _MOST_DEATHS_IN_A_LOAD = 10

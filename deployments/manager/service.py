@@ -5,8 +5,6 @@ import time
 from typing import TYPE_CHECKING
 
 from deployments.discovery.control_protocol import Member, MemberApi, ReplicaClaim
-from deployments.links.channel import Channel
-from deployments.links.rpc import RpcChannel
 from deployments.manager.loaded_version import LoadedVersion
 from deployments.manager.members import MemberConnection
 from serve_app.config.live_settings import SettingsChange
@@ -14,6 +12,8 @@ from serve_app.config.model_config import ModelConfig
 from serve_app.core.errors import RequestError
 from serve_app.core.log import logger, printable
 from serve_app.core.tasks import spawn
+from serve_app.links.channel import Channel
+from serve_app.links.rpc import RpcChannel
 from serve_app.repository.load_override import LoadOverride
 from serve_app.routing.management import IndexEntry, TelemetrySnapshot
 from serve_app.telemetry.counts import MetricsReport

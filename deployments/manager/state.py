@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from deployments.discovery.state_store import StateStore
-from deployments.links.replica_set import RoutingPolicy
 from deployments.manager.loaded_version import LoadedVersion
 from serve_app.control.catalog import Catalog, CatalogEntry
 from serve_app.control.pools.registration import Registration
 from serve_app.core.model_id import ModelId
+from serve_app.links.replica_set import RoutingPolicy
 
 _MOST_RECORDS = 500
 _SMALL_LOG_BYTES = 2**20

@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 
 from deployments import ray_compat
 from deployments.discovery.assignment import Assignment, PoolAssignment
-from deployments.links.channel import flush_channels
 from deployments.replica.model_server import ModelServer
 from deployments.replica.pool_server import PoolServer
 from serve_app.core.model_process import allow_signal_handlers
+from serve_app.links.channel import flush_channels
 from serve_app.scheduling.shared_loop import SharedLoop
 
 T = TypeVar("T")

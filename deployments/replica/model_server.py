@@ -9,9 +9,7 @@ from ray import serve
 
 from deployments.discovery.assignment import ENVIRONMENT_VARIABLE, Assignment
 from deployments.discovery.control_protocol import Activity, ManagerApi
-from deployments.links.connection import Replica
-from deployments.links.ray_transport import put_in_store
-from deployments.links.sessions import Sessions
+from deployments.ray_transport import put_in_store
 from deployments.replica import watchdog
 from deployments.replica.replica_server import ReplicaServer
 from serve_app.control.model_runner import ModelRunner, capacity, load
@@ -20,6 +18,8 @@ from serve_app.core.errors import LoadError, RequestError, describe
 from serve_app.core.garbage import collect_garbage, keep_freed_memory
 from serve_app.core.log import logger
 from serve_app.core.tasks import spawn
+from serve_app.links.connection import Replica
+from serve_app.links.sessions import Sessions
 from serve_app.repository.environments.building import provide
 from serve_app.repository.environments.entering import enter
 from serve_app.scheduling.sequences import SequenceBatcher

@@ -11,7 +11,6 @@ from ray import serve
 from deployments.discovery.assignment import PoolAssignment
 from deployments.discovery.control_protocol import Activity, ManagerApi
 from deployments.discovery.execution_record import ExecutionRecord, RecordedExecutor
-from deployments.links.connection import Replica
 from deployments.replica.pool_sessions import PoolSessions
 from deployments.replica.replica_server import ReplicaServer
 from serve_app.config.model_config import ModelConfig
@@ -22,6 +21,7 @@ from serve_app.core.errors import LoadError, RequestError
 from serve_app.core.garbage import collect_garbage, keep_freed_memory
 from serve_app.core.messages import Servable
 from serve_app.core.tasks import spawn
+from serve_app.links.connection import Replica
 from serve_app.routing.route_table import EnsembleServable
 from serve_app.routing.routes import Route
 from serve_app.scheduling.job import Executor

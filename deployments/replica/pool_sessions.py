@@ -3,14 +3,14 @@
 import pickle
 
 from deployments.discovery.control_protocol import WholeEnsemble
-from deployments.links.channel import Channel, MessageHandler
-from deployments.links.multiplexer import Multiplexer, Stream
-from deployments.links.sessions import BusyTime, Sessions
 from serve_app.control.model_runner import capacity
 from serve_app.control.pools.pool import ModelPool
 from serve_app.core.errors import Code
 from serve_app.core.messages import Request, Respond, Servable, failure
 from serve_app.core.tasks import Notifier
+from serve_app.links.channel import Channel, MessageHandler
+from serve_app.links.multiplexer import Multiplexer, Stream
+from serve_app.links.sessions import BusyTime, Sessions
 from serve_app.routing.data_plane import DataPlane
 from serve_app.routing.route_table import RouteTable
 

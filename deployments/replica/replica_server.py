@@ -12,13 +12,13 @@ from deployments.autoscaling import LOAD, LoadMeter
 from deployments.discovery.assignment import Assignment, PoolAssignment
 from deployments.discovery.control_protocol import Activity, ManagerApi, ReplicaClaim
 from deployments.discovery.route_subscriber import RouteSubscriber
-from deployments.links.sessions import BusyTime
 from deployments.replica import watchdog
 from deployments.replica.cores import share_cores
 from serve_app.config.live_settings import LiveSettings
 from serve_app.control.model_runner import ModelRunner
 from serve_app.core import log, model_process
 from serve_app.core.gpu.driver import usable_gpus
+from serve_app.links.sessions import BusyTime
 
 _LEAVE_TIMEOUT_S = 6
 

@@ -87,6 +87,10 @@ class Server(Client):
             scheduler.return_instance(instance)
         return to_result(answers[0], buffers)
 
+    def default_version(self, model: str) -> str:
+        """The version that has the most traffic, or else the highest."""
+        return self._host.data_plane.find(model).version
+
     def _can_run_inline(self, model: ServedModel) -> bool:
         """Whether nothing on a request's way needs the loop, or the instance's own thread."""
         if (inline := self._inline.get(model)) is None:

@@ -2,12 +2,11 @@ import dataclasses
 
 import pytest
 
-from deployments.discovery.assignment import DeploymentSpec, ReplicaSpec
 from deployments.discovery.control_protocol import Member, ReplicaClaim
 from deployments.manager.gpu_claims import claim, note_gpus_in_use
 from deployments.manager.loaded_version import LoadedVersion
-from deployments.manager.placement import ClusterResources
 from serve_app.backends.base import Device
+from serve_app.control.placement import ClusterResources, DeploymentSpec, ReplicaSpec
 from serve_app.core.errors import RequestError
 
 

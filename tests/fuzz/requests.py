@@ -12,13 +12,13 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from PIL import Image
 
-from deployments.links.wire import Frame, decode_frame, read_request
 from serve_app.backends.images import decoding
 from serve_app.config.image_inputs import InputBounds
 from serve_app.config.signature import Signature
 from serve_app.core.errors import RequestError
 from serve_app.core.tensors import DTYPES, from_buffer, to_buffer
 from serve_app.frontends import amd
+from serve_app.links.wire import Frame, decode_frame, read_request
 from serve_app.protocol import (
     compression,
     generate,

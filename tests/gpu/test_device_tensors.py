@@ -8,13 +8,13 @@ import triton_python_backend_utils as pb
 from tritonclient.utils import _dlpack as theirs
 from tritonclient.utils._shared_memory_tensor import SharedMemoryTensor
 
-from deployments.links.wire import Frame, decode_frame, read_request
 from serve_app.core import dlpack
 from serve_app.core.errors import LoadError, RequestError
 from serve_app.core.gpu import driver
 from serve_app.core.gpu.device_tensor import DeviceTensor
 from serve_app.core.messages import Request
 from serve_app.core.tensors import DTYPES
+from serve_app.links.wire import Frame, decode_frame, read_request
 from tests.support.client import until
 from tests.support.gpu import ON_GPU, fake_only, fake_resources
 from tests.support.pipelines import ensemble, step

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from deployments.cli.flags import read_flags
-from deployments.cli.main import parse
+from serve_app.cli.flags import read_flags
+from serve_app.cli.main import parse
 from tests.support.image import Image
 from tests.support.manifests import needs_kustomize, ray_service, serve_config
 from tests.support.repository import ROOT

@@ -6,7 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from deployments.cli import main
+from deployments.launch.supervisor import supervise
+from serve_app.cli import main
 
 
 @pytest.fixture
@@ -17,7 +18,7 @@ def manta(monkeypatch, capsys):
         monkeypatch.setattr(sys, "argv", ["manta", *map(str, arguments)])
         monkeypatch.setattr(signal, "signal", signal.signal)  # The command replaces it.
         with pytest.raises(SystemExit) as ended:
-            main.run()
+            main.run(serve_on_ray=supervise, score_on_ray=None)
         out, err = capsys.readouterr()
         return SimpleNamespace(status=ended.value.code, out=out, err=err)
 

@@ -7,16 +7,16 @@ from concurrent.futures import Future
 import numpy as np
 from google.protobuf import text_format
 
-from deployments.links.balancer import Balancer
-from deployments.links.channel import Address, Channel, attach_socket, frame_by_call, open_channels
-from deployments.links.connection import Replica
-from deployments.links.frame_socket import FrameSocket
-from deployments.links.replica_set import ReplicaSet, RoutingPolicy
-from deployments.links.sessions import BusyTime, Sessions
-from deployments.links.wire import needs_reference
 from serve_app.config.model_config import ModelConfig
 from serve_app.config.serve_options import ServeOptions
 from serve_app.core.messages import Request, Response
+from serve_app.links.balancer import Balancer
+from serve_app.links.channel import Address, Channel, attach_socket, frame_by_call, open_channels
+from serve_app.links.connection import Replica
+from serve_app.links.frame_socket import FrameSocket
+from serve_app.links.replica_set import ReplicaSet, RoutingPolicy
+from serve_app.links.sessions import BusyTime, Sessions
+from serve_app.links.wire import needs_reference
 from serve_app.scheduling.batch_queue import BatchQueue
 from serve_app.scheduling.executions import ExecutionCounters
 from serve_app.scheduling.scheduler import Scheduler

@@ -14,7 +14,7 @@ MARKED_PATHS = {
     "deployments/two_nodes": "ray",
     "deployments/three_nodes": "ray",
     "deployments/test_command.py": "ray",
-    "deployments/scoring/test_tables.py": "slow",
+    "serve_app/tools/score/test_tables.py": "slow",
     "gpu": "gpu",
     "serve_app/backends/test_contract.py": "slow",
     "serve_app/backends/test_huggingface.py": "slow",

@@ -20,7 +20,7 @@ def pickled_instance(module, name):
 
 
 OLD_STATE = {
-    "manager": pickled_instance("deployments.links.opening", "Address"),
+    "manager": pickled_instance("serve_app.links.opening", "Address"),
     "state": pickled_instance("deployments.runs", "Run"),
     "figures": pickled_instance("serve_app.telemetry.ledger", "Ledger"),
 }

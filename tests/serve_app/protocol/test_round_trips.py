@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 from tritonclient.grpc import service_pb2
 
-from deployments.links import wire
 from serve_app.core.errors import Code, RequestError
 from serve_app.core.messages import Request, Response
 from serve_app.core.tensors import DATATYPES, to_buffer
+from serve_app.links import wire
 from serve_app.protocol import compression, generate, grpc_infer, grpc_wire, http_infer
 from serve_app.storage.shared_memory.registry import RegionRegistry
 from tests.fuzz.requests import EVERY_TYPE

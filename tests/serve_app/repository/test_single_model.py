@@ -7,12 +7,13 @@ import numpy as np
 import onnx
 import pytest
 
-from deployments.cli import check, flags, main
-from deployments.manager.placement import ClusterResources, place
 from serve_app import Server
+from serve_app.cli import flags, main
 from serve_app.config.settings import Settings
+from serve_app.control.placement import ClusterResources, place
 from serve_app.core.errors import LoadError
 from serve_app.repository.scan import scan
+from serve_app.tools.check import command as check
 from tests.support.repository import PREAMBLE, ROOT, io
 
 DIGITS = ROOT / "examples/digits/models"

@@ -1,0 +1,1 @@
+"""Starting Ray or joining it, for `manta serve` and `manta score`."""

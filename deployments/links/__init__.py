@@ -1,7 +1,0 @@
-"""How a caller reaches a model's replicas. Only `ray_transport` imports Ray.
-
-ReplicaSet ── Connection ── Channel ═══ socket, or actor calls ═══ Channel ── Session ── scheduler
-(a version)   (a replica)                                                    (a caller)
-
-A ReplicaSet has a Balancer, which chooses the connection, and PendingRequests for when it has none.
-"""

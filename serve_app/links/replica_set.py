@@ -1,0 +1,189 @@
+"""A loaded version as its callers see it: a servable that finds a replica for each request."""
+
+import asyncio
+import zlib
+from collections.abc import Awaitable, Callable, Sequence
+from time import monotonic
+from typing import NamedTuple
+
+from serve_app.config.model_config import ModelConfig
+from serve_app.config.serve_options import ServeOptions
+from serve_app.core.errors import Code, quote
+from serve_app.core.messages import SEQUENCE_START, Request, Respond, cancellation, failure
+from serve_app.links.balancer import Balancer
+from serve_app.links.channel import Transport
+from serve_app.links.connection import Call, Connection, Replica
+from serve_app.scheduling.batch_queue import BatchQueue
+from serve_app.scheduling.pending_requests import PendingRequests, queue_policies
+
+_REDIAL_S = 3
+_MOST_DEATHS = 16
+"""A request that never started is given up after it has been on this many replicas that died."""
+
+
+class RoutingPolicy(NamedTuple):
+    """How callers treat the requests of one loaded version."""
+
+    stateful: bool
+    idempotent: bool
+    scales: bool
+    queue_config: ModelConfig
+    """The model's name and queue policies, for the requests that wait for a replica."""
+    max_queued_requests: int
+    max_queued_bytes: int
+
+    @classmethod
+    def of(cls, config: ModelConfig, options: ServeOptions, idempotent: bool) -> "RoutingPolicy":
+        queue_config = queue_policies(config)
+        stateful = config.HasField("sequence_batching")
+        scales = options.autoscaling_config is not None
+        limits = (options.max_queued_requests, options.max_queued_bytes)
+        return cls(stateful, idempotent and not stateful, scales, queue_config, *limits)
+
+    def new_queue(self) -> BatchQueue:
+        limits = ServeOptions(
+            max_queued_requests=self.max_queued_requests, max_queued_bytes=self.max_queued_bytes
+        )
+        return BatchQueue(self.queue_config, limits)
+
+
+class ReplicaSet:
+    def __init__(
+        self,
+        policy: RoutingPolicy,
+        transport: Transport,
+        eager: bool,
+        wake: Callable[[], Awaitable[None]],
+        balancer: Balancer,
+        on_change: Callable[[], None],
+    ) -> None:
+        """Unless it is `eager`, it connects on first use. `on_change` hears of its readiness."""
+        self._policy = policy
+        self._model: str = policy.queue_config.name
+        self._stateful = policy.stateful
+        self._transport = transport
+        self._on_change = on_change
+        self._pending = PendingRequests[Call](policy.new_queue, wake)
+        self._balancer = balancer
+        self._connected = eager
+        self._closed = False
+        self._replicas_by_rank: Sequence[Replica | None] = []
+        self._replicas: dict[str, Replica] = {}
+
+    # Replicas.
+
+    def set_replicas(self, replicas_by_rank: Sequence[Replica | None]) -> None:
+        """With sequences, a replica keeps its rank for life, and a dead one leaves None there."""
+        before = self._replicas
+        self._replicas_by_rank = replicas_by_rank
+        self._replicas = {each.id: each for each in replicas_by_rank if each is not None}
+        for id, connection in list(self._balancer.connections.items()):
+            if id not in self._replicas:
+                connection.retire()
+        if self._connected:
+            self._connect(*(self._replicas.keys() - before.keys()))
+
+    def close(self) -> None:
+        self._closed = True
+        self.set_replicas([])
+        self._pending.reject_all(f"model {self._model!r} was unloaded")
+
+    def _connect_all(self) -> None:
+        self._connected = True
+        self._connect(*self._replicas)
+
+    def _connect(self, *ids: str) -> None:
+        new = [id for id in ids if id in self._replicas and id not in self._balancer.connections]
+        for id in new:
+            self._balancer.add(Connection(self._model, self._transport, self._replicas[id], self))
+        if new:
+            self._on_change()
+            for call in self._pending.take_all():
+                self.resend(call)
+
+    def connection_retired(self, connection: Connection) -> None:
+        self._balancer.remove(connection)
+        self._on_change()
+        # If the replica is gone, the routes will say so by then.
+        asyncio.get_running_loop().call_later(_REDIAL_S, self._connect, connection.id)
+
+    def execution_failed(self) -> None:
+        self._balancer.update()
+
+    # Readiness.
+
+    @property
+    def waiting(self) -> int:
+        return len(self._pending)
+
+    @property
+    def ready(self) -> bool:
+        if self._policy.scales:
+            return not self._closed
+        reachable = len(self._balancer.connections if self._connected else self._replicas)
+        if self._stateful:  # Only one rank can serve a sequence, so each must have a replica.
+            return reachable >= max(1, len(self._replicas_by_rank))
+        return reachable > 0
+
+    async def probe(self) -> bool:
+        if not any(replica.has_readiness for replica in self._replicas.values()):
+            return True
+        if not self._connected:
+            self._connect_all()
+        return all(await asyncio.gather(*(each.probe() for each in self._balancer.usable)))
+
+    def sees_gpu(self, gpu: str) -> bool:
+        replicas = self._replicas.values()
+        return bool(replicas) and all(
+            gpu in each.gpus and each.address.node == self._transport.node for each in replicas
+        )
+
+    # Requests.
+
+    def submit(self, request: Request, respond: Respond) -> None:
+        if not self._connected:
+            self._connect_all()
+        now = monotonic()
+        self._send(Call(request, respond, now, now))
+
+    def resend(self, call: Call) -> None:
+        if call.request.cancelled:
+            call.respond(cancellation())
+            return
+        call.sent = monotonic()
+        call.request.waited_s = call.sent - call.arrived
+        self._send(call)
+
+    def resend_after_death(self, call: Call) -> bool:
+        """A request that may have started gets one retry at most: it may be what kills replicas."""
+        call.deaths += 1
+        if call.deaths >= _MOST_DEATHS:
+            return False
+        if not call.standby:
+            if call.retried or not self._policy.idempotent:
+                return False
+            call.retried = True
+        self.resend(call)
+        return True
+
+    def _send(self, call: Call) -> None:
+        sequence = call.request.correlation_id if self._stateful else 0
+        pinned = sequence and self._replicas_by_rank
+        connection = self._for_sequence(sequence) if pinned else self._balancer.choose()
+        if connection is not None:
+            connection.submit(call)
+        elif self._closed:
+            call.respond(failure(f"model {self._model!r} was unloaded", Code.UNAVAILABLE))
+        elif (
+            not pinned or call.request.flags & SEQUENCE_START or sequence in self._pending.sequences
+        ):
+            self._pending.hold(call)
+        else:
+            which = f"sequence {quote(sequence)} of model {self._model!r}"
+            call.respond(failure(f"the replica for {which} died, with its state", Code.UNAVAILABLE))
+
+    def _for_sequence(self, sequence: int | str) -> Connection | None:
+        """The replica of a sequence. Every caller works out the same rank, so none has to ask."""
+        number = sequence if isinstance(sequence, int) else zlib.crc32(sequence.encode())
+        replica = self._replicas_by_rank[number % len(self._replicas_by_rank)]
+        return self._balancer.connections.get(replica.id) if replica else None

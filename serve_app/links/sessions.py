@@ -1,0 +1,183 @@
+"""A replica's end of its channels: it submits what callers send, and sends back the responses."""
+
+import sys
+import time
+from collections.abc import Sequence
+from functools import partial
+
+from serve_app.core.errors import Code
+from serve_app.core.messages import Request, Response, Servable, failure, not_started
+from serve_app.core.tasks import Notifier, spawn
+from serve_app.links.channel import MessageChannel
+from serve_app.links.standby import SchedulerView, StandbyRequests
+from serve_app.links.wire import (
+    Acknowledge,
+    Attachment,
+    Cancel,
+    Draining,
+    Malformed,
+    Message,
+    Ping,
+    Pong,
+    Probe,
+    Recall,
+    Submit,
+    read_request,
+)
+
+_BLOCKED_S = 1
+
+
+class BusyTime:
+    """The time that requests have spent in a replica. Unlike a sampled count, it misses none."""
+
+    def __init__(self) -> None:
+        self._count = self._busy_ns = self._counted_ns = 0
+
+    def count(self, change: int) -> None:
+        """Note a change in the number of requests that are queued or running."""
+        now = time.monotonic_ns()
+        self._busy_ns += self._count * (now - self._counted_ns)
+        self._count += change
+        self._counted_ns = now
+
+    @property
+    def seconds(self) -> float:
+        self.count(0)
+        return self._busy_ns / 1e9
+
+
+class Sessions:
+    """Accepts a model's callers, and drains them when its replica stops."""
+
+    def __init__(
+        self,
+        servable: Servable,
+        scheduler: SchedulerView | None,
+        capacity: int,
+        busy_time: BusyTime,
+    ) -> None:
+        """`capacity` is the number of requests that the model can run at once."""
+        self.servable = servable
+        self.scheduler = scheduler
+        """None for a sequence model or an ensemble, whose requests cannot be taken back."""
+        self.standby = StandbyRequests(scheduler, capacity) if scheduler else None
+        self.window = capacity if self.standby else sys.maxsize
+        self.busy_time = busy_time
+        self.open: set[_Session] = set()
+        self.draining = self.exiting = self.awaits_callers = False
+        self.changed = Notifier()
+        """Notified when a caller comes or goes, or the last request of one that left ends."""
+
+    @property
+    def has_callers(self) -> bool:
+        return any(not session.channel.closed for session in self.open)
+
+    def accept(self, channel: MessageChannel, member: object) -> "_Session":
+        session = _Session(self, channel)
+        self.open.add(session)
+        self.changed.notify()
+        if self.draining:
+            channel.send(Draining())
+        return session
+
+    def give_back_all(self) -> None:
+        """The process is about to exit: callers are to send what has not started elsewhere."""
+        self.exiting = self.scheduler is not None
+        self._announce_draining()
+        for session in self.open:
+            session.give_back(list(session.requests))
+
+    def _announce_draining(self) -> None:
+        self.draining = True
+        for session in self.open:
+            session.channel.send(Draining())
+
+    async def drain(self, abandoned_s: float) -> None:
+        """Serve until every caller has closed, since only it knows that nothing is on the way.
+
+        Requests that are still running then, with nobody waiting, get `abandoned_s`.
+        """
+        self._announce_draining()
+        while True:
+            await self.callers_gone()
+            await self.changed.wait_until(lambda: self.has_callers or not self.open, abandoned_s)
+            if not self.has_callers:
+                return
+
+    async def callers_gone(self) -> None:
+        self.awaits_callers = True
+        await self.changed.wait_until(lambda: not self.has_callers)
+
+
+class _Session:
+    def __init__(self, sessions: Sessions, channel: MessageChannel) -> None:
+        self.channel = channel
+        self._sessions = sessions
+        self.requests: dict[int, Request] = {}
+        self._notices = (
+            sessions.standby.for_caller(channel, self.requests) if sessions.standby else None
+        )
+
+    @property
+    def needs_pings(self) -> bool:
+        return bool(self.requests) or self._sessions.awaits_callers
+
+    def message_received(self, message: Message, attachments: Sequence[Attachment]) -> None:
+        if isinstance(message, Submit) and self._sessions.exiting:
+            self._reply(message.call, not_started())
+        elif isinstance(message, Submit):
+            request = self.requests[message.call] = read_request(message, attachments)
+            if not self.channel.has_socket:  # A large output has no other way back.
+                request.by_reference = True
+            if message.standby and self._notices is not None:
+                self._notices.add(request, message.call)
+            self._sessions.busy_time.count(+1)
+            self._sessions.servable.submit(request, partial(self._reply, message.call))
+        elif isinstance(message, Cancel) and message.call in self.requests:
+            self.requests[message.call].cancel()
+        elif isinstance(message, Acknowledge) and message.call in self.requests:
+            self.requests[message.call].acknowledge()
+        elif isinstance(message, Probe):
+            spawn(self._probe(message.call))
+        elif isinstance(message, Malformed):
+            self._reply(message.call, failure(message.cause, Code.INVALID_ARG))
+        elif isinstance(message, Recall):
+            self.give_back(message.calls)
+        elif isinstance(message, Ping) and (scheduler := self._sessions.scheduler) is not None:
+            since_s = time.monotonic() - scheduler.executions.last_finished_at
+            self.channel.send(
+                Pong(blocked=since_s > _BLOCKED_S and not scheduler.has_idle_instance)
+            )
+
+    def give_back(self, calls: list[int]) -> None:
+        """Answer those of these requests that are still queued with NOT_STARTED."""
+        for call in calls:
+            if self._sessions.scheduler is not None and call in self.requests:
+                self._sessions.scheduler.withdraw(self.requests[call])
+
+    async def _probe(self, call: int) -> None:
+        ready = await self._sessions.servable.probe()
+        self._reply(call, Response() if ready else failure("not ready", Code.UNAVAILABLE))
+
+    def _reply(self, call: int, response: Response) -> None:
+        request = self.requests.pop(call, None) if response.final else self.requests.get(call)
+        if response.final and request is not None:
+            self._sessions.busy_time.count(-1)
+            if self._notices is not None and self._notices.waiting:
+                self._notices.answered(request)
+        if not self.channel.closed:
+            by_reference = request is not None and request.by_reference
+            self.channel.next_frame().add_response(call, response, by_reference)
+        else:
+            self._end_if_done()
+
+    def channel_closed(self, unsent: object) -> None:
+        for request in list(self.requests.values()):
+            request.cancel()
+        self._end_if_done()
+
+    def _end_if_done(self) -> None:
+        if not self.requests:
+            self._sessions.open.discard(self)
+        self._sessions.changed.notify()

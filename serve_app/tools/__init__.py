@@ -1,0 +1,1 @@
+"""The commands that run models themselves, with no ports: check, tune and score."""

@@ -1,0 +1,1 @@
+"""`manta check`: `command.py` reads the models, and `trial.py` loads and asks one."""

@@ -1,0 +1,55 @@
+"""`manta tune`, on a model whose time for a batch is fixed, so that batches surely gain."""
+
+import pytest
+
+from serve_app.config.model_config import ConfigFile
+from serve_app.tools.tune import command, search
+from serve_app.tools.tune.trial import Point
+from tests.support.repository import io
+
+BODY = """
+    def execute(self, requests):
+        assert all(get(r).item() == 7 for r in requests), "not seven"
+        assert len(requests) <= 8, "out of memory"
+        time.sleep(0.02)
+        return [reply(Y=get(r)) for r in requests]
+"""
+
+
+@pytest.mark.slow
+def test_it_finds_a_gain_and_writes_only_when_asked(repo, manta, tmp_path, monkeypatch):
+    monkeypatch.setattr(search, "_POINT_S", 0.1)
+    monkeypatch.setattr(search, "_ROUND_S", 0.3)
+    config = "# mine\nmax_batch_size: 2" + io()
+    folder = repo.python("m", config, BODY)
+    assert "not seven; --requests FILE" in manta("tune", folder, "--latency-ms", 500).status
+    (requests := tmp_path / "requests").write_text('{"X": 7}\r\n\r\n{"X":\n [7]}')
+    done = manta("tune", folder, "--latency-ms", 500, "--requests", requests, "--write")
+    assert "out of memory" in done.err and "The best settings give" in done.out, done
+    written = ConfigFile("", (folder / "config.pbtxt").read_text()).parse()
+    assert (written.max_batch_size, written.dynamic_batching.preferred_batch_size) == (8, [8])
+    assert (folder / "config.pbtxt.before-tune").read_text() == config
+    assert "within --budget-s" in manta("tune", folder, "--latency-ms=9", "--budget-s=0.01").status
+
+
+@pytest.mark.parametrize(
+    ("rates", "says"),
+    [
+        ((130, 125, 135), "give +30%"),
+        ((110, 60, 108, 112, 111), "give +10%"),
+        ((110, 60, 98, 112, 111), "noise"),
+        ((130, 95, 120), "within the noise"),
+        ((103,) * 3, "noise"),
+        ((90, 95, 85), "current settings are better"),
+    ],
+)
+def test_a_gain_within_the_noise_is_called_so(rates, says):
+    class Searched:
+        current, best, is_cut_short = "a", "b", False
+
+        def best_point(self, candidate):
+            return Point(1, 100, 10)
+
+    before, after = [Point(1, 100, 10)] * len(rates), [Point(1, rate, 10) for rate in rates]
+    is_gain, text = command._verdict(Searched(), before, after, 50)
+    assert says in text and is_gain == says.startswith("give")
