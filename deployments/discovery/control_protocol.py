@@ -48,13 +48,10 @@ class Member:
     """Whether it wants the routes."""
     has_loaded: bool = False
     """Whether it is a replica that has taken requests, though it may be stopping now."""
-    config: ModelConfig | None = None
-    """The config as the backend completed it, once a replica has loaded its model."""
     replica: Replica | None = None
     """How to reach it, while it takes requests."""
-    key: ModelKey | None = None
     execution_record: str = ""
-    """In a pool, the file that says which models it is running."""
+    """In a shared pool, the file that says which models it is running."""
     accepts: bool = False
     """Whether it is an ingress whose ports are open."""
 
@@ -63,10 +60,11 @@ class ReplicaSetInfo(NamedTuple):
     """What the manager tells callers of one loaded version."""
 
     policy: RoutingPolicy
-    replicas_by_rank: list[Replica | None]
-    pool: str = ""
-    """The id of its pool, whose replicas it then has."""
-    on_demand: bool = False
+    pool: str
+    """The id of the pool whose replicas run it."""
+    is_shared: bool
+    """Whether other models are in that pool too."""
+    on_demand: bool
 
 
 class WholeEnsemble(NamedTuple):
@@ -80,7 +78,7 @@ class WholeEnsemble(NamedTuple):
 
 
 class Activity(NamedTuple):
-    """What a replica's model is doing, from which the manager tells whether it is stuck."""
+    """What a model is doing in one replica, from which the manager tells whether it is stuck."""
 
     running_s: float = 0
     """The age of its oldest execution."""
@@ -89,11 +87,12 @@ class Activity(NamedTuple):
     waits_for_others: bool = False
     """Whether it waits for another model, or sends a stream."""
     cpu: float = 0
-    """The cores that it has used since it was last asked."""
+    """The cores that its oldest execution may have used since the replica was last asked."""
     executions: int = 0
     longest_s: float = 0
     last_finished_s: float = math.inf
     """How long ago an execution last finished."""
+    has_timeout: bool = False
 
 
 @dataclass(frozen=True)
@@ -106,7 +105,7 @@ class RoutingUpdate:
     replica_sets: dict[str, ReplicaSetInfo | None]
     """By `load_id`. None for a loaded version that has left the routes."""
     pools: dict[str, list[Replica | None]]
-    """Every pool's replicas by rank, changed or not."""
+    """Each pool's replicas by rank. The list is empty for a pool that is gone."""
     ingresses: int
     started_with: Settings | None
     """The settings that the manager started with. None until its start-up is over."""
@@ -127,10 +126,10 @@ class ManagerApi(ModelControl, Monitoring, Protocol):
     async def restarting(self) -> None:
         """Say that the replica is about to exit, although its load has not failed."""
 
-    async def pooled_load_ended(
+    async def later_load_ended(
         self, load_id: str, failure: str, config: ModelConfig | None
     ) -> None:
-        """Report why a pool could not load a model, or that it now has, and any new config."""
+        """Report why a model failed to load, or that it now has loaded, and any new config."""
 
     async def claim(self) -> ReplicaClaim:
         """What a new replica is to run, and where. Raises RequestError if no GPU is left for it."""
@@ -141,14 +140,11 @@ class ManagerApi(ModelControl, Monitoring, Protocol):
     async def start_up_delay(self) -> str:
         """Wait for the start-up. If an outage delays it, the first to ask is told the cause."""
 
-    async def has_served(self) -> bool:
-        """Whether the replica's version had finished loading before this replica started."""
-
     async def wake(self, load_id: str) -> None:
         """Wait until a loaded version has a replica. Raises RequestError if it gets none."""
 
-    async def replace_failing(self, replica: str) -> None:
-        """Report a replica that fails every request, while the model's others answer them."""
+    async def replace_failing(self, load_id: str, replica: str) -> None:
+        """Report a replica that fails a model's every request, while its others answer them."""
 
     async def find_cycle(
         self, caller: str, callee: str, waited_s: float, for_resource: bool = False
@@ -162,7 +158,7 @@ class MemberApi(Protocol):
         """Take up the settings that need no restart."""
 
     async def flush(self) -> list[ModelKey]:
-        """Report this process's metrics now. A pool's replica gives its resident models."""
+        """Report this process's metrics now. A replica gives its resident models."""
 
     async def machine(self) -> NodeMetrics: ...
 
@@ -170,26 +166,17 @@ class MemberApi(Protocol):
         """Waits until nothing here can reach a loaded version by routes that were replaced."""
 
     async def released(self, load_id: str) -> None:
-        """Waits until this caller has its answers from a pooled version that is in no route."""
+        """Waits until this caller has its answers from a loaded version that is in no route."""
+
+
+class GivenModel(NamedTuple):
+    registration: Registration
+    has_served: bool
+    set_aside: str
 
 
 class ReplicaApi(MemberApi, Protocol):
-    async def sequences_ended(self) -> None: ...
-
-    async def callers_gone(self) -> None: ...
-
-    async def abandon_load(self) -> None: ...
-
-    async def activity(self) -> Activity: ...
-
-    async def exit(self, stuck: bool) -> None:
-        """End the process, so that Serve replaces it. If `stuck`, log where each thread is."""
-
-
-class PoolReplicaApi(MemberApi, Protocol):
-    async def set_models(
-        self, models: list[Registration], set_aside: dict[str, str], others_serve: bool
-    ) -> None:
+    async def set_models(self, models: list[GivenModel], others_serve: bool) -> None:
         """The first call from each manager. `others_serve` is about the pool's other replicas."""
 
     async def add_model(self, registration: Registration, needs_config: bool) -> ModelConfig | None:
@@ -197,9 +184,20 @@ class PoolReplicaApi(MemberApi, Protocol):
 
     async def remove_model(self, load_id: str) -> None: ...
 
+    async def reload_model(self, load_id: str) -> None: ...
+
     async def set_model_aside(self, load_id: str, cause: str) -> None: ...
 
-    async def model_sequences_ended(self, load_id: str) -> None: ...
+    async def sequences_ended(self, load_id: str) -> None: ...
+
+    async def activity(self) -> dict[str, Activity]:
+        """By `load_id`, for the models that are running and those that were used last."""
+
+    async def abandon_load(self) -> None:
+        """Exit if it is still starting, which Serve would wait for and cannot interrupt."""
+
+    async def exit(self, stuck: bool) -> None:
+        """End the process, so that Serve replaces it. If `stuck`, log where each thread is."""
 
 
 class StartUpProgress(NamedTuple):

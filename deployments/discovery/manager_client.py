@@ -109,6 +109,12 @@ class ManagerClient:
                     return await self._rpc.call(method, *args, **kwargs)
         raise RequestError("the server's manager cannot be reached", Code.UNAVAILABLE)
 
+    async def wake(self, load_id: str) -> None:
+        await self.call(ManagerApi.wake, load_id)
+
+    async def replace_failing(self, load_id: str, replica: str) -> None:
+        await self.call(ManagerApi.replace_failing, load_id, replica)
+
     async def index(self, ready_only: bool) -> list[IndexEntry]:
         return await self.call(ManagerApi.index, ready_only)
 

@@ -12,7 +12,8 @@ from serve_app.config.live_settings import LiveSettings
 from serve_app.config.settings import Settings
 from serve_app.core.messages import Servable
 from serve_app.routing.data_plane import DataPlane
-from serve_app.routing.route_table import EnsembleServable, RouteTable
+from serve_app.routing.pooled_ensemble import EnsembleServable
+from serve_app.routing.route_table import RouteTable
 from serve_app.routing.routes import Route
 from serve_app.telemetry.counts import ModelKey
 from serve_app.telemetry.machine import NodeMetrics, NodeSampler

@@ -78,7 +78,12 @@ class Ingress(RouteSubscriber):
     ) -> AsyncIterator[messages.Response]:
         """Inference for `deployments.handle`, whose other calls go to `call_method`."""
         arrived: asyncio.Queue[messages.Response] = asyncio.Queue()
-        InferenceService(self.data_plane).submit(name, version, request, stream, arrived.put_nowait)
+
+        def respond(response: messages.Response) -> None:
+            response.answered_by = None  # It cannot leave this process.
+            arrived.put_nowait(response)
+
+        InferenceService(self.data_plane).submit(name, version, request, stream, respond)
         try:
             while not (response := await arrived.get()).final:
                 yield response

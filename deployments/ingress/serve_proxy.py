@@ -10,7 +10,6 @@ from serve_app.config.settings import Settings
 from serve_app.core.tensors import Buffer
 from serve_app.frontends.http.api import HttpApi
 from serve_app.frontends.http.exchange import Exchange, Sent
-from serve_app.frontends.keys.gates import HttpGate
 
 _OFF = "Manta answers through Serve's proxy only if the setting serve_proxy is true"
 
@@ -18,7 +17,7 @@ _OFF = "Manta answers through Serve's proxy only if the setting serve_proxy is t
 class ProxiedResponse(Response):
     """An ASGI response for Serve, and the `Responder` of the exchange that it makes."""
 
-    def __init__(self, api: HttpApi | HttpGate, settings: Settings) -> None:
+    def __init__(self, api: HttpApi, settings: Settings) -> None:
         super().__init__()
         self._api = api
         self._settings = settings

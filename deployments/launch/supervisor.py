@@ -17,9 +17,7 @@ import psutil
 from deployments.ray_compat import FOR_A_LOCAL_CLUSTER, FOR_THE_DRIVER
 from serve_app.config.settings import Settings
 
-_DRIVER = (
-    "import deployments.serve_without_pandas, deployments.launch.driver as driver; driver.main()"
-)
+_DRIVER = "import deployments.serve_without_pandas, deployments.launch.driver as it; it.main()"
 
 
 def supervise(

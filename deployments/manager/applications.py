@@ -1,4 +1,4 @@
-"""The Serve applications of models: their names, and starting, waking and deleting them."""
+"""The Serve applications of pools: their names, and starting, waking and deleting them."""
 
 import asyncio
 import os
@@ -15,7 +15,7 @@ from ray.serve.handle import DeploymentHandle
 from ray.serve.schema import ApplicationStatusOverview
 
 from deployments import autoscaling, ray_compat
-from deployments.discovery.assignment import ENVIRONMENT_VARIABLE, Assignment, PoolAssignment
+from deployments.discovery.assignment import ENVIRONMENT_VARIABLE, Assignment
 from serve_app.config.settings import Settings
 from serve_app.core.log import logger
 from serve_app.core.model_process import allow_signal_handlers
@@ -23,6 +23,7 @@ from serve_app.core.tasks import spawn
 from serve_app.repository.environments.entering import LIBRARIES
 from serve_app.repository.environments.packed import Packed
 from serve_app.repository.environments.pip_output import cause_in
+from serve_app.repository.source import ModelSource
 
 _FOR_SERVE = {
     "ray_actor_options",
@@ -72,8 +73,8 @@ def running_replicas(status: ApplicationStatusOverview) -> int:
     return sum(count for pairs in counts for state, count in pairs if state == "RUNNING")
 
 
-def _options(assignment: Assignment | PoolAssignment) -> dict[str, Any]:
-    """The options of a model's deployment, or of a pool's."""
+def _options(assignment: Assignment, source: ModelSource | None) -> dict[str, Any]:
+    """The options of a pool's deployment. `source` is its one model's, unless it is shared."""
     options, scaling = common_options(assignment.settings), assignment.options.autoscaling_config
     if scaling is None:
         options["num_replicas"] = len(assignment.spec.replica_specs)
@@ -86,10 +87,10 @@ def _options(assignment: Assignment | PoolAssignment) -> dict[str, Any]:
     # Serve would give a model with a runtime_env none of the application's.
     inherited, own = dict(ray.get_runtime_context().runtime_env), actor.get("runtime_env", {})
     variables = inherited.get("env_vars", {}) | (own.get("env_vars") or {})
-    if isinstance(assignment, PoolAssignment) or assignment.source.config.backend not in _GRAPHS:
+    if source is None or source.config.backend not in _GRAPHS:
         variables = ray_compat.run_at_worker_start(allow_signal_handlers) | variables
     actor["runtime_env"] = inherited | own | {"env_vars": variables}
-    if isinstance(assignment, Assignment) and (environment := assignment.source.environment):
+    if source is not None and (environment := source.environment):
         folder = assignment.settings.model_cache / "environments" / environment.name
         variables[ENVIRONMENT_VARIABLE] = str(folder)
         _prepend_path(variables, "PYTHONPATH", folder)
@@ -123,12 +124,14 @@ class ServeClient:
     def _call(self, function: Callable[..., Any], *args: Any) -> asyncio.Future[Any]:
         return asyncio.wrap_future(self._thread.submit(function, *args))
 
-    async def start(self, app: str, assignment: Assignment | PoolAssignment) -> None:
-        """Deploy a model's application, without waiting for it to run."""
+    async def start(self, app: str, assignment: Assignment, source: ModelSource | None) -> None:
+        """Deploy a pool's application, without waiting for it to run."""
 
         def deploy() -> None:
             model = _deployment_of(app)
-            deployment = serve.deployment(self._replica_class, name=model, **_options(assignment))
+            deployment = serve.deployment(
+                self._replica_class, name=model, **_options(assignment, source)
+            )
             is_fixed = assignment.options.autoscaling_config is None
             ray_compat.begin_deploying(app, deployment.bind(assignment), can_resize=is_fixed)
 

@@ -1,310 +1,247 @@
-"""Runs each loaded version, and each pool, as Serve applications of its own."""
+"""Model control's `Host` on Ray. It puts each loaded version in a shared pool, or in its own."""
 
 import asyncio
 import contextlib
 import copy
 import dataclasses
-import logging
 import time
 import uuid
-from collections.abc import Awaitable, Callable, Iterator
-from typing import Any
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from functools import partial
 
-from deployments.discovery.assignment import Assignment, PoolAssignment
-from deployments.discovery.control_protocol import Member, MemberApi, ReplicaApi, ReplicaClaim
+import ray
+
+from deployments.discovery.control_protocol import GivenModel, Member, MemberApi, ReplicaApi
+from deployments.discovery.execution_record import Running, read_record
 from deployments.discovery.state_store import StateStore
-from deployments.manager import applications, gpu_claims
-from deployments.manager.cluster_resources import cluster_resources, pending_reason
-from deployments.manager.loaded_version import LoadedVersion
-from deployments.manager.members import MemberConnection, MemberRegistry, call_each
-from serve_app.config.model_config import ConfigError, ModelConfig
-from serve_app.config.serve_options import ServeOptions
+from deployments.manager.crash_blame import CrashBlame
+from deployments.manager.members import MemberConnection, MemberRegistry, call_each, on_node_of
+from deployments.manager.pool_deployments import PoolDeployments, Waiting
+from deployments.manager.shared_pools import SharedPools
+from deployments.manager.state import LoadedVersion, ManagerState
+from serve_app.backends.base import Device
+from serve_app.config.model_config import ModelConfig
 from serve_app.config.settings import Settings
+from serve_app.control.devices import first_device
 from serve_app.control.loader import Log
-from serve_app.control.placement import (
-    ClusterResources,
-    DeploymentSpec,
-    place,
-    place_pool,
-    wants_whole_gpus,
-)
-from serve_app.core.errors import Code, LoadError, RequestError, describe
-from serve_app.core.log import printable
-from serve_app.core.tasks import Notifier, spawn
+from serve_app.control.pools.registration import Registration, config_without_loading
+from serve_app.core.errors import LoadError, RequestError
+from serve_app.core.log import logger, printable
+from serve_app.core.tasks import spawn
 from serve_app.links.replica_set import RoutingPolicy
+from serve_app.links.rpc import RpcClosedError
 from serve_app.repository.source import ModelSource
 
-_DIAGNOSE_PERIOD_S = 1
-_WHOLE_GPUS_WAIT_S = 30
-_SLOW_TO_PLACE_S = 10
-_REPLACEMENT_S = 60
+_MOST_DEATHS_IN_A_LOAD = 10
+_READ_RECORD_S = 10
 _STRAGGLERS_S = 0.5
-_UNPLACED_DELETION_S = 3
+_AS_CLAIMED = Device("CPU", ())
+"""Stands in for the device of a model in its own pool, which each replica claims for itself."""
 
 
-@dataclasses.dataclass(eq=False)
 class ClusterHost:
-    _settings: Settings
-    _store: StateStore
-    _registry: MemberRegistry
-    _loaded_versions: dict[str, LoadedVersion]
-    _publish: Callable[[], Awaitable[None]]
-    _log: Log
-    serve: applications.ServeClient
+    def __init__(
+        self,
+        settings: Settings,
+        state: ManagerState,
+        store: StateStore,
+        registry: MemberRegistry,
+        deployments: PoolDeployments,
+        publish: Callable[[], Awaitable[None]],
+        log: Log,
+    ) -> None:
+        self.shared_pools = SharedPools(settings, state, deployments, log)
+        self._settings = settings
+        self._state = state
+        self._versions = state.versions
+        self._store = store
+        self._registry = registry
+        self._deployments = deployments
+        self._publish = publish
+        self._blame: defaultdict[str, CrashBlame] = defaultdict(CrashBlame)
+        self._inquiries: set[asyncio.Task[None]] = set()
 
-    def __post_init__(self) -> None:
-        self._placing_whole_gpus: set[str] = set()
-        self._placed = Notifier()
-
-    def members(self, loaded: LoadedVersion) -> list[Member]:
-        return [each.member for each in self._registry.of(loaded.apps)]
+    def _replicas(self, pool: str) -> list[MemberConnection]:
+        deployed = self._state.pools.get(pool)
+        return self._registry.of(deployed.apps) if deployed else []
 
     def why_down(self, load_id: str) -> str:
-        loaded = self._loaded_versions.get(load_id)
-        if loaded is None or not (loaded.cause or loaded.pause_s):
+        if (version := self._versions.get(load_id)) is None:
             return ""
-        if loaded.takes_requests(self.members(loaded)):
-            return ""
-        if loaded.cause:
-            return f"a new replica failed to load: {loaded.cause}"
-        return "its replicas keep dying soon after they start; see the server's log"
+        failure = version.failure and f"it failed to load: {version.failure}"
+        return version.set_aside or failure or self._deployments.why_down(version.pool)
 
     async def publish(self) -> None:
         await self._publish()
 
+    async def wake(self, load_id: str) -> None:
+        version = self._versions.get(load_id)
+        await self._deployments.wake(version.pool if version else "")
+
     # Starting.
 
     async def start(
-        self, source: ModelSource, version: int, waiting: Callable[[str], None]
+        self, source: ModelSource, version: int, waiting: Waiting
     ) -> tuple[str, ModelConfig]:
-        id = uuid.uuid4().hex[:8]
-        source = dataclasses.replace(source, config=copy.deepcopy(source.config), warnings=[])
-        with self._starting(id, wants_whole_gpus(source)):
-            cluster = await self._cluster_resources(id)
-            loaded = self._loaded_versions[id] = self._place(id, source, version, cluster)
-            await asyncio.to_thread(self._store.keep_files, id, source)
-            for app, spec in loaded.apps.items():
-                await self._deploy(
-                    app, Assignment(source, version, spec, self._settings, self._store.server)
-                )
-            await self._await_replicas(id, loaded, waiting)
-        return id, next(each.config for each in self.members(loaded) if each.config is not None)
+        load_id, source = uuid.uuid4().hex[:16], _editable(source)
+
+        def register(pool: str, device: Device, scales: bool) -> None:
+            policy = RoutingPolicy.of(source.config, source.options, source.is_idempotent)
+            registration = Registration.of(load_id, source, version, device)
+            self._state.add_version(
+                LoadedVersion(pool, registration, policy._replace(scales=scales))
+            )
+
+        try:
+            await asyncio.to_thread(self._store.keep_files, load_id, source)
+            if source.pool:
+                options = self._settings.for_pool(source.pool)
+                has_gpu = bool(options.ray_actor_options.num_gpus)
+                device = first_device(source, has_gpu, self._settings)
+                pool = await self.shared_pools.running(source.pool, waiting)
+                register(pool, device, options.autoscaling_config is not None)
+            else:
+                pool, scales = load_id[:8], source.options.autoscaling_config is not None
+                placed = partial(register, pool, _AS_CLAIMED, scales)
+                await self._deployments.start_for_model(pool, source, version, placed, waiting)
+            loaded, config = self._versions[load_id], config_without_loading(source)
+            config = await self._add_to_replicas(loaded, config is None) or config
+        except BaseException:
+            spawn(self._remove(load_id))
+            raise
+        loaded.has_served = True
+        self._state.changed_versions.add(load_id)
+        return load_id, config
 
     async def rescale(
-        self, id: str, source: ModelSource, version: int, waiting: Callable[[str], None]
+        self, load_id: str, source: ModelSource, version: int, waiting: Waiting
     ) -> bool:
-        loaded = self._loaded_versions[id]
-        source = dataclasses.replace(source, config=copy.deepcopy(source.config), warnings=[])
-        cluster = await asyncio.to_thread(cluster_resources, self._settings)
-        others = (each for each in self._loaded_versions.values() if each is not loaded)
-        gpu_claims.note_gpus_in_use(cluster, others, self._all_members())
-        before, wanted = loaded.apps, self._place(id, source, version, cluster).apps
-        if _shares(before) != _shares(wanted):  # The cluster has changed since the load.
-            return False
-        loaded.failures = 0
-        try:
-            await self._resize(loaded, wanted)
-            await self._await_replicas(id, loaded, waiting)
-            # Or the next change would count a replica that is about to stop.
-            count = sum(len(spec.replica_specs) for spec in wanted.values())
-            while sum(member.replica is not None for member in self.members(loaded)) > count:
-                await self._registry.next_change(_DIAGNOSE_PERIOD_S / 2)
-        except BaseException:
-            await asyncio.shield(self._resize(loaded, before))
-            raise
-        loaded.options = source.options
-        return True
+        if source.pool:  # It has the shared pool's replicas.
+            return True
+        pool = self._versions[load_id].pool
+        return await self._deployments.rescale(pool, _editable(source), version, waiting)
 
-    async def _resize(self, loaded: LoadedVersion, apps: dict[str, DeploymentSpec]) -> None:
-        loaded.apps = apps
-        for app, spec in apps.items():
-            await self.serve.set_replicas(app, len(spec.replica_specs))
-
-    async def start_pool(self, name: str, digest: str, waiting: Callable[[str], None]) -> str:
-        """Deploy a pool with no models, and give its id."""
-        id, options, server = (
-            uuid.uuid4().hex[:8],
-            self._settings.for_pool(name),
-            self._store.server,
-        )
-        with self._starting(id, (options.ray_actor_options.num_gpus or 0) >= 1):
-            spec = place_pool(options, await self._cluster_resources(id))
-            app, as_a_model = (
-                applications.name(server, f"pool-{name}", 0, id),
-                ServeOptions().over(options),
-            )
-            policy = RoutingPolicy.of(ModelConfig(name=name), as_a_model, idempotent=False)
-            pool = LoadedVersion(f"pool {name}", {app: spec}, as_a_model, policy, digest)
-            self._loaded_versions[id] = pool
-            await self._deploy(app, PoolAssignment(name, options, spec, self._settings, server))
-            await self._await_replicas(id, pool, waiting)
-        return id
-
-    @contextlib.contextmanager
-    def _starting(self, id: str, wants_whole_gpus: bool) -> Iterator[None]:
-        """A start that fails, or is cancelled, leaves nothing running."""
-        if wants_whole_gpus:
-            self._placing_whole_gpus.add(id)
-        try:
-            yield
-        except BaseException:
-            if id in self._loaded_versions:
-                self._loaded_versions[id].stopping = True
-                spawn(self.stop(id))
-            raise
-        finally:
-            self._note_placed(id)
-
-    async def _deploy(self, app: str, assignment: Assignment | PoolAssignment) -> None:
-        try:
-            await self.serve.start(app, assignment)
-        except Exception as error:
-            raise LoadError(f"Ray Serve refused the model: {describe(error)}") from None
-
-    def _note_placed(self, id: str) -> None:
-        self._placing_whole_gpus.discard(id)
-        self._placed.notify()
-
-    async def _cluster_resources(self, id: str) -> ClusterResources:
-        cluster = await asyncio.to_thread(cluster_resources, self._settings)
-        # Which GPUs are left to share is known once Ray has handed out the whole ones.
-        if cluster.gpu_names and id not in self._placing_whole_gpus:
-            await self._placed.wait_until(lambda: not self._placing_whole_gpus, _WHOLE_GPUS_WAIT_S)
-        self._note_gpus_in_use(cluster)
-        return cluster
-
-    def _note_gpus_in_use(self, cluster: ClusterResources) -> None:
-        gpu_claims.note_gpus_in_use(cluster, self._loaded_versions.values(), self._all_members())
-
-    def _all_members(self) -> list[Member]:
-        return [each.member for each in self._registry.connections]
-
-    async def claim(self, loaded: LoadedVersion, connection: MemberConnection) -> ReplicaClaim:
-        cluster, app = ClusterResources([], []), connection.member.app
-        if connection.member.gpus:
-            cluster = await asyncio.to_thread(cluster_resources, self._settings)
-            self._note_gpus_in_use(cluster)
-        siblings = [each.member for each in self._registry.of([app]) if each is not connection]
-        claim = gpu_claims.claim(connection.member, loaded.apps[app], siblings, cluster)
-        connection.member = dataclasses.replace(connection.member, claim=claim)
-        return claim
-
-    def _place(
-        self, id: str, source: ModelSource, version: int, cluster: ClusterResources
-    ) -> LoadedVersion:
-        try:
-            specs = place(source, cluster, self._settings)
-        except ConfigError as error:
-            raise source.file.locate(error) from None
-        finally:
-            for warning in source.warnings:
-                self._log(logging.WARNING, printable(f"{source.id}: {warning}"))
-        name = source.id.name
-        apps = {
-            applications.name(self._store.server, name, version, f"{id}{index or ''}"): spec
-            for index, spec in enumerate(specs)
-        }
-        policy = RoutingPolicy.of(source.config, source.options, source.is_idempotent)
-        return LoadedVersion(name, apps, source.options, policy)
-
-    async def _await_replicas(
-        self, id: str, loaded: LoadedVersion, waiting: Callable[[str], None]
-    ) -> None:
-        began = diagnosed = time.monotonic()
-        while not loaded.is_complete(members := self.members(loaded)):
-            wanted = sum(max(1, spec.min_replicas) for spec in loaded.apps.values())
-            if placed := len(members) >= wanted:
-                waiting("")
-            if sum(member.claim is not None for member in members) >= wanted:
-                self._note_placed(id)
-            if not loaded.failures and time.monotonic() - diagnosed > _DIAGNOSE_PERIOD_S:
-                diagnosed = time.monotonic()
-                if cause := await self.serve.failure_of(loaded.apps):
-                    raise LoadError(loaded.cause or cause)
-                if not placed:
-                    slow = diagnosed - began > _SLOW_TO_PLACE_S
-                    waiting(await self._pending_reason(loaded, slow))
-            if loaded.failures:
-                raise LoadError(loaded.cause)
-            await self._registry.next_change(_DIAGNOSE_PERIOD_S / 2)
-        loaded.has_served = True
-
-    async def _pending_reason(self, loaded: LoadedVersion, slow: bool) -> str:
-        most_gpus = max(spec.num_gpus for spec in loaded.apps.values())
-        return await asyncio.to_thread(pending_reason, loaded.options, most_gpus, slow)
-
-    async def wake(self, id: str) -> None:
-        """Wait until a loaded version has a replica again, after scaling to zero or a death."""
-        loaded = self._loaded_versions.get(id)
-        if loaded is None or loaded.stopping:
-            raise RequestError("the model was unloaded", Code.UNAVAILABLE)
-        scales, failures, began = loaded.policy.scales, loaded.failures, time.monotonic()
-        while not loaded.takes_requests(members := self.members(loaded)):
-            limit_s: float = self._settings.model_load_timeout_secs
-            if not scales and all(member.has_loaded for member in members):  # None is loading.
-                limit_s = min(limit_s, _REPLACEMENT_S)
-            if loaded.stopping:
-                cause = "it was unloaded"
-            elif loaded.failures > failures or (loaded.cause and not scales):
-                cause = "its replica failed to load; see the server's log"
-            elif time.monotonic() - began > limit_s:
-                reason = await self._pending_reason(loaded, slow=True)
-                cause = f"it waited too long for {reason or 'a replica'}"
+    async def _add_to_replicas(
+        self, version: LoadedVersion, needs_config: bool
+    ) -> ModelConfig | None:
+        """A replica that joins from now on gets the model with all the others."""
+        for _ in range(_MOST_DEATHS_IN_A_LOAD):
+            try:
+                if needs_config and not self._able_to_load(version.pool):
+                    await self._deployments.wake(version.pool)
+                answers = [
+                    each.rpc.call(ReplicaApi.add_model, version.registration, needs_config)
+                    for each in self._able_to_load(version.pool)
+                ]
+                configs = await asyncio.gather(*answers)
+            except RequestError as error:
+                raise LoadError(str(error)) from None
+            except RpcClosedError:
+                await self.deaths_looked_into()
+                if version.set_aside:
+                    raise LoadError(version.set_aside) from None
             else:
-                if scales:
-                    self.serve.wake(loaded.apps)
-                await self._registry.next_change(_DIAGNOSE_PERIOD_S)
-                continue
-            what = "did not wake" if scales else "has no running replica"
-            who = loaded.model if loaded.pool else f"model {loaded.model!r}"
-            raise RequestError(f"{who} {what}: {cause}", Code.UNAVAILABLE)
+                if configs or not needs_config:
+                    return next((config for config in configs if config is not None), None)
+        raise LoadError("the replicas of its pool kept dying while it loaded")
+
+    def _able_to_load(self, pool: str) -> list[MemberConnection]:
+        """Those that serve. A shared pool's that are starting would not hear of it otherwise."""
+        is_shared = pool in self._state.pools and self._state.pools[pool].is_shared
+        replicas = self._replicas(pool)
+        return [x for x in replicas if x.member.replica or (is_shared and not x.member.has_loaded)]
+
+    def replica_joined(self, pool: str, replica: MemberConnection) -> None:
+        versions = (self._versions[load_id] for load_id in self._state.load_ids.get(pool, ()))
+        models = [GivenModel(x.registration, x.has_served, x.set_aside) for x in versions]
+        others_serve = any(each.member.replica for each in self._replicas(pool))
+        replica.rpc.call(ReplicaApi.set_models, models, others_serve)
+
+    def note_load(self, load_id: str, failure: str) -> LoadedVersion | None:
+        """Note how a load after the first has ended. Gives the version, if it is in service."""
+        version = self._versions.get(load_id)
+        if version is None or not version.has_served:
+            return None
+        if failure and failure != version.failure:
+            logger.error("%s", printable(f"{version.registration.id} failed to load: {failure}"))
+        version.failure = failure
+        self._state.changed_versions.add(load_id)
+        return version
+
+    # Deaths.
+
+    def replica_died(self, pool: str, member: Member) -> None:
+        inquiry = spawn(self._look_into_death(pool, member))
+        self._inquiries.add(inquiry)
+        inquiry.add_done_callback(self._inquiries.discard)
+
+    async def deaths_looked_into(self) -> None:
+        if self._inquiries:
+            await asyncio.wait(self._inquiries)
+
+    async def _look_into_death(self, pool: str, member: Member) -> None:
+        running = [each for each in await _record_of(member) if each.load_id in self._versions]
+        suspects = {each.load_id for each in running}
+        if len(suspects) == 1 and not self._versions[running[0].load_id].has_served:
+            cause = (
+                "its pool's process died while it loaded: it crashed, exited or ran out of memory"
+            )
+            self._set_aside(running[0].load_id, cause)
+        elif culprit := self._blame[pool].culprit(running, time.monotonic()):
+            load_id, deaths = culprit
+            cause = f"it was set aside, since its pool's process died {deaths} times while it ran"
+            self._set_aside(load_id, f"{cause}; mend it or give it `pool: none`, and load it again")
+            spawn(self.publish())
+
+    def _set_aside(self, load_id: str, cause: str) -> None:
+        version = self._versions[load_id]
+        version.set_aside = cause
+        self._state.changed_versions.add(load_id)
+        if version.has_served:
+            logger.error("%s", printable(f"{version.registration.id}: {cause}"))
+        if deployed := self._state.pools.get(version.pool):
+            deployed.early_deaths = 0  # The others need not wait for it.
+        for replica in self._replicas(version.pool):
+            replica.rpc.call(ReplicaApi.set_model_aside, load_id, cause)
 
     # Stopping.
 
-    async def sequences_ended(self, id: str) -> None:
-        await self.await_sequences(id, self._loaded_versions[id], ReplicaApi.sequences_ended)
-
-    async def await_sequences(
-        self, id: str, deployed: LoadedVersion, method: Callable[..., Any], *args: Any
-    ) -> None:
-        await call_each(self._registry.subscribers, MemberApi.settled, id)
+    async def sequences_ended(self, load_id: str) -> None:
+        pool = self._versions[load_id].pool
+        await call_each(self._registry.subscribers, MemberApi.settled, load_id)
         for _ in range(2):  # A request that starts a sequence may have been on its way.
             await asyncio.sleep(_STRAGGLERS_S)
-            await call_each(self._registry.of(deployed.apps), method, *args)
+            await call_each(self._replicas(pool), ReplicaApi.sequences_ended, load_id)
 
-    async def stop(self, id: str) -> None:
+    async def stop(self, load_id: str) -> None:
         """Let the requests finish, and only then tell Serve, which would not wait for them."""
-        stopped = self._loaded_versions[id]
-        if not stopped.stopping:
-            await call_each(self._registry.subscribers, MemberApi.settled, id)
-            stopped.stopping = True
-        await call_each(self._registry.of(stopped.apps), ReplicaApi.callers_gone)
-        await self.delete(list(stopped.apps))
-        await asyncio.to_thread(self._store.drop_files, id)
-        self._loaded_versions.pop(id, None)
+        await call_each(self._registry.subscribers, MemberApi.released, load_id)
+        await self._remove(load_id)
 
-    async def delete(self, apps: list[str]) -> None:
-        for app in apps:
-            await self.serve.delete(app)
-        # Serve keeps a replica that was never placed until its time to drain is over.
-        deadline = time.monotonic() + _UNPLACED_DELETION_S
-        while True:
-            if connections := self._registry.of(apps):
-                deadline = time.monotonic() + _UNPLACED_DELETION_S
-                await call_each(connections, ReplicaApi.abandon_load, timeout_s=0)
-            elif time.monotonic() > deadline or not (await self.serve.statuses()).keys() & apps:
-                return
-            await self._registry.next_change(0.2)
-
-    async def own_applications(self) -> dict[str, int]:
-        """This server's model applications, each with its number of running replicas."""
-        return {
-            app: applications.running_replicas(status)
-            for app, status in (await self.serve.statuses()).items()
-            if app.startswith(applications.name_prefix(self._store.server))
-            and status.status != "DELETING"
-        }
+    async def _remove(self, load_id: str) -> None:
+        version = self._state.remove_version(load_id)
+        if version is not None and (pool := self._state.pools.get(version.pool)) is not None:
+            if pool.is_shared:
+                await call_each(self._replicas(version.pool), ReplicaApi.remove_model, load_id)
+                self.shared_pools.delete_if_unused(version.pool)
+            elif not pool.stopping:
+                await self._deployments.stop(version.pool)
+        await asyncio.to_thread(self._store.drop_files, load_id)
 
 
-def _shares(apps: dict[str, DeploymentSpec]) -> dict[str, float]:
-    return {app: spec.num_gpus for app, spec in apps.items()}
+def _editable(source: ModelSource) -> ModelSource:
+    """A copy, whose config and warnings a placement may add to."""
+    return dataclasses.replace(source, config=copy.deepcopy(source.config), warnings=[])
+
+
+async def _record_of(member: Member) -> list[Running]:
+    """What a dead replica was running. Nothing is known if its node has gone too."""
+    if member.node == ray.get_runtime_context().get_node_id():
+        return read_record(member.execution_record)
+    reading = on_node_of(member, read_record, member.execution_record)
+    with contextlib.suppress(TimeoutError, ray.exceptions.RayError):
+        running: list[Running] = await asyncio.wait_for(reading, _READ_RECORD_S)
+        return running
+    ray.cancel(reading)
+    return []

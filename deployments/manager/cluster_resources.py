@@ -4,9 +4,9 @@ import os
 
 import ray
 
-from deployments.manager import placement
-from serve_app.config.serve_options import ServeOptions
+from serve_app.config.serve_options import DeploymentOptions
 from serve_app.config.settings import Settings
+from serve_app.control import placement
 
 
 def cluster_resources(settings: Settings) -> placement.ClusterResources:
@@ -20,7 +20,7 @@ def cluster_resources(settings: Settings) -> placement.ClusterResources:
     return placement.ClusterResources(nodes, names[:count], only_node=alive[0]["NodeID"])
 
 
-def pending_reason(options: ServeOptions, num_gpus: float, slow: bool) -> str:
+def pending_reason(options: DeploymentOptions, num_gpus: float, slow: bool) -> str:
     """What a replica that has not begun to load is waiting for, as far as can be told.
 
     A replica that is starting already holds its resources, so a shortage of them is reported only

@@ -19,7 +19,7 @@ from deployments.manager.cluster_host import ClusterHost
 from deployments.manager.health_checker import HealthChecker
 from deployments.manager.members import MemberRegistry
 from deployments.manager.monitor import Monitor
-from deployments.manager.pool_host import PoolHost
+from deployments.manager.pool_deployments import PoolDeployments
 from deployments.manager.publisher import Publisher
 from deployments.manager.service import ManagerService
 from deployments.manager.state import StateLog
@@ -59,23 +59,18 @@ class Manager:
         self.registry = MemberRegistry()
         saved = await asyncio.to_thread(self._store.metrics)
         self.monitor = Monitor(settings, self._store, self.registry, saved)
-        self.loaded_versions = self.state.loaded_versions
-        self.health = HealthChecker(self.registry, self.loaded_versions)
+        self.health = HealthChecker(self.registry, self.state)
         self.publisher = Publisher(
             state_log, self.registry, lambda: settings if self._has_started else None
         )
         self.waits = WaitGraph(self.publisher.routes.steps_of)
-        self.cluster = ClusterHost(
-            settings,
-            self._store,
-            self.registry,
-            self.loaded_versions,
-            self.publisher.publish,
-            self._log,
-            ServeClient(replica_class),
+        store, serve_client = self._store, ServeClient(replica_class)
+        self.deployments = PoolDeployments(
+            settings, store.server, self.registry, self.state.pools, self._log, serve_client
         )
-        self.host = PoolHost(
-            settings, self.state, self._store, self.registry, self.cluster, self._log
+        publish = self.publisher.publish
+        self.host = ClusterHost(
+            settings, self.state, store, self.registry, self.deployments, publish, self._log
         )
         self.controller: asyncio.Future[Controller] = asyncio.get_running_loop().create_future()
         self._transport = RayTransport()
@@ -113,7 +108,7 @@ class Manager:
             controller = Controller(
                 self.settings, self.host, state.catalog, self._log, advises_pools=True
             )
-            self.host.pools.start_named()
+            self.host.shared_pools.start_named()
             self.controller.set_result(controller)
             await self.publisher.publish()
             if state.started == self._deployment:
@@ -173,23 +168,25 @@ class Manager:
 
     async def _take_over(self) -> None:
         """Keep what a predecessor had in service, and delete whatever else it left."""
-        catalog, running = self.state.catalog, await self.cluster.own_applications()
-        versions, pooled = self.loaded_versions, self.state.pooled
-        alive = {id for id, loaded in versions.items() if loaded.apps.keys() <= running.keys()}
-        pools = {id for id in alive if versions[id].pool and versions[id].has_served}
-        pools -= {id for id in pools if versions[id].stopping}
-        catalog.drop_lost_models(alive | {id for id in pooled if pooled[id].pool in pools})
-        in_service = catalog.load_ids() | pools
-        for id in versions.keys() - in_service:
-            versions[id].stopping = True
-        for id in (versions.keys() | pooled.keys()) - in_service:
-            spawn(self.host.stop(id))
-        known = {app for loaded in versions.values() for app in loaded.apps}
-        spawn(self.cluster.delete(list(running.keys() - known)))
-        # Until its replicas have called, a model would seem to have none.
-        expected = {
-            app: running[app] for id in in_service & versions.keys() for app in versions[id].apps
+        catalog, running = self.state.catalog, await self.deployments.own_applications()
+        pools, versions = self.state.pools, self.state.versions
+        alive = {id for id, pool in pools.items() if pool.apps.keys() <= running.keys()}
+        alive = {id for id in alive if pools[id].has_served and not pools[id].stopping}
+        catalog.drop_lost_models({id for id, version in versions.items() if version.pool in alive})
+        in_service = catalog.load_ids() & versions.keys()
+        kept = {id for id in alive if pools[id].is_shared} | {
+            versions[id].pool for id in in_service
         }
+        for load_id in versions.keys() - in_service:
+            spawn(self.host.stop(load_id))
+        draining = {id for id in alive if id in self.state.load_ids}  # They go with their models.
+        for id in pools.keys() - kept - draining:
+            pools[id].stopping = True
+            spawn(self.deployments.stop(id))
+        known = {app for pool in pools.values() for app in pool.apps}
+        spawn(self.deployments.delete(list(running.keys() - known)))
+        # Until its replicas have called, a model would seem to have none.
+        expected = {app: running[app] for id in kept for app in pools[id].apps}
         await self.registry.changed.wait_until(
             lambda: all(len(self.registry.of([app])) >= n for app, n in expected.items()), _REJOIN_S
         )
@@ -203,16 +200,16 @@ class Manager:
         self._stopping, self.publisher.saves = True, False
         self._starting.cancel()
         self._checking.cancel()
-        self.host.pools.tasks.cancel_now()
+        self.host.shared_pools.tasks.cancel_now()
         if self.controller.done():
             await self.controller.result().close()
-        serve_client, name = self.cluster.serve, self._store.server
+        serve_client, name = self.deployments.serve, self._store.server
         while (own := (await serve_client.statuses()).get(name)) and own.status == "DELETING":
             ingress = own.deployments.get("ingress")
             if ingress is None or not any(ingress.replica_states.values()):
-                for loaded in self.loaded_versions.values():
-                    loaded.stopping = True
-                await self.cluster.delete(list(await self.cluster.own_applications()))
+                for pool in self.state.pools.values():
+                    pool.stopping = True
+                await self.deployments.delete(list(await self.deployments.own_applications()))
                 await self.monitor.close()
                 await asyncio.to_thread(self._store.clear)
                 break

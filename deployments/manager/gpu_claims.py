@@ -8,20 +8,20 @@ from collections import Counter
 from collections.abc import Iterable
 
 from deployments.discovery.control_protocol import Member, ReplicaClaim
-from deployments.manager.loaded_version import LoadedVersion
+from deployments.manager.pool import Pool
 from serve_app.control.placement import ClusterResources, DeploymentSpec
 from serve_app.core.errors import RequestError
 
 
 def note_gpus_in_use(
-    cluster: ClusterResources, versions: Iterable[LoadedVersion], members: list[Member]
+    cluster: ClusterResources, pools: Iterable[Pool], members: list[Member]
 ) -> None:
-    """Fill in which GPUs the loaded versions have to themselves, and which they share."""
+    """Fill in which GPUs the pools have to themselves, and which they share."""
     claims: dict[str, list[Member]] = {}
     for member in members:
         claims.setdefault(member.app, []).append(member)
-    for loaded in (each for each in versions if not each.stopping):
-        for app, spec in loaded.apps.items():
+    for pool in (each for each in pools if not each.stopping):
+        for app, spec in pool.apps.items():
             cluster.gpus_promised += spec.num_gpus * spec.min_replicas
             gpus = {gpu for each in claims.get(app, ()) if each.claim for gpu in each.claim.gpus}
             if spec.num_gpus >= 1:
@@ -30,7 +30,7 @@ def note_gpus_in_use(
             for replica in spec.replica_specs:  # Also those that are not running now.
                 gpus.update(replica.visible_gpus.split(",") if replica.visible_gpus else ())
             for gpu in gpus:
-                cluster.sharers.setdefault(gpu, set()).add(loaded.model)
+                cluster.sharers.setdefault(gpu, set()).add(pool.label)
             cluster.booked.update(gpu for each in claims.get(app, ()) for gpu in each.gpus)
 
 

@@ -22,7 +22,11 @@ class MemberConnection:
     has_routes: bool = False
     """Whether this manager has sent it the whole routes, so that changes will do from now on."""
     resident: list[ModelKey] = field(default_factory=list)
-    """The models that a pool's replica had in memory when it last said."""
+    """The models that a replica had in memory when it last said."""
+
+    def note_resident(self, answer: asyncio.Future[list[ModelKey]]) -> None:
+        if not answer.exception():
+            self.resident = answer.result()
 
 
 class MemberRegistry:

@@ -46,10 +46,8 @@ class Monitor:
             if self._merge():
                 # Save before anyone sees the counts, so that a successor never shows less.
                 await self._write()
-        serving = (member for member in members if member.replica)
-        replicas = [RunningReplica(member.key, member.host) for member in serving if member.key]
-        for each in self._registry.connections:
-            replicas += (RunningReplica(key, each.member.host) for key in each.resident)
+        serving = (each for each in self._registry.connections if each.member.replica)
+        replicas = [RunningReplica(key, x.member.host) for x in serving for key in x.resident]
         gauges = self.aggregator.gauges(targets)
         return TelemetrySnapshot(
             node, targets, self.aggregator.counters, gauges, replicas, ingresses, rows, sampled
@@ -59,8 +57,10 @@ class Monitor:
         connections = list(self._registry.connections)
         answers = await call_each(connections, MemberApi.flush, timeout_s=_ANSWER_S)
         for connection, answer in zip(connections, answers, strict=True):
-            if answer.done() and not answer.exception():
-                connection.resident = answer.result()
+            if answer.done():
+                connection.note_resident(answer)
+            else:
+                answer.add_done_callback(connection.note_resident)
 
     async def _machines(self, wanted: bool) -> list[NodeMetrics]:
         """Each node's metrics, from the process that has been on that node longest."""

@@ -9,6 +9,7 @@ from deployments.manager.members import BROADCAST_TIMEOUT_S, MemberRegistry
 from deployments.manager.state import StateLog
 from serve_app.config.settings import Settings
 from serve_app.core.tasks import Tasks
+from serve_app.links.connection import Replica
 from serve_app.routing.routes import RouteChanges, Routes
 
 
@@ -25,6 +26,7 @@ class Publisher:
         self._started_with = started_with
         self._has_routes = False
         self._replica_sets: dict[str, ReplicaSetInfo] = {}
+        self._pools: dict[str, list[Replica | None]] = {}
         self._unsent = RouteChanges()
         self._saving = asyncio.Lock()
         self._next: asyncio.Task[None] | None = None
@@ -62,34 +64,33 @@ class Publisher:
         for load_id in before - after:
             del self._replica_sets[load_id]
         for load_id in after - before:
-            if (pooled := self._state.pooled.get(load_id)) is not None:
-                info = ReplicaSetInfo(pooled.policy, [], pooled.pool, pooled.registration.on_demand)
-                changed[load_id] = self._replica_sets[load_id] = info
-        pools = {}
-        for id, info in self._deployments().items():
-            if self._state.loaded_versions[id].pool:
-                pools[id] = info.replicas_by_rank
-            elif (id in after or id in self._replica_sets) and self._replica_sets.get(id) != info:
-                changed[id] = self._replica_sets[id] = info
+            version = self._state.versions[load_id]
+            pool, on_demand = self._state.pools[version.pool], version.registration.on_demand
+            info = ReplicaSetInfo(version.policy, version.pool, pool.is_shared, on_demand)
+            changed[load_id] = self._replica_sets[load_id] = info
+        known, self._pools = self._pools, self._replicas_by_pool()
+        pools = {id: it for id, it in self._pools.items() if it != known.get(id)}
+        pools |= {id: [] for id in known.keys() - self._pools.keys()}
 
         ingresses = sum(each.member.accepts for each in self._registry.connections)
-        rest = (pools, ingresses, self._started_with(), self._state.fatal)
+        rest = (ingresses, self._started_with(), self._state.fatal)
         answers = []
         for caller in self._registry.subscribers if self.sends else ():
-            update = RoutingUpdate(False, changes, changed, *rest)
+            update = RoutingUpdate(False, changes, changed, pools, *rest)
             if not caller.has_routes:
                 caller.has_routes = True
-                update = RoutingUpdate(True, self.routes.whole(), dict(self._replica_sets), *rest)
+                whole = self.routes.whole()
+                update = RoutingUpdate(True, whole, dict(self._replica_sets), self._pools, *rest)
             answers.append(caller.rpc.call(MemberApi.apply_routes, update))
         return answers
 
-    def _deployments(self) -> dict[str, ReplicaSetInfo]:
+    def _replicas_by_pool(self) -> dict[str, list[Replica | None]]:
         by_app: defaultdict[str, list[Member]] = defaultdict(list)
         for connection in self._registry.connections:
             by_app[connection.member.app].append(connection.member)
         return {
-            id: loaded.replica_set([member for app in loaded.apps for member in by_app[app]])
-            for id, loaded in self._state.loaded_versions.items()
+            id: pool.replicas([member for app in pool.apps for member in by_app[app]])
+            for id, pool in self._state.pools.items()
         }
 
 

@@ -7,7 +7,7 @@ the model, and either nobody waits for it, or it computes nothing while the othe
 from collections.abc import Sequence
 
 from deployments.discovery.control_protocol import Activity
-from serve_app.config.serve_options import ServeOptions
+from serve_app.config.serve_options import DeploymentOptions
 
 SHARE_OF_TIMEOUT = 2 / 3
 """Of `health_check_timeout_s`. The rest is for the replacement to start."""
@@ -17,9 +17,9 @@ _ENOUGH_EXECUTIONS = 20
 _IDLE_CORES = 0.2
 
 
-def why_stuck(own: Activity, others: Sequence[Activity], options: ServeOptions) -> str:
-    """Why a replica is to be replaced, or nothing. `others` are the model's other replicas."""
-    if options.execution_timeout_s:  # The user has said what is too slow.
+def why_stuck(own: Activity, others: Sequence[Activity], options: DeploymentOptions) -> str:
+    """Why a replica is to be replaced, or nothing. `others` are the model's in other replicas."""
+    if own.has_timeout:  # The user has said what is too slow.
         return ""
     executions = sum(each.executions for each in (own, *others))
     longest_s = max(each.longest_s for each in (own, *others))

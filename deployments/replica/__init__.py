@@ -1,1 +1,1 @@
-"""The deployment that runs one version of one model, or a pool of models."""
+"""The deployment that runs a pool: many models, or one version of one."""

@@ -1,13 +1,12 @@
-"""The deployment of a model or a pool. It passes Serve's calls on to a server on its own loop."""
+"""The deployment of a pool. It passes Serve's calls on to a server on its own loop."""
 
 import asyncio
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
 from deployments import ray_compat
-from deployments.discovery.assignment import Assignment, PoolAssignment
-from deployments.replica.model_server import ModelServer
-from deployments.replica.pool_server import PoolServer
+from deployments.discovery.assignment import Assignment
+from deployments.replica.replica_server import ReplicaServer
 from serve_app.core.model_process import allow_signal_handlers
 from serve_app.links.channel import flush_channels
 from serve_app.scheduling.shared_loop import SharedLoop
@@ -19,17 +18,13 @@ if ray_compat.is_importing_for_a_worker():
 
 
 class ModelReplica:
-    async def __init__(self, assignment: Assignment | PoolAssignment) -> None:  # type: ignore[misc]
+    async def __init__(self, assignment: Assignment) -> None:  # type: ignore[misc]
         self._loop = SharedLoop()
         self._loop.before_leaving = flush_channels
         await self._on_loop(self._start(assignment))
 
-    async def _start(self, assignment: Assignment | PoolAssignment) -> None:
-        self._server = (
-            PoolServer(assignment)
-            if isinstance(assignment, PoolAssignment)
-            else ModelServer(assignment)
-        )
+    async def _start(self, assignment: Assignment) -> None:
+        self._server = ReplicaServer(assignment)
         await self._server.start()
 
     async def _on_loop(self, work: Coroutine[Any, Any, T]) -> T:

@@ -76,8 +76,7 @@ class Server(Client):
             return super().infer(request, timeout=timeout)
         message = to_message(request, to_array)
         buffers = buffers_of(request) if request.into else None
-        for name, tensor in message.inputs.items():
-            model.signature.check_tensor(name, tensor)
+        model.signature.check_tensors(message)
         if (instance := scheduler.borrow_instance()) is None:
             return super().infer(request)
         answers: list[Response] = []

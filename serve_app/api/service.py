@@ -30,11 +30,10 @@ class InferenceService:
     ) -> None:
         model = None
         try:
-            model = self._plane.route(name, version)
+            model, servable = self._plane.route(name, version)
             if model.decoupled and not stream:
                 raise RequestError(f"model {name!r} is decoupled: use stream", Code.UNSUPPORTED)
-            for input, tensor in request.inputs.items():
-                model.signature.check_tensor(input, tensor)
+            model.signature.check_tensors(request)
             classes = unsigned(CLASSIFICATION, request.parameters.pop(CLASSIFICATION, 0))
         except RequestError as error:
             if model is not None:
@@ -45,7 +44,7 @@ class InferenceService:
             respond = partial(_classified, respond, model, classes)
         if model.tracer.on:
             request.trace = model.tracer.sample(name, "")
-        model.submit(request, respond)
+        servable.submit(request, respond)
 
     async def call_method(self, method: str, *args: Any) -> Any:
         """Call one of the methods below by its name, which is all that a Serve handle needs."""
@@ -76,6 +75,7 @@ class InferenceService:
 
 
 def _classified(respond: Respond, model: ServedModel, count: int, response: Response) -> None:
+    model = response.answered_by or model
     try:
         outputs = {k: classify(model, k, read(v), count) for k, v in response.outputs.items()}
     except RequestError as error:

@@ -48,6 +48,7 @@ _REPEATABLE = (
     "load_model",
     "backend_config",
     "rate_limit_resource",
+    "allow_origins",
     *READERS,
 )
 _RULES = ("http_restricted_api", "grpc_restricted_protocol")

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from serve_app.cli import flags, offline, remote
-from serve_app.config.api_keys import read_api_keys
+from serve_app.config.api_keys import KeysFile
 from serve_app.config.live_settings import LiveSettings
 from serve_app.config.settings import Settings
 from serve_app.config.strict import suggest
@@ -79,7 +79,7 @@ def _check_locally(settings: Settings) -> None:
     ports.check_tls(settings)
     AccessControl(settings, "http")  # It reads the secrets of both protocols.
     if settings.api_keys:
-        read_api_keys(settings.api_keys)
+        KeysFile(settings.api_keys).read()
     found = scan(settings, _MOST_CHECKED)
     for endpoint in ports.endpoints(settings):
         if not endpoint.optional:

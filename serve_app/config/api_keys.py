@@ -1,7 +1,9 @@
 """The file of API keys. No message quotes from it, since any part might be a secret."""
 
+import contextlib
 import fnmatch
 import hashlib
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,9 @@ from serve_app.config.access_rules import Rule
 from serve_app.config.strict import StrictModel, load_yaml
 from serve_app.core.errors import LoadError
 
-MAX_BYTES = 2**20
+MAX_BYTES = 64 * 2**20
+_FIRST_ENTRY = re.compile(rb"^( *)-\s", re.MULTILINE)
+_ANCHOR = re.compile(rb"[\s\[{,]&")
 _HASH = re.compile(r"sha-?256:(.*)", re.IGNORECASE)
 
 
@@ -23,6 +27,8 @@ class ApiKey(StrictModel):
     models: list[str] = Field(default_factory=lambda: ["*"])
     requests_per_second: PositiveFloat | None = None
     admin: bool = False
+    metrics: bool = False
+    """Whether it may read all of /metrics, as Prometheus must, whatever its `models`."""
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -55,33 +61,72 @@ class ApiKey(StrictModel):
         return hashlib.sha256(secret.encode()).digest()
 
 
-def read_api_keys(file: Path) -> dict[bytes, ApiKey]:
-    """The keys, by their digests. Raises LoadError."""
-    try:
-        with file.open("rb") as opened:
-            data = opened.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise LoadError(f"the API keys in {file} cannot be read: {error.strerror}") from None
-    if len(data) > MAX_BYTES:
-        raise LoadError(f"{file} is larger than {MAX_BYTES} bytes")
-    try:
-        entries = load_yaml(data, str(file))
-    except LoadError as error:
-        line = re.match(rf"{re.escape(str(file))}(:\d+)", str(error))
-        hint = 'it is not valid YAML: look for a tab, a repeated field, or no quotes around "*"'
-        raise LoadError(f"{file}{line[1] if line else ''}: {hint}") from None
-    if not isinstance(entries, list):
-        raise LoadError(f"{file} must be a list of entries with a name and a key; [] admits nobody")
-    keys: dict[bytes, ApiKey] = {}
-    for number, entry in enumerate(entries, 1):
+class KeysFile:
+    """YAML is slow to parse. So of a file that has been read before, only new entries are."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._known: dict[bytes | str, tuple[bytes, ApiKey]] = {}
+        """By an entry's text: its digest and its key."""
+
+    def read(self) -> dict[bytes, ApiKey]:
+        """The keys, by their digests. Raises LoadError."""
+        try:
+            with self._path.open("rb") as opened:
+                data = opened.read(MAX_BYTES + 1)
+        except OSError as error:
+            cause = f"the API keys in {self._path} cannot be read: {error.strerror}"
+            raise LoadError(cause) from None
+        if len(data) > MAX_BYTES:
+            raise LoadError(f"{self._path} is larger than {MAX_BYTES} bytes")
+        known, keys = {}, {}
+        for number, (text, entry) in enumerate(self._by_entry(data) or self._whole(data), 1):
+            digest, key = known[text] = self._known.get(text) or self._checked(number, entry)
+            if digest in keys:
+                raise LoadError(f"{self._path}: entry {number}: an earlier entry has the same key")
+            keys[digest] = key
+        self._known = known
+        return keys
+
+    def _by_entry(self, data: bytes) -> list[tuple[bytes | str, Any]] | None:
+        """Each entry's text and, if it is new, its value. None if the file is no such list."""
+        if (first := _FIRST_ENTRY.search(data)) is None or _ANCHOR.search(data):
+            return None
+        head, start = data[: first.start()], b"\n" + first[1] + b"- "
+        before, *texts = (b"\n" + data[first.start() :]).split(start)
+        new = list(dict.fromkeys(text for text in texts if text not in self._known))
+        with contextlib.suppress(LoadError):
+            values = load_yaml(head + b"".join(start + text for text in new), "") or []
+            if not before and isinstance(values, list) and len(values) == len(new):
+                parsed = dict(zip(new, values, strict=True))
+                return [(text, parsed.get(text)) for text in texts]
+        return None
+
+    def _whole(self, data: bytes) -> list[tuple[bytes | str, Any]]:
+        try:
+            entries = json.loads(data)
+        except (ValueError, RecursionError):
+            entries = self._yaml(data)
+        if not isinstance(entries, list):
+            rule = "must be a list of entries with a name and a key; [] admits nobody"
+            raise LoadError(f"{self._path} {rule}")
+        return [(repr(entry), entry) for entry in entries]
+
+    def _yaml(self, data: bytes) -> Any:
+        try:
+            return load_yaml(data, "")
+        except LoadError as error:
+            line = re.match(r":\d+", str(error))
+            hint = 'it is not valid YAML: look for a tab, a repeated field, or no quotes around "*"'
+            raise LoadError(f"{self._path}{line[0] if line else ''}: {hint}") from None
+
+    def _checked(self, number: int, entry: Any) -> tuple[bytes, ApiKey]:
         try:
             key = ApiKey.model_validate(entry)
-            if keys.setdefault(key.digest(), key) is not key:
-                raise ValueError("an earlier entry has the same key")
+            return key.digest(), key
         except pydantic.ValidationError as error:
             first = error.errors()[0]
             cause = " ".join([*map(str, first["loc"]), first["msg"].removeprefix("Value error, ")])
-            raise LoadError(f"{file}: entry {number}: {cause}") from None
         except (LoadError, ValueError) as error:
-            raise LoadError(f"{file}: entry {number}: {error}") from None
-    return keys
+            cause = str(error)
+        raise LoadError(f"{self._path}: entry {number}: {cause}")

@@ -186,6 +186,8 @@ class Settings(StrictModel):
     """An OpenVINO Model Server config.json, whose models are served too."""
     api_keys: Path | None = None
     """A YAML list of the keys that clients must send. It is read again when it changes."""
+    allow_origins: list[str] = Field(default_factory=list)
+    """The web pages that may call the server from a browser, such as https://app.example, or *."""
     grpc_typed_replies: bool = False
     """Answer gRPC in typed contents, for clients that cannot read raw ones."""
     max_connections: GrpcLimit = 20_000
@@ -261,6 +263,21 @@ class Settings(StrictModel):
             if getattr(options, name):
                 raise ValueError(f"only a model's own serve.yaml can have {name}")
         return options
+
+    @field_validator("allow_origins", mode="before")
+    @classmethod
+    def _origins(cls, given: Any) -> Any:
+        if not isinstance(given, str | list):
+            return given
+        texts = [given] if isinstance(given, str) else given
+        origins = [x.strip().rstrip("/").lower() for text in texts for x in str(text).split(",")]
+        for origin in filter(None, origins):
+            if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^\s/*?#@]+", origin):
+                raise ValueError(
+                    f"{origin!r} is neither * nor an origin, such as https://a.example"
+                )
+        # A browser leaves out its scheme's own port.
+        return [re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", x) for x in origins if x]
 
     @field_validator("pools", mode="before")
     @classmethod

@@ -77,6 +77,11 @@ class Signature:
         self._required = {entry.name for entry in config.input if not entry.optional}
         self._all_outputs = tuple(self.outputs)
         self.image_inputs = image_inputs(config)
+        outputs = self.outputs.values()
+        self.output_row_bytes = None
+        """The bytes of all outputs for one row, if that is fixed."""
+        if not any(spec.dtype.hasobject or -1 in spec.dims for spec in outputs):
+            self.output_row_bytes = sum(math.prod(x.dims) * x.dtype.itemsize for x in outputs)
         self.is_table = runs_on(config) in TABLE_BACKENDS
         """Whether it takes missing values, numbers of any datatype, and columns of shape [rows]."""
         self.takes_missing = set(self.inputs) if self.is_table else set()
@@ -116,6 +121,10 @@ class Signature:
     def check_tensor(self, name: str, tensor: Tensor) -> None:
         """Check the name, datatype and shape of an input that is already a tensor."""
         self.check_input(name, DATATYPES[tensor.dtype], tensor.shape)
+
+    def check_tensors(self, request: Request) -> None:
+        for name, tensor in request.inputs.items():
+            self.check_tensor(name, tensor)
 
     def _check_shape(self, spec: TensorSpec, shape: Sequence[int]) -> None:
         name = spec.name
@@ -181,3 +190,23 @@ class Signature:
                 gave = f"gave output {spec.name!r} the shape {list(tensor.shape)}"
                 expected = f"its reshape says {list(spec.model_shape)}"
                 raise RequestError(f"model {self.model!r} {gave}, but {expected}", Code.INTERNAL)
+
+    def why_unlike(self, other: "Signature") -> str:
+        """Why a client of this signature could not use the other, or "" if it could."""
+        if lacking := sorted(self.inputs.keys() - other.inputs.keys()):
+            return f"has no input {lacking[0]!r}"
+        if further := sorted(other._required - self._required):
+            return f"needs the input {further[0]!r}"
+        if lacking := sorted(self.outputs.keys() - other.outputs.keys()):
+            return f"has no output {lacking[0]!r}"
+        if 0 < other.max_batch_size < self.max_batch_size:
+            return f"has max_batch_size {other.max_batch_size}, not {self.max_batch_size}"
+        for kind, ours, theirs in (
+            *(("input", spec, other.inputs[name]) for name, spec in self.inputs.items()),
+            *(("output", spec, other.outputs[name]) for name, spec in self.outputs.items()),
+        ):
+            given, taken = (ours, theirs) if kind == "input" else (theirs, ours)
+            if ours.datatype != theirs.datatype or not fits(given.shape, taken.shape):
+                has = f"{theirs.datatype} {list(theirs.shape)}"
+                return f"has {kind} {ours.name!r} as {has}, not {ours.datatype} {list(ours.shape)}"
+        return ""

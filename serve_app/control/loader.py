@@ -18,6 +18,7 @@ from serve_app.core.log import logger
 from serve_app.core.model_id import ModelId
 from serve_app.repository.source import OVERRIDE_IS_WHOLE, ModelSource
 from serve_app.routing.management import UNLOADED
+from serve_app.routing.traffic import check_split
 from serve_app.storage.upload import UPLOADS
 
 Failures: TypeAlias = dict[ModelId, str]
@@ -201,6 +202,7 @@ class Loader:
             async with asyncio.TaskGroup() as starts:
                 for number in source.versions:
                     starts.create_task(start(number))
+            check_split(source.options, {n: each.config for n, each in versions.items()})
         except BaseException:
             self._discard(id, (version.load_id for version in versions.values()))
             raise

@@ -148,7 +148,7 @@ class LocalHost:
     def while_loading(self, load_id: str) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
 
-    def wrap_executor(self, load_id: str, executor: Executor) -> Executor:
+    def wrap_executor(self, load_id: str, timeout_s: float | None, executor: Executor) -> Executor:
         return executor
 
     def load_ended(self, model: PooledModel, completed: ModelConfig | None) -> None:

@@ -33,6 +33,12 @@ from serve_app.repository.source import OPTIONS_FILE, ModelSource
 from serve_app.routing.model_calls import ModelCaller, ServerContext
 from serve_app.scheduling.batch_queue import BatchQueue
 from serve_app.scheduling.cuda_regions import CudaRegionExecutor
+from serve_app.scheduling.execution_time import (
+    QUICK_IN_A_POOL_S,
+    QUICK_S,
+    QUICK_WITHOUT_OVERLAP_S,
+    ExecutionTime,
+)
 from serve_app.scheduling.executions import ExecutionCounters, TimeLimit
 from serve_app.scheduling.instance import Instance, Worker
 from serve_app.scheduling.job import Executor, Queue
@@ -56,7 +62,8 @@ T = TypeVar("T")
 class InPool(NamedTuple):
     """What a pool gives each of its models."""
 
-    threads: SharedThreads
+    threads: SharedThreads | None
+    """None if the model is the pool's only one."""
     wrap: Callable[[Executor], Executor]
     holder: object
     """Holds the model's files on this node, past an eviction."""
@@ -155,7 +162,7 @@ async def _load(
         backend_settings,
         calls,
         files.script,
-        pool is not None,
+        pool is not None and pool.threads is not None,
         settings.gpu_staging,
         source.options,
     )
@@ -199,7 +206,8 @@ async def _load(
         scheduler, servable = _schedule(
             context, source.options, executor, padding, shared or instances, counters, limit
         )
-        scheduler.acquire = limiter.acquire if limiter else None
+        if limiter is not None:
+            scheduler.before_start.append(functools.partial(limiter.acquire, scheduler.queued))
         calls.running = scheduler.running
         scheduler.on_cancel = calls.cancel_abandoned
         calls.warming_up = True
@@ -223,7 +231,7 @@ async def _load(
 
 def _shared_instances(config: ModelConfig, device: Device, pool: InPool | None) -> list[Worker]:
     """A Python model keeps a thread even in a pool, since its code may have thread-local state."""
-    if pool is None or not BACKENDS[runs_on(config)].threaded:
+    if pool is None or pool.threads is None or not BACKENDS[runs_on(config)].threaded:
         return []
     return [SharedInstance(pool.threads) for _ in device.instances]
 
@@ -316,8 +324,12 @@ def _schedule(
     config = context.config
     inputs = SequenceInputs(config, context.directory)
     queue = _queue(config, options, padding, inputs)
-    holds_gil = runs_on(config) == "python"
-    scheduler = Scheduler(queue, executor, instances, counters, limit, holds_gil)
+    if isinstance(instances[0], SharedInstance):
+        estimate = ExecutionTime(QUICK_IN_A_POOL_S, QUICK_IN_A_POOL_S)
+    else:
+        quick_s = QUICK_WITHOUT_OVERLAP_S if runs_on(config) == "python" else QUICK_S
+        estimate = ExecutionTime(quick_s, QUICK_WITHOUT_OVERLAP_S)
+    scheduler = Scheduler(queue, executor, instances, counters, limit, estimate)
     if config.HasField("sequence_batching"):
         return scheduler, SequenceBatcher(config, options, inputs, scheduler)
     return scheduler, scheduler

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from serve_app.backends import BACKENDS
 from serve_app.backends.base import USE_CPU_INSTEAD, Device
 from serve_app.config.model_config import ConfigError, Group, runs_on
-from serve_app.config.serve_options import PoolOptions, ServeOptions
+from serve_app.config.serve_options import DeploymentOptions, PoolOptions
 from serve_app.config.settings import Settings
 from serve_app.repository.source import ModelSource
 
@@ -237,7 +237,7 @@ def _reserve(spec: DeploymentSpec, cluster: ClusterResources, where: str = "serv
     cluster.gpus_promised += need
 
 
-def demand(options: ServeOptions, num_gpus: float) -> dict[str, float]:
+def demand(options: DeploymentOptions, num_gpus: float) -> dict[str, float]:
     """The resources that one replica reserves, under Ray's names for them."""
     actor = options.ray_actor_options
     wanted = {"CPU": actor.num_cpus, "GPU": num_gpus, "memory": actor.memory or 0}

@@ -18,6 +18,8 @@ class Code(enum.IntEnum):
     """Manta's own: the client's API key does not allow this."""
     RATE_LIMITED = 91
     """Manta's own: the client's API key has made too many requests."""
+    UNAUTHENTICATED = 92
+    """Manta's own: the client has sent no API key, or an unknown one."""
     NOT_OPEN_HERE = 100
     """Manta's own, and seen by no client: the answer to ONLY_IF_OPEN."""
     NOT_STARTED = 101

@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections.abc import Callable
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import msgspec
 
@@ -50,9 +50,13 @@ class Request(msgspec.Struct, eq=False):
     """The outputs that go to CUDA shared memory. None if no input comes from there either."""
     keep_on_gpu: bool = False
     """Whether the caller takes outputs as they lie on a GPU. No link passes this on."""
+    standby: bool = False
+    """Whether a replica must tell its caller before it starts it, however few that has sent."""
     cancelled: bool = False
     holder: "Holder | None" = None
     """The part of the server that has the request now, and gets its `cancel` and `acknowledge`."""
+    key: str = ""
+    """The name of the client's API key, to which its sequence belongs."""
 
     @property
     def rows(self) -> int:
@@ -82,6 +86,8 @@ class Response(msgspec.Struct):
     """Whether it is the request's last. Only a decoupled model sends more than one."""
     timing: Timing | None = None
     """On the final response of a request that a model ran."""
+    answered_by: Any = None
+    """The `ServedModel` that gave it, if that was not known when the request was sent."""
 
     @property
     def is_bare_end(self) -> bool:

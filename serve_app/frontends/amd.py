@@ -25,7 +25,8 @@ from serve_app.core.tensors import Buffer
 from serve_app.frontends.grpc.api import GrpcApi, Table
 from serve_app.frontends.grpc.call import Call
 from serve_app.frontends.http.api import GET, POST, HttpApi, UrlTable
-from serve_app.frontends.http.exchange import Exchange, in_background
+from serve_app.frontends.http.exchange import Exchange
+from serve_app.frontends.keys import Key
 from serve_app.protocol import grpc_infer, http_infer, json_text, repository
 from serve_app.routing.data_plane import DataPlane
 from serve_app.routing.served_model import ServedModel
@@ -72,7 +73,7 @@ class AmdHttpApi(HttpApi):
         return table
 
     def _list(self, exchange: Exchange, name: str, version: str) -> None:
-        exchange.respond_json({"models": _model_names(self._plane)})
+        exchange.respond_json({"models": _model_names(self._plane, exchange.key)})
 
     def _load(self, exchange: Exchange, name: str, version: str) -> None:
         async def check_and_load() -> None:
@@ -81,22 +82,22 @@ class AmdHttpApi(HttpApi):
             self._kserve_load(exchange, name, version)
 
         if exchange.header(b"user-agent") == _HTTP_AGENT and len(exchange.body) and not version:
-            in_background(exchange, check_and_load())
+            exchange.in_background(check_and_load())
         else:
             self._kserve_load(exchange, name, version)
 
     def _decode(
-        self, model: ServedModel, exchange: Exchange
-    ) -> tuple[Request, http_infer.ResponseFormat]:
+        self, exchange: Exchange, model: ServedModel
+    ) -> tuple[Sequence[Request], http_infer.ResponseFormat]:
         try:
-            return super()._decode(model, exchange)
+            return super()._decode(exchange, model)
         except RequestError:
             is_binary = exchange.header(http_infer.HEADER_LENGTH)
             if is_binary or exchange.header(b"user-agent") != _HTTP_AGENT:
                 raise
         body, counts_bytes = translate_json(model.signature, exchange.body)
-        request, format = super()._decode(model, msgspec.structs.replace(exchange, body=body))
-        return request, _HttpFormat(*msgspec.structs.astuple(format)) if counts_bytes else format
+        requests, format = super()._decode(msgspec.structs.replace(exchange, body=body), model)
+        return requests, _HttpFormat(*msgspec.structs.astuple(format)) if counts_bytes else format
 
 
 class _HttpFormat(http_infer.ResponseFormat):
@@ -134,29 +135,33 @@ class AmdGrpcApi(GrpcApi):
         }
         return table
 
-    async def _has_hardware(self, message: Any) -> Any:
+    async def _has_hardware(self, key: Key, message: Any) -> Any:
         """The client asks about FPGA kernels. An empty reply says no."""
         return _Empty()
 
-    async def _list(self, message: Any) -> Any:
-        return _MESSAGES["ModelListResponse"](models=_model_names(self._plane))
+    async def _list(self, key: Key, message: Any) -> Any:
+        return _MESSAGES["ModelListResponse"](models=_model_names(self._plane, key))
 
-    async def _load_model(self, message: Any) -> Any:
+    async def _load_model(self, key: Key, message: Any) -> Any:
+        key.require_admin()
+        key.check_model(message.name)
         repository.refuse_version(message.version)
         _check_load(message.name, (entry.key for entry in message.parameters))
         await self._plane.control.load(message.name, None)
         return _Empty()
 
-    async def _unload_model(self, message: Any) -> Any:
+    async def _unload_model(self, key: Key, message: Any) -> Any:
+        key.require_admin()
+        key.check_model(message.name)
         repository.refuse_version(message.version)
         await self._plane.control.unload(message.name, False)
         return _Empty()
 
     def _decode(
-        self, model: ServedModel, message: Any, raw: Sequence[Buffer], call: Call
-    ) -> tuple[Request, grpc_infer.ResponseFormat]:
+        self, call: Call, message: Any, raw: Sequence[Buffer], model: ServedModel
+    ) -> tuple[Sequence[Request], grpc_infer.ResponseFormat]:
         try:
-            return super()._decode(model, message, raw, call)
+            return super()._decode(call, message, raw, model)
         except RequestError:
             from_amd = (call.header(b"user-agent") or b"").startswith(_GRPC_AGENT)
             if raw or not (from_amd and self._plane.settings.grpc_typed_replies):
@@ -164,8 +169,8 @@ class AmdGrpcApi(GrpcApi):
         if message.ByteSize() > offload.MANY_VALUES:
             offload.leave_loop()  # Now, since a message can be translated only once.
         counts_bytes = translate_message(model.signature, message)
-        request, format = super()._decode(model, message, raw, call)
-        return request, _GrpcFormat(*msgspec.structs.astuple(format)) if counts_bytes else format
+        requests, format = super()._decode(call, message, raw, model)
+        return requests, _GrpcFormat(*msgspec.structs.astuple(format)) if counts_bytes else format
 
 
 class _GrpcFormat(grpc_infer.ResponseFormat, frozen=True):
@@ -180,8 +185,8 @@ class _GrpcFormat(grpc_infer.ResponseFormat, frozen=True):
         return [reply.SerializeToString()]
 
 
-def _model_names(plane: DataPlane) -> list[str]:
-    return list(dict.fromkeys(model.name for model in plane.models))
+def _model_names(plane: DataPlane, key: Key) -> list[str]:
+    return list(dict.fromkeys(model.name for model in plane.models if key.sees(model.name)))
 
 
 def _refuse_worker(*_: object) -> NoReturn:

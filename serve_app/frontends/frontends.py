@@ -12,8 +12,7 @@ from serve_app.frontends.amd import AmdGrpcApi, AmdHttpApi
 from serve_app.frontends.grpc.server import GrpcServer
 from serve_app.frontends.http.metrics_api import MetricsApi
 from serve_app.frontends.http.server import HttpServer
-from serve_app.frontends.keys.gates import GrpcGate, HttpGate
-from serve_app.frontends.keys.key_store import KeyStore
+from serve_app.frontends.keys import KeyStore
 from serve_app.routing.data_plane import DataPlane
 from serve_app.storage.shared_memory.registry import RegionRegistry
 
@@ -24,11 +23,7 @@ class Frontends:
         file = plane.settings.api_keys
         self._keys = KeyStore(file, plane.recorder) if file else None
         self._tasks = Tasks()
-        self.http_api: AmdHttpApi | HttpGate = (
-            HttpGate(plane, self._registry, self._keys)
-            if self._keys
-            else AmdHttpApi(plane, self._registry)
-        )
+        self.http_api = AmdHttpApi(plane, self._registry, self._keys)
         self._plane = plane
         self._serving: dict[HttpServer | GrpcServer, IO[bytes]] = {}
         """Each server, with its claim to its port."""
@@ -59,13 +54,12 @@ class Frontends:
 
     def _server_for(self, endpoint: ports.Endpoint) -> HttpServer | GrpcServer:
         settings = self._plane.settings
-        if endpoint.protocol == "gRPC" and self._keys:
-            return GrpcServer(settings, GrpcGate(self._plane, self._registry, self._keys))
         if endpoint.protocol == "gRPC":
-            return GrpcServer(settings, AmdGrpcApi(self._plane, self._registry))
+            return GrpcServer(settings, AmdGrpcApi(self._plane, self._registry, self._keys))
         if endpoint.protocol == "HTTP":
             return HttpServer(settings, endpoint, self.http_api.handle)
-        return HttpServer(settings, endpoint, MetricsApi(self._plane, self.http_api).handle)
+        metrics = MetricsApi(self._plane, self.http_api, self._keys, endpoint.address)
+        return HttpServer(settings, endpoint, metrics.handle)
 
     def rebalance(self) -> None:
         """Ask clients to reconnect, or they would never reach a new ingress on the port."""

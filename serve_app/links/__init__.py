@@ -1,7 +1,8 @@
 """How a caller reaches a model's replicas. It works over any `Transport`.
 
-ReplicaSet ── Connection ── Channel ═══ socket, or actor calls ═══ Channel ── Session ── scheduler
-(a version)   (a replica)                                                    (a caller)
+ReplicaSet ── Connection ── Stream ── Channel ═══ Channel ── Stream ── Session ── scheduler
+(a version)   (a replica)       a socket, or actor calls               (a caller)
 
 A ReplicaSet has a Balancer, which chooses the connection, and PendingRequests for when it has none.
+Two processes have one Channel, on which a Multiplexer carries a Stream for each model.
 """

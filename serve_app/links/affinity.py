@@ -6,6 +6,7 @@ replicas busy spreads to the next in that order, and draws back once it calms do
 """
 
 import hashlib
+from collections.abc import Callable
 from time import monotonic
 
 from serve_app.links.balancer import Balancer
@@ -19,8 +20,8 @@ _HOT_SHARE, _CALM_SHARE = 0.5, 0.1
 
 
 class AffinityBalancer(Balancer):
-    def __init__(self, key: str) -> None:
-        super().__init__(False, lambda replica: None)
+    def __init__(self, key: str, watches: bool, report_failing: Callable[[str], None]) -> None:
+        super().__init__(watches, report_failing)
         self._key = key
         self._width = 1
         self._period_began = monotonic()
@@ -29,7 +30,15 @@ class AffinityBalancer(Balancer):
     def _order(self, connection: Connection) -> bytes:
         return hashlib.blake2b(f"{connection.rank} {self._key}".encode(), digest_size=8).digest()
 
-    def choose(self) -> Connection | None:
+    def _another_does_better(self, silent_s: float, now: float) -> bool:
+        """A replica that is further down the order has had no request, and no chance to show it."""
+        is_any_idle = any(not each.calls for each in self.usable)
+        return is_any_idle or super()._another_does_better(silent_s, now)
+
+    def _share_backlog(self, now: float) -> None:
+        """An idle replica may not have the model. It gets requests once the model spreads to it."""
+
+    def _least_busy(self) -> Connection | None:
         if len(self.usable) < 2:
             return self.usable[0] if self.usable else None
         if monotonic() - self._period_began > _PERIOD_S:

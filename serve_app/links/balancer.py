@@ -46,12 +46,15 @@ class Balancer:
         self._timer: asyncio.TimerHandle | None = None
 
     def choose(self) -> Connection | None:
-        """The usable replica with the fewest requests from this caller."""
         if self._needs_timer:
             self._start_timer()
         if self._trial is not None:
             trial, self._trial = self._trial, None
             return trial
+        return self._least_busy()
+
+    def _least_busy(self) -> Connection | None:
+        """The usable replica with the fewest requests from this caller."""
         best = None
         for candidate in self.usable:
             if best is None or len(candidate.calls) < len(best.calls):
@@ -84,8 +87,8 @@ class Balancer:
             elif connection not in self._ejected:
                 counts = {each: (each.health.answers, each.health.failures) for each in everyone}
                 self._ejected[connection] = _Ejection(counts, time.monotonic() + _TRIAL_PERIOD_S, 2)
-        healthy = [each for each in everyone if not (each.health.stalled or each in self._ejected)]
-        self.usable = healthy or everyone
+        answering = (x for x in everyone if not (x.health.stalled or x.health.is_silent))
+        self.usable = [each for each in answering if each not in self._ejected] or everyone
         if self._trial not in self._ejected:
             self._trial = None
 
@@ -111,7 +114,10 @@ class Balancer:
         self.update()
         for connection, ejection in self._ejected.items():
             self._try_again(connection, ejection, now)
-        self._rebalance(now)
+        for connection in everyone:
+            if connection.health.stalled and connection not in self.usable:
+                connection.recall(connection.calls.values())
+        self._share_backlog(now)
         if any(each.calls or each.health.stalled for each in everyone):
             self._start_timer()
         else:
@@ -121,8 +127,11 @@ class Balancer:
         silent_s = connection.silent_s(now)
         if connection.health.stalled or silent_s > _STALLED_S / 2:
             connection.ping()
-        if silent_s > _STALLED_S and any(_outpaces(each, silent_s, now) for each in self.usable):
+        if silent_s > _STALLED_S and self._another_does_better(silent_s, now):
             connection.health.stalled = True
+
+    def _another_does_better(self, silent_s: float, now: float) -> bool:
+        return any(_outpaces(each, silent_s, now) for each in self.usable)
 
     def _try_again(self, connection: Connection, ejection: _Ejection, now: float) -> None:
         """Give an ejected replica its next trial, and report it once it has failed enough."""
@@ -144,11 +153,8 @@ class Balancer:
         ejection.next_trial_after = answers + _random.randint(2, 6)
         self._trial = connection
 
-    def _rebalance(self, now: float) -> None:
-        """Recall queued requests from stalled replicas, and from the busiest if another is idle."""
-        for connection in self.connections.values():
-            if connection.health.stalled and connection not in self.usable:
-                connection.recall(connection.calls.values())
+    def _share_backlog(self, now: float) -> None:
+        """Recall queued requests from the busiest replica, if another is idle."""
         if any(not each.calls for each in self.usable):
             busiest = max(self.usable, key=lambda each: len(each.calls))
             queued = (each for each in busiest.calls.values() if each.standby)

@@ -25,6 +25,7 @@ from serve_app.links.wire import (
     Probe,
     Recall,
     Reply,
+    Silence,
     Starting,
     Submit,
     has_references,
@@ -58,9 +59,12 @@ class Replica(NamedTuple):
     address: Address
     has_readiness: bool
     window: int
-    """How many requests it can run at once. A caller's further requests are on standby."""
+    """How many requests it can run at once, or 0 if that depends on the model.
+
+    A caller's further requests are on standby.
+    """
     rank: int = 0
-    """In a pool, its place, which its replacement takes over."""
+    """Its place in its pool, which its replacement takes over."""
     gpus: tuple[str, ...] = ()
     """The UUIDs of the GPUs on which it can open a client's CUDA shared memory."""
 
@@ -74,7 +78,7 @@ class ConnectionOwner(Protocol):
     def resend_after_death(self, call: Call) -> bool:
         """Send a dead replica's request again if that is allowed. Gives whether it is."""
 
-    def execution_failed(self) -> None: ...
+    def health_changed(self) -> None: ...
 
 
 class _Lease:
@@ -104,7 +108,7 @@ class Connection:
             call.respond(failure(message, Code.UNAVAILABLE))
             return
         request = call.request
-        call.standby = len(self.calls) >= self._window
+        call.standby = len(self.calls) >= self._window or request.standby
         self.calls[id(request)] = call
         request.holder = self
         self._channel.next_frame().add_request(id(request), request, call.standby)
@@ -172,6 +176,9 @@ class Connection:
             self._pinged = False
             if not message.blocked:
                 self.health.progressed()
+        elif isinstance(message, Silence):
+            self.health.is_silent = message.is_silent
+            self._owner.health_changed()
         elif isinstance(message, Draining):
             self.retire()
 
@@ -184,7 +191,7 @@ class Connection:
             if not call.responded and not call.request.cancelled:
                 self.health.executed(reply.timing, failed=reply.error is not None)
                 if reply.error is not None:
-                    self._owner.execution_failed()
+                    self._owner.health_changed()
             call.responded |= not reply.final
         if call.reading is not None or (attachments and has_references(attachments)):
             self._deliver(call, read_response(reply, attachments, self._lease()))

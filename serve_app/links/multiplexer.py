@@ -1,7 +1,6 @@
-"""Many streams on one channel, so that a caller reaches all of a pool's models through one.
+"""The channel between a caller and a replica carries a stream for each model that is in use.
 
-Each stream stands in for the channel to one model's replica. So choosing, retrying and cancelling
-work for a pooled model as they do for any other.
+Choosing a replica, retrying and cancelling happen on each stream apart.
 """
 
 import asyncio
@@ -17,10 +16,14 @@ from serve_app.links.wire import (
     Frame,
     Message,
     OpenStream,
+    Ping,
     SelectStream,
+    Silence,
 )
 
 _CHANNEL_ITSELF = 0
+_SILENT_S = 0.5
+"""A process that sends nothing for this long after a ping is silent, for all of its models."""
 
 
 class Stream:
@@ -48,6 +51,8 @@ class Stream:
 
     def send(self, message: Message) -> None:
         self.next_frame().messages.append(message)
+        if isinstance(message, Ping):
+            self._multiplexer.await_sign_of_life()
 
     def flush_to_socket(self) -> bool:
         return self._channel.flush_to_socket()
@@ -69,8 +74,6 @@ class Stream:
 class Multiplexer:
     """The `MessageHandler` of a channel, at either end. Only a caller opens streams."""
 
-    needs_pings = True
-
     def __init__(
         self,
         on_retired: Callable[["Multiplexer"], None],
@@ -83,13 +86,21 @@ class Multiplexer:
         self._streams: dict[int, Stream] = {}
         self._numbers = itertools.count(_CHANNEL_ITSELF + 1)
         self._sending = self._receiving = self._sending_when_frame_began = _CHANNEL_ITSELF
-        self._retired = False
+        self._retired = self._draining = self._is_silent = False
+        self._silence_timer: asyncio.TimerHandle | None = None
+
+    @property
+    def needs_pings(self) -> bool:
+        streams = self._streams.values()
+        return self._draining or any(each.closing or each.handler.needs_pings for each in streams)
 
     def open(self, greeting: bytes, handler: MessageHandler) -> Stream:
         number = next(self._numbers)
         stream = self._streams[number] = Stream(self, number)
         stream.handler = handler
         stream.send(OpenStream(greeting))
+        if self._is_silent:
+            handler.message_received(Silence(True), ())
         return stream
 
     def frame_for(self, number: int) -> Frame:
@@ -101,7 +112,21 @@ class Multiplexer:
             frame.messages.append(SelectStream(number))
         return frame
 
+    def await_sign_of_life(self) -> None:
+        if self._silence_timer is None:
+            self._silence_timer = self.channel.loop.call_later(_SILENT_S, self._set_silent, True)
+
+    def _set_silent(self, is_silent: bool) -> None:
+        if is_silent != self._is_silent:
+            self._is_silent = is_silent
+            self._tell_streams(Silence(is_silent))
+
+    def _tell_streams(self, message: Message) -> None:
+        for stream in list(self._streams.values()):
+            stream.handler.message_received(message, ())
+
     def announce_draining(self) -> None:
+        self._draining = True
         self.frame_for(_CHANNEL_ITSELF).messages.append(Draining())
 
     def retire(self) -> None:
@@ -116,6 +141,10 @@ class Multiplexer:
             self.channel.close()
 
     def message_received(self, message: Message, attachments: Sequence[Attachment]) -> None:
+        if self._silence_timer is not None:
+            self._silence_timer.cancel()
+            self._silence_timer = None
+            self._set_silent(False)
         if isinstance(message, SelectStream):
             self._receiving = message.stream
         elif (stream := self._streams.get(self._receiving)) is None:
@@ -133,8 +162,7 @@ class Multiplexer:
             stream.handler = self._accept(stream, message.greeting)
         elif isinstance(message, Draining) and self._receiving == _CHANNEL_ITSELF:
             self.retire()
-            for stream in list(self._streams.values()):
-                stream.handler.message_received(message, ())
+            self._tell_streams(message)
 
     def channel_closed(self, unsent: list[Message]) -> None:
         streams, self._streams = self._streams, {}

@@ -1,4 +1,4 @@
-"""A caller's way to the replicas of pools: a stream for each model, on one channel to each."""
+"""A caller's way to replicas: one channel to each, and on it a stream for each model."""
 
 from collections.abc import Collection
 
@@ -48,5 +48,4 @@ class StreamTransport:
         self._changed.notify()
 
     async def closed(self) -> None:
-        """Wait until nothing of this caller's is with a replica, or on its way to one."""
         await self._changed.wait_until(lambda: not self._open)

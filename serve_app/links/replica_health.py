@@ -21,6 +21,9 @@ class ReplicaHealth:
     progress_at: float = 0
     """When it last sent a response, or said that it is not blocked."""
     stalled: bool = False
+    """Whether the model makes no progress there."""
+    is_silent: bool = False
+    """Whether its whole process does not answer, as this model or a neighbour has found."""
     execution_s: float = 0
     """How long its latest execution took."""
     answers: int = 0

@@ -11,8 +11,8 @@ from serve_app.config.serve_options import ServeOptions
 from serve_app.core.errors import Code, quote
 from serve_app.core.messages import SEQUENCE_START, Request, Respond, cancellation, failure
 from serve_app.links.balancer import Balancer
-from serve_app.links.channel import Transport
 from serve_app.links.connection import Call, Connection, Replica
+from serve_app.links.pool_transport import StreamTransport
 from serve_app.scheduling.batch_queue import BatchQueue
 from serve_app.scheduling.pending_requests import PendingRequests, queue_policies
 
@@ -51,13 +51,19 @@ class ReplicaSet:
     def __init__(
         self,
         policy: RoutingPolicy,
-        transport: Transport,
+        transport: StreamTransport,
+        window: int,
         eager: bool,
         wake: Callable[[], Awaitable[None]],
         balancer: Balancer,
         on_change: Callable[[], None],
     ) -> None:
-        """Unless it is `eager`, it connects on first use. `on_change` hears of its readiness."""
+        """Unless it is `eager`, it connects on first use. `on_change` hears of its readiness.
+
+        `window` is for the replicas that state none.
+        """
+        self.on_close: Callable[[], None] = lambda: None
+        self._window = window
         self._policy = policy
         self._model: str = policy.queue_config.name
         self._stateful = policy.stateful
@@ -84,9 +90,17 @@ class ReplicaSet:
             self._connect(*(self._replicas.keys() - before.keys()))
 
     def close(self) -> None:
+        if self._closed:
+            return
         self._closed = True
+        self.on_close()
         self.set_replicas([])
         self._pending.reject_all(f"model {self._model!r} was unloaded")
+
+    async def drained(self) -> None:
+        """Close, and wait until nothing of this caller's is with a replica or on its way to one."""
+        self.close()
+        await self._transport.closed()
 
     def _connect_all(self) -> None:
         self._connected = True
@@ -95,7 +109,8 @@ class ReplicaSet:
     def _connect(self, *ids: str) -> None:
         new = [id for id in ids if id in self._replicas and id not in self._balancer.connections]
         for id in new:
-            self._balancer.add(Connection(self._model, self._transport, self._replicas[id], self))
+            replica = self._replicas[id]._replace(window=self._replicas[id].window or self._window)
+            self._balancer.add(Connection(self._model, self._transport, replica, self))
         if new:
             self._on_change()
             for call in self._pending.take_all():
@@ -107,7 +122,7 @@ class ReplicaSet:
         # If the replica is gone, the routes will say so by then.
         asyncio.get_running_loop().call_later(_REDIAL_S, self._connect, connection.id)
 
-    def execution_failed(self) -> None:
+    def health_changed(self) -> None:
         self._balancer.update()
 
     # Readiness.

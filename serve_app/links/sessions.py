@@ -1,20 +1,19 @@
 """A replica's end of its channels: it submits what callers send, and sends back the responses."""
 
-import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from serve_app.core.errors import Code
 from serve_app.core.messages import Request, Response, Servable, failure, not_started
 from serve_app.core.tasks import Notifier, spawn
 from serve_app.links.channel import MessageChannel
+from serve_app.links.multiplexer import Multiplexer
 from serve_app.links.standby import SchedulerView, StandbyRequests
 from serve_app.links.wire import (
     Acknowledge,
     Attachment,
     Cancel,
-    Draining,
     Malformed,
     Message,
     Ping,
@@ -47,8 +46,43 @@ class BusyTime:
         return self._busy_ns / 1e9
 
 
+class Callers:
+    """A replica's channels. Each stream on them leads to the `Sessions` that its greeting names."""
+
+    def __init__(self, sessions_for: Callable[[bytes], "Sessions"]) -> None:
+        self._sessions_for = sessions_for
+        self._channels: set[Multiplexer] = set()
+        self._changed = Notifier()
+        self._draining = False
+
+    def accept(self, channel: MessageChannel, greeting: object) -> Multiplexer:
+        multiplexer = Multiplexer(self._channel_closed, self._accept_stream)
+        multiplexer.channel = channel
+        self._channels.add(multiplexer)
+        if self._draining:
+            multiplexer.announce_draining()
+        return multiplexer
+
+    def _accept_stream(self, stream: MessageChannel, greeting: bytes) -> "_Session":
+        return _Session(self._sessions_for(greeting), stream)
+
+    def _channel_closed(self, multiplexer: Multiplexer) -> None:
+        self._channels.discard(multiplexer)
+        self._changed.notify()
+
+    def announce_draining(self) -> None:
+        self._draining = True
+        for multiplexer in self._channels:
+            multiplexer.announce_draining()
+
+    async def drain(self) -> None:
+        """Serve until every caller has closed, since only it knows that nothing is on the way."""
+        self.announce_draining()
+        await self._changed.wait_until(lambda: not self._channels)
+
+
 class Sessions:
-    """Accepts a model's callers, and drains them when its replica stops."""
+    """What the streams to one model have in common."""
 
     def __init__(
         self,
@@ -62,58 +96,30 @@ class Sessions:
         self.scheduler = scheduler
         """None for a sequence model or an ensemble, whose requests cannot be taken back."""
         self.standby = StandbyRequests(scheduler, capacity) if scheduler else None
-        self.window = capacity if self.standby else sys.maxsize
         self.busy_time = busy_time
         self.open: set[_Session] = set()
-        self.draining = self.exiting = self.awaits_callers = False
-        self.changed = Notifier()
-        """Notified when a caller comes or goes, or the last request of one that left ends."""
-
-    @property
-    def has_callers(self) -> bool:
-        return any(not session.channel.closed for session in self.open)
-
-    def accept(self, channel: MessageChannel, member: object) -> "_Session":
-        session = _Session(self, channel)
-        self.open.add(session)
-        self.changed.notify()
-        if self.draining:
-            channel.send(Draining())
-        return session
+        self.exiting = False
 
     def give_back_all(self) -> None:
-        """The process is about to exit: callers are to send what has not started elsewhere."""
+        """Answer each request that is queued, or comes from now on, with NOT_STARTED."""
         self.exiting = self.scheduler is not None
-        self._announce_draining()
         for session in self.open:
             session.give_back(list(session.requests))
 
-    def _announce_draining(self) -> None:
-        self.draining = True
-        for session in self.open:
-            session.channel.send(Draining())
-
-    async def drain(self, abandoned_s: float) -> None:
-        """Serve until every caller has closed, since only it knows that nothing is on the way.
-
-        Requests that are still running then, with nobody waiting, get `abandoned_s`.
-        """
-        self._announce_draining()
-        while True:
-            await self.callers_gone()
-            await self.changed.wait_until(lambda: self.has_callers or not self.open, abandoned_s)
-            if not self.has_callers:
-                return
-
-    async def callers_gone(self) -> None:
-        self.awaits_callers = True
-        await self.changed.wait_until(lambda: not self.has_callers)
+    @property
+    def is_blocked(self) -> bool:
+        """Whether a new request would wait for an execution that has been running for a while."""
+        if self.scheduler is None:
+            return True  # Only its answers show that it works.
+        since_s = time.monotonic() - self.scheduler.executions.last_finished_at
+        return since_s > _BLOCKED_S and not self.scheduler.has_idle_instance
 
 
 class _Session:
     def __init__(self, sessions: Sessions, channel: MessageChannel) -> None:
         self.channel = channel
         self._sessions = sessions
+        sessions.open.add(self)
         self.requests: dict[int, Request] = {}
         self._notices = (
             sessions.standby.for_caller(channel, self.requests) if sessions.standby else None
@@ -121,7 +127,7 @@ class _Session:
 
     @property
     def needs_pings(self) -> bool:
-        return bool(self.requests) or self._sessions.awaits_callers
+        return bool(self.requests)
 
     def message_received(self, message: Message, attachments: Sequence[Attachment]) -> None:
         if isinstance(message, Submit) and self._sessions.exiting:
@@ -144,11 +150,8 @@ class _Session:
             self._reply(message.call, failure(message.cause, Code.INVALID_ARG))
         elif isinstance(message, Recall):
             self.give_back(message.calls)
-        elif isinstance(message, Ping) and (scheduler := self._sessions.scheduler) is not None:
-            since_s = time.monotonic() - scheduler.executions.last_finished_at
-            self.channel.send(
-                Pong(blocked=since_s > _BLOCKED_S and not scheduler.has_idle_instance)
-            )
+        elif isinstance(message, Ping):
+            self.channel.send(Pong(self._sessions.is_blocked))
 
     def give_back(self, calls: list[int]) -> None:
         """Answer those of these requests that are still queued with NOT_STARTED."""
@@ -169,15 +172,8 @@ class _Session:
         if not self.channel.closed:
             by_reference = request is not None and request.by_reference
             self.channel.next_frame().add_response(call, response, by_reference)
-        else:
-            self._end_if_done()
 
     def channel_closed(self, unsent: object) -> None:
+        self._sessions.open.discard(self)
         for request in list(self.requests.values()):
             request.cancel()
-        self._end_if_done()
-
-    def _end_if_done(self) -> None:
-        if not self.requests:
-            self._sessions.open.discard(self)
-        self._sessions.changed.notify()

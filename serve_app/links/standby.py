@@ -8,14 +8,14 @@ for it has left the process.
 import asyncio
 import itertools
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Collection, Sized
+from collections.abc import Awaitable, Collection, Sized
 from typing import Protocol
 
 from serve_app.core.messages import Request
 from serve_app.links.channel import MessageChannel
 from serve_app.links.wire import Starting
 from serve_app.scheduling.executions import Executions
-from serve_app.scheduling.job import Job
+from serve_app.scheduling.job import BeforeStart, Job
 
 _DELIVERY_TIMEOUT_S = 1
 _LOOKAHEAD_S = 0.02
@@ -23,9 +23,9 @@ _MOST_BATCHES_AHEAD = 64
 
 
 class SchedulerView(Protocol):
-    """What links need of a `Scheduler`. A pooled model has it too, resident or not."""
+    """What links need of a model's scheduler, whether or not the model is resident."""
 
-    announce: Callable[[list[Job]], Awaitable[list[Job]] | None]
+    announce: BeforeStart
 
     @property
     def executions(self) -> Executions: ...

@@ -59,6 +59,7 @@ class Submit(_Message, tag=0):
     waited_s: float
     by_reference: bool
     cuda_outputs: dict[str, CudaSlice] | None
+    key: str
     standby: bool
     """Whether the replica must send `Starting` before it runs this request."""
 
@@ -124,6 +125,12 @@ class Pong(_Message, tag=11):
     blocked: bool
 
 
+class Silence(_Message, tag=16):
+    """Says that the other process has left a ping unanswered, or is back. It is never sent."""
+
+    is_silent: bool
+
+
 class Malformed(_Message, tag=12):
     """Stands in for a request that could not be encoded or decoded."""
 
@@ -149,7 +156,7 @@ class CloseStream(_Message, tag=15):
 
 _Multiplexing: TypeAlias = OpenStream | SelectStream | CloseStream
 _ToReplica: TypeAlias = Submit | Malformed | Cancel | Acknowledge | Probe | Recall | Ping
-_ToCaller: TypeAlias = Reply | Starting | Pong | Draining
+_ToCaller: TypeAlias = Reply | Starting | Pong | Silence | Draining
 Message: TypeAlias = _ToReplica | _ToCaller | _Multiplexing | Close | RpcMessage
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -247,6 +254,7 @@ class Frame:
                 request.waited_s,
                 request.by_reference,
                 request.cuda_outputs,
+                request.key,
                 standby,
             )
         )
@@ -328,6 +336,7 @@ def read_request(message: Submit, attachments: Sequence[Attachment]) -> Request:
         message.waited_s,
         message.by_reference,
         message.cuda_outputs,
+        key=message.key,
     )
 
 

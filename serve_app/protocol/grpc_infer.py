@@ -161,12 +161,12 @@ def decode(
 
 
 def decode_for(
-    model: ServedModel, message: InferRequest, raw: Sequence[Buffer], registry: RegionRegistry
-) -> tuple[Request, ResponseFormat]:
-    decoded = decode(model.signature, message, raw, registry)
-    if decoded[0].cuda_outputs is not None:
-        shared_tensors.route_cuda_tensors(registry, decoded[0], model)
-    return decoded
+    message: InferRequest, raw: Sequence[Buffer], registry: RegionRegistry, model: ServedModel
+) -> tuple[tuple[Request], ResponseFormat]:
+    request, format = decode(model.signature, message, raw, registry)
+    if request.cuda_outputs is not None:
+        shared_tensors.route_cuda_tensors(registry, request, model)
+    return (request,), format
 
 
 def _check_raw_count(message: InferRequest, count: int) -> None:

@@ -1,5 +1,6 @@
 """The statistics extension's values, in the form that both protocols give them."""
 
+from collections.abc import Callable
 from typing import Any
 
 from serve_app.routing.data_plane import DataPlane
@@ -7,9 +8,11 @@ from serve_app.routing.served_model import ServedModel
 from serve_app.telemetry.counts import LAST, STAGES, Values, by_label, by_model
 
 
-async def model_statistics(plane: DataPlane, name: str, version: str) -> list[dict[str, Any]]:
+async def model_statistics(
+    plane: DataPlane, name: str, version: str, sees: Callable[[str], bool] = bool
+) -> list[dict[str, Any]]:
     """The statistics of one version, of all of a model's, or with no name of every model."""
-    models = plane.models
+    models = [model for model in plane.models if sees(model.name)]
     if name:
         models = [plane.find(name, version)] if version else list(plane.versions(name).values())
     totals = by_model((await plane.monitoring.snapshot(machines=False)).counters.values())

@@ -14,7 +14,6 @@ from serve_app.telemetry.recorder import FIRST_RESPONSE
 
 _BY_BACKEND = ("model_operations", "batch_input", "batch_output")
 _IGNORED_IN_ENSEMBLES = (*_BY_BACKEND, "parameters", "model_warmup")
-_LOOPBACK = ("127.0.0.1", "localhost", "::1")
 _IGNORED_IN_GROUPS = ("secondary_devices", "host_policy")
 
 
@@ -84,10 +83,6 @@ def ignored_settings(settings: Settings) -> Iterator[str]:
         yield "repository_poll_secs has no effect unless model_control_mode is poll, and it is > 0"
     if settings.rate_limit_resource and settings.rate_limit == "off":
         yield "rate_limit_resource has no effect unless rate_limit is execution_count"
-    metrics_address = settings.metrics_address or settings.http_address
-    if settings.api_keys and settings.allow_metrics and metrics_address not in _LOOPBACK:
-        shows = "shows every model's name and traffic without a key"
-        yield f"api_keys does not cover the metrics port, which {shows}; see metrics_address"
     if settings.backend_directory and not os.path.isdir(settings.backend_directory):
         yield f"backend_directory {settings.backend_directory} is not a folder on this machine"
     for setting, read in READERS.items():

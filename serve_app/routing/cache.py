@@ -64,8 +64,13 @@ class CachedModel(messages.Wrapper):
     """Answers from the cache where it can, and otherwise from one loaded version."""
 
     def __init__(
-        self, cache: ResponseCache, meter: RequestCounter, inner: messages.Servable
+        self,
+        cache: ResponseCache,
+        meter: RequestCounter,
+        inner: messages.Servable,
+        runs_python: bool,
     ) -> None:
+        self._runs_python = runs_python
         self._cache = cache
         self._meter = meter
         self._inner = inner
@@ -73,7 +78,8 @@ class CachedModel(messages.Wrapper):
     def submit(self, request: Request, respond: Respond) -> None:
         began = time.monotonic()
         # An ensemble's answer repeats the request's sequence, and may depend on it.
-        key = _key(request) if self._cache.capacity() and not request.correlation_id else None
+        is_cacheable = self._cache.capacity() and not request.correlation_id
+        key = _key(request, self._runs_python) if is_cacheable else None
         if key is None:
             self._inner.submit(request, respond)
             return
@@ -114,9 +120,12 @@ def _size(array: Array) -> int:
     return _OUTPUT_BYTES + byte_size(array) + _STRING_BYTES * strings
 
 
-def _key(request: Request) -> bytes | None:
-    """A digest of a request's inputs; None if one lies in the object store or on a GPU."""
-    digest = hashlib.sha256()
+def _key(request: Request, runs_python: bool) -> bytes | None:
+    """A digest of all that a model can see of a request. None if an input is not in memory."""
+    seen: list[object] = [sorted(request.parameters.items()), request.input_parameters]
+    if runs_python:
+        seen += [request.id, request.flags, request.timeout_us, sorted(request.outputs)]
+    digest = hashlib.sha256(ascii(seen).encode())
     for name, tensor in sorted(request.inputs.items()):
         if not isinstance(tensor, np.ndarray):
             return None

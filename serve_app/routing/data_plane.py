@@ -10,7 +10,7 @@ from serve_app.core.model_id import ModelId
 from serve_app.core.tasks import Notifier
 from serve_app.routing.cache import ResponseCache
 from serve_app.routing.management import ModelControl, Monitoring
-from serve_app.routing.served_model import ServedModel
+from serve_app.routing.served_model import Destination, ServedModel
 from serve_app.routing.traffic import TrafficSplit
 from serve_app.telemetry.recorder import Recorder
 from serve_app.telemetry.tracing import Tracer
@@ -63,6 +63,9 @@ class DataPlane:
             self._sorted = sorted(self._all, key=_order)
         return self._sorted
 
+    def serves(self, model: ServedModel) -> bool:
+        return model in self._all
+
     def has(self, name: str) -> bool:
         return name in self._models
 
@@ -84,6 +87,10 @@ class DataPlane:
         self._sorted, self._failed = None, frozenset(failed)
         self.cache.add_owners(model.cached for model in added if model.cached)
         self.cache.remove_owners({model.cached for model in removed if model.cached})
+        for model in removed:  # Nobody waits for a shadow, so its unload does not either.
+            if model.shadow_backlog and not any(x.servable is model.servable for x in added):
+                for copy in list(model.shadow_backlog):
+                    copy.cancel()
         self.changed.notify()
 
     def _index(self, name: str, models: set[ServedModel]) -> None:
@@ -132,13 +139,13 @@ class DataPlane:
             raise RequestError(f"{len(by_namespace)} repositories each have a model {quote(name)}")
         return next(iter(by_namespace.values()))
 
-    def route(self, name: str, version: str = "", namespace: str = "") -> ServedModel:
-        """The model for one request. Unlike `find`, this follows a split of the traffic."""
+    def route(self, name: str, version: str = "", namespace: str = "") -> Destination:
+        """Where one request goes. Unlike `find`, this follows a split of the traffic."""
         if (model := self._highest.get(name)) is not None and version in ("", model.version):
-            return model
+            return model.direct
         if not version and (split := self._split_of(name, namespace)):
             return split.choose()
-        return self.find(name, version, namespace)
+        return self.find(name, version, namespace).direct
 
     def _split_of(self, name: str, namespace: str) -> TrafficSplit | None:
         if (splits := self._splits.get(name)) is None:

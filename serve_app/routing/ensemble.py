@@ -9,18 +9,18 @@ from serve_app.core.tasks import Notifier
 from serve_app.repository.ensemble_plan import Plan
 from serve_app.routing.ensemble_execution import EnsembleExecution
 from serve_app.routing.ensemble_steps import StepGraph
-from serve_app.routing.served_model import ServedModel
+from serve_app.routing.served_model import Destination
 
 
 class Ensemble:
     def __init__(
-        self, label: str, config: ModelConfig, plan: Plan, models: dict[int, ServedModel]
+        self, label: str, config: ModelConfig, plan: Plan, steps: dict[int, Destination]
     ) -> None:
-        """`models` has one for each step, and never changes, so no request meets two loads."""
-        self.models = models
-        self.latest_in_sequence: dict[int | str, asyncio.Future[None]] = {}
+        """`steps` has one for each step, and never changes, so no request meets two loads."""
+        self.models = {index: each.model for index, each in steps.items()}
+        self.latest_in_sequence: dict[tuple[str, int | str], asyncio.Future[None]] = {}
         """By sequence, done when its next request may go on. A reloaded ensemble shares these."""
-        self._graph_for = lru_cache(maxsize=64)(partial(StepGraph, label, config, plan, models))
+        self._graph_for = lru_cache(maxsize=64)(partial(StepGraph, label, config, plan, steps))
         self._stateful = plan.stateful
         self._executions: dict[Request, EnsembleExecution] = {}
         self._changed = Notifier()
@@ -44,10 +44,10 @@ class Ensemble:
         self._executions[request] = execution
         request.holder = self
         if self._stateful and request.correlation_id:
-            self._keep_in_order(request.correlation_id, execution)
+            self._keep_in_order((request.key, request.correlation_id), execution)
         execution.start()
 
-    def _keep_in_order(self, id: int | str, execution: EnsembleExecution) -> None:
+    def _keep_in_order(self, id: tuple[str, int | str], execution: EnsembleExecution) -> None:
         """The steps before a sequence model could otherwise reorder the sequence's requests."""
         latest = self.latest_in_sequence
 

@@ -129,11 +129,11 @@ class EnsembleExecution:
             except RequestError as error:
                 self._abort(scope, self._graph.step_error(index, error))
                 return
-            model = self._graph.models[index]
+            model, servable = self._graph.destinations[index]
             scope.running[index] = request
             if model.decoupled:
                 scope.streams[index] = _Stream(scope, index, request)
-            model.submit(request, partial(self._handle, self._step_answered, scope, index))
+            servable.submit(request, partial(self._handle, self._step_answered, scope, index))
 
     def _step_answered(self, scope: _Scope, index: int, response: Response) -> None:
         if index not in scope.running:  # The scope was aborted.

@@ -14,7 +14,7 @@ from serve_app.core.errors import RequestError
 from serve_app.core.messages import SEQUENCE_END, SEQUENCE_START, Parameters, Request, Response
 from serve_app.core.tensors import Tensor
 from serve_app.repository.ensemble_plan import INPUTS, Plan, Step, TensorSource
-from serve_app.routing.served_model import ServedModel
+from serve_app.routing.served_model import Destination
 
 _SEQUENCE_PARAMETERS = ("sequence_id", "sequence_start", "sequence_end")
 OUTPUTS = -2
@@ -40,13 +40,14 @@ class StepGraph:
         label: str,
         config: ModelConfig,
         plan: Plan,
-        models: dict[int, ServedModel],
+        destinations: dict[int, Destination],
         outputs: tuple[str, ...],
     ) -> None:
         self._label = label
         self._signature = Signature(config)
         self._plan = plan
-        self.models = models
+        self.destinations = destinations
+        self.models = {index: each.model for index, each in destinations.items()}
         self.batched: bool = config.max_batch_size > 0
         scheduling = config.ensemble_scheduling
         self.max_inflight: int = scheduling.max_inflight_requests or _DEFAULT_MAX_INFLIGHT

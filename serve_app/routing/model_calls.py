@@ -110,11 +110,11 @@ class ModelCaller:
     ) -> None:
         model = None
         try:
-            model = self._plane.route(name, version, self._id.namespace)
+            model, servable = self._plane.route(name, version, self._id.namespace)
             if model.decoupled and not stream:
                 raise RequestError(f"model {name!r} is decoupled: call it with decoupled=True")
-            for input, tensor in request.inputs.items():
-                model.signature.check_tensor(input, tensor)
+            model.signature.check_tensors(request)
+            request.key = _key_for(request, parents)
         except RequestError as error:
             if model is not None:
                 model.note_refusal(error)
@@ -126,7 +126,7 @@ class ModelCaller:
             respond(cancellation())
             return
         self._calls[request] = call
-        model.submit(request, partial(self._answered, request))
+        servable.submit(request, partial(self._answered, request))
         if self._timer is None:
             self._timer = self.loop.call_later(_SLOW_CALL_S, self._check_slow_calls)
 
@@ -208,3 +208,15 @@ class ModelCaller:
             return await work
 
         return asyncio.run_coroutine_threadsafe(with_routes(), self.loop).result()
+
+
+def _key_for(call: Request, parents: Sequence[Request]) -> str:
+    """The API key of the client for whom a model calls. A sequence belongs to that key."""
+    keys = {parent.key for parent in parents}
+    if len(keys) > 1 and call.correlation_id:
+        keys = {each.key for each in parents if each.correlation_id == call.correlation_id}
+        if len(keys) != 1:
+            cause = "the calling model runs requests of several API keys at once"
+            cure = "pass on a request's own correlation_id, or turn dynamic_batching off"
+            raise RequestError(f"{cause}, so it is not known whose sequence this is; {cure}")
+    return keys.pop() if len(keys) == 1 else ""

@@ -90,11 +90,20 @@ class Routes:
         options = named[0].options
         return found[options.default_version(found) if options else max(found)]
 
+    def reached_by(self, step: Step) -> list[Route]:
+        """A step's route, and then those of the other versions that may have its sequences."""
+        own = self.of_step(step)
+        if step.version or not (step.stateful and own.options and own.options.traffic):
+            return [own]
+        split = (each for each in self.by_model[step.model] if each.version in own.options.traffic)
+        return [own, *(each for each in split if each is not own)]
+
     def behind(self, route: Route) -> Iterator[Route]:
         """The routes that an ensemble's requests can take, at any depth."""
-        for step in map(self.of_step, route.plan.steps.values()) if route.plan else ():
-            yield step
-            yield from self.behind(step)
+        for step in route.plan.steps.values() if route.plan else ():
+            for reached in self.reached_by(step):
+                yield reached
+                yield from self.behind(reached)
 
     def steps_of(self, label: str) -> Iterator[str]:
         """The labels of the models that an ensemble runs."""

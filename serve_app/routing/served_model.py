@@ -1,25 +1,22 @@
 """One loaded version of a model: it checks, traces and counts each request."""
 
-import contextlib
-import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from time import monotonic, time
-from typing import TYPE_CHECKING, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
-from serve_app.config.model_config import ModelConfig, is_cached
+from serve_app.config.model_config import ModelConfig, is_cached, runs_on
 from serve_app.config.route_options import RouteOptions
+from serve_app.config.settings import Settings
 from serve_app.config.signature import Signature
 from serve_app.core.errors import RequestError
 from serve_app.core.messages import Request, Respond, Response, Servable
 from serve_app.core.model_id import ModelId
-from serve_app.routing.cache import CachedModel
+from serve_app.routing.cache import CachedModel, ResponseCache
 from serve_app.routing.ordering import InOrder
 from serve_app.telemetry.counts import Values
-from serve_app.telemetry.recorder import RequestCounter, SummarizingCounter
-
-if TYPE_CHECKING:
-    from serve_app.routing.data_plane import DataPlane
+from serve_app.telemetry.recorder import Recorder, RequestCounter, SummarizingCounter
+from serve_app.telemetry.tracing import Tracer
 
 Submit = Callable[[Request, Respond], None]
 
@@ -34,12 +31,31 @@ class _Placed(Protocol):
     def sees_gpu(self, gpu: str) -> bool: ...
 
 
+class Plane(Protocol):
+    """What the models of one data plane share."""
+
+    settings: Settings
+    recorder: Recorder
+    tracer: Tracer
+    cache: ResponseCache
+    runs_models: bool
+
+
+class Destination(NamedTuple):
+    """Where a request goes."""
+
+    model: "ServedModel"
+    """What it is decoded for, and answered as, unless its response names another version."""
+    servable: Servable
+    """That model, or what stands before it in a split."""
+
+
 class ServedModel:
     """One loaded version of a model."""
 
     def __init__(
         self,
-        plane: "DataPlane",
+        plane: Plane,
         id: ModelId,
         version: int,
         config: ModelConfig,
@@ -47,6 +63,7 @@ class ServedModel:
         servable: Servable,
         load_s: float = 0,
         options: RouteOptions | None = None,
+        has_python_step: bool = False,
     ) -> None:
         self.id = id
         self.name = id.name
@@ -57,8 +74,10 @@ class ServedModel:
         self.load_s = load_s
         self.options = options
         self.created = int(time())
-        self.shadow_backlog: dict[object, int] = {}
+        self.shadow_backlog: dict[Any, int] = {}
         """The bytes of each copy of a request that it has as a shadow."""
+        self.runs_python = has_python_step or runs_on(config) == "python"
+        self.direct = Destination(self, self)
         self.labels = labels
         self.signature = Signature(config)
         self.servable = servable
@@ -67,9 +86,9 @@ class ServedModel:
         counter = SummarizingCounter if plane.settings.metrics.summary_latencies else RequestCounter
         self._counter = counter(plane.recorder, id, version, config)
         self.note_refusal = self._counter.refused
-        self.cached = (
-            CachedModel(plane.cache, self._counter, servable) if is_cached(config) else None
-        )
+        self.cached = None
+        if is_cached(config):
+            self.cached = CachedModel(plane.cache, self._counter, servable, self.runs_python)
         # A sequence model's replica has one instance, whose batches finish in order anyway.
         ordered, inner = config.dynamic_batching.preserve_ordering, self.cached or servable
         self._submit = (InOrder(inner) if ordered else inner).submit
@@ -80,15 +99,6 @@ class ServedModel:
 
     async def probe(self) -> bool:
         return self.ready and await self.servable.probe()
-
-    @contextlib.contextmanager
-    def noting_refusals(self) -> Iterator[None]:
-        """For decoding a request. A small one's path has a plain `try`, which costs nothing."""
-        try:
-            yield
-        except RequestError as error:
-            self.note_refusal(error)
-            raise
 
     def sees_gpu(self, gpu: str) -> bool:
         """Whether every process that may run a request sees this GPU of this node, by its UUID."""
@@ -117,16 +127,9 @@ class ServedModel:
             respond = partial(self._restore_shapes, respond)
         (via or self._submit)(request, respond)
 
-    def with_submit(self, submit: Submit) -> "ServedModel":
-        """A stand-in that codecs take for this model, and whose requests go to `submit`."""
-        stand_in = copy.copy(self)
-        stand_in.submit = submit  # type: ignore[assignment,method-assign]
-        return stand_in
-
     def submit_uncounted(self, request: Request, respond: Respond) -> None:
         """For a shadow, which keeps `counts` of its own. Raises RequestError."""
-        for name, tensor in request.inputs.items():
-            self.signature.check_tensor(name, tensor)
+        self.signature.check_tensors(request)
         self.signature.prepare(request)
         self._submit(request, partial(self._restore_shapes, respond))
 

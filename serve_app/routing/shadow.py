@@ -6,16 +6,17 @@ import time
 import zlib
 from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
 from serve_app.core import offload
 from serve_app.core.errors import Code, RequestError
-from serve_app.core.messages import ONLY_IF_OPEN, Request, Respond, Response
+from serve_app.core.messages import ONLY_IF_OPEN, Request, Respond, Response, Wrapper
 from serve_app.core.tasks import spawn
 from serve_app.core.tensors import Tensor, byte_size, read
-from serve_app.routing.served_model import ServedModel
+from serve_app.routing.served_model import Destination, ServedModel
 
 MAX_REQUESTS, MAX_BYTES = 64, 64 * 2**20
 """How many copies may wait for a shadow in one caller. Past either, a copy is dropped."""
@@ -24,31 +25,46 @@ _chance = random.Random().random
 _Outputs = dict[str, Tensor]
 
 
-class Mirror:
-    def __init__(self, shadows: Sequence[tuple[ServedModel, float]]) -> None:
-        """Each shadow comes with the percentage of the requests that it gets."""
-        self._shadows = shadows
-
-    def before(self, model: ServedModel) -> ServedModel:
-        shadows = [each for each in self._shadows if each[0] is not model]
-        return model.with_submit(partial(_submit, model, shadows)) if shadows else model
+def with_shadows(model: ServedModel, shadows: Sequence[tuple[ServedModel, float]]) -> Destination:
+    """Each shadow comes with the percentage of the requests that it gets."""
+    others = [each for each in shadows if each[0] is not model]
+    return Destination(model, _Mirror(model, others)) if others else model.direct
 
 
-def _submit(
-    model: ServedModel,
-    shadows: Sequence[tuple[ServedModel, float]],
-    request: Request,
-    respond: Respond,
-) -> None:
-    """The real request goes first. The copies of a sequence are all sent, or none."""
-    id = request.correlation_id
-    chance = 100 * (zlib.crc32(repr(id).encode()) % 1009 / 1009 if id else _chance())
-    is_offer = request.flags & ONLY_IF_OPEN  # This version may turn out not to have the sequence.
-    can_copy = request.cuda_outputs is None
-    copies = [_Copy(x, request) for x, share in shadows if chance < share and can_copy]
-    model.submit(request, partial(_tell, copies, respond) if copies else respond)
-    for copy in () if is_offer else copies:
-        copy.send()
+class _Mirror(Wrapper):
+    def __init__(self, model: ServedModel, shadows: Sequence[tuple[ServedModel, float]]) -> None:
+        self._inner, self._shadows = model, shadows
+
+    def submit(self, request: Request, respond: Respond) -> None:
+        """The real request goes first. The copies of a sequence are all sent, or none."""
+        id = request.correlation_id
+        chance = 100 * (zlib.crc32(repr(id).encode()) % 1009 / 1009 if id else _chance())
+        can_copy = request.cuda_outputs is None
+        copies = [_Copy(x, request) for x, share in self._shadows if chance < share and can_copy]
+        if not copies:
+            self._inner.submit(request, respond)
+            return
+        is_offer = request.flags & ONLY_IF_OPEN  # This version may not have the sequence.
+        real = msgspec.structs.replace(request, holder=None)
+        request.holder = _Mirrored(real, copies)
+        self._inner.submit(real, partial(_tell, copies, respond))
+        for copy in () if is_offer else copies:
+            copy.send()
+
+
+class _Mirrored(NamedTuple):
+    """Holds a client's request, so that its leaving reaches the copies too."""
+
+    real: Request
+    copies: list["_Copy"]
+
+    def cancel(self, request: Request) -> None:
+        self.real.cancel()
+        for copy in self.copies:
+            copy.cancel()
+
+    def acknowledge(self, request: Request) -> None:
+        self.real.acknowledge()
 
 
 def _tell(copies: list["_Copy"], respond: Respond, response: Response) -> None:
@@ -90,7 +106,7 @@ class _Copy:
         if self._began:
             return
         self._began = time.monotonic()
-        if self._request is None:
+        if self._request is None or self._request.cancelled:
             self._counts["shadow", "dropped"] += 1
             return
         self._shadow.shadow_backlog[self] = self._bytes
@@ -99,6 +115,10 @@ class _Copy:
         except RequestError as error:
             self._answered(Response(error=error))
 
+    def cancel(self) -> None:
+        if self._request is not None:
+            self._request.cancel()
+
     def _answered(self, response: Response) -> None:
         assert self._request is not None
         self._has_failed |= response.error is not None
@@ -106,7 +126,8 @@ class _Copy:
             self._request.acknowledge()
             return
         del self._shadow.shadow_backlog[self]
-        self._counts["shadow", "failed" if self._has_failed else "answered"] += 1
+        outcome = "dropped" if self._request.cancelled else "failed"
+        self._counts["shadow", outcome if self._has_failed else "answered"] += 1
         if not self._has_failed:
             self._counts["shadow_s"] += time.monotonic() - self._began
             self.note(1, None if self._shadow.decoupled else response.outputs)

@@ -6,14 +6,15 @@ import time
 import zlib
 from bisect import bisect_right
 from collections.abc import Mapping
-from functools import partial
-from typing import Any
 
+from serve_app.config.model_config import ModelConfig
 from serve_app.config.route_options import RouteOptions
-from serve_app.core.errors import Code, RequestError
-from serve_app.core.messages import ONLY_IF_OPEN, SEQUENCE_START, Request, Respond, Response
-from serve_app.routing.served_model import ServedModel
-from serve_app.routing.shadow import Mirror
+from serve_app.config.signature import Signature
+from serve_app.core.errors import Code, LoadError, RequestError
+from serve_app.core.messages import ONLY_IF_OPEN, Request, Respond, Response, Wrapper
+from serve_app.routing.sequence_router import SequenceRouter
+from serve_app.routing.served_model import Destination, ServedModel
+from serve_app.routing.shadow import with_shadows
 
 _RUNS_A_SECOND, _LONGEST_RUN, _RATE_PERIOD_S = 200, 32, 0.5
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
@@ -53,62 +54,67 @@ class Draws:
 class TrafficSplit:
     def __init__(self, versions: Mapping[str, ServedModel], options: RouteOptions) -> None:
         self.default = versions[str(options.default_version(map(int, versions)))]
-        weights = {str(number): weight for number, weight in (options.traffic or {}).items()}
+        weights = {str(k): weight for k, weight in sorted((options.traffic or {}).items())}
         weights = {k: v for k, v in weights.items() if k in versions} or {self.default.version: 1}
-        self._models = [versions[version] for version in weights]
         self._bounds = list(itertools.accumulate(weights.values()))
         shadows = [(versions.get(str(k)), share) for k, share in (options.shadow or {}).items()]
-        mirror = Mirror([(model, share) for model, share in shadows if model and share])
-        self._mirrored = [mirror.before(model) for model in self._models]
+        self._arms = [
+            with_shadows(versions[version], [(x, share) for x, share in shadows if x and share])
+            for version in weights
+        ]
         self._draws = Draws()
-        self._is_stateful = any(x.config.HasField("sequence_batching") for x in self._models)
+        self._for_sequences = None
+        if any(arm.model.config.HasField("sequence_batching") for arm in self._arms):
+            router = SequenceRouter(list(map(_Named, self._arms)), self._home_of_sequence)
+            self._for_sequences = Destination(self.default, router)
 
-    def choose(self) -> ServedModel:
+    def choose(self) -> Destination:
         """The version for one request. That of a sequence is known only once it has answered."""
-        if self._is_stateful:
-            stand_in = self.default.with_submit(lambda *given: self._in_sequence(stand_in, *given))
-            return stand_in
-        return self._mirrored[self._index(self._draws.take())]
+        return self._for_sequences or self._arms[self._index(self._draws.take())]
 
     def _index(self, chance: float) -> int:
         return bisect_right(self._bounds, chance * self._bounds[-1])
 
-    def _in_sequence(self, stand_in: ServedModel, request: Request, respond: Respond) -> None:
-        """A sequence starts on the version that its id picks, which is the same in every ingress.
+    def _home_of_sequence(self, request: Request) -> int:
+        """A sequence starts on the version that its id picks, the same in every ingress."""
+        return self._index(zlib.crc32(repr(request.correlation_id).encode()) / 2**32)
 
-        The weights may have changed since. So a later request also tries the other versions.
-        """
-        first = self._index(zlib.crc32(repr(request.correlation_id).encode()) / 2**32)
-        order = [self._mirrored[first]]
-        if request.correlation_id and not request.flags & SEQUENCE_START:
-            order += [model for index, model in enumerate(self._mirrored) if index != first]
-        self._offer(order, stand_in, dict(request.inputs), request.outputs, request, respond)
 
-    def _offer(
-        self,
-        order: list[ServedModel],
-        stand_in: ServedModel,
-        inputs: dict[str, Any],
-        outputs: tuple[str, ...],
-        request: Request,
-        respond: Respond,
-    ) -> None:
-        model, *rest = order
-        stand_in.version, stand_in.labels = model.version, model.labels
-        request.inputs, request.outputs = dict(inputs), outputs  # A version may reshape them.
-        request.flags = request.flags | ONLY_IF_OPEN if rest else request.flags & ~ONLY_IF_OPEN
-        offer_to_rest = partial(self._offer, rest, stand_in, inputs, outputs, request, respond)
+class _Named(Wrapper):
+    """Has each response name its version."""
 
-        def answered(response: Response) -> None:
-            if rest and response.error is not None and response.error.code == Code.NOT_OPEN_HERE:
-                offer_to_rest()
-            else:
-                respond(response)
+    def __init__(self, arm: Destination) -> None:
+        self._model, self._inner = arm
+
+    def submit(self, request: Request, respond: Respond) -> None:
+        def named(response: Response) -> None:
+            response.answered_by = self._model
+            respond(response)
 
         try:
-            for name, tensor in inputs.items():
-                model.signature.check_tensor(name, tensor)
+            self._model.signature.check_tensors(request)
         except RequestError as error:
+            if request.flags & ONLY_IF_OPEN:  # A version with no weight may take other inputs.
+                error.code = Code.NOT_OPEN_HERE
             respond(Response(error=error.with_traceback(None)))
-            return
-        model.submit(request, answered)
+        else:
+            self._inner.submit(request, named)
+
+
+def check_split(options: RouteOptions, configs: Mapping[int, ModelConfig]) -> None:
+    """Raise LoadError if a client could tell, by its tensors, which version it has got."""
+    weighted = [version for version, weight in (options.traffic or {}).items() if weight]
+    if len(weighted) < 2:
+        return
+    default = options.default_version(weighted)
+    streams = {version: x.model_transaction_policy.decoupled for version, x in configs.items()}
+    for version in weighted:
+        cause = Signature(configs[default]).why_unlike(Signature(configs[version]))
+        if streams[version] != streams[default]:
+            cause = "is decoupled" if streams[version] else "is not decoupled"
+        if cause:
+            cure = "give it the weight 0, and have its clients name it"
+            raise LoadError(
+                f"version {version} cannot share the traffic of version {default}, since it "
+                f"{cause}; {cure}"
+            )

@@ -57,6 +57,10 @@ class Instance:
         return _block_until_response(start)
 
 
+def on_instance_thread() -> bool:
+    return hasattr(_thread, "instance")
+
+
 def wait_for_response(start: Callable[[Respond], None]) -> Response:
     """Start a request from any of a model's threads, and wait for its one response."""
     instance: Instance | None = getattr(_thread, "instance", None)

@@ -1,7 +1,7 @@
 """A request inside a replica, and what runs it."""
 
 import asyncio
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from typing import Protocol, TypeAlias
 
 import msgspec
@@ -35,6 +35,8 @@ class Job(msgspec.Struct, eq=False):
     """How long its response stream had waited for the reader, at the last check."""
     timed_out: bool = False
     """Its execution has passed the timeout, and its client has been told."""
+    thread: int = 0
+    """On the first job of a batch, the id of the thread that runs it."""
     reschedule: bool = False
     """Set by a model that wants the request in a later batch too."""
 
@@ -42,6 +44,11 @@ class Job(msgspec.Struct, eq=False):
 Send: TypeAlias = Callable[[Response], None]
 OpenStream: TypeAlias = Callable[[Job], Send]
 """Returns the `send` of a job's response stream. Any thread may call both."""
+BeforeStart: TypeAlias = Callable[[list[Job]], Awaitable[list[Job]] | None]
+"""Gives None if a batch may go on at once. Otherwise it gives, in time, the jobs that may.
+
+The others go back to their callers as not started. If it raises meanwhile, the batch fails.
+"""
 
 
 class Executor(Protocol):

@@ -27,6 +27,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from serve_app.config.model_config import ConfigError
+from serve_app.core.errors import Code, RequestError, describe
+from serve_app.core.log import logger
 from serve_app.core.messages import Request, Response
 from serve_app.core.runtime_folder import runtime_folder
 from serve_app.scheduling.job import Executor, Job, OpenStream
@@ -75,8 +77,18 @@ class RateLimitedExecutor:
         for resource in self._resources:
             resource.add_entry("needs", resource.count, self._loaded)
 
-    async def acquire(self, batch: list[Job], queued: Collection[Request]) -> None:
+    async def acquire(self, queued: Collection[Request], batch: list[Job]) -> list[Job]:
         """`queued` is a live view of the requests that wait behind the batch."""
+        try:
+            await self._acquire(batch, queued)
+        except OSError as error:
+            logger.error("the rate limiter failed: %s", describe(error))
+            raise RequestError(
+                f"the rate limiter failed: {describe(error)}", Code.INTERNAL
+            ) from None
+        return batch
+
+    async def _acquire(self, batch: list[Job], queued: Collection[Request]) -> None:
         # With priority N it queues as if it had come N - 1 executions later, and gets fewer turns.
         place = int((time.monotonic() + (self._priority - 1) * self._last_s) * 1e9)
         requests = [job.request for job in batch]

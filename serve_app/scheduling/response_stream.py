@@ -7,16 +7,15 @@ from collections.abc import Callable
 
 from serve_app.core.errors import Code
 from serve_app.core.messages import Request, Response, failure
-from serve_app.core.offload import on_event_loop
 from serve_app.core.tensors import byte_size
 
 WINDOW_BYTES = 4 * 2**20
 """How far a model may run ahead of the reader of one request's responses."""
 WIDE_WINDOW_BYTES = 64 * 2**20
-"""The window where waiting would hold up others: siblings, or those on the sender's event loop."""
+"""The window where waiting would hold up others: siblings, or any who need its thread."""
 STALL_S = 120
 SHARED_STALL_S = 1
-"""How long a reader may read nothing while its sender holds up other requests' event loop."""
+"""How long a reader may read nothing while its sender holds up other requests."""
 _RECHECK_S = 0.1
 _RESPONSE_OVERHEAD_BYTES = 1024
 
@@ -29,14 +28,14 @@ class ResponseStream:
         request: Request,
         deliver: Callable[[Response], object],
         has_siblings: Callable[[], bool],
-        has_others: Callable[[], bool],
+        holds_up_others: Callable[[], bool],
     ) -> None:
         """`deliver` gets the responses in order. All three functions are thread-safe.
 
-        `has_others` tells whether the model has any other request, running or queued.
+        `holds_up_others` tells whether other requests would wait if the calling thread did.
         """
         self._has_siblings = has_siblings
-        self._has_others = has_others
+        self._holds_up_others = holds_up_others
         self._request = request
         self._deliver = deliver
         self._changed = threading.Condition()
@@ -74,12 +73,16 @@ class ResponseStream:
                 if now - began >= STALL_S:
                     return f"the responses were not read for {STALL_S} s"
                 is_full = self._unread_bytes >= WIDE_WINDOW_BYTES
-                if is_full and now - self._progress_at >= SHARED_STALL_S and self._shares_loop():
+                if (
+                    is_full
+                    and now - self._progress_at >= SHARED_STALL_S
+                    and self._holds_up_others()
+                ):
                     return (
                         f"{WIDE_WINDOW_BYTES >> 20} MiB of responses were not read for "
                         f"{SHARED_STALL_S} s, while the model had other requests to serve"
                     )
-                self._changed.wait(_RECHECK_S if on_event_loop() else began + STALL_S - now)
+                self._changed.wait(_RECHECK_S)
             return None
         finally:
             self._waited_s += time.monotonic() - began
@@ -98,12 +101,8 @@ class ResponseStream:
             return True
         if self._request.cancelled or self._finished:
             return True
-        is_wide = self._has_siblings() or self._shares_loop()
+        is_wide = self._has_siblings() or self._holds_up_others()
         return is_wide and self._unread_bytes < WIDE_WINDOW_BYTES
-
-    def _shares_loop(self) -> bool:
-        """Whether waiting on this thread would stop the model's other requests too."""
-        return self._has_others() and on_event_loop()
 
     def acknowledge(self) -> None:
         with self._changed:
@@ -113,6 +112,6 @@ class ResponseStream:
             self._changed.notify_all()
 
     def wake(self) -> None:
-        """Wake waiting senders. Call this when the request is cancelled, or is no longer alone."""
+        """Wake waiting senders. Call this when the request is cancelled."""
         with self._changed:
             self._changed.notify_all()

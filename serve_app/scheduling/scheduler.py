@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from functools import partial
+from threading import get_ident
 
 from serve_app.core.errors import Code, RequestError, describe
 from serve_app.core.log import logger, without_paths
@@ -16,18 +17,16 @@ from serve_app.core.messages import (
     not_started,
     queue_timeout,
 )
+from serve_app.core.offload import on_event_loop
 from serve_app.core.tasks import Notifier, spawn
+from serve_app.scheduling.execution_time import QUICK_S, QUICK_WITHOUT_OVERLAP_S, ExecutionTime
 from serve_app.scheduling.executions import ExecutionCounters, Executions, TimeLimit
-from serve_app.scheduling.instance import Worker
-from serve_app.scheduling.job import Executor, Job, Queue, Send
+from serve_app.scheduling.instance import Worker, on_instance_thread
+from serve_app.scheduling.job import BeforeStart, Executor, Job, Queue, Send
 from serve_app.scheduling.response_stream import ResponseStream
 from serve_app.telemetry import stages
 
 _PROBE_TIMEOUT_S = 5
-_QUICK_S = 300e-6
-"""The event loop may wait this long for an execution, which is a few wake-ups of a thread."""
-_QUICK_WITHOUT_OVERLAP_S = 3e-3
-"""And this long if it could do little meanwhile: no other request is here, or the GIL is held."""
 _STUCK = "the model is stuck in an earlier request, past its execution timeout"
 
 
@@ -44,9 +43,9 @@ class Scheduler:
         instances: Sequence[Worker],
         stats: ExecutionCounters,
         limit: TimeLimit | None = None,
-        holds_gil: bool = False,
+        estimate: ExecutionTime | None = None,
     ) -> None:
-        self._quick_s = _QUICK_WITHOUT_OVERLAP_S if holds_gil else _QUICK_S
+        self._estimate = estimate or ExecutionTime(QUICK_S, QUICK_WITHOUT_OVERLAP_S)
         self._stats = stats
         self._limit = limit
         self.executions = Executions(limit.seconds if limit else None, self._overran)
@@ -64,10 +63,8 @@ class Scheduler:
         self._answered: Notifier | None = None
         self.on_cancel: Callable[[], None] = lambda: None
         """Called when a request that the model is running is cancelled."""
-        self.announce: Callable[[list[Job]], Awaitable[list[Job]] | None] = lambda batch: None
-        """Tells a batch's callers that it starts. If that takes time, it gives who was told."""
-        self.acquire: Callable[[list[Job], Collection[Request]], Awaitable[None]] | None = None
-        """Waits until a batch has the rate limiter's resources. That counts as queue time."""
+        self.before_start: list[BeforeStart] = []
+        """What each batch passes, in this order, before it runs. That counts as queue time."""
 
     @property
     def ready(self) -> bool:
@@ -107,7 +104,7 @@ class Scheduler:
         if can_skip_queue and (instance := self._take_instance()):
             if request.root_request_id:
                 self._join_siblings(job)
-            self._announce_and_start(instance, [job], time.monotonic())
+            self._start(instance, [job], time.monotonic())
         else:
             self.enqueue(job)
 
@@ -122,28 +119,21 @@ class Scheduler:
         self._queued[job.request] = job
         if job.request.root_request_id:
             self._join_siblings(job)
-        if len(self._running) == 1:  # It was alone, so it may be blocking the model's event loop.
-            for running in list(self._running.values()):
-                if running.stream is not None:
-                    running.stream.wake()
         if timeout_s:
             left_s = timeout_s - job.request.waited_s
             job.timer = self._loop.call_later(left_s, self._time_out, job)
         self._dispatch_soon()
 
     def _join_siblings(self, job: Job) -> None:
-        siblings = self._siblings.setdefault(job.request.root_request_id, set())
-        first = next(iter(siblings), None)
-        siblings.add(job)
-        # A job that was alone may hold the instance until its reader has this job's response.
-        if first is not None and len(siblings) == 2 and first.stream is not None:
-            first.stream.wake()
+        self._siblings.setdefault(job.request.root_request_id, set()).add(job)
 
     def _has_siblings(self, request: Request) -> bool:
         return len(self._siblings.get(request.root_request_id, ())) > 1
 
-    def is_queued(self, request: Request) -> bool:
-        return request in self._queued
+    @property
+    def queued(self) -> Collection[Request]:
+        """A live view of the requests that wait."""
+        return self._queued.keys()
 
     def withdraw(self, request: Request) -> None:
         """Give a request back to its caller, if it is still in the queue."""
@@ -211,53 +201,40 @@ class Scheduler:
                 return
             for job in batch:
                 self._left_queue(job)
-            self._announce_and_start(instance, batch, now)
+            self._start(instance, batch, now)
 
-    def _announce_and_start(self, instance: Worker, batch: list[Job], now: float) -> None:
+    def _start(self, instance: Worker, batch: list[Job], now: float, passed: int = 0) -> None:
+        """Run a batch, once it has passed `before_start`. It has `passed` that many so far."""
         for job in batch:
             self._running[job.request] = job
-        announcing = self.announce(batch)
-        if announcing is None and self.acquire is None:
-            self._start(instance, batch, now)
-        else:
-            spawn(self._start_when_announced(instance, batch, announcing))
-
-    def _start(self, instance: Worker, batch: list[Job], now: float) -> None:
+        for hook in self.before_start[passed:]:
+            passed += 1
+            if (waiting := hook(batch)) is not None:
+                spawn(self._start_after(waiting, instance, batch, passed))
+                return
         for job in batch:
             job.started = now
         self.executions.begin(instance, batch)
-        instance.run(partial(self._execute, instance, batch), self._is_quick())
+        is_quick = self._estimate.is_quick(len(self._running) == 1 and not self._queued)
+        instance.run(partial(self._execute, instance, batch, is_quick), is_quick)
 
-    def _is_quick(self) -> bool:
-        """Whether the loop loses less by waiting for an execution than by running beside it."""
-        is_alone = len(self._running) == 1 and not self._queued
-        return self.executions.last_s < (_QUICK_WITHOUT_OVERLAP_S if is_alone else self._quick_s)
-
-    async def _start_when_announced(
-        self, instance: Worker, batch: list[Job], announcing: Awaitable[list[Job]] | None
+    async def _start_after(
+        self, waiting: Awaitable[list[Job]], instance: Worker, batch: list[Job], passed: int
     ) -> None:
-        announced = batch if announcing is None else await announcing
-        for job in batch:
-            if job not in announced:
-                self._answer(job, not_started())
-        if announced and await self._has_resources(announced):
-            self._start(instance, announced, time.monotonic())
+        error = None
+        try:
+            kept = await waiting
+        except Exception as cause:
+            kept, error = [], cause
+        left_out = [job for job in batch if job not in kept]
+        responses = _failures(error, left_out) if error else [not_started() for _ in left_out]
+        for job, response in zip(left_out, responses, strict=True):
+            self._reject(job, response)
+        if kept:
+            self._start(instance, kept, time.monotonic(), passed)
         else:
             self._idle.append(instance)
             self._dispatch()
-
-    async def _has_resources(self, batch: list[Job]) -> bool:
-        """Wait for the rate limiter. If that fails, so does the batch."""
-        try:
-            if self.acquire is not None:
-                await self.acquire(batch, self._queued.keys())
-        except Exception as error:
-            logger.exception("the rate limiter failed")
-            cause = f"the rate limiter failed: {describe(error)}"
-            for job in batch:
-                self._reject(job, failure(cause, Code.INTERNAL))
-            return False
-        return True
 
     def _overran(self, batch: list[Job]) -> None:
         """Fail a batch that is past its timeout, and the queue too if no instance is left."""
@@ -283,7 +260,8 @@ class Scheduler:
     # The Python API runs a request on the calling thread, while it holds an idle instance.
 
     def borrow_instance(self) -> Worker | None:
-        return None if self._queued or self._limit or self.acquire else self._take_instance()
+        needs_loop = self._queued or self._limit or self.before_start
+        return None if needs_loop else self._take_instance()
 
     def run_inline(self, request: Request, respond: Respond) -> None:
         now = time.monotonic()
@@ -308,14 +286,17 @@ class Scheduler:
     ) -> Sequence[Response | None]:
         try:
             return self._backend.execute(batch, self._open_stream)
-        except RequestError as error:
-            return [failure(str(error), error.code) for _ in batch]
         except caught as error:
-            logger.exception("execute failed")
-            return [failure(describe(error), Code.INTERNAL) for _ in batch]
+            return _failures(error, batch)
 
-    def _execute(self, instance: Worker, batch: list[Job]) -> None:
+    def _execute(self, instance: Worker, batch: list[Job], is_quick: bool) -> None:
+        began, cpu_began = time.monotonic(), 0 if is_quick else time.thread_time()
+        batch[0].thread = get_ident()
         responses = self._responses(batch, BaseException)  # Nothing may end the thread.
+        if is_quick:
+            self._estimate.note_quick_run(time.monotonic() - began)
+        else:
+            self._estimate.note_slow_run(time.monotonic() - began, time.thread_time() - cpu_began)
         took = stages.since(batch[0].started)
         is_streaming = responses[0] is None  # Its responses come from other threads.
         instance.report(partial(self._executed, instance, batch, responses, took), not is_streaming)
@@ -325,9 +306,15 @@ class Scheduler:
         if stream is None:
             deliver = partial(self._loop.call_soon_threadsafe, partial(self._answer, job))
             has_siblings = partial(self._has_siblings, job.request)
-            stream = ResponseStream(job.request, deliver, has_siblings, lambda: self.unfinished > 1)
+            stream = ResponseStream(job.request, deliver, has_siblings, self._holds_up_others)
             job.stream = stream
         return stream.send
+
+    def _holds_up_others(self) -> bool:
+        """Whether other requests need the calling thread: a model's loop, or an instance."""
+        if on_event_loop():
+            return self.unfinished > 1
+        return on_instance_thread() and bool(self._queued) and not self._idle
 
     def _executed(
         self,
@@ -346,7 +333,7 @@ class Scheduler:
             if job.on_release is not None:
                 job.on_release(job, response)  # This queues the next request of its sequence.
         self._idle.append(instance)
-        is_quick = self.executions.last_s < self._quick_s
+        is_quick = self._estimate.is_quick(is_alone=False)
         if self._queued and not is_quick:
             self._dispatch()  # The model must not wait while the answers are sent.
         for job, response in answered:
@@ -380,3 +367,11 @@ class Scheduler:
             if self._answered is not None:  # `run_inline` comes here on its caller's thread.
                 self._loop.call_soon_threadsafe(self._answered.notify)
         job.respond(response)
+
+
+def _failures(error: BaseException, batch: list[Job]) -> list[Response]:
+    """The answers for a batch that raised, before its start or in its execution."""
+    if isinstance(error, RequestError):
+        return [failure(str(error), error.code) for _ in batch]
+    logger.error("execute failed", exc_info=error)
+    return [failure(describe(error), Code.INTERNAL) for _ in batch]

@@ -11,6 +11,7 @@ import time
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 from functools import partial
+from typing import TypeAlias
 
 from serve_app.config.model_config import ModelConfig
 from serve_app.config.serve_options import ServeOptions
@@ -26,10 +27,15 @@ from serve_app.scheduling.sequence_inputs import SequenceInputs
 _REMEMBERED_ENDS = 10_000
 _OWN_IDS_FROM = 2**30  # Clear of the ids that people type, yet within INT32.
 
+_Name: TypeAlias = tuple[str, int | str]
+"""An API key's name, and the id that its client gave."""
+
 
 @dataclass(eq=False)
 class _Sequence:
+    name: _Name
     id: int | str
+    """What the model knows it by: the client's id, unless another key's sequence has that."""
     accepting: bool = True
     """False from its END until another START."""
     slot: int | None = None
@@ -62,9 +68,10 @@ class SequenceBatcher(messages.Wrapper):
         self._slots: int = batching.oldest.max_candidate_sequences or max(1, config.max_batch_size)
         self._freed: list[int] = []  # A heap: the lowest slot makes the smallest batches.
         self._slots_made = 0
-        self._sequences: dict[int | str, _Sequence] = {}
+        self._sequences: dict[_Name, _Sequence] = {}
+        self._by_id: dict[int | str, _Sequence] = {}
         self._backlog: OrderedDict[_Sequence, None] = OrderedDict()
-        self._end_reasons: OrderedDict[int | str, str] = OrderedDict()
+        self._end_reasons: OrderedDict[_Name, str] = OrderedDict()
         self._count = self._bytes = 0
         self._changed = Notifier()
 
@@ -95,7 +102,7 @@ class SequenceBatcher(messages.Wrapper):
         except RequestError as error:
             respond(Response(error=error.with_traceback(None)))
             return
-        request.holder = self
+        request.holder, request.correlation_id = self, sequence.id
         sequence.accepting = not request.flags & SEQUENCE_END
         respond = partial(self._respond, sequence, request, request.outputs, respond)
         job = Job(request, respond, time.monotonic(), nbytes=nbytes)
@@ -113,34 +120,40 @@ class SequenceBatcher(messages.Wrapper):
     def _admit(self, request: Request, nbytes: int) -> _Sequence:
         if request.flags & ONLY_IF_OPEN:
             request.flags &= ~ONLY_IF_OPEN
-            if not ((known := self._sequences.get(request.correlation_id)) and known.accepting):
+            known = self._sequences.get((request.key, request.correlation_id))
+            if not (known and known.accepting):
                 raise RequestError("the sequence is not open here", Code.NOT_OPEN_HERE)
         if self._iterative and not request.correlation_id:
-            ids = map(self._inputs.new_id, self._own_ids)
-            request.correlation_id = next(id for id in ids if id not in self._sequences)
-            request.flags = SEQUENCE_START
-        id = request.correlation_id
+            request.correlation_id, request.flags = self._unused_id(0), SEQUENCE_START
+        name = (request.key, id := request.correlation_id)
         if not id:
             raise RequestError(f"model {self._model!r} needs a sequence_id that is not 0 or empty")
         self._inputs.check_id(id)
         if self._batched and any(tensor.shape[0] != 1 for tensor in request.inputs.values()):
             raise RequestError(f"model {self._model!r} runs sequences, so the batch size must be 1")
-        sequence = self._sequences.get(id)
+        sequence = self._sequences.get(name)
         if not request.flags & SEQUENCE_START and not (sequence and sequence.accepting):
-            cause = f"sequence {quote(id)} of model {self._model!r} {self._why_not_open(id)}"
+            cause = f"sequence {quote(id)} of model {self._model!r} {self._why_not_open(name)}"
             raise RequestError(f"{cause}; a request with sequence_start begins it anew")
         too_large = self._count and self._bytes + nbytes > self._options.max_queued_bytes
         full = too_large or self._count >= self._options.max_queued_requests
         # A sequence that has a slot is let in, or a full backlog would keep it from ever ending.
         if full and not (sequence and sequence.slot is not None and not sequence.waiting):
             raise RequestError(f"the queue of {self._model!r} is full", Code.UNAVAILABLE)
-        return sequence or self._sequences.setdefault(id, _Sequence(id))
+        if sequence is None:
+            sequence = _Sequence(name, self._unused_id(id) if id in self._by_id else id)
+            self._sequences[name] = self._by_id[sequence.id] = sequence
+        return sequence
 
-    def _why_not_open(self, id: int | str) -> str:
-        if id in self._sequences:
+    def _unused_id(self, like: int | str) -> int | str:
+        ids = map(str if isinstance(like, str) else self._inputs.new_id, self._own_ids)
+        return next(id for id in ids if id not in self._by_id)
+
+    def _why_not_open(self, name: _Name) -> str:
+        if name in self._sequences:
             return "has ended"
-        if id in self._end_reasons:
-            return self._end_reasons[id]
+        if name in self._end_reasons:
+            return self._end_reasons[name]
         if self.is_replacement:
             return "is not open: its replica died, and its state was lost, unless it never started"
         return "was never started"
@@ -192,7 +205,7 @@ class SequenceBatcher(messages.Wrapper):
         job.on_release = sequence.current = None
         if response is not None:
             self._inputs.keep_state(response.outputs, sequence.state)
-        if self._sequences.get(sequence.id) is not sequence:
+        if self._sequences.get(sequence.name) is not sequence:
             self._free_slot(sequence)  # It was ended meanwhile.
         elif job.timed_out:
             why = "ended when one of its requests ran past the execution timeout"
@@ -224,12 +237,12 @@ class SequenceBatcher(messages.Wrapper):
 
     def cancel(self, request: Request) -> None:
         """If the request has not run, end its sequence, whose state would be wrong without it."""
-        sequence = self._sequences.get(request.correlation_id)
+        sequence = self._by_id.get(request.correlation_id)
         if sequence is not None:
             waits = any(job.request is request for job in sequence.waiting)
             # It may be of an earlier sequence that had this id.
             is_current = sequence.current is not None and sequence.current.request is request
-            if waits or (is_current and self._inner.is_queued(request)):
+            if waits or (is_current and request in self._inner.queued):
                 why = "ended when one of its requests was cancelled"
                 self._end(sequence, why, messages.cancellation())
         self._inner.cancel(request)
@@ -241,11 +254,11 @@ class SequenceBatcher(messages.Wrapper):
         sequence.timer = self._loop.call_later(seconds, self._end, sequence, why, then)
 
     def _end(self, sequence: _Sequence, why: str, for_waiting: Response | None = None) -> None:
-        del self._sequences[sequence.id]
+        del self._sequences[sequence.name], self._by_id[sequence.id]
         self._changed.notify()
         self._backlog.pop(sequence, None)
-        self._end_reasons.pop(sequence.id, None)
-        self._end_reasons[sequence.id] = why
+        self._end_reasons.pop(sequence.name, None)
+        self._end_reasons[sequence.name] = why
         if len(self._end_reasons) > _REMEMBERED_ENDS:
             self._end_reasons.popitem(last=False)
         if sequence.timer is not None:

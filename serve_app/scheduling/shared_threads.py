@@ -5,11 +5,10 @@ slow one gets a thread to itself while it lasts.
 """
 
 import asyncio
-import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
-from time import monotonic, thread_time
+from time import monotonic
 from typing import TypeVar
 
 from serve_app.scheduling.instance import Instance, Work
@@ -17,14 +16,11 @@ from serve_app.scheduling.shared_loop import new_instance
 
 T = TypeVar("T")
 
-_QUICK_S = 500e-6
-"""About what it costs to run an execution on another thread."""
 _TURN_S = 0.002
 """After quick executions for this long, their answers go out."""
 _LONGEST_WAIT_S = 0.01
 """What has waited this long behind an execution that was to be quick moves to other threads."""
 _MOST_IDLE_THREADS = 64
-_MOST_RUNS_BETWEEN_TRIALS = 1024
 
 
 class SharedThreads:
@@ -116,48 +112,16 @@ def _take_each(items: deque[T]) -> Iterator[T]:
 
 
 class SharedInstance:
-    """An instance of a model that has no thread of its own. It times its executions, to choose one.
-
-    Beside other threads, a quick execution waits for the GIL and so seems slow. There its CPU time
-    counts, and earns it a trial on the quick thread. A model that waits for something else fails
-    that trial, and gets the next ever later.
-    """
+    """An instance of a model that has no thread of its own."""
 
     def __init__(self, threads: SharedThreads) -> None:
         self._threads = threads
-        self._expected_s = math.inf
-        self._began = 0.0
-        self._cpu_began: float | None = None
-        self._runs_between_trials = self._runs_until_trial = 1
 
     def run(self, work: Work, is_quick: bool = False) -> None:
-        if self._expected_s < _QUICK_S:
-            self._threads.run_quick(partial(self._time_quick, work))
+        if is_quick:
+            self._threads.run_quick(work)
         else:
-            self._threads.run_slow(partial(self._time_slow, work))
-
-    def _time_quick(self, work: Work) -> None:
-        self._began, self._cpu_began = monotonic(), None
-        work()
-
-    def _time_slow(self, work: Work) -> None:
-        self._began, self._cpu_began = monotonic(), thread_time()
-        work()
+            self._threads.run_slow(work)
 
     def report(self, callback: Callable[[], None], may_run_loop: bool) -> None:
-        took_s = monotonic() - self._began
-        is_long = took_s > 2 * _LONGEST_WAIT_S  # Longer than any wait for the GIL.
-        if self._cpu_began is None:
-            self._expected_s = took_s if is_long else min(took_s, 2 * self._expected_s)
-            if self._expected_s >= _QUICK_S:
-                runs = min(2 * self._runs_between_trials, _MOST_RUNS_BETWEEN_TRIALS)
-                self._runs_between_trials = self._runs_until_trial = runs
-            elif self._runs_between_trials > 1:
-                self._runs_between_trials -= 1
-        elif took_s < _QUICK_S:
-            self._expected_s = took_s
-        elif not is_long and (cpu_s := thread_time() - self._cpu_began) < _QUICK_S:
-            self._runs_until_trial -= 1
-            if self._runs_until_trial <= 0:
-                self._expected_s = cpu_s
         self._threads.report(callback)

@@ -4,7 +4,7 @@ import pytest
 
 from deployments.discovery.control_protocol import Member, ReplicaClaim
 from deployments.manager.gpu_claims import claim, note_gpus_in_use
-from deployments.manager.loaded_version import LoadedVersion
+from deployments.manager.pool import Pool
 from serve_app.backends.base import Device
 from serve_app.control.placement import ClusterResources, DeploymentSpec, ReplicaSpec
 from serve_app.core.errors import RequestError
@@ -25,7 +25,7 @@ def member(app, from_ray, claimed=None, **more):
 
 def cluster(specs, *members):
     found = ClusterResources([{"GPU": 3}], list("012"))
-    versions = [LoadedVersion(app, {app: it}, None, None) for app, it in specs.items()]
+    versions = [Pool(app, {app: it}, None) for app, it in specs.items()]
     note_gpus_in_use(found, versions, list(members))
     return found
 

@@ -19,7 +19,7 @@ BLOCKED = Activity(running_s=21, last_finished_s=21)
 def test_a_stuck_replica(own, others):
     assert why_stuck(own, others, ServeOptions())
     assert not why_stuck(own, others, ServeOptions(health_check_timeout_s=60))
-    assert not why_stuck(own, others, ServeOptions(execution_timeout_s=100))
+    assert not why_stuck(own._replace(has_timeout=True), others, ServeOptions())
 
 
 @pytest.mark.parametrize(

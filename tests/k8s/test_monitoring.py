@@ -111,3 +111,20 @@ def test_the_gpu_panels_name_metrics_that_the_server_gives(repo, serve, gpu):
     metric = scrape(serve())
     names = set(re.findall(r"nv_gpu_\w+", json.dumps(DASHBOARD)))
     assert names and all(metric(name, gpu_uuid=gpu) for name in names)
+
+
+@needs_kustomize
+def test_with_keys_the_ingresses_get_the_file_and_prometheus_its_key(tmp_path):
+    overlay = shutil.copytree(K8S, tmp_path / "k8s") / "overlays/mine"
+    overlay.mkdir()
+    components = [f"../../components/{x}" for x in ("model-volume", "monitoring", "api-keys")]
+    parts = {"resources": ["../cpu"], "components": components}
+    (overlay / "kustomization.yaml").write_text(yaml.safe_dump(parts))
+    objects = {each["kind"]: each["spec"] for each in render(overlay) if "spec" in each}
+    (endpoint,) = objects["PodMonitor"]["podMetricsEndpoints"]
+    assert endpoint["authorization"]["credentials"]["name"] == "manta-api-keys"
+    service = objects["RayService"]
+    (application,) = yaml.safe_load(service["serveConfigV2"])["applications"]
+    assert application["args"]["api_keys"] == "/etc/manta/keys.yaml"
+    groups = service["rayClusterConfig"]["workerGroupSpecs"]
+    assert [each["groupName"] for each in groups if "/etc/manta" in str(each)] == ["ingress"]

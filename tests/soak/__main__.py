@@ -22,15 +22,18 @@ from tritonclient.utils import InferenceServerException
 
 from tests.soak.clients import (
     IDEMPOTENT,
+    KEYS,
     PATIENCE_S,
     POOL,
     VICTIMS,
     Caller,
     WrongAnswerError,
+    split_options,
     write_models,
 )
 from tests.support import cluster
 from tests.support.client import until
+from tests.support.promises import bearer
 from tests.support.repository import Repository
 
 CALLERS = 8
@@ -40,16 +43,16 @@ _AFTERMATH_S = 3
 
 
 class Soak:
-    def __init__(self, server):
-        self.server = server
+    def __init__(self, server, repo):
+        self.server, self._repo = server, repo
         self.outcomes = collections.Counter()
         self.examples = collections.Counter()
         self.healing_s = collections.defaultdict(list)
         self._hurt = ""  # The process that is dead now, if any.
         self._spared = min(cluster.pids(server.app, "ingress"))
 
-    def call_until(self, stop, seed):
-        caller = Caller(self.server.client, seed)
+    def call_until(self, stop, seed, number):
+        caller = Caller(self.server.client, seed, number)
         while not stop.is_set():
             call, hurt, began = caller.choose(), self._hurt, time.monotonic()
             try:
@@ -84,14 +87,16 @@ class Soak:
 
     def reload(self, number):
         for model in ("reloaded", "pooled"):
-            config = self.server.client.call(f"/v2/models/{model}/config")[1]
+            config = self.server.client.call(f"/v2/models/{model}/config", None, bearer("root"))[1]
             config["parameters"] = {"number": {"string_value": str(number)}}
-            self.server.client.load(model, config=json.dumps(config))
+            self.server.client.load(model, config=json.dumps(config), headers=bearer("root"))
+        self._repo.add("split", None, {"serve.yaml": split_options(number * 37 % 101)})
+        self.server.client.load("split", headers=bearer("root"))
 
     def run(self, seconds):
         stop, deadline = threading.Event(), time.monotonic() + seconds
         threads = [
-            threading.Thread(target=self.call_until, args=(stop, hash((seconds, n)) % 2**32))
+            threading.Thread(target=self.call_until, args=(stop, hash((seconds, n)) % 2**32, n))
             for n in range(CALLERS)
         ]
         for thread in threads:
@@ -157,9 +162,11 @@ def main():
     ray.init("local", include_dashboard=False, log_to_driver=False)
     flags = ["--model-control-mode=explicit", "--load-model=*", "--ingress-replicas=2"]
     with tempfile.TemporaryDirectory() as folder:
-        write_models(repo := Repository(Path(folder)))
+        write_models(repo := Repository(Path(folder, "models")))
+        Path(folder, "keys").write_text(KEYS)
+        flags.append(f"--api-keys={folder}/keys")
         with cluster.Deployed(repo, "--force-cpu=true", POOL, *flags) as server:
-            soak = Soak(server)
+            soak = Soak(server, repo)
             soak.run(seconds / 10)
             warm = soak.holdings()
             soak.run(seconds * 9 / 10)

@@ -13,6 +13,7 @@ from onnx.helper import make_node
 
 from tests.support import pipelines
 from tests.support.client import inputs
+from tests.support.promises import bearer
 from tests.support.repository import io
 
 PATIENCE_S = 60
@@ -23,11 +24,17 @@ IDEMPOTENT = "negate"
 COLD = [f"cold{number}" for number in range(10)]
 """They load on demand, in a pool with room for a few of them."""
 POOL = "--pools={main: {max_resident_bytes: 60 MiB}}"
+KEYS = "".join(f"- {{name: user{n}, key: key{n}}}\n" for n in range(64))
+KEYS += "- {name: ops, key: root, admin: true}"
 _POOLED = {"serve.yaml": "pool: main"}
 
 
 class WrongAnswerError(Exception):
     pass
+
+
+def split_options(weight):
+    return f"pool: main\ntraffic: {{1: {weight}, 2: {100 - weight}}}\nshadow: {{3: 50}}"
 
 
 def write_models(repo):
@@ -54,6 +61,8 @@ def write_models(repo):
     repo.add("pooled_negate", None, _POOLED)
     steps = [("cold0", "X", "a"), ("pooled", "a", "b"), ("pooled_negate", "b", "Y")]
     pipelines.ensemble(repo, "pooled_steps", config, *(pipelines.step(*each) for each in steps))
+    answer = "reply(Y=get(r) + int(self.args['model_version']))"
+    repo.each("split", rows, answer, versions=(1, 2, 3), files={"serve.yaml": split_options(50)})
     pipelines.counter(repo)
     pipelines.total(repo, strategy="oldest { max_candidate_sequences: 256 }")
 
@@ -78,7 +87,8 @@ def _expect(got, right):
 class Caller:
     """One thread's connections. Each of `CALLS` returns if the server did the right thing."""
 
-    def __init__(self, client, seed):
+    def __init__(self, client, seed, number):
+        self._key = bearer(f"key{number}")
         self._client = client
         self._random = random.Random(seed)
         self._values = np.random.default_rng(seed)
@@ -94,13 +104,24 @@ class Caller:
     def choose(self):
         return self._random.choices(list(CALLS), list(CALLS.values()))[0]
 
-    def _infer(self, model, x, **options):
+    def _result(self, model, x, **options):
+        """The version that answered, and Y."""
+        options["headers"] = dict(self._key)
         if self._random.random() < 0.5:
             result = self._http.infer(model, inputs(triton_http, {"X": x}), **options)
-        else:
-            given = inputs(triton_grpc, {"X": x})
-            result = self._grpc.infer(model, given, client_timeout=PATIENCE_S, **options)
-        return result.as_numpy("Y")
+            return result.get_response()["model_version"], result.as_numpy("Y")
+        given = inputs(triton_grpc, {"X": x})
+        result = self._grpc.infer(model, given, client_timeout=PATIENCE_S, **options)
+        return result.get_response().model_version, result.as_numpy("Y")
+
+    def _infer(self, model, x, **options):
+        return self._result(model, x, **options)[1]
+
+    def split(self):
+        x = self._values.integers(0, 2**20, (1, 4), "i4")
+        version, y = self._result("split", x)
+        _expect(y, x + int(version))
+        _expect(version in ("1", "2"), True)
 
     def _check(self, shape):
         model, x = self._random.choice(list(_RIGHT)), self._values.integers(0, 2**20, shape, "i4")
@@ -117,7 +138,7 @@ class Caller:
         _expect(self._infer(self._random.choice(COLD), x), x * 3)
 
     def sequence(self):
-        id, total = self._random.randrange(1, 2**62), 0
+        id, total = self._random.randrange(1, 4), 0  # The other keys use the same ids.
         for index in range(4):
             total += (x := self._random.randrange(1000))
             flags = {"sequence_start": index == 0, "sequence_end": index == 3}
@@ -125,7 +146,9 @@ class Caller:
 
     def stream(self):
         count = self._random.randint(1, 30)
-        response, body = self._client.raw("/v2/models/count/generate_stream", {"X": count})
+        response, body = self._client.raw(
+            "/v2/models/count/generate_stream", {"X": count}, self._key
+        )
         if response.status != 200:
             raise triton_http.InferenceServerException(body.decode(), str(response.status))
         events = [json.loads(event[5:]) for event in body.split(b"\n\n") if event]
@@ -139,7 +162,7 @@ class Caller:
         tensor = {"name": "X", "datatype": "INT32", "shape": [1, 2], "data": [1]}
         junk = self._random.randbytes(self._random.randrange(1, 200))
         body = self._random.choice([junk, {"inputs": [tensor]}, {"inputs": []}, b"[" * 5000])
-        _expect(self._client.raw("/v2/models/steps/infer", body)[0].status, 400)
+        _expect(self._client.raw("/v2/models/steps/infer", body, self._key)[0].status, 400)
 
     def disconnect(self):
         """It has no answer to check. What it could spoil is the others', and the memory."""
@@ -147,6 +170,7 @@ class Caller:
             [("count/generate_stream", b'{"X": 2000}'), ("steps/infer", bytes(2 * 2**20))]
         )
         raw = "Inference-Header-Content-Length: 0\r\n" * path.endswith("infer")
+        raw += f"Authorization: {self._key['authorization']}\r\n"
         head = f"POST /v2/models/{path} HTTP/1.1\r\n{raw}Content-Length: {len(body)}\r\n\r\n"
         with self._client.socket() as connection:
             connection.sendall(head.encode() + body[: self._random.choice([5, len(body)])])
@@ -156,6 +180,7 @@ class Caller:
 
 CALLS = {
     Caller.small: 80,
+    Caller.split: 10,
     Caller.large: 2,
     Caller.cold: 2,
     Caller.sequence: 5,

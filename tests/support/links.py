@@ -1,6 +1,7 @@
 """Both ends of a link on one event loop, with plain calls in place of Ray's actor calls."""
 
 import asyncio
+import sys
 import uuid
 from concurrent.futures import Future
 
@@ -14,8 +15,9 @@ from serve_app.links.balancer import Balancer
 from serve_app.links.channel import Address, Channel, attach_socket, frame_by_call, open_channels
 from serve_app.links.connection import Replica
 from serve_app.links.frame_socket import FrameSocket
+from serve_app.links.pool_transport import PoolChannels, StreamTransport
 from serve_app.links.replica_set import ReplicaSet, RoutingPolicy
-from serve_app.links.sessions import BusyTime, Sessions
+from serve_app.links.sessions import BusyTime, Callers, Sessions
 from serve_app.links.wire import needs_reference
 from serve_app.scheduling.batch_queue import BatchQueue
 from serve_app.scheduling.executions import ExecutionCounters
@@ -101,10 +103,9 @@ class HeldReplica:
     def __init__(self, network, node="here"):
         self.held, self.is_ready = [], True
         self.sessions = Sessions(self, None, 1, BusyTime())
-        self.process = Process(network, node, self.sessions.accept)
-        self.replica = Replica(
-            self.process.address.actor, self.process.address, True, self.sessions.window
-        )
+        self.callers = Callers(lambda greeting: self.sessions)
+        self.process = Process(network, node, self.callers.accept)
+        self.replica = Replica(self.process.address.actor, self.process.address, True, sys.maxsize)
 
     async def probe(self):
         return self.is_ready
@@ -139,12 +140,12 @@ class ModelReplica:
         config = config_of(config)
         counters = ExecutionCounters(ModelCounters(), "", False)
         self.scheduler = Scheduler(BatchQueue(config, ServeOptions()), self, [self], counters)
-        self.sessions = Sessions(
-            self.scheduler, self.scheduler, max(1, config.max_batch_size), BusyTime()
-        )
-        self.process = Process(network, "here", self.sessions.accept)
-        address = self.process.address
-        self.replica = Replica(address.actor, address, False, self.sessions.window)
+        self.scheduler.before_start.append(lambda batch: self.scheduler.announce(batch))
+        window = max(1, config.max_batch_size)
+        self.sessions = Sessions(self.scheduler, self.scheduler, window, BusyTime())
+        self.callers = Callers(lambda greeting: self.sessions)
+        self.process = Process(network, "here", self.callers.accept)
+        self.replica = Replica(self.process.address.actor, self.process.address, False, window)
 
     def run(self, execution, is_quick):
         """As the scheduler's one instance."""
@@ -179,6 +180,7 @@ class Network:
         self.calls_pass = asyncio.Event()
         self.calls_pass.set()
         self.caller = Process(self, "here")
+        self.channels = PoolChannels(self.caller)
 
     def run(self, scenario):
         faults = []
@@ -205,7 +207,9 @@ class Network:
         policy = RoutingPolicy.of(config_of(config), ServeOptions(**options), idempotent)
         wake = wake or asyncio.Event().wait
         balancer = Balancer(not policy.stateful, self.reported.append)
-        replica_set = ReplicaSet(policy, self.caller, True, wake, balancer, on_change)
+        replica_set = ReplicaSet(
+            policy, StreamTransport(self.channels, b""), 1, True, wake, balancer, on_change
+        )
         replica_set.set_replicas([each and each.replica for each in replicas])
         return replica_set
 

@@ -19,6 +19,7 @@ MARKED_PATHS = {
     "serve_app/backends/test_contract.py": "slow",
     "serve_app/backends/test_huggingface.py": "slow",
     "serve_app/backends/test_huggingface_answers.py": "slow",
+    "serve_app/backends/test_long_texts.py": "slow",
     "serve_app/backends/test_scikit_learn.py": "slow",
     "serve_app/backends/test_table_neighbours.py": "slow",
     "serve_app/backends/test_table_values.py": "slow",
@@ -33,6 +34,8 @@ MARKED_PATHS = {
 
 Their marker is here and not in them, so that `--quick` need not import them to learn of it.
 """
+SECOND_CLUSTER_FROM = "test_outage.py"
+"""The tests of one_node would take longest in series, so they run in two halves."""
 
 
 def pytest_addoption(parser):
@@ -83,7 +86,8 @@ def pytest_itemcollected(item):
     # with an __init__.py, which shares a cluster.
     folder = item.path.parent
     group = folder if folder != TESTS and (folder / "__init__.py").exists() else item.path
-    item.add_marker(pytest.mark.xdist_group(str(group)))
+    half = "-second" if folder.name == "one_node" and item.path.name >= SECOND_CLUSTER_FROM else ""
+    item.add_marker(pytest.mark.xdist_group(f"{group}{half}"))
 
 
 @pytest.hookimpl(tryfirst=True)  # Before pytest gathers the tests that share a fixture's parameter.

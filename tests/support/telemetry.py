@@ -16,9 +16,10 @@ def statistics(client, model):
     return client.call(f"/v2/models/{model}/stats")[1]["model_stats"][0]
 
 
-def scrape(client):
+def scrape(client, headers=None):
     """A function that sums a metric's samples with those labels. It gives None for no sample."""
-    text = Client(client.metrics_port, None, host=client.host).raw("/metrics")[1].decode()
+    port = Client(client.metrics_port, None, host=client.host)
+    text = port.raw("/metrics", None, headers)[1].decode()
     # As untyped, or the parser would rename the counters.
     untyped = "".join(line for line in text.splitlines(True) if not line.startswith("# TYPE"))
     samples = [s for family in text_string_to_metric_families(untyped) for s in family.samples]

@@ -100,7 +100,8 @@ class Sweep:
 
     def _together(self, name, calls):
         """The model's instances are held until every request is in its queue, or refused."""
-        scheduler = self._server._host.data_plane.find(name).servable
+        runners = self._server._host.runners.values()
+        (scheduler,) = (each.scheduler for each in runners if each.config.name == name)
         with contextlib.ExitStack() as held:
             until(lambda: scheduler.has_idle_instance)
             while instance := scheduler.borrow_instance():

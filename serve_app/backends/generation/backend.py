@@ -6,7 +6,7 @@ import contextlib
 from serve_app.backends.base import Backend, Context
 from serve_app.backends.generation import tensors
 from serve_app.backends.generation.chat import prepare_chat
-from serve_app.backends.generation.engine import Choice, Engine
+from serve_app.backends.generation.engine import Choice, Engine, refuse_long_prompt
 from serve_app.backends.model_loop import ModelLoop
 from serve_app.core.errors import Code, RequestError, describe
 from serve_app.core.log import logger
@@ -66,6 +66,8 @@ class GenerationBackend(Backend):
         if asked.chat is not None:
             arguments = (self._engine, asked.chat, asked.generation)
             find_calls = await asyncio.to_thread(prepare_chat, *arguments)
+        elif isinstance(asked.generation.prompt, str):
+            await asyncio.to_thread(refuse_long_prompt, self._engine, asked.generation.prompt)
         steps = []
         async with contextlib.aclosing(self._engine.generate(asked.generation)) as generated:
             async for step in generated:

@@ -4,7 +4,13 @@ import inspect
 import json
 from typing import Any
 
-from serve_app.backends.generation.engine import Engine, Generation, ToolCall, ToolParser
+from serve_app.backends.generation.engine import (
+    Engine,
+    Generation,
+    ToolCall,
+    ToolParser,
+    refuse_long_prompt,
+)
 from serve_app.core.errors import RequestError, describe, quote
 
 _MARKER = "manta ray"
@@ -38,6 +44,7 @@ def prepare_chat(engine: Engine, chat: Any, generation: Generation) -> ToolParse
         )
     except Exception as error:  # A template may raise anything.
         raise RequestError(f"the model's chat template refused: {describe(error)}") from None
+    refuse_long_prompt(engine, text)
     # The template has written the special tokens.
     generation.prompt = engine.tokenizer.encode(text, add_special_tokens=False)
     return parser

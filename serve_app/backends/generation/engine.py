@@ -4,6 +4,9 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from serve_app.backends.huggingface.long_texts import shortened
+from serve_app.core.errors import RequestError
+
 
 @dataclass
 class Generation:
@@ -36,6 +39,7 @@ class Engine(Protocol):
 
     tokenizer: Any
     has_structured_output: bool
+    context_length: int
 
     async def start(self) -> None: ...
 
@@ -57,3 +61,14 @@ ToolCall = tuple[str, str]
 class ToolParser(Protocol):
     def __call__(self, text: str) -> tuple[str, list[ToolCall]]:
         """The text that is no call, and the calls."""
+
+
+def refuse_long_prompt(engine: Engine, text: str) -> None:
+    """Raise RequestError for a text far longer than the context. Only its start is tokenized."""
+
+    def count(part: str) -> int:
+        return len(engine.tokenizer.encode(part, add_special_tokens=False))
+
+    if shortened(text, engine.context_length, count) is not text:
+        cause = f"the maximum context length is {engine.context_length} tokens"
+        raise RequestError(f"{cause}, but the prompt has more")

@@ -64,7 +64,7 @@ class TransformersEngine:
             return length
 
         limits = (lengths.positions(model.config), lengths.table_limit(run), CACHED_TOKENS // 2)
-        self._context = min(limits)
+        self.context_length = min(limits)
         self._decoder: Decoder = plain_decoder.PlainDecoder(self._model, tokenizer)
 
     def _fresh(self) -> Any:
@@ -78,7 +78,9 @@ class TransformersEngine:
     async def start(self) -> None:
         try:
             with quietly():
-                self._decoder = await checked_batching(self._model, self.tokenizer, self._context)
+                self._decoder = await checked_batching(
+                    self._model, self.tokenizer, self.context_length
+                )
         except UnfitError as error:
             logger.warning("%s runs each request by itself, on generate(): %s", self._name, error)
 
@@ -116,13 +118,15 @@ class TransformersEngine:
         return prompt
 
     def _room(self, prompt: list[int], max_tokens: int | None) -> int:
-        room = self._context - len(prompt)
+        room = self.context_length - len(prompt)
         if not prompt:
             raise RequestError("the prompt is empty")
         if room < (max_tokens or 1):
             asked = f"the prompt has {len(prompt)}"
             asked += f", and max_tokens is {max_tokens}" if max_tokens else ""
-            raise RequestError(f"the maximum context length is {self._context} tokens, but {asked}")
+            raise RequestError(
+                f"the maximum context length is {self.context_length} tokens, but {asked}"
+            )
         return max_tokens or room
 
     def _for_processors(self, sampling: _Sampling) -> dict[str, Any] | None:

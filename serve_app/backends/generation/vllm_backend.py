@@ -81,6 +81,7 @@ class VllmEngine:
             self._parser_class = ToolParserManager.get_tool_parser(self._parser_name)
         self._engine = AsyncLLM.from_engine_args(vllm.AsyncEngineArgs(**self._arguments))
         self.tokenizer = self._engine.get_tokenizer()
+        self.context_length: int = self._engine.model_config.max_model_len
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Step]:
         adapter = self._adapter(generation.sampling.pop("lora_name", None))

@@ -18,11 +18,12 @@ from serve_app.backends.huggingface.architectures import require_vocabulary
 from serve_app.backends.huggingface.copies import fresh_copy, settled
 from serve_app.backends.huggingface.encoder import EncoderBackend, differ
 from serve_app.backends.huggingface.loading import tolerance, vocabulary
+from serve_app.backends.huggingface.long_texts import shortened, shortened_pair
 from serve_app.backends.huggingface.weights import noting_missing, require_weights
 from serve_app.core.errors import RequestError, describe
 from serve_app.core.tensors import Array
 
-_TOKENIZED_AT_ONCE = 256
+_TOKENIZED_AT_ONCE, _CHARACTERS_AT_ONCE = 256, 2**17
 _TOKENS_AT_ONCE = {"cpu": 512, "cuda": 32_768}
 """A CPU is fastest while the activations fit its cache, and small batches need little padding."""
 _MOST_PADDED = {"cpu": 256, "cuda": 512}
@@ -80,7 +81,18 @@ class TextEncoderBackend(EncoderBackend):
         """A row for the checks at load."""
         return text
 
+    def _shortened(self, row: Any) -> Any:
+        if self.tokenizer is None or isinstance(row, list):
+            return row
+        shorten = shortened_pair if isinstance(row, tuple) else shortened
+        return shorten(row, self.longest, self._count, self.tokenizer.truncation_side == "left")
+
+    def _count(self, text: str) -> int:
+        with self.tokenizing:
+            return len(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
     def encode(self, rows: list[Any]) -> Encoded:
+        rows = list(map(self._shortened, rows))
         if self._for_batches is None:
             return _joined([self._alone(row) for row in rows])
         by_length = sorted(range(len(rows)), key=lambda index: _sorting_key(rows[index]))
@@ -243,9 +255,15 @@ def _sorting_key(row: Any) -> tuple[str, int]:
 def _alike(indices: list[int], rows: list[Any]) -> Iterator[list[int]]:
     """Groups that can be tokenized together: all texts, all pairs or all lists of tokens."""
     for _, run in itertools.groupby(indices, key=lambda index: type(rows[index])):
-        group = list(run)
-        for start in range(0, len(group), _TOKENIZED_AT_ONCE):
-            yield group[start : start + _TOKENIZED_AT_ONCE]
+        group, characters = list[int](), 0
+        for index in run:
+            group.append(index)
+            characters += _sorting_key(rows[index])[1]
+            if len(group) == _TOKENIZED_AT_ONCE or characters > _CHARACTERS_AT_ONCE:
+                yield group
+                group, characters = [], 0
+        if group:
+            yield group
 
 
 def _batches(counts: dict[int, int], device: str) -> Iterator[list[int]]:

@@ -8,8 +8,12 @@ from serve_app.telemetry.recorder import Recorder
 
 
 class PoolMetrics:
-    def __init__(self, pool: str, recorder: Recorder) -> None:
+    def __init__(self, pool: str, recorder: Recorder | None) -> None:
+        """With no `recorder` they are not shown."""
+
         def series(name: str, kind: Literal["counter", "gauge"], about: str) -> Values:
+            if recorder is None:
+                return {"value": 0}
             metric = CustomMetric(f"manta_pool_{name}", kind, about, (("pool", pool),))
             with recorder.custom_lock:
                 return recorder.custom.setdefault(metric, {"value": 0})

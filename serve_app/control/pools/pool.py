@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import sys
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
@@ -43,33 +44,41 @@ class PoolOwner(ServerContext, Protocol):
     def while_loading(self, load_id: str) -> contextlib.AbstractContextManager[object]:
         """Entered while a model loads or unloads."""
 
-    def wrap_executor(self, load_id: str, executor: Executor) -> Executor: ...
+    def wrap_executor(
+        self, load_id: str, timeout_s: float | None, executor: Executor
+    ) -> Executor: ...
 
     def load_ended(self, model: PooledModel, completed: ModelConfig | None) -> None:
         """A model has failed to load, or loaded after a failure, or has `completed` its config."""
 
 
 class ModelPool:
-    def __init__(self, name: str, budget: int, owner: PoolOwner) -> None:
+    def __init__(self, name: str, budget: int | None, owner: PoolOwner) -> None:
+        """With no `budget`, it is for one model, which has the whole process to itself."""
         self.name = name
         self.models: dict[str, PooledModel] = {}
         """By `load_id`."""
         self._owner = owner
-        self._residency = Residency(budget)
+        self._residency = Residency(budget or sys.maxsize)
         self.note_use = self._residency.models.move_to_end
         self._resident_ids: Counter[ModelId] = Counter()
         self._in_progress: set[PooledModel] = set()
         self._runtimes: set[str] = set()
-        self._threads = SharedThreads()
+        self._threads = SharedThreads() if budget else None
         self._tasks = Tasks()
         self._turn, self._turn_to_preload = asyncio.Lock(), asyncio.Lock()
         self._loads_under_way = self._uncollected = 0
         self._has_warned = False
-        self._metrics = PoolMetrics(name, owner.data_plane.recorder)
+        self._metrics = PoolMetrics(name, owner.data_plane.recorder if budget else None)
         self._metrics.show(self._residency)
 
     def runners(self) -> Iterator[ModelRunner]:
-        return (model.runner for model in self._residency.models if model.runner)
+        return (runner for _, runner in self.resident())
+
+    def resident(self) -> Iterator[tuple[str, ModelRunner]]:
+        """The models in memory, each with its `load_id`, from the most recently used."""
+        models = reversed(self._residency.models)
+        return ((each.registration.load_id, each.runner) for each in models if each.runner)
 
     def pending(self) -> Iterator[tuple[ModelKey, int]]:
         for model in (*self._residency.models, *self._in_progress):
@@ -81,7 +90,7 @@ class ModelPool:
     def register(self, registration: Registration) -> PooledModel:
         if registration.load_id not in self.models:
             self.models[registration.load_id] = PooledModel(registration, self)
-        if registration.runtime not in self._runtimes:
+        if registration.on_demand and registration.runtime not in self._runtimes:
             self._runtimes.add(registration.runtime)
             self._tasks.spawn(asyncio.to_thread(_import_early, registration.runtime))
         return self.models[registration.load_id]
@@ -105,15 +114,16 @@ class ModelPool:
             await self._unload(model)
         return runner.config
 
-    async def set_aside(self, model: PooledModel, cause: str) -> None:
-        model.refuse(cause)
+    async def evict(self, model: PooledModel) -> None:
+        """Unload a model once it has answered its requests. The next one loads it again."""
         await self._unload(model, drain=True)
 
     async def remove(self, load_id: str) -> None:
         """Unload a model for good, once it has answered its requests."""
         if (model := self.models.pop(load_id, None)) is not None:
             await model.drained()
-            await self.set_aside(model, "it was unloaded")
+            model.refuse("it was unloaded")
+            await self.evict(model)
             node_cache.release(model)
 
     async def close(self) -> None:
@@ -123,7 +133,8 @@ class ModelPool:
         await asyncio.gather(*(self._unload(each) for each in list(self._residency.models)))
         for model in models:
             node_cache.release(model)
-        self._threads.close()
+        if self._threads is not None:
+            self._threads.close()
 
     # Loading.
 
@@ -179,7 +190,8 @@ class ModelPool:
         try:
             async with asyncio.timeout(timeout_s):
                 source = registration.source()
-                runner = await self._load_and_measure(model, source)
+                loading = self._load_and_measure if self._threads else self._load_runner
+                runner = await loading(model, source)
         except Exception as error:
             cause = str(error) if isinstance(error, LoadError | RequestError) else describe(error)
             if isinstance(error, TimeoutError):
@@ -208,20 +220,19 @@ class ModelPool:
             await self._make_room(spared=model, wait_s=_ROOM_WAIT_S)
             # What the other models take is subtracted, in case it changes meanwhile.
             before = await asyncio.to_thread(memory_in_use) - residency.used
-            wrap = partial(self._owner.wrap_executor, registration.load_id)
-            with self._owner.while_loading(registration.load_id):
-                runner = await load(
-                    source,
-                    registration.version,
-                    registration.device,
-                    self._owner.data_plane.settings,
-                    self._owner,
-                    InPool(self._threads, wrap, holder=model),
-                )
+            runner = await self._load_runner(model, source)
             model.nbytes = max(file_bytes, memory_in_use() - residency.used - before)
             return runner
         finally:
             residency.reserved -= expected
+
+    async def _load_runner(self, model: PooledModel, source: ModelSource) -> ModelRunner:
+        registration, owner = model.registration, self._owner
+        timeout_s = source.options.execution_timeout_s
+        wrap = partial(owner.wrap_executor, registration.load_id, timeout_s)
+        where = (registration.version, registration.device, owner.data_plane.settings, owner)
+        with owner.while_loading(registration.load_id):
+            return await load(source, *where, InPool(self._threads, wrap, holder=model))
 
     # Evicting.
 

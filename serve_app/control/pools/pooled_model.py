@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
 from typing import Protocol
 
 from serve_app.control.model_runner import ModelRunner
@@ -12,7 +11,7 @@ from serve_app.core.log import without_paths
 from serve_app.core.messages import Request, Respond, failure
 from serve_app.scheduling.batch_queue import BatchQueue
 from serve_app.scheduling.executions import Executions
-from serve_app.scheduling.job import Job
+from serve_app.scheduling.job import BeforeStart, Job
 from serve_app.scheduling.pending_requests import PendingRequests, queue_policies
 from serve_app.scheduling.sequences import SequenceBatcher
 
@@ -45,8 +44,8 @@ class PooledModel:
         """Why it will not be loaded again."""
         self.is_replacement = False
         """Whether its process took the place of one that had this model."""
-        self.announce: Callable[[list[Job]], Awaitable[list[Job]] | None] = lambda batch: None
-        """As a scheduler's. It outlasts each of them."""
+        self.announce: BeforeStart = lambda batch: None
+        """Tells a batch's callers that it starts. It outlasts each of the model's schedulers."""
         self._pool = pool
         self._failed_at = 0.0
         self._held = PendingRequests[Job](self._new_queue, self._load)
@@ -76,7 +75,7 @@ class PooledModel:
 
     def loaded(self, runner: ModelRunner) -> None:
         self.runner, self.failure = runner, ""
-        runner.scheduler.announce = lambda batch: self.announce(batch)
+        runner.scheduler.before_start.insert(0, lambda batch: self.announce(batch))
         if isinstance(runner.servable, SequenceBatcher):
             runner.servable.is_replacement = self.is_replacement
         for job in self._held.take_all():

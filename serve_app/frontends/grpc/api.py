@@ -19,13 +19,14 @@ from serve_app.frontends.grpc import standard_services
 from serve_app.frontends.grpc.call import Call, Method
 from serve_app.frontends.grpc.standard_services import HealthService, ReflectionStream
 from serve_app.frontends.grpc.stream import InferStream
-from serve_app.frontends.reloads import find_again
+from serve_app.frontends.inference import Inference
+from serve_app.frontends.keys import NOBODY, Key, KeyStore
 from serve_app.protocol import grpc_infer, live_settings, metadata, repository
-from serve_app.protocol.grpc_framing import CallError, Status
+from serve_app.protocol.grpc_framing import CallError, Status, status_of
 from serve_app.protocol.statistics import model_statistics
 from serve_app.repository.load_override import read_override
 from serve_app.routing.data_plane import DataPlane
-from serve_app.routing.served_model import ServedModel
+from serve_app.routing.served_model import Destination, ServedModel
 from serve_app.storage.shared_memory.registry import RegionRegistry
 
 Table: TypeAlias = dict[Category, dict[str, Method]]
@@ -34,12 +35,12 @@ _Encode: TypeAlias = Callable[[ServedModel, str, Response], list[Buffer]]
 
 
 class GrpcApi:
-    stream_class = InferStream
-
-    def __init__(self, plane: DataPlane, registry: RegionRegistry) -> None:
+    def __init__(self, plane: DataPlane, registry: RegionRegistry, keys: KeyStore | None) -> None:
+        self._keys = keys
         self._plane = plane
         self._registry = registry
         self._access = AccessControl(plane.settings, "grpc")
+        self._inference = Inference(plane, self._access, registry)
         self._streams: set[InferStream] = set()
         self._is_stopping = False
         self._endless: weakref.WeakSet[Call] = weakref.WeakSet()
@@ -63,13 +64,18 @@ class GrpcApi:
             for category, methods in table.items()
             for name, method in methods.items()
         ]
-        self.categories = {path: category for path, category, _ in listed}
+        self._categories = {path: category for path, category, _ in listed}
         self._methods = {
             path: (self._access.restriction(category), method) for path, category, method in listed
         }
 
     def find_method(self, call: Call, path: bytes) -> Method:
         """A call's method, from its headers, before any message is read. Raises CallError."""
+        if self._keys is not None:
+            try:
+                call.key = self._key_of(self._keys, call, path)
+            except RequestError as error:
+                raise CallError(status_of(error), str(error)) from None
         restriction, method = self._methods.get(path, (None, None))
         if method is None:
             cause = f"there is no method {quote(path.decode('latin-1'))}"
@@ -77,6 +83,17 @@ class GrpcApi:
         if restriction is not None and not restriction.allows(call):
             raise CallError(Status.UNAVAILABLE, restriction.refusal)  # As in Triton.
         return method
+
+    def _key_of(self, keys: KeyStore, call: Call, path: bytes) -> Key:
+        category = self._categories.get(path)
+        if category is Category.HEALTH and not path.endswith(b"/ModelReady"):
+            return NOBODY
+        key = keys.find(call.header(b"authorization"))
+        if not path.endswith(b"/ModelStreamInfer"):  # There each request counts.
+            key.admit()
+        if category is Category.SHARED_MEMORY:
+            key.require_admin()
+        return key
 
     def _table(self) -> Table:
         unary = self._by_name
@@ -110,7 +127,7 @@ class GrpcApi:
             ),
         }
 
-    def _by_name(self, **methods: Callable[[Any], Awaitable[Any]]) -> dict[str, Method]:
+    def _by_name(self, **methods: Callable[[Key, Any], Awaitable[Any]]) -> dict[str, Method]:
         """Unary methods, each for the message that the service's definition gives its name."""
         defined = pb.DESCRIPTOR.pool.FindServiceByName(standard_services.INFERENCE).methods_by_name
         return {
@@ -118,141 +135,143 @@ class GrpcApi:
             for name, method in methods.items()
         }
 
-    def _unary(self, message_type: Any, method: Callable[[Any], Awaitable[Any]]) -> Method:
+    def _unary(self, message_type: Any, method: Callable[[Key, Any], Awaitable[Any]]) -> Method:
         async def answer(call: Call, data: Buffer) -> None:
             message = await offload.run(grpc_infer.parse, message_type, data)
-            call.respond([(await method(message)).SerializeToString()])
+            call.respond([(await method(call.key, message)).SerializeToString()])
 
         return Method(lambda call, data: call.in_background(answer(call, data)))
 
-    async def _live(self, message: Any) -> Any:
+    async def _live(self, key: Key, message: Any) -> Any:
         return pb.ServerLiveResponse(live=True)
 
-    async def _ready(self, message: Any) -> Any:
+    async def _ready(self, key: Key, message: Any) -> Any:
         return pb.ServerReadyResponse(ready=self._plane.ready)
 
-    async def _server_metadata(self, message: Any) -> Any:
+    async def _server_metadata(self, key: Key, message: Any) -> Any:
         return pb.ServerMetadataResponse(**metadata.server_metadata(self._plane))
 
-    async def _model_ready(self, message: Any) -> Any:
+    async def _model_ready(self, key: Key, message: Any) -> Any:
+        key.check_model(message.name)
         ready = await self._plane.is_ready(message.name, message.version)
         return pb.ModelReadyResponse(ready=ready)
 
-    async def _model_metadata(self, message: Any) -> Any:
+    async def _model_metadata(self, key: Key, message: Any) -> Any:
+        key.check_model(message.name)
         return metadata.model_metadata_message(self._plane, message.name, message.version)
 
-    async def _model_config(self, message: Any) -> Any:
+    async def _model_config(self, key: Key, message: Any) -> Any:
+        key.check_model(message.name)
         return pb.ModelConfigResponse(config=self._plane.find(message.name, message.version).config)
 
-    async def _index(self, message: Any) -> Any:
+    async def _index(self, key: Key, message: Any) -> Any:
         repository.check_repository_name(message.repository_name)
-        rows = await self._plane.control.index(message.ready)
+        rows = [row for row in await self._plane.control.index(message.ready) if key.sees(row.name)]
         return pb.RepositoryIndexResponse(models=map(repository.index_entry, rows))
 
-    async def _load(self, message: Any) -> Any:
+    async def _load(self, key: Key, message: Any) -> Any:
+        key.require_admin()
+        key.check_model(message.model_name)
         async with self._plane.control_order:
             override = await asyncio.to_thread(read_override, repository.grpc_parameters(message))
         await self._plane.control.load(message.model_name, override)
         return pb.RepositoryModelLoadResponse()
 
-    async def _unload(self, message: Any) -> Any:
+    async def _unload(self, key: Key, message: Any) -> Any:
+        key.require_admin()
+        key.check_model(message.model_name)
         async with self._plane.control_order:
             dependents = repository.with_dependents(repository.grpc_parameters(message))
         await self._plane.control.unload(message.model_name, dependents)
         return pb.RepositoryModelUnloadResponse()
 
-    async def _statistics(self, message: Any) -> Any:
-        found = await model_statistics(self._plane, message.name, message.version)
+    async def _statistics(self, key: Key, message: Any) -> Any:
+        if message.name:
+            key.check_model(message.name)
+        found = await model_statistics(self._plane, message.name, message.version, key.sees)
         return pb.ModelStatisticsResponse(model_stats=found)
 
-    async def _trace(self, message: Any) -> Any:
+    async def _trace(self, key: Key, message: Any) -> Any:
+        if message.model_name:
+            key.check_model(message.model_name)
+        if message.settings:
+            key.require_admin()
         given = live_settings.trace_from_grpc(message)
         now = await live_settings.trace_settings(self._plane, message.model_name, given)
         return pb.TraceSettingResponse(settings=live_settings.trace_to_grpc(now))
 
-    async def _logging(self, message: Any) -> Any:
-        now = await live_settings.log_settings(self._plane, live_settings.log_from_grpc(message))
+    async def _logging(self, key: Key, message: Any) -> Any:
+        if given := live_settings.log_from_grpc(message):
+            key.require_admin()
+        now = await live_settings.log_settings(self._plane, given)
         return pb.LogSettingsResponse(settings=live_settings.log_to_grpc(now))
 
-    async def _memory_status(self, message: Any) -> Any:
+    async def _memory_status(self, key: Key, message: Any) -> Any:
         regions = {each["name"]: each for each in self._registry.status(message.name)}
         return pb.SystemSharedMemoryStatusResponse(regions=regions)
 
-    async def _register_memory(self, message: Any) -> Any:
+    async def _register_memory(self, key: Key, message: Any) -> Any:
         await self._registry.register(message.name, message.key, message.offset, message.byte_size)
         return pb.SystemSharedMemoryRegisterResponse()
 
-    async def _unregister_memory(self, message: Any) -> Any:
+    async def _unregister_memory(self, key: Key, message: Any) -> Any:
         await self._registry.unregister(message.name)
         return pb.SystemSharedMemoryUnregisterResponse()
 
-    async def _cuda_status(self, message: Any) -> Any:
+    async def _cuda_status(self, key: Key, message: Any) -> Any:
         regions = {each["name"]: each for each in self._registry.status(message.name, CudaRegion)}
         return pb.CudaSharedMemoryStatusResponse(regions=regions)
 
-    async def _register_cuda(self, message: Any) -> Any:
+    async def _register_cuda(self, key: Key, message: Any) -> Any:
         where = (message.raw_handle, message.device_id, message.byte_size)
         await self._registry.register_cuda(message.name, *where)
         return pb.CudaSharedMemoryRegisterResponse()
 
-    async def _unregister_cuda(self, message: Any) -> Any:
+    async def _unregister_cuda(self, key: Key, message: Any) -> Any:
         await self._registry.unregister(message.name, CudaRegion)
         return pb.CudaSharedMemoryUnregisterResponse()
 
     def _infer(self, call: Call, data: Buffer) -> None:
-        model = None
         try:
             message, raw = grpc_infer.parse_request(data)
-            model = self._find_unary(message)
-            request, format = self._decode(model, message, raw, call)
-        except RequestError as error:
-            if model is not None:
-                model.note_refusal(error)
-            raise
         except offload.LargeWork:
             call.in_background(self._infer_large(call, data))
         else:
-            self._submit(call, model, request, format)
+            self._submit(call, message, raw, False)
 
     async def _infer_large(self, call: Call, data: Buffer) -> None:
-        message, raw = await offload.in_thread(grpc_infer.parse_request, data)
-        model = self._find_unary(message)
-        with model.noting_refusals():
-            request, format = await offload.in_thread(self._decode, model, message, raw, call)
-        model = find_again(self._plane, message.model_name, message.model_version, request)
-        self._submit(call, model, request, format)
+        self._submit(call, *await offload.in_thread(grpc_infer.parse_request, data), True)
 
-    def _find_unary(self, message: Any) -> ServedModel:
-        model = self._plane.route(message.model_name, message.model_version)
-        if model.decoupled:
-            error = RequestError(
-                f"model {model.name!r} is decoupled: use a stream", Code.UNSUPPORTED
-            )
-            model.note_refusal(error)
-            raise error
-        return model
+    def _submit(self, call: Call, message: Any, raw: Sequence[Buffer], is_large: bool) -> None:
+        decode, start = partial(self._decode, call, message, raw), partial(self._start, call)
+        name, version = message.model_name, message.model_version
+        self._inference.submit(call, name, version, decode, start, is_large)
 
     def _decode(
-        self, model: ServedModel, message: Any, raw: Sequence[Buffer], call: Call
-    ) -> tuple[Request, grpc_infer.ResponseFormat]:
-        return grpc_infer.decode_for(model, message, raw, self._registry)
+        self, call: Call, message: Any, raw: Sequence[Buffer], model: ServedModel
+    ) -> tuple[Sequence[Request], grpc_infer.ResponseFormat]:
+        if model.decoupled:
+            raise RequestError(f"model {model.name!r} is decoupled: use a stream", Code.UNSUPPORTED)
+        return grpc_infer.decode_for(message, raw, self._inference.regions_of(call), model)
 
-    def _submit(
-        self, call: Call, model: ServedModel, request: Request, format: grpc_infer.ResponseFormat
+    def _start(
+        self,
+        call: Call,
+        to: Destination,
+        requests: Sequence[Request],
+        format: grpc_infer.ResponseFormat,
     ) -> None:
-        self._access.apply_headers(request, model, call)
+        (request,) = requests
         encode = format.encode_typed if self._plane.settings.grpc_typed_replies else format.encode
         call.on_abort = request.cancel
-        model.submit(request, partial(_send_outputs, call, encode, model, request.id))
+        to.servable.submit(request, partial(_send_outputs, call, encode, to.model, request.id))
 
     def _open_stream(self, call: Call) -> InferStream:
         if self._is_stopping:
             raise CallError(Status.UNAVAILABLE, "the server is stopping")
         if len(self._streams) >= self._plane.settings.max_connections:
             raise CallError(Status.UNAVAILABLE, "the server has too many streams (max_connections)")
-        stream = self.stream_class(
-            self._plane, self._access, self._registry, call, self._streams.discard
-        )
+        stream = InferStream(self._plane.settings, self._inference, call, self._streams.discard)
         self._streams.add(stream)
         return stream
 
@@ -281,6 +300,7 @@ def _send_outputs(
     if response.error is not None:
         call.fail(response.error)
         return
+    model = response.answered_by or model
     try:
         parts = encode(model, request_id, response)
     except offload.LargeWork:

@@ -11,6 +11,7 @@ from serve_app.core.tasks import spawn, spawn_guarded
 from serve_app.core.tensors import Buffer
 from serve_app.frontends.grpc import http2
 from serve_app.frontends.grpc.writer import ResponseWriter
+from serve_app.frontends.keys import ANYONE, Key
 from serve_app.frontends.port import PROGRESS_BYTES, Port
 from serve_app.protocol import grpc_framing
 from serve_app.protocol.grpc_framing import (
@@ -68,6 +69,7 @@ class Call:
     on_abort: Callable[[], object] | None = None
     """Called if the call ends before its method ends it: by the client, a deadline or an error."""
     finished = False
+    key: Key = ANYONE
     _response_headers: Sequence[Header] | None = RESPONSE_HEADERS  # None once they are sent.
     _on_request: Callable[["Call", Buffer], None] | None = None
     _handler: StreamHandler | None = None

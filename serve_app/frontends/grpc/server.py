@@ -8,7 +8,6 @@ from serve_app.core.tasks import spawn
 from serve_app.frontends.grpc.api import GrpcApi
 from serve_app.frontends.grpc.connection import GrpcConnection
 from serve_app.frontends.grpc.keepalive import KeepalivePolicy
-from serve_app.frontends.keys.gates import GrpcGate
 from serve_app.frontends.listener import HangUp, Listener
 from serve_app.frontends.port import Port
 
@@ -20,7 +19,7 @@ _EVERY_INTERFACE = ("0.0.0.0", "::", "[::]")
 
 
 class GrpcServer:
-    def __init__(self, settings: Settings, api: GrpcApi | GrpcGate) -> None:
+    def __init__(self, settings: Settings, api: GrpcApi) -> None:
         self._settings = settings
         self._api = api
         self._port = Port(settings, settings.grpc_max_bytes_in_flight, _READ_BYTES)

@@ -1,7 +1,8 @@
 """`ModelStreamInfer`: any number of requests and responses on one call."""
 
+import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,28 +10,34 @@ import msgspec
 import numpy as np
 from tritonclient.grpc import service_pb2 as pb
 
+from serve_app.config.settings import Settings
 from serve_app.core import offload
 from serve_app.core.errors import RequestError
 from serve_app.core.log import for_client
 from serve_app.core.messages import Request, Respond, Response
 from serve_app.core.tasks import Tasks
 from serve_app.core.tensors import Buffer, Tensor, byte_size
-from serve_app.frontends.access import AccessControl
 from serve_app.frontends.grpc.call import NO_ROOM, Call
-from serve_app.frontends.reloads import find_again
+from serve_app.frontends.inference import Inference
+from serve_app.frontends.keys import Key
 from serve_app.protocol import grpc_infer, grpc_wire
 from serve_app.protocol.grpc_framing import Status
-from serve_app.routing.data_plane import DataPlane
 from serve_app.routing.ordering import ResponseOrder
-from serve_app.routing.served_model import ServedModel
-from serve_app.storage.shared_memory.registry import RegionRegistry
+from serve_app.routing.served_model import Destination, ServedModel
 
 # Past either, no more is read from the client until it has read some of its responses.
 _MAX_UNFINISHED = 10_000
 _MAX_UNFINISHED_BYTES = 128 * 2**20
-_FIRST_GUESS_BYTES = 2**20
+_FIRST_GUESS_BYTES, _LEAST_GUESS_BYTES, _GUESS_PERIOD_S = 16 * 2**20, 2**20, 0.25
+"""What an answer of unknown size counts as, before the first has come. It halves each period in
+which none comes, since the model may be waiting for a batch."""
 _DECAY = 0.99
 """An answer that is yet to come counts as the largest so far, times this for each one since."""
+_SHARE_OF_PORT = 0.25
+"""Of `grpc_max_bytes_in_flight`: what one stream may hold, so that other clients have room."""
+_TOO_MUCH_UNREAD = (
+    "this stream has too many unread responses (a quarter of grpc_max_bytes_in_flight)"
+)
 _FINALITY = {
     final: pb.ModelInferResponse(
         parameters={"triton_final_response": pb.InferParameter(bool_param=final)}
@@ -40,31 +47,43 @@ _FINALITY = {
 
 
 class _Entry(msgspec.Struct, eq=False):
-    """One request of the stream."""
+    """One request of the stream, and its `Client`."""
 
+    call: Call
+    run_in_order: Callable[["_Entry", Coroutine[Any, Any, None]], None]
     id: str = ""
     model: ServedModel | None = None
     request: Request | None = None
     format: grpc_infer.ResponseFormat = grpc_infer.PLAIN
     wants_bare_end: bool = False
-    is_in_sequence: bool = False
-    is_admitted: bool = False
-    """Whether it has been counted against the rate of an API key."""
-    held_bytes: int = 0
+    known_bytes: int = 0
+    """The size of its answer, if the model's config tells it."""
+    has_unknown_size: bool = False
+
+    @property
+    def key(self) -> Key:
+        return self.call.key
+
+    def header(self, name: bytes) -> bytes | None:
+        return self.call.header(name)
+
+    def all_headers(self) -> Iterable[tuple[bytes, bytes]]:
+        return self.call.all_headers()
+
+    def in_background(self, work: Coroutine[Any, Any, None]) -> None:
+        self.run_in_order(self, work)
 
 
 class InferStream:
     def __init__(
         self,
-        plane: DataPlane,
-        access: AccessControl,
-        registry: RegionRegistry,
+        settings: Settings,
+        inference: Inference,
         call: Call,
         on_end: Callable[["InferStream"], None],
     ) -> None:
-        self._plane = plane
-        self._access = access
-        self._registry = registry
+        self._settings = settings
+        self._inference = inference
         self._call = call
         self._on_end = on_end
         self._ends_on_error = call.header(b"triton_grpc_error") == b"true"
@@ -73,8 +92,9 @@ class InferStream:
         self._unfinished: set[_Entry] = set()
         self._unwritten: deque[tuple[_Entry, Response]] = deque()
         self._is_writing = self._is_paused = False
-        self._in_sequences = 0  # How many of the unfinished requests are.
-        self._expected_bytes: float | None = None
+        self._known_bytes = self._of_unknown_size = 0  # Of the answers that are yet to come.
+        self._expected_bytes: float = _FIRST_GUESS_BYTES
+        self._has_answered = False
         self._held_bytes = 0  # Of the responses that wait for their turn, or for the client.
         self._outcome: tuple[Status, str] | None = None  # Set when no more requests will come.
         self._tasks = Tasks()
@@ -83,81 +103,103 @@ class InferStream:
     # Requests.
 
     def message_received(self, message: Buffer) -> None:
-        entry = _Entry()
+        entry = _Entry(self._call, self._run_in_order)
         self._unfinished.add(entry)
         try:
-            parsed, raw = grpc_infer.parse_request(message)
-            model = self._find_model(entry, parsed)
-            decoded = grpc_infer.decode_for(model, parsed, raw, self._registry)
-            self._submit(entry, model, *decoded)
+            self._submit(entry, *grpc_infer.parse_request(message), False)
         except offload.LargeWork:
-            self._call.pause_reading()  # So the order holds.
-            self._tasks.spawn(self._receive_large(entry, message))
+            self._run_in_order(entry, self._submit_large(entry, message))
         except Exception as error:
             self._refuse(entry, error)
-        if not self._is_paused and self._is_full():
-            self._is_paused = True
-            self._call.pause_reading()
 
-    async def _receive_large(self, entry: _Entry, message: Buffer) -> None:
-        try:
-            parsed, raw = await offload.in_thread(grpc_infer.parse_request, message)
-            model = self._find_model(entry, parsed)
-            decode = partial(grpc_infer.decode_for, model, parsed, raw, self._registry)
-            request, format = await offload.in_thread(decode)
-            model = find_again(self._plane, parsed.model_name, parsed.model_version, request)
-            self._submit(entry, model, request, format)
-        except Exception as error:
-            self._refuse(entry, error)
-        self._call.resume_reading()
+    async def _submit_large(self, entry: _Entry, message: Buffer) -> None:
+        self._submit(entry, *await offload.in_thread(grpc_infer.parse_request, message), True)
 
-    def _find_model(self, entry: _Entry, message: Any) -> ServedModel:
+    def _run_in_order(self, entry: _Entry, work: Coroutine[Any, Any, None]) -> None:
+        """Read no further request until this is done."""
+
+        async def run() -> None:
+            try:
+                await work
+            except Exception as error:
+                self._refuse(entry, error)
+            self._call.resume_reading()
+
+        self._call.pause_reading()
+        self._tasks.spawn(run())
+
+    def _submit(self, entry: _Entry, message: Any, raw: Sequence[Buffer], is_large: bool) -> None:
         entry.id, entry.wants_bare_end = message.id, grpc_infer.wants_bare_end(message)
-        entry.model = self._plane.route(message.model_name, message.model_version)
-        return entry.model
+        entry.key.admit()
+        decode = partial(grpc_infer.decode_for, message, raw, self._inference.regions_of(entry))
+        name, version = message.model_name, message.model_version
+        self._inference.submit(entry, name, version, decode, partial(self._start, entry), is_large)
 
-    def _submit(
-        self, entry: _Entry, model: ServedModel, request: Request, format: grpc_infer.ResponseFormat
+    def _start(
+        self,
+        entry: _Entry,
+        to: Destination,
+        requests: Sequence[Request],
+        format: grpc_infer.ResponseFormat,
     ) -> None:
-        self._access.apply_headers(request, model, self._call)
+        (request,), model = requests, to.model
         entry.model, entry.request, entry.format = model, request, format
+        # A decoupled model has flow control of its own. A sequence's request may be waiting for a
+        # slot, which only a later request will free.
+        if not (model.decoupled or request.correlation_id):
+            if (row_bytes := model.signature.output_row_bytes) is None:
+                entry.has_unknown_size = True
+                self._of_unknown_size += 1
+            else:
+                entry.known_bytes = row_bytes * (
+                    request.rows if model.signature.max_batch_size else 1
+                )
+                self._known_bytes += entry.known_bytes
         respond: Respond = partial(self._queue_response, entry)
-        if request.correlation_id:
-            entry.is_in_sequence = True
-            self._in_sequences += 1
         if not model.decoupled:
-            respond = partial(self._hold, entry, self._order.take(respond))
-        model.submit(request, respond)
+            respond = self._order.take(respond)
+        to.servable.submit(request, partial(self._hold, entry, respond))
+        self._pause_or_resume()
 
     def _refuse(self, entry: _Entry, error: Exception) -> None:
-        if entry.model is not None and isinstance(error, RequestError):
-            entry.model.note_refusal(error)
         self._order.take(partial(self._queue_response, entry))(Response(error=for_client(error)))
+        self._pause_or_resume()
 
-    def _is_full(self) -> bool:
+    def _pause_or_resume(self) -> None:
         count = len(self._unfinished)
-        if count >= _MAX_UNFINISHED or self._held_bytes >= _MAX_UNFINISHED_BYTES:
-            return True
-        # A sequence's request may be waiting for a slot, which only a later request will free.
-        count -= self._in_sequences
-        each = _FIRST_GUESS_BYTES if self._expected_bytes is None else self._expected_bytes
-        return count > 1 and count * each >= _MAX_UNFINISHED_BYTES
+        coming = self._known_bytes + self._of_unknown_size * self._expected_bytes
+        is_full = count >= _MAX_UNFINISHED or self._held_bytes >= _MAX_UNFINISHED_BYTES
+        is_full = is_full or (count > 1 and coming >= _MAX_UNFINISHED_BYTES)
+        if is_full != self._is_paused:
+            self._is_paused = is_full
+            (self._call.pause_reading if is_full else self._call.resume_reading)()
+            if is_full and not self._has_answered:
+                self._tasks.spawn(self._lower_guess())
+
+    async def _lower_guess(self) -> None:
+        await asyncio.sleep(_GUESS_PERIOD_S)
+        if not self._has_answered:
+            self._expected_bytes = max(_LEAST_GUESS_BYTES, self._expected_bytes / 2)
+            self._pause_or_resume()
 
     # Responses.
 
     def _hold(self, entry: _Entry, respond: Respond, response: Response) -> None:
-        """Count an answer until it is written. A decoupled model has flow control of its own."""
+        """Count a response until it is written."""
         if self._call.finished:
             return
-        size = entry.held_bytes = sum(map(_size, response.outputs.values()))
-        if response.error is None:
-            self._expected_bytes = max(size, (self._expected_bytes or 0) * _DECAY)
-        held_before = self._held_bytes
+        size = _bytes_of(response)
+        if entry.has_unknown_size and response.error is None:
+            earlier = self._expected_bytes * _DECAY if self._has_answered else 0
+            self._expected_bytes, self._has_answered = max(size, earlier), True
+        is_behind = self._held_bytes >= _MAX_UNFINISHED_BYTES
+        is_over_share = self._held_bytes >= self._settings.grpc_max_bytes_in_flight * _SHARE_OF_PORT
         self._held_bytes += size
-        if self._call.count_unsent(size) or held_before < _MAX_UNFINISHED_BYTES:
-            respond(response)
+        has_room = self._call.count_unsent(size)
+        if is_behind and (is_over_share or not has_room):
+            self._call.abort(Status.UNAVAILABLE, _TOO_MUCH_UNREAD if has_room else NO_ROOM)
         else:
-            self._call.abort(Status.UNAVAILABLE, NO_ROOM)
+            respond(response)
 
     def _queue_response(self, entry: _Entry, response: Response) -> None:
         if not self._call.finished:
@@ -189,10 +231,10 @@ class InferStream:
     ) -> tuple[list[Buffer], RequestError | None]:
         if entry.model is None:
             return [], response.error
-        typed = self._plane.settings.grpc_typed_replies
+        typed = self._settings.grpc_typed_replies
         encode = entry.format.encode_typed if typed else entry.format.encode
         try:
-            return encode(entry.model, entry.id, response), response.error
+            return encode(response.answered_by or entry.model, entry.id, response), response.error
         except offload.LargeWork:
             raise
         except Exception as error:
@@ -208,16 +250,17 @@ class InferStream:
         model = entry.model
         if entry.wants_bare_end or not (model and model.decoupled and response.is_bare_end):
             self._call.send(_stream_response(body, entry.id, error, response.final))
+        if self._call.finished:
+            return
+        self._release(_bytes_of(response))
         if response.final:
             self._unfinished.discard(entry)
-            self._in_sequences -= entry.is_in_sequence
-            self._release(entry.held_bytes)
-            if self._is_paused and not self._is_full():
-                self._is_paused = False
-                self._call.resume_reading()
-            self._finish_if_done()
+            self._known_bytes -= entry.known_bytes
+            self._of_unknown_size -= entry.has_unknown_size
         elif entry.request is not None:
             entry.request.acknowledge()
+        self._pause_or_resume()
+        self._finish_if_done()
 
     def _release(self, nbytes: int) -> None:
         self._held_bytes -= nbytes
@@ -249,6 +292,10 @@ class InferStream:
         for entry in unfinished:
             if entry.request is not None:
                 entry.request.cancel()
+
+
+def _bytes_of(response: Response) -> int:
+    return sum(map(_size, response.outputs.values()))
 
 
 def _size(tensor: Tensor) -> int:

@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 from urllib.parse import unquote
 
@@ -16,14 +16,16 @@ from serve_app.core.messages import Request, Response
 from serve_app.core.tensors import Buffer
 from serve_app.frontends.access import AccessControl, Restriction
 from serve_app.frontends.http import extensions
-from serve_app.frontends.http.exchange import JSON, Exchange, fail, in_background
+from serve_app.frontends.http.exchange import JSON, Exchange, fail
 from serve_app.frontends.http.generate import Answer, answer_once, answer_with_events
 from serve_app.frontends.http.openai import OpenAiRoutes
-from serve_app.frontends.reloads import find_again
+from serve_app.frontends.http.origins import OriginPolicy, is_loopback
+from serve_app.frontends.inference import Inference
+from serve_app.frontends.keys import NOBODY, KeyStore
 from serve_app.protocol import compression, generate, http_infer, metadata, openapi, shared_tensors
 from serve_app.protocol.http_infer import ResponseFormat
 from serve_app.routing.data_plane import DataPlane
-from serve_app.routing.served_model import ServedModel
+from serve_app.routing.served_model import Destination, ServedModel
 from serve_app.storage.shared_memory.region import Region
 from serve_app.storage.shared_memory.registry import RegionRegistry
 
@@ -40,8 +42,13 @@ _Route: TypeAlias = tuple[Restriction | None, _Methods, Handler, Category]
 
 
 class HttpApi:
-    def __init__(self, plane: DataPlane, registry: RegionRegistry) -> None:
-        self.access = AccessControl(plane.settings, "http")
+    def __init__(self, plane: DataPlane, registry: RegionRegistry, keys: KeyStore | None) -> None:
+        settings = plane.settings
+        self.access = AccessControl(settings, "http")
+        on_loopback = is_loopback(settings.http_address) and not settings.serve_proxy
+        self._origins = OriginPolicy(settings.allow_origins, on_loopback)
+        self._inference = Inference(plane, self.access, registry)
+        self._keys = keys
         self._plane = plane
         self._registry = registry
         self._routes: dict[str, _Route] = {
@@ -59,7 +66,7 @@ class HttpApi:
         memory = extensions.SharedMemoryRoutes(self._registry, Region)
         cuda = extensions.SharedMemoryRoutes(self._registry, CudaRegion)
         telemetry = extensions.TelemetryRoutes(self._plane)
-        openai = OpenAiRoutes(self._plane, self.access)
+        openai = OpenAiRoutes(self._plane, self._inference)
         generate_once = functools.partial(self._generate, answer_once)
         generate_stream = functools.partial(self._generate, answer_with_events)
         return {
@@ -129,12 +136,31 @@ class HttpApi:
                 path, name = "/v1/models/{model}", path.removeprefix("/v1/models/")
         return self._routes.get(path), unquote(name), unquote(version)
 
-    def category_of(self, target: bytes) -> Category | None:
-        route = self._route(target)[0]
-        return route[3] if route else None
-
     def handle(self, exchange: Exchange) -> None:
+        if not self._origins.admits(exchange):
+            return
         route, name, version = self._route(exchange.target)
+        try:
+            if self._keys is not None:
+                self._check_key(self._keys, exchange, route[3] if route else None, name)
+            self._dispatch(exchange, route, name, version)
+        except Exception as error:
+            fail(exchange, error)
+
+    def _check_key(
+        self, keys: KeyStore, exchange: Exchange, category: Category | None, name: str
+    ) -> None:
+        if category is Category.HEALTH and not name:
+            exchange.key = NOBODY
+            return
+        key = exchange.key = keys.find(exchange.headers.get(b"authorization"))
+        key.admit()
+        if category is Category.SHARED_MEMORY:
+            key.require_admin()
+        elif name and category is not Category.INFERENCE and exchange.target[:4] != b"/v1/":
+            key.check_model(name)  # The others check the name that they resolve.
+
+    def _dispatch(self, exchange: Exchange, route: _Route | None, name: str, version: str) -> None:
         if route is None:
             exchange.fail(404, f"there is no route {quote(exchange.target.decode('latin-1'))}")
             return
@@ -147,20 +173,17 @@ class HttpApi:
             exchange.fail(405, f"this route takes {allowed.decode()}", b"Allow: %b\r\n" % allowed)
         elif coding is not None and exchange.body and coding.lower() != b"identity":
             if coding.lower() in compression.CODINGS:
-                in_background(exchange, self._decompress_and_handle(exchange, coding.lower()))
+                exchange.in_background(self._decompress_and_handle(exchange, coding.lower()))
             else:
                 exchange.fail(415, "Content-Encoding must be gzip, deflate or identity")
         else:
-            try:
-                handler(exchange, name, version)
-            except Exception as error:
-                fail(exchange, error)
+            handler(exchange, name, version)
 
     async def _decompress_and_handle(self, exchange: Exchange, coding: bytes) -> None:
         body, limit = exchange.body, self._plane.settings.http_max_input_size
         exchange.body = await asyncio.to_thread(compression.decompress, coding, body, limit)
         exchange.headers = exchange.headers | {b"content-encoding": b"identity"}
-        self.handle(exchange)
+        self._dispatch(exchange, *self._route(exchange.target))
 
     def _live(self, exchange: Exchange, name: str, version: str) -> None:
         _say_healthy(exchange, {"live": True})
@@ -173,7 +196,7 @@ class HttpApi:
 
     def _ready(self, exchange: Exchange, name: str, version: str) -> None:
         if not self._plane.ready:
-            unready = sorted(self._plane.unready())
+            unready = sorted(filter(exchange.key.sees, self._plane.unready()))
             why = "the server is stopping" if self._plane.stopping else "a model is not ready"
             raise RequestError(f"not ready: {unready}" if unready else why)
         _say_healthy(exchange, {"ready": True})
@@ -184,7 +207,7 @@ class HttpApi:
                 raise RequestError(f"model {quote(name)} is not ready")
             _say_healthy(exchange, {"name": name, "ready": True})
 
-        in_background(exchange, check())
+        exchange.in_background(check())
 
     def _server_metadata(self, exchange: Exchange, name: str, version: str) -> None:
         exchange.respond_json(metadata.server_metadata(self._plane))
@@ -194,7 +217,8 @@ class HttpApi:
 
     def _openapi(self, exchange: Exchange, name: str, version: str) -> None:
         routes = {path: (route[1], route[3]) for path, route in self._routes.items()}
-        served = list(map(self._plane.find, openapi.callable_names(self._plane.models)))
+        names = filter(exchange.key.sees, openapi.callable_names(self._plane.models))
+        served = list(map(self._plane.find, names))
         has_keys = self._plane.settings.api_keys is not None
 
         async def answer() -> None:
@@ -202,64 +226,47 @@ class HttpApi:
                 200, [await asyncio.to_thread(openapi.describe, routes, served, has_keys)]
             )
 
-        in_background(exchange, answer())
+        exchange.in_background(answer())
 
     def _model_config(self, exchange: Exchange, name: str, version: str) -> None:
         exchange.respond_json(config_to_dict(self._plane.find(name, version).config))
 
     def _infer(self, exchange: Exchange, name: str, version: str) -> None:
-        model = self._plane.route(name, version)
-        try:
-            if model.decoupled:
-                message = f"model {name!r} is decoupled: use generate_stream, or a gRPC stream"
-                raise RequestError(message, Code.UNSUPPORTED)
-            request, format = self._decode(model, exchange)
-        except RequestError as error:
-            model.note_refusal(error)
-            raise
-        except offload.LargeWork:
-            in_background(exchange, self._infer_large(exchange, model, name, version))
-        else:
-            self._submit(exchange, model, request, format)
+        decode = functools.partial(self._decode, exchange)
+        self._inference.submit(exchange, name, version, decode, functools.partial(_start, exchange))
 
-    async def _infer_large(
-        self, exchange: Exchange, model: ServedModel, name: str, version: str
-    ) -> None:
-        with model.noting_refusals():
-            request, format = await offload.in_thread(self._decode, model, exchange)
-        self._submit(exchange, find_again(self._plane, name, version, request), request, format)
-
-    def _submit(
-        self, exchange: Exchange, model: ServedModel, request: Request, format: ResponseFormat
-    ) -> None:
-        self.access.apply_headers(request, model, exchange)
-        exchange.body = b""
-        exchange.on_abort = request.cancel
-        model.submit(request, functools.partial(_send_outputs, exchange, model, request.id, format))
-
-    def _decode(self, model: ServedModel, exchange: Exchange) -> tuple[Request, ResponseFormat]:
+    def _decode(
+        self, exchange: Exchange, model: ServedModel
+    ) -> tuple[Sequence[Request], ResponseFormat]:
+        if model.decoupled:
+            message = f"model {model.name!r} is decoupled: use generate_stream, or a gRPC stream"
+            raise RequestError(message, Code.UNSUPPORTED)
         header_length = exchange.headers.get(http_infer.HEADER_LENGTH)
-        decoded = http_infer.decode(model.signature, exchange.body, header_length, self._registry)
-        if decoded[0].cuda_outputs is not None:
-            shared_tensors.route_cuda_tensors(self._registry, decoded[0], model)
-        return decoded
+        regions = self._inference.regions_of(exchange)
+        request, format = http_infer.decode(model.signature, exchange.body, header_length, regions)
+        if request.cuda_outputs is not None:
+            shared_tensors.route_cuda_tensors(regions, request, model)
+        return (request,), format
 
     def _generate(self, answer: Answer, exchange: Exchange, name: str, version: str) -> None:
-        async def decode_and_answer() -> None:
-            model = self._plane.route(name, version)
-            with model.noting_refusals():
-                try:
-                    request = generate.decode(model.signature, exchange.body)
-                except offload.LargeWork:
-                    request = await offload.in_thread(
-                        generate.decode, model.signature, exchange.body
-                    )
-                    model = find_again(self._plane, name, version, request)
-            self.access.apply_headers(request, model, exchange)
-            exchange.body = b""
-            await answer(exchange, model, request)
+        def decode(model: ServedModel) -> tuple[Sequence[Request], None]:
+            return (generate.decode(model.signature, exchange.body),), None
 
-        in_background(exchange, decode_and_answer())
+        def start(to: Destination, requests: Sequence[Request], _: None) -> None:
+            exchange.body = b""
+            exchange.in_background(answer(exchange, to, requests[0]))
+
+        self._inference.submit(exchange, name, version, decode, start)
+
+
+def _start(
+    exchange: Exchange, to: Destination, requests: Sequence[Request], format: ResponseFormat
+) -> None:
+    (request,) = requests
+    exchange.body = b""
+    exchange.on_abort = request.cancel
+    respond = functools.partial(_send_outputs, exchange, to.model, request.id, format)
+    to.servable.submit(request, respond)
 
 
 def _say_healthy(exchange: Exchange, body: dict[str, object]) -> None:
@@ -285,11 +292,12 @@ def _send_outputs(
         return
     if exchange.on_abort is None:
         return  # The client has left, and may be using its shared memory for another request.
+    model = response.answered_by or model
     try:
         parts = format.encode(model, request_id, response)
     except offload.LargeWork:
         encode = functools.partial(format.encode, model, request_id, response)
-        in_background(exchange, _encode_and_send(exchange, encode))
+        exchange.in_background(_encode_and_send(exchange, encode))
     except Exception as error:
         fail(exchange, error)
     else:
@@ -311,7 +319,7 @@ def _send(exchange: Exchange, parts: list[Buffer]) -> None:
     if sum(map(len, parts)) < compression.INLINE_BYTES:
         exchange.respond(200, compression.compress(coding, parts), headers)
     else:
-        in_background(exchange, _compress_and_send(exchange, coding, parts, headers))
+        exchange.in_background(_compress_and_send(exchange, coding, parts, headers))
 
 
 async def _compress_and_send(

@@ -1,6 +1,7 @@
 """An HTTP request as the routes see it, and the ways to answer it."""
 
 import enum
+import math
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from functools import partial
 from typing import Any, Protocol
@@ -11,6 +12,7 @@ from serve_app.core.errors import Code, RequestError
 from serve_app.core.log import for_client
 from serve_app.core.tasks import spawn_guarded
 from serve_app.core.tensors import Buffer
+from serve_app.frontends.keys import ANYONE, Key, RateLimitError
 from serve_app.protocol import json_text
 from serve_app.protocol.openai import errors as openai_errors
 
@@ -44,6 +46,9 @@ class Exchange(msgspec.Struct, eq=False):
     """Called if the client leaves before it has its answer."""
     spellings: dict[bytes, bytes] | None = None
     """The names of `headers` as they were sent. Kept only if headers are forwarded."""
+    key: Key = ANYONE
+    cors: bytes = b""
+    """The headers that let a web page read the answer."""
 
     def header(self, name: bytes) -> bytes | None:
         return self.headers.get(name)
@@ -54,7 +59,10 @@ class Exchange(msgspec.Struct, eq=False):
 
     def respond(self, status: int, parts: Sequence[Buffer] = (), headers: bytes = JSON) -> None:
         self.on_abort = None
-        self.connection.respond(self, status, parts, headers)
+        self.connection.respond(self, status, parts, headers + self.cors)
+
+    def start_stream(self, status: int, headers: bytes) -> None:
+        self.connection.start_stream(self, status, headers + self.cors)
 
     def respond_json(self, value: Any) -> None:
         self.respond(200, [json_text.encode(value)])
@@ -67,6 +75,10 @@ class Exchange(msgspec.Struct, eq=False):
             openai_errors.error_body(status, message, error) if is_openai else error_body(message)
         )
         self.respond(status, [body], JSON + headers)
+
+    def in_background(self, work: Coroutine[Any, Any, None]) -> None:
+        """Answer from a task, which is cancelled if the client leaves."""
+        self.on_abort = spawn_guarded(work, partial(fail, self)).cancel
 
     def abort(self) -> None:
         """Say that the client has left."""
@@ -96,7 +108,7 @@ def error_body(message: str) -> bytes:
 
 
 _STATUSES = {Code.INTERNAL: 500, Code.NOT_FOUND: 404, Code.UNAVAILABLE: 503, Code.UNSUPPORTED: 501}
-_STATUSES[Code.FORBIDDEN] = 403
+_STATUSES |= {Code.UNAUTHENTICATED: 401, Code.FORBIDDEN: 403, Code.RATE_LIMITED: 429}
 
 
 def status_of(error: RequestError) -> int:
@@ -105,7 +117,10 @@ def status_of(error: RequestError) -> int:
 
 def fail(exchange: Exchange, raised: Exception) -> None:
     error = for_client(raised)
-    exchange.fail(status_of(error), str(error), error=raised)
+    headers = b"WWW-Authenticate: Bearer\r\n" if error.code == Code.UNAUTHENTICATED else b""
+    if isinstance(raised, RateLimitError):
+        headers = b"Retry-After: %d\r\n" % math.ceil(raised.retry_after_s)
+    exchange.fail(status_of(error), str(error), headers, raised)
 
 
 def answer_json(exchange: Exchange, work: Callable[[], Awaitable[Any]]) -> None:
@@ -115,9 +130,4 @@ def answer_json(exchange: Exchange, work: Callable[[], Awaitable[Any]]) -> None:
         value = await work()
         exchange.respond(200, [] if value is None else [json_text.encode(value)])
 
-    in_background(exchange, answer())
-
-
-def in_background(exchange: Exchange, work: Coroutine[Any, Any, None]) -> None:
-    """Answer from a task, which is cancelled if the client leaves."""
-    exchange.on_abort = spawn_guarded(work, partial(fail, exchange)).cancel
+    exchange.in_background(answer())

@@ -74,7 +74,7 @@ class RepositoryRoutes:
         async def index() -> list[dict[str, str]]:
             ready_only = await offload.run(repository.ready_only, exchange.body)
             entries = await self._control.index(ready_only)
-            return list(map(repository.index_entry, entries))
+            return [repository.index_entry(x) for x in entries if exchange.key.sees(x.name)]
 
         answer_json(exchange, index)
 
@@ -86,6 +86,7 @@ class RepositoryRoutes:
                 override = await in_thread(repository.http_override, exchange.body)
             await self._control.load(name, override)
 
+        exchange.key.require_admin()
         repository.refuse_version(version)
         answer_json(exchange, load)
 
@@ -95,6 +96,7 @@ class RepositoryRoutes:
                 given = await offload.run(repository.http_parameters, exchange.body)
             await self._control.unload(name, repository.with_dependents(given))
 
+        exchange.key.require_admin()
         repository.refuse_version(version)
         answer_json(exchange, unload)
 
@@ -105,7 +107,8 @@ class TelemetryRoutes:
 
     def statistics(self, exchange: Exchange, name: str, version: str) -> None:
         async def find() -> Any:
-            return {"model_stats": await model_statistics(self._plane, name, version)}
+            found = await model_statistics(self._plane, name, version, exchange.key.sees)
+            return {"model_stats": found}
 
         answer_json(exchange, find)
 
@@ -125,4 +128,7 @@ class TelemetryRoutes:
 async def _changes(exchange: Exchange) -> dict[str, Any]:
     if exchange.method != b"POST" or not exchange.body:
         return {}
-    return await offload.run(_decode_object, exchange.body)
+    changes: dict[str, Any] = await offload.run(_decode_object, exchange.body)
+    if changes:
+        exchange.key.require_admin()
+    return changes

@@ -10,7 +10,7 @@ from serve_app.protocol.openai.prompts import Chat, Completion
 
 
 class CompletionWriter:
-    def __init__(self, body: Chat | Completion, answers: list[Answer]) -> None:
+    def __init__(self, body: Chat | Completion, answers: list[Answer], version: str) -> None:
         self._body, self._answers = body, answers
         self._is_chat = isinstance(body, Chat)
         kind = "chat.completion" if self._is_chat else "text_completion"
@@ -19,6 +19,7 @@ class CompletionWriter:
             "object": f"{kind}.chunk" if self._is_chat and body.stream else kind,
             "created": int(time.time()),
             "model": body.model,
+            "model_version": version,
         }
         self._unsent = [""] * len(answers)
         """By answer, the text that is yet to be written."""

@@ -52,9 +52,8 @@ class Embeddings(Body, kw_only=True):
         ]
         tokens = _tokens(response)
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-        return json_text.encode(
-            {"object": "list", "data": data, "model": self.model, "usage": usage}
-        )
+        head = {"object": "list", "model": self.model, "model_version": model.version}
+        return json_text.encode(head | {"data": data, "usage": usage})
 
     def _encoded(self, vector: Array) -> Any:
         if self.encoding_format == "base64":
@@ -99,7 +98,8 @@ class Rerank(Body, kw_only=True):
         tokens = _tokens(response)
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
         id = f"rerank-{uuid.uuid4().hex}"
-        return json_text.encode({"id": id, "model": self.model, "results": results, "usage": usage})
+        head = {"id": id, "model": self.model, "model_version": model.version}
+        return json_text.encode(head | {"results": results, "usage": usage})
 
 
 def _check_count(param: str, count: int, model: ServedModel) -> None:

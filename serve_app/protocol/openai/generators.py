@@ -79,8 +79,7 @@ def answers_for(body: Chat | Completion, model: ServedModel) -> list[Answer]:
                 answers.append(Answer(request, mapping.output, StopStrings(body.stops)))
             else:
                 answers.append(Answer(_for_engine(prompt, own, body.stream)))
-            for name, tensor in answers[-1].request.inputs.items():
-                model.signature.check_tensor(name, tensor)
+            model.signature.check_tensors(answers[-1].request)
     return answers
 
 

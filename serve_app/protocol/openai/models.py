@@ -27,14 +27,9 @@ def task_of(model: ServedModel) -> str:
     return "embedding" if "embedding" in gives else "reranking" if "query" in takes else ""
 
 
-def served_name(plane: DataPlane, name: str) -> str:
-    """A model from the Hub has the last part of its id for a name, and clients may use either."""
-    return name if plane.has(name) else name.rpartition("/")[2] or name
-
-
 def find(plane: DataPlane, name: str, task: str | None) -> ServedModel:
     try:
-        model = plane.find(served_name(plane, name))
+        model = plane.find(name)
     except RequestError as error:
         kind = "model_not_found" if error.code == Code.NOT_FOUND else None
         raise ParameterError("model", str(error), error.code, kind) from None

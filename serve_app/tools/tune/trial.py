@@ -105,7 +105,8 @@ async def _report_trial(
     sender: Any, workload: Workload, config: ModelConfig | None, clients: list[int], seconds: float
 ) -> None:
     others = [each for each in workload.settings["load_model"] if each != workload.name]
-    host = LocalHost(Settings(**workload.settings | {"load_model": others}), shares_process=True)
+    settings = Settings.model_validate(workload.settings | {"load_model": others})
+    host = LocalHost(settings, shares_process=True)
     if failed := [row for row in await host.controller.start_up() if row.has_failed]:
         raise LoadError(f"{failed[0].name} failed to load: {failed[0].reason}")
     given = {"config": json.dumps(config_to_dict(config))} if config else {}

@@ -16,6 +16,7 @@ def proxy_port():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RAY_TMPDIR", folder)
         patch.setenv("RAY_preload_python_modules", "deployments.serve_without_pandas")  # For speed.
+        patch.delenv("HF_HUB_OFFLINE", raising=False)  # A test has a Hub of its own.
         patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
         for name, value in S3Server.environment.items():
             patch.setenv(name, value)

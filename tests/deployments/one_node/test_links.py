@@ -32,6 +32,10 @@ def server(request, tmp_path_factory):
     with (repo.path / "flood/1/model.py").open("a") as code:
         code.write(f"    def is_ready(self): return not os.path.exists('{unready}')\n")
     flags = ["--local-link", request.param, "--force-cpu=true", *cluster.conformance_flags()]
+    if request.param == "false":  # For speed, conformance's own models share a pool.
+        flags.append("--model-defaults={pool: main, pool_python: true}")
+        for folder in repo.path.iterdir():
+            (folder / "serve.yaml").write_text("pool: none")
     with cluster.Deployed(repo, *flags) as server:
         server.local_link = request.param == "true"
         server.unready = unready

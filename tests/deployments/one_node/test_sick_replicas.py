@@ -19,6 +19,7 @@ X = {"X": np.int32([1])}
 SICKLY = """
     def initialize(self, args):
         self.marker = f"{args['model_repository']}/{os.getpid()}"
+        pathlib.Path(self.marker + ".fails").unlink(missing_ok=True)
     def execute(self, requests):
         assert not os.path.exists(self.marker + ".fails")
         time.sleep(600 if os.path.exists(self.marker + ".blocks") else 0.002)
@@ -35,10 +36,14 @@ def repo(tmp_path_factory):
 def server(repo):
     options = "{num_replicas: 2, idempotent: true, health_check_timeout_s: 9, copy_files: false}"
     repo.python("pair", io() + CPU, SICKLY, files={"serve.yaml": options})
+    for name, load in (("pooled", "at_start"), ("cold", "on_demand")):
+        options = f"{{pool: two, load: {load}, idempotent: true, copy_files: false}}"
+        repo.python(name, io() + CPU, SICKLY, files={"serve.yaml": options})
     edits.save(repo.add("edited", CPU) / "1/model.onnx", megabytes=20)
     repo.constant("coded", 1, CPU, files={"serve.yaml": "pool: main"})
     cache = repo.path / ".cache"
     flags = ["--model-control-mode=explicit", "--load-model=*", f"--model-cache-directory={cache}"]
+    flags.append("--pools={two: {num_replicas: 2, health_check_timeout_s: 9}}")
     with cluster.Deployed(repo, *flags) as server:
         server.cache = cache
         yield server
@@ -66,6 +71,30 @@ def test_one_of_two_idempotent_replicas_is_hidden_and_replaced(server, repo, fau
             assert 0 < len(traffic.errors) < 25
             traffic.errors.clear()
     until(lambda: logged in server.output[before:])
+
+
+def test_a_model_that_fails_in_one_of_a_pools_replicas_is_avoided_and_loaded_again(server, repo):
+    with Traffic(server.client, "pooled", 2, ("grpc", "http")) as traffic:
+        until(lambda: len(traffic.seen) == 2)
+        pids = set(traffic.seen)
+        (marker := repo.path / f"pooled/{min(pids)}.fails").touch()
+        until(lambda: not marker.exists())
+        assert 0 < len(traffic.errors) < 25
+        traffic.errors.clear()
+        traffic.seen.clear()
+        until(lambda: traffic.seen == pids)
+
+
+def test_an_on_demand_model_that_blocks_moves_on_and_its_replica_is_replaced(server, repo):
+    client = server.client
+    (home,) = {client.infer("cold", X)["Y"].item() for _ in range(30)}
+    with Traffic(client, "pooled", 2, ("grpc", "http")):  # Its work does not hide the other.
+        (repo.path / f"cold/{home}.blocks").touch()
+        stuck = background(client.infer, "cold", X)
+        with Traffic(client, "cold", 1, ("grpc",)) as traffic:
+            assert stuck.result(120)["Y"] != home
+        assert home not in traffic.seen
+    until(lambda: "in one execution of cold" in server.output)
 
 
 def kill(server, deployment):

@@ -1,5 +1,7 @@
+import base64
 import hashlib
 import queue
+import re
 
 import numpy as np
 import openai
@@ -7,9 +9,9 @@ import pytest
 import tritonclient.grpc as triton_grpc
 from tritonclient.utils import InferenceServerException
 
-from serve_app.config.api_keys import read_api_keys
+from serve_app.config import api_keys
 from serve_app.core.errors import LoadError
-from tests.support.client import PROTOCOLS, inputs, until
+from tests.support.client import PROTOCOLS, Client, given, inputs, until
 from tests.support.repository import io, tensor
 from tests.support.telemetry import scrape
 
@@ -20,6 +22,7 @@ KEYS = f"""
   key: ${{TEAM_KEY}}
   models: [team-*]
 - {{name: slow, key: drip, requests_per_second: 0.001}}
+- {{name: prometheus, key: scrape, models: [], metrics: true}}
 """
 
 
@@ -69,20 +72,26 @@ def test_each_refusal_has_its_status(client, protocol):
         assert status(model, headers) == (
             wanted if protocol == "grpc" else names.get(wanted, wanted)
         )
-    metric = scrape(client)
+    metric = scrape(client, bearer("scrape"))
     assert metric("manta_api_key_requests_total", key="team", outcome="forbidden") == 2
     assert metric("manta_api_key_requests_total", key="slow", outcome="rate_limited") == 1
     assert metric("manta_api_key_requests_total", outcome="unauthenticated") == 3
     assert 900 < int(client.raw("/v2", None, bearer("drip"))[0].headers["Retry-After"]) <= 1000
 
 
-def test_only_health_is_open(client):
-    for route, (_, methods, _, category) in client.server.frontends.http_api._open._routes.items():
+def test_only_the_servers_own_health_is_open(client):
+    for route, (_, methods, _, category) in client.server.frontends.http_api._routes.items():
         path = route.replace("{model}", "secret").replace("{region}", "r")
         status = client.raw(path, None if b"GET" in methods else b"")[0].status
-        assert status == (200 if category == "health" else 401), path
+        assert status == (200 if category == "health" and path == route else 401), path
     with client.triton("grpc") as triton:
-        assert triton.is_server_ready() and triton.is_model_ready("secret")
+        assert triton.is_server_ready() and triton.is_model_ready("secret", headers=bearer("root"))
+        with pytest.raises(InferenceServerException, match="needs an API key"):
+            triton.is_model_ready("secret")
+    client.server.loaded["secret", 1].scheduler.executions.stuck.add(object())
+    client.server.plane.changed.notify()
+    status, answer = client.call("/v2/health/ready")
+    assert status != 200 and "secret" not in str(answer)
 
 
 def test_a_key_sees_only_its_models(client):
@@ -177,5 +186,40 @@ def test_the_file_is_read_again_and_a_broken_edit_keeps_the_keys(client, file, c
 def test_a_wrong_file_is_named_and_not_quoted(tmp_path, text, says):
     (tmp_path / "keys").write_text(text)
     with pytest.raises(LoadError, match=says) as raised:
-        read_api_keys(tmp_path / "keys")
+        api_keys.KeysFile(tmp_path / "keys").read()
     assert "hunter2" not in str(raised.value).replace(str(tmp_path), "")
+
+
+def test_the_metrics_port_shows_a_key_what_it_may_see(client):
+    port = Client(client.metrics_port, None)
+    for model in ("team-a", "secret"):
+        body = {"inputs": [given("quoted", "INT32", [1], [1])]}
+        assert client.call(f"/v2/models/{model}/infer", body, bearer("root"))[0] == 400
+    for path in ("/", "/metrics", "/status.json"):
+        response = port.raw(path)[0]
+        assert response.status == 401 and "Basic" in response.headers["WWW-Authenticate"]
+    assert port.raw("/-/healthz")[0].status == 200
+    in_a_browser = {"authorization": "Basic " + base64.b64encode(b"any:open-sesame").decode()}
+    for path in ("/metrics", "/status.json"):
+        seen = port.raw(path, None, in_a_browser)[1]
+        assert b"team-a" in seen and not re.search(rb'secret|quoted|"ops"', seen), path
+    assert b"quoted" in port.raw("/status.json", None, bearer("root"))[1]
+    assert b'model="secret"' in port.raw("/metrics", None, bearer("scrape"))[1]
+    assert client.call("/v2/models/secret", None, bearer("scrape"))[0] == 403
+
+
+def test_of_many_keys_one_is_revoked_without_parsing_the_others(client, file, monkeypatch):
+    def status(key):
+        return client.raw("/v2", None, bearer(key))[0].status
+
+    entries = [f"- name: user-{n}\n  key: {n:k>128}\n" for n in range(10_000)]
+    file.write_text("".join(entries))
+    assert file.stat().st_size > 2**20
+    until(lambda: status(f"{77:k>128}") == 200)
+    parsed, real = [], api_keys.load_yaml
+    monkeypatch.setattr(
+        api_keys, "load_yaml", lambda data, name: parsed.append(data) or real(data, name)
+    )
+    file.write_text("".join([*entries[:77], *entries[78:], "- {name: a, key: new}"]))
+    until(lambda: status(f"{77:k>128}") == 401)
+    assert status(f"{78:k>128}") == status("new") == 200 and max(map(len, parsed)) < 1000

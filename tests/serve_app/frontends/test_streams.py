@@ -6,6 +6,7 @@ import pytest
 from tritonclient.utils import InferenceServerException
 
 from tests.support import pipelines, stream_contract
+from tests.support.client import until
 from tests.support.local import LocalServer
 from tests.support.pipelines import stream
 from tests.support.repository import Repository, io, tensor
@@ -67,6 +68,45 @@ def test_a_client_that_reads_no_answers_gets_no_more_requests_run(repo, serve, t
     with pipelines.unread_stream(serve(), "m", b"", times=200) as responses:
         assert stream_contract.settled(tmp_path / "tally") <= 140
         assert sum(1 for _ in responses) == 200
+
+
+def test_large_unread_answers_take_no_room_from_other_clients(repo, serve, tmp_path):
+    count = f"open('{tmp_path}/tally', 'ab', buffering=0).write(b'.')"
+    repo.each("m", io("BYTES"), f"({count}, reply(Y=np.array([b'x' * 2**24], object)))[1]")
+    client = serve(grpc_max_bytes_in_flight=2**30)
+    with pipelines.unread_stream(client, "m", b"", times=128) as unread:
+        assert stream_contract.settled(tmp_path / "tally") <= 20
+        assert client.infer("m", {"X": np.array([b"x" * 2**20], object)})["Y"].size == 1
+        assert unread.is_active()
+
+
+def test_a_stream_lets_thousands_of_small_requests_into_a_decoupled_model(repo, serve):
+    body = """
+        held = []
+        def execute(self, requests):
+            self.held.append(requests[0].get_response_sender())
+            for sender in self.held if len(self.held) == 2000 else ():
+                sender.send(reply(Y=np.int32([1])), pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+    """
+    repo.python("m", io(out_dims=[-1]) + pipelines.DECOUPLED, body)
+    assert stream(serve(), "m", [x(1)] * 2000) == [1] * 2000
+
+
+def test_a_client_that_stops_reading_does_not_keep_a_synchronous_model(repo, serve, tmp_path):
+    body = """
+        def execute(self, requests):
+            sender, path = requests[0].get_response_sender(), get(requests[0]).item().decode()
+            while path and not sender.is_cancelled():
+                pathlib.Path(path).touch()
+                sender.send(reply(Y=np.array([b"x" * 2**18], object)))
+            sender.send(reply(Y=np.array([b"end"], object)), 1)
+    """
+    repo.python("m", pipelines.FLOOD + pipelines.DECOUPLED, body)
+    client = serve()
+    with pipelines.unread_stream(client, "m", str(tmp_path / "began").encode()) as unread:
+        until((tmp_path / "began").exists)
+        assert stream(client, "m", [({"X": np.array([b""], object)}, {})]) == [b"end"]
+        unread.cancel()
 
 
 def test_an_error_can_end_the_stream_with_a_status(client):

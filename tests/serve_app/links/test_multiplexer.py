@@ -12,38 +12,27 @@ from serve_app.links import affinity
 from serve_app.links.affinity import AffinityBalancer
 from serve_app.links.balancer import Balancer
 from serve_app.links.connection import Replica
-from serve_app.links.multiplexer import Multiplexer
-from serve_app.links.pool_transport import PoolChannels, StreamTransport
+from serve_app.links.pool_transport import StreamTransport
 from serve_app.links.replica_health import ReplicaHealth
 from serve_app.links.replica_set import ReplicaSet, RoutingPolicy
+from serve_app.links.sessions import Callers
 from tests.support.links import ModelReplica, Process, config_of, eventually, send
 
 
 class PoolReplica:
     def __init__(self, network, blocked=False):
         self.models = {name: ModelReplica(network, blocked=blocked) for name in (b"a", b"b")}
-        self.multiplexers = []
-        self.process = Process(network, "here", self._accept)
+        self.callers = Callers(lambda name: self.models[name].sessions)
+        self.process = Process(network, "here", self.callers.accept)
         self.replica = Replica(self.process.address.actor, self.process.address, False, 1)
 
-    def _accept(self, channel, greeting):
-        def accept_stream(stream, name):
-            return self.models[name].sessions.accept(stream, None)
 
-        multiplexer = Multiplexer(lambda _: None, accept_stream)
-        multiplexer.channel = channel
-        self.multiplexers.append(multiplexer)
-        return multiplexer
-
-
-def replica_sets(network, replicas):
-    channels, made = PoolChannels(network.caller), []
-    policy = RoutingPolicy.of(config_of(""), ServeOptions(), idempotent=False)
+def replica_sets(network, replicas, balancer=lambda: Balancer(False, print)):
+    made, policy = [], RoutingPolicy.of(config_of(""), ServeOptions(), idempotent=False)
     for name in (b"a", b"b"):
-        streams, balancer = StreamTransport(channels, name), Balancer(False, print)
-        made.append(ReplicaSet(policy, streams, False, asyncio.Event().wait, balancer, tuple))
-        made[-1].set_replicas([each.replica for each in replicas])
-        made[-1].streams = streams
+        streams, wake = StreamTransport(network.channels, name), asyncio.Event().wait
+        made.append(ReplicaSet(policy, streams, 1, False, wake, balancer(), tuple))
+        made[-1].set_replicas([each.replica._replace(rank=n) for n, each in enumerate(replicas)])
     return made
 
 
@@ -53,13 +42,12 @@ def test_models_share_a_channel_which_outlasts_each_of_them(network):
         pool = PoolReplica(network)
         a, b = replica_sets(network, [pool])
         sent = [send(model, id=str(n))[1] for n, model in enumerate([a, b, b, a] * 10)]
-        a.close()
-        await a.streams.closed()
+        await a.drained()
         sent.append(send(b, id="last")[1])
         await eventually(lambda: all(sent))
         assert not any(responses[0].error for responses in sent)
         assert pool.models[b"a"].started == [str(n) for n in range(40) if n % 4 in (0, 3)]
-        assert pool.models[b"b"].started[-1] == "last" and len(pool.multiplexers) == 1
+        assert pool.models[b"b"].started[-1] == "last" and len(pool.process.channels) == 1
         assert not pool.models[b"a"].sessions.open
 
 
@@ -86,12 +74,12 @@ def test_a_draining_replica_answers_and_then_loses_its_caller(network):
         a, b = replica_sets(network, [pool])
         sent = [send(model)[1] for model in (a, b)]
         await eventually(lambda: all(model.started for model in pool.models.values()))
-        pool.multiplexers[0].announce_draining()
+        pool.callers.announce_draining()
         await eventually(lambda: not a.ready and not b.ready)
-        assert not pool.multiplexers[0].channel.closed
+        assert not pool.process.channels[0].closed
         for model in pool.models.values():
             model.unblock()
-        await eventually(lambda: pool.multiplexers[0].channel.closed)
+        await eventually(lambda: pool.process.channels[0].closed)
         assert [responses[0].error for responses in sent] == [None, None]
 
 
@@ -101,7 +89,7 @@ class Connection:
 
 
 def balancer_for(model, ranks):
-    balancer = AffinityBalancer(model)
+    balancer = AffinityBalancer(model, False, print)
     for rank in ranks:
         balancer.add(Connection(rank))
     return balancer
@@ -147,3 +135,46 @@ def test_a_hot_model_spreads_and_draws_back_and_a_cold_one_waits_in_one_place(cl
     assert run_clients(balancer, clock, clients=1, seconds=3) == home
     assert len(run_clients(balancer, clock, clients=16, seconds=5)) == 4
     assert run_clients(balancer, clock, clients=1, seconds=5) == home
+
+
+def on_demand():
+    return AffinityBalancer("the same for both", True, print)
+
+
+def test_a_stuck_execution_sends_an_on_demand_models_queue_to_the_other_replica(network):
+    @network.run
+    async def _(network):
+        pools = [PoolReplica(network, blocked=True) for _ in range(2)]
+        a, _ = replica_sets(network, pools, on_demand)
+        sent = [send(a, id=str(n))[1] for n in range(4)]
+        await eventually(lambda: any(each.models[b"a"].started for each in pools))
+        healthy, stuck = sorted((each.models[b"a"] for each in pools), key=lambda x: x.started)
+        healthy.unblock()
+        await eventually(lambda: all(sent[1:]))
+        sent.append(send(a, id="new")[1])
+        await eventually(lambda: sent[-1])
+        assert (stuck.started, healthy.started) == (["0"], ["1", "2", "3", "new"])
+
+
+def test_a_silent_replica_is_avoided_by_all_its_models_until_it_is_back(network):
+    @network.run
+    async def _(network):
+        pools = [PoolReplica(network) for _ in range(2)]
+        a, b = replica_sets(network, pools, on_demand)
+        first = send(a, id="first")[1]
+        await eventually(lambda: first)
+        other, home = sorted(pools, key=lambda each: each.models[b"a"].started)
+        (channel,), unread = home.process.channels, []
+        channel.frame_received = lambda frame, more: unread.append((bytes(frame), more))
+        held = send(a, id="held")[1]
+        await eventually(lambda: any(x.health.is_silent for x in a._balancer.connections.values()))
+        answers = send(b, id="b")[1]
+        await eventually(lambda: answers)
+        assert other.models[b"b"].started == ["b"]
+        del channel.frame_received
+        for frame in unread:
+            channel.frame_received(*frame)
+        await eventually(lambda: held)
+        answers = send(b, id="back")[1]
+        await eventually(lambda: answers)
+        assert home.models[b"b"].started == ["back"]

@@ -155,6 +155,7 @@ def test_a_replica_that_is_about_to_exit_gives_back_all_that_it_has_not_started(
         answers = send_many(replica_set, 5)
         await eventually(lambda: exiting.started)
         answers["on its way"] = send(replica_set)[1]
+        exiting.callers.announce_draining()
         exiting.sessions.give_back_all()
         await eventually(lambda: replica_set.waiting == 5)
         exiting.process.die()

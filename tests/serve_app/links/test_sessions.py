@@ -64,7 +64,7 @@ def test_the_model_learns_that_nobody_waits(network, how):
 def test_a_draining_replica_gets_no_more_and_finishes_what_it_has(network):
     async def scenario(network):
         replica, replica_set, _, responses = await one_request(network)
-        drained = asyncio.create_task(replica.sessions.drain(abandoned_s=0))
+        drained = asyncio.create_task(replica.callers.drain())
         await eventually(lambda: not replica_set.ready)
         send(replica_set)
         assert replica_set.waiting == 1 and not drained.done()
@@ -79,7 +79,7 @@ def test_a_replica_stays_while_a_tensor_that_it_stored_is_in_use(network):
     async def scenario(network):
         size = HUGE_TENSOR_BYTES // 4
         replica, _, _, responses = await one_request(network, size=size, by_reference=True)
-        drained = asyncio.create_task(replica.sessions.drain(abandoned_s=0))
+        drained = asyncio.create_task(replica.callers.drain())
         replica.echo_all()
         await eventually(lambda: responses)
         assert not (await asyncio.wait([drained], timeout=0.1))[0]
@@ -93,7 +93,7 @@ def test_a_drain_gives_up_on_requests_that_nobody_waits_for(network):
     async def scenario(network):
         replica, *_ = await one_request(network)
         network.caller.die()
-        await replica.sessions.drain(abandoned_s=0.01)
+        await replica.callers.drain()
         assert replica.held
 
     network.run(scenario)
@@ -117,7 +117,7 @@ def test_an_idle_replica_notices_that_its_caller_has_died(network):
         replica.echo_all()
         await eventually(lambda: responses)
         network.caller.die()
-        await asyncio.wait_for(replica.sessions.callers_gone(), 20)
+        await asyncio.wait_for(replica.callers.drain(), 20)
 
     network.run(scenario)
 

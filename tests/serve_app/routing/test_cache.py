@@ -4,6 +4,7 @@ import pytest
 from tests.support import pipelines
 from tests.support.client import background
 from tests.support.pipelines import add, ensemble, step
+from tests.support.pools import adder
 from tests.support.repository import io, tensor
 from tests.support.telemetry import scrape, statistics
 
@@ -33,7 +34,7 @@ def test_the_key_is_the_model_its_version_and_the_inputs(repo, serve):
     runs(repo, "plain", "")
     client = serve(**CACHE)
     assert [run(client, x) for x in ([[1, 2]], [[1, 2]], [[1], [2]], [[1, 3]])] == [1, 1, 2, 3]
-    assert run(client, [[1, 2]], protocol="http", request_id="another") == 1
+    assert run(client, [[1, 2]], protocol="http") == 1
     assert run(client, [[1, 3]], model_version="1") == 1
     assert [run(client, [[1]], "plain") for _ in range(2)] == [1, 2]
     stats, metric = statistics(client, "m/versions/2"), scrape(client)
@@ -54,9 +55,19 @@ def test_a_hit_has_the_outputs_asked_for_and_errors_are_not_kept(repo, serve):
     client, x = serve(**CACHE), {"X": np.int32([[1]])}
     assert list(client.infer("m", x, outputs=["Z"])) == ["Z"]
     assert client.infer("m", x)["Y"] == 2
-    assert client.infer("m", x, outputs=["Y"]) == {"Y": 2}
+    assert client.infer("m", x, outputs=["Z", "Y"])["Y"] == 2
     assert all(background(run, client, [[-1]]).exception() for _ in range(2))
     assert run(client, [[2]]) == 5
+
+
+def test_whatever_a_model_can_see_of_a_request_is_in_the_key(repo, serve):
+    runs(repo)
+    adder(repo, "graph", 1, io() + ON)
+    client, others = serve(**CACHE), [{}, {"request_id": "a"}, {"parameters": {"p": 1}}]
+    assert [run(client, [[1]], **each) for each in others * 2] == [1, 2, 3] * 2
+    for each in others:
+        run(client, [1], "graph", **each)
+    assert statistics(client, "graph")["execution_count"] == 2  # It sees no id.
 
 
 def test_the_least_recently_used_goes_first(repo, serve):

@@ -5,12 +5,15 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from onnx import TensorProto
+from onnx.helper import make_node
+from tritonclient.utils import InferenceServerException
 
 from serve_app.core.errors import LoadError
 from serve_app.routing import shadow, traffic
 from tests.support.client import given, until
 from tests.support.pipelines import ensemble, step
-from tests.support.repository import io
+from tests.support.repository import io, tensor
 from tests.support.telemetry import scrape
 
 X = {"X": np.int32([1])}
@@ -124,3 +127,85 @@ def test_wrong_weights(repo, serve, options, says):
     versions(repo, options)
     with pytest.raises(LoadError, match=says):
         serve()
+
+
+def test_an_ensembles_sequences_stay_on_their_version_when_the_weights_change(repo, serve):
+    slots = "oldest { max_candidate_sequences: 9 } max_sequence_idle_microseconds: 600000000"
+    versions(repo, "traffic: {1: 100, 2: 0}", f"sequence_batching {{ {slots} }}")
+    ensemble(repo, "pipeline", io(), step("m", "X", "Y"))
+    client = serve(**EXPLICIT)
+
+    def send(id, **flags):
+        return client.infer("pipeline", X, sequence_id=id, **flags)["Y"].item()
+
+    assert send(1, sequence_start=True) == 1
+    for weights, id, version in (("{1: 0, 2: 100}", 2, 2), ("{1: 100, 2: 0}", 3, 1)):
+        repo.add("m", None, {"serve.yaml": f"traffic: {weights}"})
+        client.load("m")
+        assert (send(id, sequence_start=True), send(1), send(2)) == (version, 1, 2)
+
+
+def test_a_shadow_is_cancelled_with_its_client_and_holds_up_no_unload(repo, serve, tmp_path):
+    body = f"""
+        def initialize(self, args):
+            self.path = "{tmp_path}/" + args["model_version"]
+        def execute(self, requests):
+            pathlib.Path(self.path + ".started").touch()
+            deadline = time.monotonic() + 60
+            while not requests[0].is_cancelled() and time.monotonic() < deadline:
+                time.sleep(0.005)
+            pathlib.Path(self.path).write_text(str(requests[0].is_cancelled()))
+            return [reply(Y=get(requests[0]))]
+    """
+    options = {"serve.yaml": "traffic: {1: 100}\nshadow: {2: 100}"}
+    repo.python("m", io(), body, options, versions=(1, 2))
+    client = serve(**EXPLICIT)
+    with client.socket() as connection:
+        head = b"POST /v2/models/m/generate HTTP/1.1\r\nContent-Length: 8\r\n\r\n"
+        connection.sendall(head + b'{"X": 1}')
+        until(lambda: len([*tmp_path.glob("*.started")]) == 2)
+    client.unload("m")
+    until(lambda: all("unloaded" in row for row in client.index("m")))
+    assert [(tmp_path / version).read_text() for version in "12"] == ["True", "True"]
+
+
+def test_the_answers_of_one_completion_are_of_the_one_version_that_it_names(repo, serve):
+    text = tensor("input", "text_input", "BYTES") + tensor("output", "text_output", "BYTES")
+    answer = "reply(text_output=np.array([self.args['model_version']], object))"
+    options = {"serve.yaml": "openai: true\ntraffic: {1: 50, 2: 50}"}
+    repo.each("m", text, answer, versions=(1, 2), files=options)
+    seen = set()
+    with serve().openai() as api:
+        for _ in range(10):
+            answer = api.completions.create(model="m", prompt="a", n=4)
+            assert {choice.text for choice in answer.choices} == {answer.model_version}
+            chunks = list(api.completions.create(model="m", prompt="a", n=4, stream=True))
+            texts = {choice.text for chunk in chunks for choice in chunk.choices} - {""}
+            assert texts == {chunk.model_version for chunk in chunks}
+            seen |= texts | {answer.model_version}
+    assert seen == {"1", "2"}
+
+
+@pytest.mark.parametrize(
+    ("input", "output", "says"),
+    [
+        (("Z", TensorProto.INT32, [1]), "Y", "input"),
+        (("X", TensorProto.FLOAT, [1]), "Y", "FP32"),
+        (("X", TensorProto.INT32, [2]), "Y", r"\[2\]"),
+        (("X", TensorProto.INT32, [1]), "W", "output"),
+    ],
+)
+def test_versions_that_do_not_fit_share_no_traffic(repo, serve, input, output, says):
+    def write(name, kind, shape, output):
+        nodes = [make_node("Identity", [name], [output])]
+        return repo.onnx("m", nodes, {name: (kind, shape)}, {output: (kind, shape)})
+
+    folder = write(*input, output)
+    (folder / "1").rename(folder / "2")
+    write("X", TensorProto.INT32, [1], "Y")
+    repo.add("m", None, {"serve.yaml": "traffic: {1: 100, 2: 0}"})
+    client = serve(**EXPLICIT)
+    repo.add("m", None, {"serve.yaml": "traffic: {1: 90, 2: 10}"})
+    with pytest.raises(InferenceServerException, match=f"version 2 cannot share.*{says}"):
+        client.load("m")
+    assert {client.infer("m", X)["Y"].item() for _ in range(30)} == {1}

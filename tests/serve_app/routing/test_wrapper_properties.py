@@ -91,7 +91,9 @@ def test_the_cache_answers_as_the_model_would(script, failing, at_once, capacity
     world, cache = Simulation(), ResponseCache(lambda: capacity)
     models = [adder(failing, at_once, step=step) for step in (1, 2)]
     steps = []
-    fronts = [CachedModel(cache, model_of(config_of(io()))._counter, model) for model in models]
+    fronts = [
+        CachedModel(cache, model_of(config_of(io()))._counter, model, False) for model in models
+    ]
     cache.add_owners(fronts)
 
     def submit(choice):
@@ -124,7 +126,7 @@ def diamond(kind, servables):
         steps += f'step {{ model_name: "{name}" model_version: -1 {maps} }}'
     config = config_of(f"{io()} ensemble_scheduling {{ {steps} }}")
     plan = plan_ensemble(config, lambda name, _: StepModel(models[name].id, models[name].config))
-    return Ensemble("m", config, plan, dict(enumerate(models.values())))
+    return Ensemble("m", config, plan, {n: x.direct for n, x in enumerate(models.values())})
 
 
 KINDS = {

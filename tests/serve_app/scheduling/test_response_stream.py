@@ -32,7 +32,7 @@ def send_many(count, on_loop, has_others):
 
 
 @pytest.mark.parametrize(
-    ("on_loop", "has_others", "window"), [(False, True, 4), (True, False, 4), (True, True, 64)]
+    ("on_loop", "has_others", "window"), [(False, False, 4), (True, False, 4), (True, True, 64)]
 )
 def test_a_reader_that_goes_on_gets_everything(monkeypatch, on_loop, has_others, window):
     monkeypatch.setattr(response_stream, "SHARED_STALL_S", 60)

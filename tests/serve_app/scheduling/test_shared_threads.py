@@ -43,10 +43,6 @@ class Pool:
         self.loop.call_soon_threadsafe(start_all)
         return outcomes
 
-    def prove_quick(self):
-        for instance in self.shared * 20:
-            self.execute((instance, tuple))[0].result(60)
-
 
 @pytest.fixture
 def pool():
@@ -58,7 +54,6 @@ def pool():
 
 def test_quick_models_share_one_thread(pool):
     def threads_used():
-        pool.prove_quick()
         outcomes = pool.execute(*((each, threading.get_ident) for each in pool.shared))
         return len({outcome.result(60) for outcome in outcomes})
 
@@ -66,7 +61,6 @@ def test_quick_models_share_one_thread(pool):
 
 
 def test_a_model_that_was_quick_and_now_blocks_holds_up_no_other(pool):
-    pool.prove_quick()
     release = threading.Event()
     first, blocker, last, later = pool.shared[:4]
     outcomes = pool.execute(

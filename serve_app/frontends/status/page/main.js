@@ -88,6 +88,8 @@ async function poll() {
   }
   if (response.ok) {
     show(body);
+  } else if (response.status === 401) {
+    setHealth("restricted", "This page's API key is no longer valid. Reload it to give another.");
   } else if (response.status === 403) {
     const remedy = "Open it through a proxy that adds what is missing.";
     setHealth("restricted", `This page needs access that it lacks: ${body.error}. ${remedy}`);

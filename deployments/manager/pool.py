@@ -1,13 +1,12 @@
-"""The manager's record of the deployments of one loaded version, or of one pool."""
+"""The manager's record of a pool: replicas that many models share, or that one has to itself."""
 
 import time
 from dataclasses import dataclass, field
 
-from deployments.discovery.control_protocol import Member, ReplicaSetInfo
-from serve_app.config.serve_options import ServeOptions
+from deployments.discovery.control_protocol import Member
+from serve_app.config.serve_options import DeploymentOptions
 from serve_app.control.placement import DeploymentSpec
 from serve_app.links.connection import Replica
-from serve_app.links.replica_set import RoutingPolicy
 
 _STABLE_S = 30
 _LONGEST_PAUSE_S = 30
@@ -15,14 +14,16 @@ _FORGOTTEN_S = 90
 
 
 @dataclass
-class LoadedVersion:
-    model: str
+class Pool:
+    name: str
+    """Its own, or that of its one model."""
     apps: dict[str, DeploymentSpec]
     """Its deployments, by the name of the Serve application that each is."""
-    options: ServeOptions
-    policy: RoutingPolicy
-    pool: str = ""
-    """If it is a pool: a digest of its name and options. `model` then describes the pool."""
+    options: DeploymentOptions
+    digest: str = ""
+    """Of its name and options, if it is shared."""
+    is_stateful: bool = False
+    """Whether it is for one sequence model, which needs a replica at every rank."""
     has_served: bool = False
     stopping: bool = False
     failures: int = 0
@@ -33,6 +34,14 @@ class LoadedVersion:
     """How many replicas in a row have died young, or failed to load in place of one."""
     _last_death: float = 0
     _ranks: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def is_shared(self) -> bool:
+        return bool(self.digest)
+
+    @property
+    def label(self) -> str:
+        return f"pool {self.name}" if self.is_shared else self.name
 
     def fail(self, cause: str) -> None:
         self.failures += 1
@@ -57,17 +66,17 @@ class LoadedVersion:
         return all(apps.count(app) >= max(1, spec.min_replicas) for app, spec in self.apps.items())
 
     def takes_requests(self, members: list[Member]) -> bool:
-        if self.policy.stateful:
+        if self.is_stateful:
             return self.is_complete(members)
         return any(member.replica for member in members)
 
-    def replica_set(self, members: list[Member]) -> ReplicaSetInfo:
+    def replicas(self, members: list[Member]) -> list[Replica | None]:
+        """Those that serve. They are by rank wherever callers must agree on an order."""
         serving = [member for member in members if member.replica]
-        replicas = [member.replica for member in serving]
-        if self.policy.stateful or self.pool:
-            before, self._ranks = self._ranks, {}
-            replicas = [each for app in self.apps for each in self._by_rank(app, serving, before)]
-        return ReplicaSetInfo(self.policy, replicas)
+        if not (self.is_stateful or self.is_shared):
+            return [member.replica for member in serving]
+        before, self._ranks = self._ranks, {}
+        return [each for app in self.apps for each in self._by_rank(app, serving, before)]
 
     def _by_rank(
         self, app: str, serving: list[Member], before: dict[str, int]
@@ -84,5 +93,5 @@ class LoadedVersion:
             if vacant:
                 self._ranks[replica.id] = wanted if wanted in vacant else vacant[0]
                 place = self._ranks[replica.id]
-                by_rank[place] = replica._replace(rank=place) if self.pool else replica
+                by_rank[place] = replica._replace(rank=place)
         return by_rank

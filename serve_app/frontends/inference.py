@@ -1,0 +1,86 @@
+"""The one way in: every protocol's requests are routed, decoded and checked here."""
+
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, Protocol, TypeAlias, TypeVar
+
+from serve_app.core import offload
+from serve_app.core.errors import RequestError
+from serve_app.core.messages import Request
+from serve_app.frontends.access import AccessControl, Headers
+from serve_app.frontends.keys import Key
+from serve_app.routing.data_plane import DataPlane
+from serve_app.routing.served_model import Destination, ServedModel
+from serve_app.storage.shared_memory.registry import RegionRegistry
+
+T = TypeVar("T")
+Decode: TypeAlias = Callable[[ServedModel], tuple[Sequence[Request], T]]
+"""Gives the requests in a message, most often one, and what its protocol needs for the answer."""
+Start: TypeAlias = Callable[[Destination, Sequence[Request], T], None]
+"""Submits what was decoded, with its protocol's way to answer."""
+
+_NO_REGIONS = RegionRegistry()
+
+
+class Client(Headers, Protocol):
+    """An HTTP exchange, a gRPC call, or one message of a gRPC stream."""
+
+    @property
+    def key(self) -> Key: ...
+
+    def in_background(self, work: Coroutine[Any, Any, None]) -> None:
+        """Go on in a task, whose error is the client's answer."""
+
+
+class Inference:
+    def __init__(self, plane: DataPlane, access: AccessControl, registry: RegionRegistry) -> None:
+        self._plane = plane
+        self._access = access
+        self._registry = registry
+
+    def regions_of(self, client: Client) -> RegionRegistry:
+        return self._registry if client.key.is_admin else _NO_REGIONS
+
+    def submit(
+        self,
+        client: Client,
+        name: str,
+        version: str,
+        decode: Decode[T],
+        start: Start[T],
+        is_large: bool = False,
+    ) -> None:
+        """Choose the version, decode for it, and start. Raises RequestError."""
+        client.key.check_model(name)
+        to = self._plane.route(name, version)
+        try:
+            if is_large:
+                raise offload.LargeWork
+            requests, extra = decode(to.model)
+            self._add_client(client, to.model, requests)
+        except RequestError as error:
+            to.model.note_refusal(error)
+            raise
+        except offload.LargeWork:
+            client.in_background(self._submit_large(client, to, version, decode, start))
+        else:
+            start(to, requests, extra)
+
+    async def _submit_large(
+        self, client: Client, to: Destination, version: str, decode: Decode[T], start: Start[T]
+    ) -> None:
+        try:
+            requests, extra = await offload.in_thread(decode, to.model)
+            if not self._plane.serves(to.model):  # It was reloaded meanwhile.
+                to = self._plane.route(to.model.name, version)
+                for request in requests:
+                    to.model.signature.check_tensors(request)
+            self._add_client(client, to.model, requests)
+        except RequestError as error:
+            to.model.note_refusal(error)
+            raise
+        start(to, requests, extra)
+
+    def _add_client(self, client: Client, model: ServedModel, requests: Sequence[Request]) -> None:
+        for request in requests:
+            request.key = client.key.name
+            self._access.apply_headers(request, model, client)
