@@ -1,6 +1,6 @@
 PYTHON ?= python3
 # How many processes run tests. With 0, pytest's own does, as a debugger needs.
-WORKERS ?= 3
+WORKERS ?= 2
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 

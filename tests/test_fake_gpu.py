@@ -9,7 +9,9 @@ from tests.support.gpu import fake_driver
 from tests.support.repository import ROOT
 
 
-@pytest.mark.parametrize("with_ray", [False, pytest.param(True, marks=pytest.mark.ray)])
+@pytest.mark.parametrize(
+    "with_ray", [False, pytest.param(True, marks=[pytest.mark.ray, pytest.mark.long])]
+)
 def test_the_gpu_tests_pass_on_a_fake_driver(tmp_path, with_ray):
     """In a process of their own, since a process that has loaded the fake keeps it."""
     ours = {name: it for name, it in os.environ.items() if not name.startswith("PYTEST_")}

@@ -96,7 +96,7 @@ class HealthChecker:
 
     def _name(self, load_id: str) -> str:
         version = self._state.versions.get(load_id)
-        return printable(str(version.registration.id)) if version else "an unpool.label"
+        return printable(str(version.registration.id)) if version else "an unloaded model"
 
     async def _kill_if_frozen(
         self, pool: Pool, replica: MemberConnection, others: list[_Check]

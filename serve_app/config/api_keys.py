@@ -1,6 +1,5 @@
 """The file of API keys. No message quotes from it, since any part might be a secret."""
 
-import contextlib
 import fnmatch
 import hashlib
 import json
@@ -17,7 +16,8 @@ from serve_app.core.errors import LoadError
 
 MAX_BYTES = 64 * 2**20
 _FIRST_ENTRY = re.compile(rb"^( *)-\s", re.MULTILINE)
-_ANCHOR = re.compile(rb"[\s\[{,]&")
+_ANCHOR, _ALIAS = re.compile(rb"&\S"), re.compile(rb"(?:^|[\s\[{,])\*")
+_BULK_BYTES = 2**16
 _HASH = re.compile(r"sha-?256:(.*)", re.IGNORECASE)
 
 
@@ -68,6 +68,8 @@ class KeysFile:
         self._path = path
         self._known: dict[bytes | str, tuple[bytes, ApiKey]] = {}
         """By an entry's text: its digest and its key."""
+        self._anchors: list[bytes] = []
+        """The known entries to which others may refer."""
 
     def read(self) -> dict[bytes, ApiKey]:
         """The keys, by their digests. Raises LoadError."""
@@ -90,17 +92,25 @@ class KeysFile:
 
     def _by_entry(self, data: bytes) -> list[tuple[bytes | str, Any]] | None:
         """Each entry's text and, if it is new, its value. None if the file is no such list."""
-        if (first := _FIRST_ENTRY.search(data)) is None or _ANCHOR.search(data):
+        if (first := _FIRST_ENTRY.search(data)) is None:
             return None
         head, start = data[: first.start()], b"\n" + first[1] + b"- "
         before, *texts = (b"\n" + data[first.start() :]).split(start)
-        new = list(dict.fromkeys(text for text in texts if text not in self._known))
-        with contextlib.suppress(LoadError):
-            values = load_yaml(head + b"".join(start + text for text in new), "") or []
-            if not before and isinstance(values, list) and len(values) == len(new):
-                parsed = dict(zip(new, values, strict=True))
-                return [(text, parsed.get(text)) for text in texts]
-        return None
+        if before or head.lstrip().startswith((b"[", b"{")):
+            return None
+        anchors = [text for text in texts if b"&" in text and _ANCHOR.search(text)]
+        if anchors != self._anchors:
+            self._known = {k: v for k, v in self._known.items() if not _may_have_alias(k)}
+            self._anchors = anchors
+        is_parsed = {text: text not in self._known for text in texts} | dict.fromkeys(anchors, True)
+        # Blank lines stand in for the others, so that an error has its true line.
+        parts = (start + x if is_parsed[x] else b"\n" * (1 + x.count(b"\n")) for x in texts)
+        values = self._yaml(head + b"".join(parts)[1:]) or []
+        new = [text for text in texts if is_parsed[text]]
+        if not isinstance(values, list) or len(values) != len(new):
+            return None
+        parsed = dict(zip(new, values, strict=True))
+        return [(text, parsed.get(text)) for text in texts]
 
     def _whole(self, data: bytes) -> list[tuple[bytes | str, Any]]:
         try:
@@ -114,7 +124,7 @@ class KeysFile:
 
     def _yaml(self, data: bytes) -> Any:
         try:
-            return load_yaml(data, "")
+            return load_yaml(data, "", is_bulk=len(data) > _BULK_BYTES)
         except LoadError as error:
             line = re.match(r":\d+", str(error))
             hint = 'it is not valid YAML: look for a tab, a repeated field, or no quotes around "*"'
@@ -130,3 +140,7 @@ class KeysFile:
         except (LoadError, ValueError) as error:
             cause = str(error)
         raise LoadError(f"{self._path}: entry {number}: {cause}")
+
+
+def _may_have_alias(text: bytes | str) -> bool:
+    return isinstance(text, bytes) and _ALIAS.search(text) is not None

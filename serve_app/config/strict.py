@@ -51,20 +51,8 @@ def explain(error: ValidationError) -> str:
     return "; ".join(f"{name}: {cause}" if name else cause for name, cause in problems(error))
 
 
-class _Loader(yaml.SafeLoader):
-    """A YAML loader that refuses a repeated key, where PyYAML would silently keep the last."""
-
-    def scan_to_next_token(self) -> None:
-        """YAML allows a tab wherever it does not indent, but PyYAML skips only spaces."""
-        super().scan_to_next_token()
-        while self.peek() == "\t":
-            mark, may_indent = self.get_mark(), self.allow_simple_key and not self.flow_level
-            while self.peek() in " \t":
-                self.forward()
-            if may_indent and self.peek() not in "#\r\n\0":
-                problem = "a tab cannot indent YAML: use spaces"
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
-            super().scan_to_next_token()
+class _Constructor(yaml.constructor.SafeConstructor):
+    """It refuses a repeated key, where PyYAML would silently keep the last."""
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         try:
@@ -88,9 +76,27 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def load_yaml(text: str | bytes, source: str) -> Any:
+class _Loader(_Constructor, yaml.SafeLoader):
+    def scan_to_next_token(self) -> None:
+        """YAML allows a tab wherever it does not indent, but PyYAML skips only spaces."""
+        super().scan_to_next_token()
+        while self.peek() == "\t":
+            mark, may_indent = self.get_mark(), self.allow_simple_key and not self.flow_level
+            while self.peek() in " \t":
+                self.forward()
+            if may_indent and self.peek() not in "#\r\n\0":
+                problem = "a tab cannot indent YAML: use spaces"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
+            super().scan_to_next_token()
+
+
+class _BulkLoader(_Constructor, yaml.CSafeLoader):
+    """It is several times as fast, but its errors say less."""
+
+
+def load_yaml(text: str | bytes, source: str, is_bulk: bool = False) -> Any:
     try:
-        return yaml.load(text, _Loader)
+        return yaml.load(text, _BulkLoader if is_bulk else _Loader)
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         raise LoadError(f"{source}{line}: {error.problem}") from None

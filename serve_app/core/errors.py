@@ -21,7 +21,7 @@ class Code(enum.IntEnum):
     UNAUTHENTICATED = 92
     """Manta's own: the client has sent no API key, or an unknown one."""
     NOT_OPEN_HERE = 100
-    """Manta's own, and seen by no client: the answer to ONLY_IF_OPEN."""
+    """Manta's own, and seen by no client: the answer to ONLY_IF_OPEN. Any text tells of a death."""
     NOT_STARTED = 101
     """Manta's own, and seen by no client: the caller is to send the request again."""
 

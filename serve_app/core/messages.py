@@ -111,6 +111,11 @@ def not_started() -> Response:
     return failure("the request was not started", Code.NOT_STARTED)
 
 
+def lost(request: Request, cause: str) -> Response:
+    """The answer when a request's replica has died. Another version may have its sequence."""
+    return failure(cause, Code.NOT_OPEN_HERE if request.flags & ONLY_IF_OPEN else Code.UNAVAILABLE)
+
+
 def queue_timeout() -> Response:
     return failure("the request timed out in the queue", Code.UNAVAILABLE)
 

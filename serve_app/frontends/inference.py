@@ -1,6 +1,7 @@
 """The one way in: every protocol's requests are routed, decoded and checked here."""
 
 from collections.abc import Callable, Coroutine, Sequence
+from functools import partial
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 from serve_app.core import offload
@@ -32,7 +33,15 @@ class Client(Headers, Protocol):
 
 
 class Inference:
-    def __init__(self, plane: DataPlane, access: AccessControl, registry: RegionRegistry) -> None:
+    def __init__(
+        self,
+        plane: DataPlane,
+        access: AccessControl,
+        registry: RegionRegistry,
+        has_sequence_ids: bool = True,
+    ) -> None:
+        """In a protocol without sequence ids, all the requests of one message get one version."""
+        self._route = partial(plane.route, has_sequence_ids=has_sequence_ids)
         self._plane = plane
         self._access = access
         self._registry = registry
@@ -51,7 +60,7 @@ class Inference:
     ) -> None:
         """Choose the version, decode for it, and start. Raises RequestError."""
         client.key.check_model(name)
-        to = self._plane.route(name, version)
+        to = self._route(name, version)
         try:
             if is_large:
                 raise offload.LargeWork
@@ -71,7 +80,7 @@ class Inference:
         try:
             requests, extra = await offload.in_thread(decode, to.model)
             if not self._plane.serves(to.model):  # It was reloaded meanwhile.
-                to = self._plane.route(to.model.name, version)
+                to = self._route(to.model.name, version)
                 for request in requests:
                     to.model.signature.check_tensors(request)
             self._add_client(client, to.model, requests)

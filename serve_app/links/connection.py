@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 import msgspec
 
 from serve_app.core.errors import Code, RequestError
-from serve_app.core.messages import Request, Respond, Response, failure
+from serve_app.core.messages import ONLY_IF_OPEN, Request, Respond, Response, failure, lost
 from serve_app.core.tasks import spawn
 from serve_app.core.tensors import Stored, read_all
 from serve_app.links.channel import Address, Transport
@@ -240,4 +240,6 @@ class Connection:
         for call in calls.values():
             if call.responded or not self._owner.resend_after_death(call):
                 cause = f"the replica of model {self._model!r} that had this request died"
-                self._deliver(call, failure(cause, Code.UNAVAILABLE))
+                if call.responded:  # Its sequence was there.
+                    call.request.flags &= ~ONLY_IF_OPEN
+                self._deliver(call, lost(call.request, cause))

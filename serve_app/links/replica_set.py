@@ -9,7 +9,15 @@ from typing import NamedTuple
 from serve_app.config.model_config import ModelConfig
 from serve_app.config.serve_options import ServeOptions
 from serve_app.core.errors import Code, quote
-from serve_app.core.messages import SEQUENCE_START, Request, Respond, cancellation, failure
+from serve_app.core.messages import (
+    ONLY_IF_OPEN,
+    SEQUENCE_START,
+    Request,
+    Respond,
+    cancellation,
+    failure,
+    lost,
+)
 from serve_app.links.balancer import Balancer
 from serve_app.links.connection import Call, Connection, Replica
 from serve_app.links.pool_transport import StreamTransport
@@ -189,16 +197,18 @@ class ReplicaSet:
             connection.submit(call)
         elif self._closed:
             call.respond(failure(f"model {self._model!r} was unloaded", Code.UNAVAILABLE))
-        elif (
-            not pinned or call.request.flags & SEQUENCE_START or sequence in self._pending.sequences
-        ):
+        elif not pinned or sequence in self._pending.sequences or _starts_here(call.request):
             self._pending.hold(call)
         else:
             which = f"sequence {quote(sequence)} of model {self._model!r}"
-            call.respond(failure(f"the replica for {which} died, with its state", Code.UNAVAILABLE))
+            call.respond(lost(call.request, f"the replica for {which} died, with its state"))
 
     def _for_sequence(self, sequence: int | str) -> Connection | None:
         """The replica of a sequence. Every caller works out the same rank, so none has to ask."""
         number = sequence if isinstance(sequence, int) else zlib.crc32(sequence.encode())
         replica = self._replicas_by_rank[number % len(self._replicas_by_rank)]
         return self._balancer.connections.get(replica.id) if replica else None
+
+
+def _starts_here(request: Request) -> bool:
+    return request.flags & (SEQUENCE_START | ONLY_IF_OPEN) == SEQUENCE_START

@@ -139,12 +139,14 @@ class DataPlane:
             raise RequestError(f"{len(by_namespace)} repositories each have a model {quote(name)}")
         return next(iter(by_namespace.values()))
 
-    def route(self, name: str, version: str = "", namespace: str = "") -> Destination:
+    def route(
+        self, name: str, version: str = "", namespace: str = "", has_sequence_ids: bool = True
+    ) -> Destination:
         """Where one request goes. Unlike `find`, this follows a split of the traffic."""
         if (model := self._highest.get(name)) is not None and version in ("", model.version):
             return model.direct
         if not version and (split := self._split_of(name, namespace)):
-            return split.choose()
+            return split.choose(has_sequence_ids)
         return self.find(name, version, namespace).direct
 
     def _split_of(self, name: str, namespace: str) -> TrafficSplit | None:

@@ -12,6 +12,7 @@ from serve_app.core.messages import (
     Response,
     Servable,
     Wrapper,
+    failure,
 )
 from serve_app.core.tensors import Tensor
 
@@ -55,6 +56,16 @@ class SequenceRouter(Wrapper):
     ) -> None:
         if response.error is not None and response.error.code == Code.NOT_OPEN_HERE:
             request.inputs, request.outputs, request.flags = as_it_came
+            if (death := str(response.error)) and not request.flags & SEQUENCE_START:
+                respond = partial(_blaming_death, death, respond)
             self._offer(rest, request, respond)
         else:
             respond(response)
+
+
+def _blaming_death(death: str, respond: Respond, response: Response) -> None:
+    """If the other places refuse a sequence's request unrun, the one that died had the sequence."""
+    error = response.error
+    if error is not None and error.code == Code.INVALID_ARG and response.timing is None:
+        response = failure(death, Code.UNAVAILABLE)
+    respond(response)

@@ -95,6 +95,7 @@ class _Copy:
                 inputs=dict(request.inputs),
                 parameters=dict(request.parameters),
                 flags=request.flags & ~ONLY_IF_OPEN,
+                key=f"\0{request.key}",  # No client's, so that none can reach the copy's sequence.
                 trace="",
                 root_request_id=0,
                 keep_on_gpu=False,

@@ -68,15 +68,19 @@ class TrafficSplit:
             router = SequenceRouter(list(map(_Named, self._arms)), self._home_of_sequence)
             self._for_sequences = Destination(self.default, router)
 
-    def choose(self) -> Destination:
+    def choose(self, has_sequence_ids: bool) -> Destination:
         """The version for one request. That of a sequence is known only once it has answered."""
-        return self._for_sequences or self._arms[self._index(self._draws.take())]
+        if self._for_sequences is not None and has_sequence_ids:
+            return self._for_sequences
+        return self._arms[self._index(self._draws.take())]
 
     def _index(self, chance: float) -> int:
         return bisect_right(self._bounds, chance * self._bounds[-1])
 
     def _home_of_sequence(self, request: Request) -> int:
         """A sequence starts on the version that its id picks, the same in every ingress."""
+        if not request.correlation_id:  # An iterative model gives it one.
+            return self._index(self._draws.take())
         return self._index(zlib.crc32(repr(request.correlation_id).encode()) / 2**32)
 
 
@@ -93,9 +97,9 @@ class _Named(Wrapper):
 
         try:
             self._model.signature.check_tensors(request)
-        except RequestError as error:
+        except RequestError:
             if request.flags & ONLY_IF_OPEN:  # A version with no weight may take other inputs.
-                error.code = Code.NOT_OPEN_HERE
+                error = RequestError("", Code.NOT_OPEN_HERE)
             respond(Response(error=error.with_traceback(None)))
         else:
             self._inner.submit(request, named)
@@ -106,15 +110,14 @@ def check_split(options: RouteOptions, configs: Mapping[int, ModelConfig]) -> No
     weighted = [version for version, weight in (options.traffic or {}).items() if weight]
     if len(weighted) < 2:
         return
-    default = options.default_version(weighted)
     streams = {version: x.model_transaction_policy.decoupled for version, x in configs.items()}
-    for version in weighted:
-        cause = Signature(configs[default]).why_unlike(Signature(configs[version]))
-        if streams[version] != streams[default]:
+    for other, version in itertools.permutations(sorted(weighted), 2):
+        cause = Signature(configs[other]).why_unlike(Signature(configs[version]))
+        if streams[version] != streams[other]:
             cause = "is decoupled" if streams[version] else "is not decoupled"
         if cause:
-            cure = "give it the weight 0, and have its clients name it"
+            cure = "give one of them the weight 0, and have its clients name it"
             raise LoadError(
-                f"version {version} cannot share the traffic of version {default}, since it "
+                f"version {version} cannot share the traffic of version {other}, since it "
                 f"{cause}; {cure}"
             )

@@ -36,6 +36,8 @@ class _Sequence:
     name: _Name
     id: int | str
     """What the model knows it by: the client's id, unless another key's sequence has that."""
+    has_moved: bool = False
+    """Whether it has ended, and a new one of its name has begun on another version."""
     accepting: bool = True
     """False from its END until another START."""
     slot: int | None = None
@@ -120,9 +122,7 @@ class SequenceBatcher(messages.Wrapper):
     def _admit(self, request: Request, nbytes: int) -> _Sequence:
         if request.flags & ONLY_IF_OPEN:
             request.flags &= ~ONLY_IF_OPEN
-            known = self._sequences.get((request.key, request.correlation_id))
-            if not (known and known.accepting):
-                raise RequestError("the sequence is not open here", Code.NOT_OPEN_HERE)
+            self._check_offer(request)
         if self._iterative and not request.correlation_id:
             request.correlation_id, request.flags = self._unused_id(0), SEQUENCE_START
         name = (request.key, id := request.correlation_id)
@@ -143,7 +143,22 @@ class SequenceBatcher(messages.Wrapper):
         if sequence is None:
             sequence = _Sequence(name, self._unused_id(id) if id in self._by_id else id)
             self._sequences[name] = self._by_id[sequence.id] = sequence
+        sequence.has_moved = False
         return sequence
+
+    def _check_offer(self, request: Request) -> None:
+        """Pass on a request whose sequence may be open elsewhere. One that ended here is not."""
+        name = (request.key, request.correlation_id)
+        known = self._sequences.get(name)
+        if known is not None and known.accepting:
+            return
+        if request.flags & SEQUENCE_START:
+            self._end_reasons.pop(name, None)
+            if known is not None:
+                known.has_moved = True
+        elif name in self._end_reasons or (known is not None and not known.has_moved):
+            return
+        raise RequestError("", Code.NOT_OPEN_HERE)
 
     def _unused_id(self, like: int | str) -> int | str:
         ids = map(str if isinstance(like, str) else self._inputs.new_id, self._own_ids)
@@ -258,7 +273,8 @@ class SequenceBatcher(messages.Wrapper):
         self._changed.notify()
         self._backlog.pop(sequence, None)
         self._end_reasons.pop(sequence.name, None)
-        self._end_reasons[sequence.name] = why
+        if not sequence.has_moved:
+            self._end_reasons[sequence.name] = why
         if len(self._end_reasons) > _REMEMBERED_ENDS:
             self._end_reasons.popitem(last=False)
         if sequence.timer is not None:

@@ -182,7 +182,7 @@ class Promises:
             return pipelines.add(client, 7, x, model, protocol, headers=bearer(key), **flags)[0]
 
         assert add("one", 5, start=True) == 5
-        with pytest.raises(InferenceServerException, match="never started|has ended"):
+        with pytest.raises(InferenceServerException, match=r"never started|has ended"):
             add("two", 1)
         assert add("two", 100, start=True) == 100
         assert (add("one", 1), add("two", 1, end=True), add("one", 1, end=True)) == (6, 101, 7)

@@ -34,8 +34,16 @@ MARKED_PATHS = {
 
 Their marker is here and not in them, so that `--quick` need not import them to learn of it.
 """
-SECOND_CLUSTER_FROM = "test_outage.py"
-"""The tests of one_node would take longest in series, so they run in two halves."""
+
+LONG_PATHS = (
+    "deployments/two_nodes",
+    "deployments/three_nodes",
+    "deployments/test_command.py",
+    *(f"deployments/one_node/test_{name}.py" for name in ("application", "environments", "links")),
+    *(f"deployments/one_node/test_{name}.py" for name in ("outage", "ovms", "scoring", "upgrade")),
+    "deployments/one_node/test_tritons_ways.py",
+)
+"""They start a cluster of their own, or tens of processes. Only `--long` runs them."""
 
 
 def pytest_addoption(parser):
@@ -44,6 +52,7 @@ def pytest_addoption(parser):
         action="store_true",
         help="leave out the tests marked ray, slow or gpu, and fail any import of Ray",
     )
+    parser.addoption("--long", action="store_true", help="run the tests marked long too")
     parser.addoption(
         "--shuffle",
         type=int,
@@ -82,25 +91,25 @@ def pytest_ignore_collect(collection_path, config):
 def pytest_itemcollected(item):
     if marker := _marker_of(item.path):
         item.add_marker(marker)
+    if any(item.path.is_relative_to(TESTS / path) for path in LONG_PATHS):
+        item.add_marker("long")
     # One worker gets all the tests that can share a fixture: those of a file, or those of a folder
     # with an __init__.py, which shares a cluster.
     folder = item.path.parent
     group = folder if folder != TESTS and (folder / "__init__.py").exists() else item.path
-    half = "-second" if folder.name == "one_node" and item.path.name >= SECOND_CLUSTER_FROM else ""
-    item.add_marker(pytest.mark.xdist_group(f"{group}{half}"))
+    item.add_marker(pytest.mark.xdist_group(str(group)))
 
 
 @pytest.hookimpl(tryfirst=True)  # Before pytest gathers the tests that share a fixture's parameter.
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("quick"):
-        config.hook.pytest_deselected(items=[item for item in items if not _is_quick(item)])
-        items[:] = filter(_is_quick, items)
+    left_out = NOT_QUICK if config.getoption("quick") else ()
+    if config.args_source == config.ArgsSource.TESTPATHS and not config.getoption("long"):
+        left_out += ("long",)  # A test that is named on the command line runs in any case.
+    deselected = {item for item in items if any(map(item.get_closest_marker, left_out))}
+    config.hook.pytest_deselected(items=list(deselected))
+    items[:] = [item for item in items if item not in deselected]
     if (seed := config.getoption("shuffle")) is not None:
         items.sort(key=lambda item: _shuffled_place(item, seed))
-
-
-def _is_quick(item):
-    return not any(item.get_closest_marker(name) for name in NOT_QUICK)
 
 
 def _shuffled_place(item, seed):

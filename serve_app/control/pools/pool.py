@@ -63,6 +63,7 @@ class ModelPool:
         self.note_use = self._residency.models.move_to_end
         self._resident_ids: Counter[ModelId] = Counter()
         self._in_progress: set[PooledModel] = set()
+        self._unloads: set[asyncio.Task[None]] = set()
         self._runtimes: set[str] = set()
         self._threads = SharedThreads() if budget else None
         self._tasks = Tasks()
@@ -218,6 +219,8 @@ class ModelPool:
         residency.reserved += expected
         try:
             await self._make_room(spared=model, wait_s=_ROOM_WAIT_S)
+            if self._unloads:  # What they free would be taken off this model's size.
+                await asyncio.wait(self._unloads, timeout=_ROOM_WAIT_S)
             # What the other models take is subtracted, in case it changes meanwhile.
             before = await asyncio.to_thread(memory_in_use) - residency.used
             runner = await self._load_runner(model, source)
@@ -266,6 +269,8 @@ class ModelPool:
             self._resident_ids[model.registration.id] -= 1
             self._metrics.show(self._residency)
             model.unloading = self._tasks.start(self._free(model, [runner], drain))
+            self._unloads.add(model.unloading)
+            model.unloading.add_done_callback(self._unloads.discard)
         del runner
         if model.unloading is not None:
             await asyncio.wait([model.unloading])

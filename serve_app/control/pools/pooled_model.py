@@ -8,7 +8,7 @@ from serve_app.control.model_runner import ModelRunner
 from serve_app.control.pools.registration import Registration
 from serve_app.core.errors import Code, LoadError, RequestError
 from serve_app.core.log import without_paths
-from serve_app.core.messages import Request, Respond, failure
+from serve_app.core.messages import ONLY_IF_OPEN, Request, Respond, failure
 from serve_app.scheduling.batch_queue import BatchQueue
 from serve_app.scheduling.executions import Executions
 from serve_app.scheduling.job import BeforeStart, Job
@@ -54,6 +54,8 @@ class PooledModel:
         if self.runner is not None:
             self._pool.note_use(self)
             self.runner.servable.submit(request, respond)
+        elif request.flags & ONLY_IF_OPEN and request.correlation_id not in self._held.sequences:
+            respond(failure("", Code.NOT_OPEN_HERE))  # It would be in memory if it had a sequence.
         elif self.refusal or (self.failure and time.monotonic() < self._failed_at + _RETRY_AFTER_S):
             respond(failure(self._why_unavailable(), Code.UNAVAILABLE))
         else:

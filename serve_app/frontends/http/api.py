@@ -66,7 +66,8 @@ class HttpApi:
         memory = extensions.SharedMemoryRoutes(self._registry, Region)
         cuda = extensions.SharedMemoryRoutes(self._registry, CudaRegion)
         telemetry = extensions.TelemetryRoutes(self._plane)
-        openai = OpenAiRoutes(self._plane, self._inference)
+        inference = Inference(self._plane, self.access, self._registry, has_sequence_ids=False)
+        openai = OpenAiRoutes(self._plane, inference)
         generate_once = functools.partial(self._generate, answer_once)
         generate_stream = functools.partial(self._generate, answer_with_events)
         return {

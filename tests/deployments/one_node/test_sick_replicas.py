@@ -145,6 +145,7 @@ def test_a_model_that_wakes_from_zero_runs_what_was_loaded(server, repo):
     assert edits.served(server.client, "sleepy") == loaded
 
 
+@pytest.mark.long
 def test_a_replacement_runs_the_commit_that_was_loaded(server, repo, tmp_path):
     with hub_stub.Hub() as hub:
         commit, loaded = hub_stub.push_embedder(hub, tmp_path, 1)

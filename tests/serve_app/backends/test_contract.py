@@ -35,7 +35,8 @@ def test_every_backend_with_a_runtime_is_covered():
 
 
 def marked(name):
-    return pytest.param(name, marks=[pytest.mark.gpu] if FORMATS[name].kind == "GPU" else [])
+    marks = [pytest.mark.gpu] if FORMATS[name].kind == "GPU" else []
+    return pytest.param(name, marks=[pytest.mark.long] if name == "aoti" else marks)
 
 
 @pytest.mark.parametrize("name", [marked(name) for name in FORMATS])

@@ -1,5 +1,6 @@
 """A text costs what the model can use of it, and gets the answer that its library gives."""
 
+import itertools
 import json
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
-from serve_app.backends.huggingface.long_texts import shortened
+from serve_app.backends.huggingface.long_texts import shortened, shortened_pair
 from serve_app.core.errors import RequestError
 from tests.support.client import background, until
 from tests.support.telemetry import statistics
@@ -51,7 +52,7 @@ def test_an_embedding(repo, serve, tokenized, side):
 
 @pytest.mark.parametrize(
     ("query", "document"),
-    [("reef", STORY), (STORY, "reef"), (STORY[:9000], STORY[7:]), (STORY[7:], STORY[:9000])],
+    [("reef", STORY), (STORY, "reef"), *itertools.product([STORY[:999], STORY[1:1001]], repeat=2)],
     ids=lambda text: str(len(text)),
 )
 def test_a_pair(repo, serve, query, document):
@@ -60,6 +61,13 @@ def test_a_pair(repo, serve, query, document):
     (result,) = serve().call("/v1/rerank", body)[1]["results"]
     wanted = CrossEncoder(path).predict([(query, document)])[0]
     assert result["relevance_score"] == pytest.approx(wanted, abs=1e-6)
+
+
+def test_a_pair_of_long_texts_is_cut_on_both_sides():
+    first, second = shortened_pair((STORY, HUGE), 96, len, keeps_end=False)
+    assert 96 < len(first) < len(second) < 2000 and HUGE.startswith(second)
+    with pytest.raises(RequestError, match="only one text"):
+        shortened_pair((HUGE, HUGE), 96, len, keeps_end=False)
 
 
 def test_a_prompt_is_refused_by_its_start(repo, serve, tokenized):

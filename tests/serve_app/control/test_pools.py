@@ -106,7 +106,7 @@ def test_the_least_recently_used_model_goes_and_its_memory_returns(repo, serve):
     until(lambda: events(repo, "unload") == ["b", "a"])
     for name in "efab":
         client.infer(name, ONE)
-    until(lambda: pool_metrics(client, "resident_models", "evictions_total") == [2, 6])
+    until(lambda: pool_metrics(client, "resident_models", "evictions_total") == [2, 6], 30)
     until(lambda: psutil.Process().memory_info().rss - before < 260 * MB, 30)
     assert 190 * MB < pool_metrics(client, "resident_bytes")[0] < 260 * MB
 

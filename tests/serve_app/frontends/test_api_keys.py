@@ -208,7 +208,7 @@ def test_the_metrics_port_shows_a_key_what_it_may_see(client):
     assert client.call("/v2/models/secret", None, bearer("scrape"))[0] == 403
 
 
-def test_of_many_keys_one_is_revoked_without_parsing_the_others(client, file, monkeypatch):
+def test_of_many_keys_one_is_revoked_without_parsing_the_others(client, file, monkeypatch, caplog):
     def status(key):
         return client.raw("/v2", None, bearer(key))[0].status
 
@@ -217,9 +217,23 @@ def test_of_many_keys_one_is_revoked_without_parsing_the_others(client, file, mo
     assert file.stat().st_size > 2**20
     until(lambda: status(f"{77:k>128}") == 200)
     parsed, real = [], api_keys.load_yaml
-    monkeypatch.setattr(
-        api_keys, "load_yaml", lambda data, name: parsed.append(data) or real(data, name)
-    )
-    file.write_text("".join([*entries[:77], *entries[78:], "- {name: a, key: new}"]))
+
+    def noting(data, *args, **kwargs):
+        parsed.append(data.replace(b"\n", b""))
+        return real(data, *args, **kwargs)
+
+    monkeypatch.setattr(api_keys, "load_yaml", noting)
+    file.write_text("".join([*entries, "- {name: a, key: [}"]))
+    until(lambda: ":20001: it is not valid YAML" in caplog.text)
+    file.write_text("".join([*entries[:77], *entries[78:], "- {name: R &D, key: new}"]))
     until(lambda: status(f"{77:k>128}") == 401)
     assert status(f"{78:k>128}") == status("new") == 200 and max(map(len, parsed)) < 1000
+
+
+def test_an_entry_follows_a_change_of_the_anchor_that_it_names(tmp_path):
+    keys = api_keys.KeysFile(tmp_path / "keys")
+    for model in ("a", "b", "b"):
+        text = f"# Keys\n- {{name: x, key: x, models: &m [{model}]}}\n"
+        text += "- {name: y, key: y, models: *m}"
+        (tmp_path / "keys").write_text(text)
+        assert [key.models for key in keys.read().values()] == [[model]] * 2

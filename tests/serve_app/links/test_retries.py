@@ -5,7 +5,8 @@ import asyncio
 import pytest
 
 from serve_app.core.errors import Code
-from serve_app.core.messages import Response
+from serve_app.core.messages import SEQUENCE_START, Response, failure
+from serve_app.routing.sequence_router import SequenceRouter
 from tests.support.links import HeldReplica, ModelReplica, eventually, send
 
 
@@ -161,5 +162,28 @@ def test_a_replica_that_is_about_to_exit_gives_back_all_that_it_has_not_started(
         exiting.process.die()
         replica_set.set_replicas([other.replica])
         assert await failed_among(answers) == {"0"}
+
+    network.run(scenario)
+
+
+def test_a_sequence_outlives_the_replica_of_a_version_that_it_is_offered_to_first(network):
+    class Newer:
+        def submit(self, request, respond):
+            is_open = request.correlation_id == 2
+            respond(Response() if is_open else failure("never started", Code.INVALID_ARG))
+
+    async def scenario(network):
+        older = HeldReplica(network)
+        replica_set = network.replica_set([older], "sequence_batching {}")
+        router = SequenceRouter([replica_set, Newer()], lambda request: 1)
+        sent = [send(router, correlation_id=id)[1] for id in (1, 2)]
+        await eventually(lambda: len(older.held) == 2)
+        older.process.die()
+        await eventually(lambda: all(sent))
+        sent += [send(router, correlation_id=id)[1] for id in (1, 2)]
+        sent.append(send(router, correlation_id=2, flags=SEQUENCE_START)[1])
+        errors = [responses[0].error for responses in sent]
+        assert [error and error.code for error in errors] == [Code.UNAVAILABLE, None] * 2 + [None]
+        assert "died" in str(errors[0]) and "died" in str(errors[2])
 
     network.run(scenario)

@@ -209,3 +209,58 @@ def test_versions_that_do_not_fit_share_no_traffic(repo, serve, input, output, s
     with pytest.raises(InferenceServerException, match=f"version 2 cannot share.*{says}"):
         client.load("m")
     assert {client.infer("m", X)["Y"].item() for _ in range(30)} == {1}
+
+
+SEQUENCES = "sequence_batching { oldest { max_candidate_sequences: 9 } "
+SEQUENCES += "max_sequence_idle_microseconds: 600000000 }"
+
+
+def test_a_shadows_copy_of_a_sequence_answers_no_client(repo, serve):
+    versions(repo, "traffic: {1: 0, 2: 100}\nshadow: {1: 100}", SEQUENCES)
+    client = serve()
+    assert client.infer("m", X, sequence_id=5, sequence_start=True)["Y"] == 2
+    until(lambda: copies(client, "answered") == 1)
+    assert client.infer("m", X, sequence_id=5)["Y"] == 2
+    until(lambda: copies(client, "answered") == 2)
+
+
+def test_an_id_that_has_ended_finds_no_older_sequence_on_another_version(repo, serve):
+    versions(repo, "traffic: {1: 0, 2: 100}", SEQUENCES)
+    client = serve(**EXPLICIT)
+
+    def send(weights=None, **flags):
+        if weights:
+            repo.add("m", None, {"serve.yaml": f"traffic: {weights}"})
+            client.load("m")
+        return client.infer("m", X, sequence_id=5, **flags)["Y"].item()
+
+    assert send(sequence_start=True) == 2
+    assert [send("{1: 100, 2: 0}", sequence_start=True), send(sequence_end=True)] == [1, 1]
+    with pytest.raises(InferenceServerException, match="has ended"):
+        send()
+    assert [send("{1: 0, 2: 100}", sequence_start=True), send()] == [2, 2]
+
+
+def test_an_offer_loads_no_version_on_demand(repo, serve):
+    versions(repo, "traffic: {1: 0, 2: 100}\npool: main\nload: on_demand", SEQUENCES)
+    client = serve()
+    assert client.infer("m", X, sequence_id=5, sequence_start=True)["Y"] == 2
+    assert scrape(client)("manta_pool_resident_models") == 1
+
+
+def test_an_iterative_model_is_split_and_names_its_version(repo, serve):
+    text = tensor("input", "text_input", "BYTES") + tensor("output", "text_output", "BYTES")
+    text += "sequence_batching { iterative_sequence: true }"
+    answer = "reply(text_output=np.array([self.args['model_version']], object))"
+    options = {"serve.yaml": "openai: true\ntraffic: {1: 50, 2: 50}"}
+    repo.each("m", text, answer, versions=(1, 2), files=options)
+    client = serve()
+    body = {"model": "m", "prompt": "a", "n": 2}
+    answers = [client.call("/v1/completions", body)[1] for _ in range(10)]
+    seen = {(x["model_version"], choice["text"]) for x in answers for choice in x["choices"]}
+    answers = [client.call("/v2/models/m/generate", {"text_input": "a"})[1] for _ in range(10)]
+    assert (
+        seen
+        == {(x["model_version"], x["text_output"]) for x in answers}
+        == {("1", "1"), ("2", "2")}
+    )

@@ -17,6 +17,7 @@ BODY = """
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_it_finds_a_gain_and_writes_only_when_asked(repo, manta, tmp_path, monkeypatch):
     monkeypatch.setattr(search, "_POINT_S", 0.1)
     monkeypatch.setattr(search, "_ROUND_S", 0.3)
