@@ -18,7 +18,14 @@ from serve_app.backends.base import USE_CPU_INSTEAD, Backend, Context, Device, N
 from serve_app.backends.stacking import StackingBackend
 from serve_app.config.hidden_tensors import with_hidden_tensors
 from serve_app.config.image_inputs import decodes_images
-from serve_app.config.model_config import ConfigError, Group, ModelConfig, apply_defaults, runs_on
+from serve_app.config.model_config import (
+    TABLE_BACKENDS,
+    ConfigError,
+    Group,
+    ModelConfig,
+    apply_defaults,
+    runs_on,
+)
 from serve_app.config.serve_options import ServeOptions
 from serve_app.config.settings import Settings
 from serve_app.config.validation import validate_complete
@@ -327,7 +334,8 @@ def _schedule(
     if isinstance(instances[0], SharedInstance):
         estimate = ExecutionTime(QUICK_IN_A_POOL_S, QUICK_IN_A_POOL_S)
     else:
-        quick_s = QUICK_WITHOUT_OVERLAP_S if runs_on(config) == "python" else QUICK_S
+        holds_gil = runs_on(config) in ("python", *TABLE_BACKENDS)  # For most of a short call.
+        quick_s = QUICK_WITHOUT_OVERLAP_S if holds_gil else QUICK_S
         estimate = ExecutionTime(quick_s, QUICK_WITHOUT_OVERLAP_S)
     scheduler = Scheduler(queue, executor, instances, counters, limit, estimate)
     if config.HasField("sequence_batching"):

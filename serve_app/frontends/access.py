@@ -58,6 +58,7 @@ class AccessControl:
             self._private.add(b"authorization")
         pattern = getattr(settings, f"{protocol}_header_forward_pattern")
         self._forwarded = read_pattern(pattern) if pattern else None
+        self.forwards_headers = self._forwarded is not None
 
     def restriction(self, category: Category) -> Restriction | None:
         """A category's restriction. Routes look it up once, so an open route costs nothing."""

@@ -1,14 +1,13 @@
 """The one way in: every protocol's requests are routed, decoded and checked here."""
 
 from collections.abc import Callable, Coroutine, Sequence
-from functools import partial
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 from serve_app.core import offload
 from serve_app.core.errors import RequestError
 from serve_app.core.messages import Request
 from serve_app.frontends.access import AccessControl, Headers
-from serve_app.frontends.keys import Key
+from serve_app.frontends.keys import ANYONE, Key
 from serve_app.routing.data_plane import DataPlane
 from serve_app.routing.served_model import Destination, ServedModel
 from serve_app.storage.shared_memory.registry import RegionRegistry
@@ -41,7 +40,7 @@ class Inference:
         has_sequence_ids: bool = True,
     ) -> None:
         """In a protocol without sequence ids, all the requests of one message get one version."""
-        self._route = partial(plane.route, has_sequence_ids=has_sequence_ids)
+        self._has_sequence_ids = has_sequence_ids
         self._plane = plane
         self._access = access
         self._registry = registry
@@ -59,13 +58,15 @@ class Inference:
         is_large: bool = False,
     ) -> None:
         """Choose the version, decode for it, and start. Raises RequestError."""
-        client.key.check_model(name)
-        to = self._route(name, version)
+        if (key := client.key) is not ANYONE:
+            key.check_model(name)
+        to = self._plane.route(name, version, "", self._has_sequence_ids)
         try:
             if is_large:
                 raise offload.LargeWork
             requests, extra = decode(to.model)
-            self._add_client(client, to.model, requests)
+            if key is not ANYONE or to.model.tracer.on or self._access.forwards_headers:
+                self._add_client(client, to.model, requests)
         except RequestError as error:
             to.model.note_refusal(error)
             raise
@@ -80,7 +81,7 @@ class Inference:
         try:
             requests, extra = await offload.in_thread(decode, to.model)
             if not self._plane.serves(to.model):  # It was reloaded meanwhile.
-                to = self._route(to.model.name, version)
+                to = self._plane.route(to.model.name, version, "", self._has_sequence_ids)
                 for request in requests:
                     to.model.signature.check_tensors(request)
             self._add_client(client, to.model, requests)

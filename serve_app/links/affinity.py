@@ -38,9 +38,11 @@ class AffinityBalancer(Balancer):
     def _share_backlog(self, now: float) -> None:
         """An idle replica may not have the model. It gets requests once the model spreads to it."""
 
-    def _least_busy(self) -> Connection | None:
-        if len(self.usable) < 2:
-            return self.usable[0] if self.usable else None
+    def choose(self) -> Connection | None:
+        if len(self.usable) < 2 or self._trial is not None:
+            return super().choose()
+        if self._needs_timer:
+            self._start_timer()
         if monotonic() - self._period_began > _PERIOD_S:
             self._end_period()
         best = min(self.usable[: self._width], key=lambda each: len(each.calls))

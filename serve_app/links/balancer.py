@@ -46,15 +46,12 @@ class Balancer:
         self._timer: asyncio.TimerHandle | None = None
 
     def choose(self) -> Connection | None:
+        """The usable replica with the fewest requests from this caller."""
         if self._needs_timer:
             self._start_timer()
         if self._trial is not None:
             trial, self._trial = self._trial, None
             return trial
-        return self._least_busy()
-
-    def _least_busy(self) -> Connection | None:
-        """The usable replica with the fewest requests from this caller."""
         best = None
         for candidate in self.usable:
             if best is None or len(candidate.calls) < len(best.calls):

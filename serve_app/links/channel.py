@@ -45,35 +45,12 @@ class Peer(Protocol):
         """Call `frame_by_call` in the peer. Raises ConnectionError if the peer has died."""
 
 
-class MessageChannel(Protocol):
-    """A `Channel`, which describes these, or one of a channel's streams."""
-
-    loop: asyncio.AbstractEventLoop
-    closed: bool
-
-    @property
-    def congested(self) -> bool: ...
-
-    @property
-    def has_socket(self) -> bool: ...
-
-    def next_frame(self) -> Frame: ...
-
-    def send(self, message: Message) -> None: ...
-
-    def flush_to_socket(self) -> bool: ...
-
-    def delivery(self) -> asyncio.Future[bool]: ...
-
-    def close(self) -> None: ...
-
-
 class Transport(Protocol):
     """What opens channels: `RayTransport`, or a stand-in that needs no cluster."""
 
     node: str
 
-    def dial(self, address: Address, handler: "MessageHandler") -> MessageChannel: ...
+    def dial(self, address: Address, handler: "MessageHandler") -> "Channel": ...
 
 
 class MessageHandler(Protocol):
@@ -97,7 +74,7 @@ class Channel:
         self.id = self.peer_id = id
         """The two ends need different ids, since a process may open a channel to itself."""
         self.loop = loop
-        self.closed = False
+        self.closed = self.has_socket = False
         self.peer: Peer
         self._poller = poller
         self._handler: MessageHandler
@@ -129,7 +106,7 @@ class Channel:
             self.use_socket(socket)
 
     def use_socket(self, socket: FrameSocket) -> None:
-        self._socket = socket
+        self._socket, self.has_socket = socket, True
         if self.closed:
             socket.close()
 
@@ -157,10 +134,6 @@ class Channel:
 
     def send(self, message: Message) -> None:
         self.next_frame().messages.append(message)
-
-    @property
-    def has_socket(self) -> bool:
-        return self._socket is not None
 
     def flush_to_socket(self) -> bool:
         """Send now. Gives whether all has left, so that it arrives even if this process dies."""

@@ -12,7 +12,8 @@ from serve_app.core.errors import Code, RequestError
 from serve_app.core.messages import ONLY_IF_OPEN, Request, Respond, Response, failure, lost
 from serve_app.core.tasks import spawn
 from serve_app.core.tensors import Stored, read_all
-from serve_app.links.channel import Address, Transport
+from serve_app.links.channel import Address
+from serve_app.links.pool_transport import StreamTransport
 from serve_app.links.replica_health import ReplicaHealth
 from serve_app.links.wire import (
     Acknowledge,
@@ -87,7 +88,7 @@ class _Lease:
 
 class Connection:
     def __init__(
-        self, model: str, transport: Transport, replica: Replica, owner: ConnectionOwner
+        self, model: str, transport: StreamTransport, replica: Replica, owner: ConnectionOwner
     ) -> None:
         self.id = replica.id
         self.rank = replica.rank
@@ -100,10 +101,10 @@ class Connection:
         # By `id(request)`, which no other object can get while the request is held here.
         self.calls: dict[int, Call] = {}
         self._leases = 0
-        self._channel = transport.dial(replica.address, self)
+        self._stream = transport.dial(replica.address, self)
 
     def submit(self, call: Call) -> None:
-        if self._channel.congested:
+        if self._stream.channel.congested:
             message = f"model {self._model!r} is not taking requests"
             call.respond(failure(message, Code.UNAVAILABLE))
             return
@@ -111,13 +112,13 @@ class Connection:
         call.standby = len(self.calls) >= self._window or request.standby
         self.calls[id(request)] = call
         request.holder = self
-        self._channel.next_frame().add_request(id(request), request, call.standby)
+        self._stream.next_frame().add_request(id(request), request, call.standby)
 
     async def probe(self) -> bool:
         token, answers, now = Request({}), asyncio.Queue[Response](), time.monotonic()
         # As one that has had a response, it is neither sent again nor counted as an execution.
         self.calls[id(token)] = Call(token, answers.put_nowait, now, now, responded=True)
-        self._channel.send(Probe(id(token)))
+        self._stream.send(Probe(id(token)))
         try:
             return (await asyncio.wait_for(answers.get(), _PROBE_TIMEOUT_S)).error is None
         except TimeoutError:
@@ -132,20 +133,20 @@ class Connection:
     def ping(self) -> None:
         if not self._pinged:
             self._pinged = True
-            self._channel.send(Ping())
+            self._stream.send(Ping())
 
     def recall(self, calls: Iterable[Call]) -> None:
         """Ask for requests back. Those that are still queued go to `resend`."""
         if ids := [id(call.request) for call in calls]:
-            self._channel.send(Recall(ids))
+            self._stream.send(Recall(ids))
 
     def cancel(self, request: Request) -> None:
         if id(request) in self.calls:
-            self._channel.send(Cancel(id(request)))
+            self._stream.send(Cancel(id(request)))
 
     def acknowledge(self, request: Request) -> None:
         if id(request) in self.calls:
-            self._channel.send(Acknowledge(id(request)))
+            self._stream.send(Acknowledge(id(request)))
 
     def retire(self) -> None:
         """Take no more requests, and close after the last answer."""
@@ -156,7 +157,7 @@ class Connection:
 
     def _close_if_done(self) -> None:
         if self._retired and not self.calls and not self._leases:
-            self._channel.close()
+            self._stream.close()
 
     @property
     def needs_pings(self) -> bool:
@@ -187,8 +188,9 @@ class Connection:
             self._owner.resend(call)
             return
         if reply.timing is not None or not reply.final:  # The model has run.
-            self.health.progressed()
-            if not call.responded and not call.request.cancelled:
+            if call.responded or call.request.cancelled:
+                self.health.progressed()
+            else:
                 self.health.executed(reply.timing, failed=reply.error is not None)
                 if reply.error is not None:
                     self._owner.health_changed()
@@ -221,9 +223,9 @@ class Connection:
         call.respond(response)
 
     def _lease(self) -> _Lease:
-        lease = _Lease()
+        lease, loop = _Lease(), self._stream.channel.loop
         self._leases += 1
-        ended = weakref.finalize(lease, self._channel.loop.call_soon_threadsafe, self._lease_ended)
+        ended = weakref.finalize(lease, loop.call_soon_threadsafe, self._lease_ended)
         ended.atexit = False
         return lease
 

@@ -7,8 +7,9 @@ import asyncio
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 
-from serve_app.links.channel import MessageChannel, MessageHandler
+from serve_app.links.channel import Channel, MessageHandler
 from serve_app.links.wire import (
     Attachment,
     CloseStream,
@@ -27,38 +28,20 @@ _SILENT_S = 0.5
 
 
 class Stream:
-    """A `MessageChannel`."""
+    """One model's share of a channel."""
 
     def __init__(self, multiplexer: "Multiplexer", number: int) -> None:
         self.handler: MessageHandler
-        self.loop = multiplexer.channel.loop
+        self.channel = multiplexer.channel
         self.closed = self.closing = False
         self.when_closed: Callable[[Stream], None] = lambda stream: None
+        self.next_frame: Callable[[], Frame] = partial(multiplexer.frame_for, number)
         self._multiplexer = multiplexer
-        self._channel = multiplexer.channel
-        self._number = number
-
-    @property
-    def congested(self) -> bool:
-        return self._channel.congested
-
-    @property
-    def has_socket(self) -> bool:
-        return self._channel.has_socket
-
-    def next_frame(self) -> Frame:
-        return self._multiplexer.frame_for(self._number)
 
     def send(self, message: Message) -> None:
         self.next_frame().messages.append(message)
-        if isinstance(message, Ping):
+        if type(message) is Ping:
             self._multiplexer.await_sign_of_life()
-
-    def flush_to_socket(self) -> bool:
-        return self._channel.flush_to_socket()
-
-    def delivery(self) -> asyncio.Future[bool]:
-        return self._channel.delivery()
 
     def close(self) -> None:
         if not (self.closing or self.closed):
@@ -80,7 +63,7 @@ class Multiplexer:
         accept: Callable[[Stream, bytes], MessageHandler] | None = None,
     ) -> None:
         """`on_retired` hears, at least once, that no more streams can be opened."""
-        self.channel: MessageChannel
+        self.channel: Channel
         self._on_retired = on_retired
         self._accept = accept
         self._streams: dict[int, Stream] = {}
@@ -145,11 +128,11 @@ class Multiplexer:
             self._silence_timer.cancel()
             self._silence_timer = None
             self._set_silent(False)
-        if isinstance(message, SelectStream):
+        if type(message) is SelectStream:
             self._receiving = message.stream
         elif (stream := self._streams.get(self._receiving)) is None:
             self._received_outside_streams(message)
-        elif isinstance(message, CloseStream):
+        elif type(message) is CloseStream:
             stream.close()
             self._streams.pop(self._receiving).end([])
             self._close_if_done()

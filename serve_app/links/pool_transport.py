@@ -28,7 +28,7 @@ class PoolChannels:
 
 
 class StreamTransport:
-    """The `Transport` to one model or ensemble of a pool, which `greeting` names to the replica."""
+    """The way to one model or ensemble of a pool, which `greeting` names to the replica."""
 
     def __init__(self, channels: PoolChannels, greeting: bytes) -> None:
         self.node = channels.transport.node

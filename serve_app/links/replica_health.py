@@ -36,6 +36,7 @@ class ReplicaHealth:
         self.stalled = False
 
     def executed(self, timing: Timing | None, failed: bool) -> None:
+        self.progress_at, self.stalled = time.monotonic(), False
         self.answers += 1
         self.failure_rate += (failed - self.failure_rate) * _NEWEST_WEIGHT
         if failed:

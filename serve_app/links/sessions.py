@@ -7,8 +7,8 @@ from functools import partial
 from serve_app.core.errors import Code
 from serve_app.core.messages import Request, Response, Servable, failure, not_started
 from serve_app.core.tasks import Notifier, spawn
-from serve_app.links.channel import MessageChannel
-from serve_app.links.multiplexer import Multiplexer
+from serve_app.links.channel import Channel
+from serve_app.links.multiplexer import Multiplexer, Stream
 from serve_app.links.standby import SchedulerView, StandbyRequests
 from serve_app.links.wire import (
     Acknowledge,
@@ -55,7 +55,7 @@ class Callers:
         self._changed = Notifier()
         self._draining = False
 
-    def accept(self, channel: MessageChannel, greeting: object) -> Multiplexer:
+    def accept(self, channel: Channel, greeting: object) -> Multiplexer:
         multiplexer = Multiplexer(self._channel_closed, self._accept_stream)
         multiplexer.channel = channel
         self._channels.add(multiplexer)
@@ -63,7 +63,7 @@ class Callers:
             multiplexer.announce_draining()
         return multiplexer
 
-    def _accept_stream(self, stream: MessageChannel, greeting: bytes) -> "_Session":
+    def _accept_stream(self, stream: Stream, greeting: bytes) -> "_Session":
         return _Session(self._sessions_for(greeting), stream)
 
     def _channel_closed(self, multiplexer: Multiplexer) -> None:
@@ -116,13 +116,13 @@ class Sessions:
 
 
 class _Session:
-    def __init__(self, sessions: Sessions, channel: MessageChannel) -> None:
-        self.channel = channel
+    def __init__(self, sessions: Sessions, stream: Stream) -> None:
+        self._stream = stream
         self._sessions = sessions
         sessions.open.add(self)
         self.requests: dict[int, Request] = {}
         self._notices = (
-            sessions.standby.for_caller(channel, self.requests) if sessions.standby else None
+            sessions.standby.for_caller(stream, self.requests) if sessions.standby else None
         )
 
     @property
@@ -134,7 +134,7 @@ class _Session:
             self._reply(message.call, not_started())
         elif isinstance(message, Submit):
             request = self.requests[message.call] = read_request(message, attachments)
-            if not self.channel.has_socket:  # A large output has no other way back.
+            if not self._stream.channel.has_socket:  # A large output has no other way back.
                 request.by_reference = True
             if message.standby and self._notices is not None:
                 self._notices.add(request, message.call)
@@ -151,7 +151,7 @@ class _Session:
         elif isinstance(message, Recall):
             self.give_back(message.calls)
         elif isinstance(message, Ping):
-            self.channel.send(Pong(self._sessions.is_blocked))
+            self._stream.send(Pong(self._sessions.is_blocked))
 
     def give_back(self, calls: list[int]) -> None:
         """Answer those of these requests that are still queued with NOT_STARTED."""
@@ -169,9 +169,9 @@ class _Session:
             self._sessions.busy_time.count(-1)
             if self._notices is not None and self._notices.waiting:
                 self._notices.answered(request)
-        if not self.channel.closed:
+        if not self._stream.closed:
             by_reference = request is not None and request.by_reference
-            self.channel.next_frame().add_response(call, response, by_reference)
+            self._stream.next_frame().add_response(call, response, by_reference)
 
     def channel_closed(self, unsent: object) -> None:
         self._sessions.open.discard(self)

@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Collection, Sized
 from typing import Protocol
 
 from serve_app.core.messages import Request
-from serve_app.links.channel import MessageChannel
+from serve_app.links.multiplexer import Stream
 from serve_app.links.wire import Starting
 from serve_app.scheduling.executions import Executions
 from serve_app.scheduling.job import BeforeStart, Job
@@ -45,8 +45,8 @@ class StandbyRequests:
         self.notices: dict[Request, StartNotices] = {}
         scheduler.announce = self._announce
 
-    def for_caller(self, channel: MessageChannel, requests: Sized) -> "StartNotices":
-        return StartNotices(self, channel, requests)
+    def for_caller(self, stream: Stream, requests: Sized) -> "StartNotices":
+        return StartNotices(self, stream, requests)
 
     def _announce(self, batch: list[Job]) -> Awaitable[list[Job]] | None:
         if not self.notices:
@@ -74,10 +74,10 @@ class StandbyRequests:
 class StartNotices:
     """One caller's standby requests."""
 
-    def __init__(self, standby: StandbyRequests, channel: MessageChannel, requests: Sized) -> None:
+    def __init__(self, standby: StandbyRequests, stream: Stream, requests: Sized) -> None:
         """`requests` are all that the caller has in this replica."""
         self._standby = standby
-        self._channel = channel
+        self._stream, self._channel = stream, stream.channel
         self._requests = requests
         self.waiting: dict[Request, asyncio.Future[bool] | None] = {}
         """Those that may not start yet, each with the delivery of its notice once that is sent."""
@@ -97,7 +97,7 @@ class StartNotices:
         """Announce requests that are to run now. Gives the deliveries to wait for."""
         fresh = [request for request in requests if request in self._unannounced]
         if self._channel.has_socket:
-            self._channel.send(self._notice(fresh))
+            self._stream.send(self._notice(fresh))
             if self._channel.flush_to_socket():
                 self._release(requests)
                 return []
@@ -123,7 +123,7 @@ class StartNotices:
         return Starting([self._unannounced.pop(request) for request in requests], self._window)
 
     def _send_notice(self, requests: Collection[Request]) -> None:
-        self._channel.send(self._notice(requests))
+        self._stream.send(self._notice(requests))
         self._await_delivery(requests)
 
     def _await_delivery(self, requests: Collection[Request]) -> None:

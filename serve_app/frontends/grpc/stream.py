@@ -50,6 +50,7 @@ class _Entry(msgspec.Struct, eq=False):
     """One request of the stream, and its `Client`."""
 
     call: Call
+    key: Key
     run_in_order: Callable[["_Entry", Coroutine[Any, Any, None]], None]
     id: str = ""
     model: ServedModel | None = None
@@ -59,10 +60,6 @@ class _Entry(msgspec.Struct, eq=False):
     known_bytes: int = 0
     """The size of its answer, if the model's config tells it."""
     has_unknown_size: bool = False
-
-    @property
-    def key(self) -> Key:
-        return self.call.key
 
     def header(self, name: bytes) -> bytes | None:
         return self.call.header(name)
@@ -103,7 +100,7 @@ class InferStream:
     # Requests.
 
     def message_received(self, message: Buffer) -> None:
-        entry = _Entry(self._call, self._run_in_order)
+        entry = _Entry(self._call, self._call.key, self._run_in_order)
         self._unfinished.add(entry)
         try:
             self._submit(entry, *grpc_infer.parse_request(message), False)
@@ -259,8 +256,10 @@ class InferStream:
             self._of_unknown_size -= entry.has_unknown_size
         elif entry.request is not None:
             entry.request.acknowledge()
-        self._pause_or_resume()
-        self._finish_if_done()
+        if self._is_paused:
+            self._pause_or_resume()
+        if self._outcome is not None:
+            self._finish_if_done()
 
     def _release(self, nbytes: int) -> None:
         self._held_bytes -= nbytes
@@ -295,13 +294,14 @@ class InferStream:
 
 
 def _bytes_of(response: Response) -> int:
-    return sum(map(_size, response.outputs.values()))
+    total = 0
+    for tensor in response.outputs.values():
+        total += _size_of_strings(tensor) if tensor.dtype.hasobject else tensor.nbytes
+    return total
 
 
-def _size(tensor: Tensor) -> int:
-    """A tensor's size in bytes. That of many strings is estimated from a sample."""
-    if not tensor.dtype.hasobject:
-        return tensor.nbytes
+def _size_of_strings(tensor: Tensor) -> int:
+    """In bytes. That of many is estimated from a sample."""
     if isinstance(tensor, np.ndarray) and tensor.size > offload.MANY_VALUES:
         step = tensor.size // offload.MANY_VALUES
         return step * byte_size(tensor.flat[::step])
