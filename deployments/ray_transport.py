@@ -6,27 +6,26 @@ The calls go to a replica's actor and not through a Serve handle; docs/architect
 import asyncio
 import os
 import sys
-import uuid
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
 import numpy as np
-import psutil
 import ray
 
 from deployments.ray_compat import call_in, replica_named, this_actor
-from serve_app.core.errors import LoadError
+from serve_app.config.settings import Settings
 from serve_app.core.log import logger
-from serve_app.core.runtime_folder import runtime_folder
+from serve_app.core.tasks import spawn
 from serve_app.core.tensors import Array, Buffer, Reference
 from serve_app.links.busy_polling import BusyPoller
-from serve_app.links.channel import Address, Channel, MessageHandler, attach_socket, frame_by_call
-from serve_app.links.frame_socket import FrameSocket
+from serve_app.links.channel import Address, Channel, MessageHandler, frame_by_call, new_channel_id
+from serve_app.links.sockets import Dialer, LinkTls, Listener
 from serve_app.links.wire import Attachment, needs_reference
 
 Accept = Callable[[Channel, Any], MessageHandler]
 """Gets each channel that another process opens, with the greeting that it gave to `dial`."""
+_SOCKET_WAIT_S = 1
+"""How long a new channel holds its frames for a socket, which a firewall may never allow."""
 
 if np.__version__.startswith("1."):
     # In a model's own environment. Other processes' arrays in the store name NumPy 2's module.
@@ -40,40 +39,27 @@ class RayTransport:
     def __init__(self, busy_poll_us: int = 0) -> None:
         self.node: str = ray.get_runtime_context().get_node_id()
         self._loop = asyncio.get_running_loop()
-        self._socket: Path | None = None
+        self._tls = _tls_of_ray()
+        self._listener = Listener()
+        self._dialer = Dialer(self.node, self._tls)
         self.poller = BusyPoller(self._loop, busy_poll_us)
 
-    async def listen(self, accept: Accept, local_link: bool) -> Address:
+    async def listen(self, accept: Accept, settings: Settings) -> Address:
         self._accept = accept
         RayTransport.listening = self
-        if local_link:
-            try:
-                self._socket = await self._open_socket()
-            except (OSError, LoadError) as error:
-                logger.warning("the local link is off, for want of a socket: %s", error)
-        actor = str(ray.get_runtime_context().get_actor_name())
-        return Address(actor, self.node, str(self._socket) if self._socket else None)
-
-    async def _open_socket(self) -> Path:
-        folder = runtime_folder()
-        for stale in folder.glob("*-*.socket"):  # Left by processes that were killed.
-            if not psutil.pid_exists(int(stale.name.partition("-")[0])):
-                stale.unlink(missing_ok=True)
-        path = folder / f"{os.getpid()}-{uuid.uuid4().hex[:8]}.socket"
-        self._server = await self._loop.create_unix_server(
-            lambda: FrameSocket(identify=attach_socket), str(path)
-        )
-        return path
+        socket = tcp = None
+        if settings.local_link:
+            socket = await self._listener.open_local()
+        if settings.tcp_link:
+            tcp = await self._listener.open_tcp(ray.util.get_node_ip_address(), self._tls)
+        return Address(str(ray.get_runtime_context().get_actor_name()), self.node, socket, tcp)
 
     def stop_listening(self) -> None:
-        if self._socket is not None:
-            self._server.close()
-            self._socket.unlink(missing_ok=True)
+        self._listener.close()
 
     def dial(self, address: Address, handler: MessageHandler, greeting: Any = None) -> Channel:
         """Open a channel. It takes messages at once, and sends them when it has opened."""
-        channel = Channel(uuid.uuid4().hex, self._loop, self.poller)
-        channel.peer_id = uuid.uuid4().hex
+        channel = Channel(new_channel_id(), new_channel_id(), self._loop, self.poller)
         channel.start(handler, self._open(channel, address, greeting))
         return channel
 
@@ -83,13 +69,19 @@ class RayTransport:
         except ValueError:
             raise ConnectionRefusedError(f"{address.actor} is gone") from None
         await peer.call(_dialled, channel.peer_id, channel.id, this_actor(), greeting)
-        if address.socket and address.node == self.node:
-            await channel.connect_socket(address.socket)
+        await asyncio.wait([spawn(self._dialer.connect(channel, address))], timeout=_SOCKET_WAIT_S)
 
     def dialled(self, id: str, peer_id: str, caller: Any, greeting: Any) -> None:
-        channel = Channel(id, self._loop, self.poller)
-        channel.peer, channel.peer_id = _Actor(caller), peer_id
+        channel = Channel(id, peer_id, self._loop, self.poller)
+        channel.peer = _Actor(caller)
         self._loop.call_soon_threadsafe(lambda: channel.start(self._accept(channel, greeting)))
+
+
+def _tls_of_ray() -> LinkTls | None:
+    if os.environ.get("RAY_USE_TLS", "").lower() not in ("1", "true"):
+        return None
+    names = ("RAY_TLS_SERVER_CERT", "RAY_TLS_SERVER_KEY", "RAY_TLS_CA_CERT")
+    return LinkTls.load(*(os.environ[name] for name in names))
 
 
 class _Actor:

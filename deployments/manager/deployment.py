@@ -74,7 +74,7 @@ class Manager:
         )
         self.controller: asyncio.Future[Controller] = asyncio.get_running_loop().create_future()
         self._transport = RayTransport()
-        address = await self._transport.listen(self._accept, settings.local_link)
+        address = await self._transport.listen(self._accept, settings)
         await asyncio.to_thread(self._store.set_manager_address, address)
         spawn(collect_garbage(generation=1))
         self._starting = spawn(self._start())

@@ -35,7 +35,7 @@ class SharedPools:
     def _digest(self, name: str) -> str:
         """A pool whose options have changed is a new pool, to which the models move."""
         options = self._settings.for_pool(name).model_dump_json()
-        return digest(name, options, self._settings.local_link)
+        return digest(name, options, self._settings.local_link, self._settings.tcp_link)
 
     def start_named(self) -> None:
         """Start the pools that the settings name, so that even the first load starts no process."""

@@ -90,8 +90,8 @@ class ReplicaServer(RouteSubscriber):
             raise LoadError(self._naming_node(cause)) from None
         if self._record is not None:
             self._record.delete_those_of_the_dead()  # The manager has read them by now.
-        accept, local_link = self._sessions.callers.accept, self.data_plane.settings.local_link
-        address = await self.transport.listen(accept, local_link)
+        settings = self.data_plane.settings
+        address = await self.transport.listen(self._sessions.callers.accept, settings)
         keep_freed_memory()
         spawn(collect_garbage(generation=1))  # A model that loads after this can still be freed.
         tag, gpus = serve.get_replica_context().replica_tag, await self._gpus_for_regions()

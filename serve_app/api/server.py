@@ -25,7 +25,7 @@ from serve_app.scheduling.scheduler import Scheduler
 _Path = str | os.PathLike[str]
 _SERVE_ONLY_PREFIXES = (
     *("allow_", "grpc_", "http_", "ingress_", "log_", "metrics_", "reuse_"),
-    *("api_keys", "local_link", "serve_proxy", "wait_for_gpus"),
+    *("api_keys", "local_link", "tcp_link", "serve_proxy", "wait_for_gpus"),
     *("max_connections", "idle_timeout_secs", "client_timeout_secs"),
 )
 

@@ -36,7 +36,7 @@ _OLDER = {
 }
 _NEED_RAY = (
     *("ray_address", "ingress_replicas", "ingress_options"),
-    *("local_link", "busy_poll_us", "serve_proxy", "wait_for_gpus"),
+    *("local_link", "tcp_link", "busy_poll_us", "serve_proxy", "wait_for_gpus"),
 )
 _OFF = ("false", "off", "0")
 _YAML: dict[str, type[BaseModel]]

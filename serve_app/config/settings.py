@@ -210,6 +210,8 @@ class Settings(StrictModel):
     """Feed models on a GPU through pinned buffers, and leave a step's outputs on the GPU."""
     local_link: bool = True
     """Reach replicas on the same node through Unix sockets."""
+    tcp_link: bool = True
+    """Reach the other replicas over TCP, and not by Ray's actor calls."""
     busy_poll_us: int = Field(default=1000, ge=0, le=10_000)
     """How many microseconds a process polls for a message that it expects; 0 for never."""
     ingress_replicas: PositiveInt = 1

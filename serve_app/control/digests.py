@@ -21,6 +21,7 @@ _LOAD_SETTINGS = {
     "rate_limit",
     "rate_limit_resource",
     "local_link",
+    "tcp_link",
     "gpu_staging",
     "allow_client_shm",
 }

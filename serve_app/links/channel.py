@@ -1,13 +1,15 @@
 """An ordered, two-way channel of messages between two processes.
 
-A frame goes by actor call, which works across nodes and keeps references to the object store
-alive. Where the two also share a Unix socket, a frame takes that instead, unless it needs the
-store. Frames are numbered, so their order holds either way.
+A frame goes over the channel's socket. It goes by actor call if there is no socket, or if it refers
+to the object store, since a call keeps such references alive. Frames are numbered, so their order
+holds either way.
 """
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Sequence
+import secrets
+from collections import deque
+from collections.abc import Awaitable, Container, Sequence
 from time import monotonic
 from typing import NamedTuple, Protocol, cast
 
@@ -16,18 +18,27 @@ from serve_app.core.log import logger
 from serve_app.core.tasks import spawn
 from serve_app.core.tensors import Buffer
 from serve_app.links.busy_polling import BusyPoller
-from serve_app.links.frame_socket import FrameSocket
-from serve_app.links.wire import Attachment, Close, Frame, Message, decode_frame
+from serve_app.links.frame_socket import SECRET_BYTES, FrameSocket
+from serve_app.links.wire import Attachment, Close, Confirm, Confirmed, Frame, Message, decode_frame
 
 _PING_PERIOD_S = 1
-_IDLE_PING_PERIOD_S = 30
+_IDLE_PERIODS = 30
+"""A channel on which nothing is awaited is pinged once in this many periods."""
+_QUIET_PERIODS = 2
+"""A TCP socket needs no ping until it has been silent for this many."""
+_MOST_MISSED_HEARTBEATS = 20
+_FEW_MESSAGES = 2
+"""A frame of more messages comes from a busy process."""
 _FULL_FRAME_MESSAGES, _FULL_FRAME_BYTES = 16, 2**20
 _BUSY_TURN_S, _LONGEST_HOLD_S = 100e-6, 2e-3
 _MAX_UNSENT_MESSAGES = 50_000
 _MAX_UNSENT_BYTES = 2**30
+_FOR_THE_CHANNEL = frozenset({Confirm, Confirmed, Close})
 
 open_channels: dict[str, "Channel"] = {}
 """This process's open channels, by id. An actor call has no other way to find one."""
+_holding: set["Channel"] = set()
+"""Those with a frame that waits for more messages."""
 
 
 class Address(NamedTuple):
@@ -36,6 +47,8 @@ class Address(NamedTuple):
     actor: str
     node: str
     socket: str | None
+    """The path of its Unix socket."""
+    tcp: tuple[str, int] | None = None
 
 
 class Peer(Protocol):
@@ -62,30 +75,40 @@ class MessageHandler(Protocol):
 
     def message_received(self, message: Message, attachments: Sequence[Attachment]) -> None: ...
 
-    def channel_closed(self, unsent: list[Message]) -> None:
-        """`unsent` has the messages that never left this process."""
+    def channel_closed(self, unsent: Container[int]) -> None:
+        """`unsent` has the calls whose requests never left this process."""
+
+
+def new_channel_id() -> str:
+    """It is a secret: whoever has it can attach a socket to the channel."""
+    return secrets.token_hex(SECRET_BYTES // 2)
 
 
 class Channel:
     def __init__(
-        self, id: str, loop: asyncio.AbstractEventLoop, poller: BusyPoller | None = None
+        self,
+        id: str,
+        peer_id: str,
+        loop: asyncio.AbstractEventLoop,
+        poller: BusyPoller | None = None,
     ) -> None:
         """Any thread may make a channel. `start` comes next, on the loop."""
-        self.id = self.peer_id = id
-        """The two ends need different ids, since a process may open a channel to itself."""
+        self.id, self.peer_id = id, peer_id
         self.loop = loop
         self.closed = self.has_socket = False
+        self.is_local = False
+        """Whether it has a Unix socket. Only there is a write to the kernel a delivery."""
         self.peer: Peer
+        self.unsent = Frame()
+        """The frame to add to. `send_soon` must follow."""
         self._poller = poller
         self._handler: MessageHandler
         self._socket: FrameSocket | None = None
-        self._unsent = Frame()
-        self._flush_pending = self._calling = self._closing = False
-        self._sent = self._received = 0
+        self._calling = self._closing = self._pinging = False
+        self._sent_few = self._is_idle = False
+        self._sent = self._received = self._silent_periods = self._missed_heartbeats = 0
         self._turn_began = self._frame_began = 0.0
-        self._pinged_at = monotonic()
-        self._unsent_delivery: asyncio.Future[bool] | None = None
-        self._sent_delivery: asyncio.Future[bool] | None = None
+        self._deliveries: deque[asyncio.Future[bool]] = deque()
         self._out_of_order: dict[int, tuple[list[Message], Sequence[Attachment]]] = {}
         open_channels[id] = self
 
@@ -94,19 +117,10 @@ class Channel:
         self._handler = handler
         if opening is not None:
             self._hold_frames_during(opening)
-        self.loop.call_later(_PING_PERIOD_S, self._ping)
-
-    async def connect_socket(self, path: str) -> None:
-        try:
-            _, socket = await self.loop.create_unix_connection(lambda: FrameSocket(self), path)
-        except OSError as error:  # As when a replica has a container of its own.
-            logger.debug("a replica's socket is out of reach: %s", error)
-        else:
-            socket.write(self.peer_id.encode())
-            self.use_socket(socket)
+        self.loop.call_later(_PING_PERIOD_S, self._watch)
 
     def use_socket(self, socket: FrameSocket) -> None:
-        self._socket, self.has_socket = socket, True
+        self._socket, self.has_socket, self.is_local = socket, True, socket.is_local
         if self.closed:
             socket.close()
 
@@ -114,43 +128,47 @@ class Channel:
 
     @property
     def congested(self) -> bool:
-        unsent = self._unsent
+        unsent = self.unsent
         return len(unsent.messages) >= _MAX_UNSENT_MESSAGES or unsent.nbytes >= _MAX_UNSENT_BYTES
 
-    def next_frame(self) -> Frame:
-        """The frame to add to. It leaves after this turn of the loop, or a few more.
+    def send(self, message: Message) -> None:
+        self.unsent.messages.append(message)
+        self.send_soon()
 
-        On a socket it leaves sooner if it holds much, so that both ends work at once.
+    def send_soon(self) -> None:
+        """Send the frame after this turn of the loop, or a few more, so that others can join it.
+
+        On a socket it leaves now if the two ends have been taking turns with single messages. It
+        also does if it holds much, so that both ends work at once.
         """
-        if not self._flush_pending:
-            self._flush_pending = True
+        if self._is_idle:
+            self.flush()
+        elif self not in _holding:
+            _holding.add(self)
             self._turn_began = self._frame_began = monotonic()
             self.loop.call_soon(self._flush_unless_busy)
         elif self._socket is not None:
-            unsent = self._unsent
+            unsent = self.unsent
             if len(unsent.messages) >= _FULL_FRAME_MESSAGES or unsent.nbytes >= _FULL_FRAME_BYTES:
                 self.flush()
-        return self._unsent
 
-    def send(self, message: Message) -> None:
-        self.next_frame().messages.append(message)
-
-    def flush_to_socket(self) -> bool:
-        """Send now. Gives whether all has left, so that it arrives even if this process dies."""
+    def deliver_now(self) -> bool:
+        """Send now. Gives whether all of it is sure to arrive, even if this process dies."""
         self.flush()
-        return self._socket is not None and self._is_free() and not self._unsent.messages
+        socket = self._socket
+        if socket is None or not (self.is_local and socket.writable):
+            return False
+        return not (self.closed or self._calling or self.unsent.messages)
 
     def delivery(self) -> asyncio.Future[bool]:
-        """Whether the next frame has left this process for good, or the channel closed first."""
-        self.next_frame()
-        delivery = self._unsent_delivery = self._unsent_delivery or self.loop.create_future()
+        """Whether the other end has handled all that was sent so far, or the channel closed."""
+        delivery: asyncio.Future[bool] = self.loop.create_future()
         if self.closed:
-            self._end_deliveries()
+            delivery.set_result(False)
+        else:
+            self._deliveries.append(delivery)
+            self.send(Confirm())
         return delivery
-
-    def _is_free(self) -> bool:
-        socket = self._socket
-        return not (self.closed or self._calling) and (socket is None or socket.writable)
 
     def _flush_unless_busy(self) -> None:
         """Hold the frame while the loop is busy: more will come, and a frame costs both ends."""
@@ -159,34 +177,29 @@ class Channel:
             self._turn_began = now
             self.loop.call_soon(self._flush_unless_busy)
         else:
-            self._flush_pending = False
+            _holding.discard(self)
             self.flush()
 
     def flush(self) -> None:
-        if not self._is_free():
+        frame, socket, self._is_idle = self.unsent, self._socket, False
+        if not frame.messages or self.closed or self._calling:
             return
-        if self._sent_delivery is not None:
-            self._sent_delivery.set_result(True)
-        self._sent_delivery, self._unsent_delivery = self._unsent_delivery, None
-        frame, socket = self._unsent, self._socket
-        if frame.messages:
-            self._unsent = Frame()
-            if socket is None or frame.needs_store:
-                self._hold_frames_during(self._send_by_call(frame, self._sent))
-            else:
-                socket.write(frame.encode(self._sent), cast("list[Buffer]", frame.attachments))
-                self._poll_for_next(frame.messages, sent=True)
-            self._sent += 1
-        if self._sent_delivery is not None:
-            self.flush()
+        if socket is not None and not socket.writable:
+            return
+        number, self.unsent = self._sent, Frame()
+        self._sent += 1
+        if socket is None or frame.needs_store:
+            self._hold_frames_during(self._send_by_call(frame, number))
+            return
+        socket.write(frame.encode(number), cast("list[Buffer]", frame.attachments))
+        self._sent_few = len(frame.messages) <= _FEW_MESSAGES
+        if self._sent_few and self._poller is not None and self._poller.period_s:
+            self._poller.note_frame(True)
 
     async def _send_by_call(self, frame: Frame, number: int) -> None:
         if frame.unpacked:
             await offload.in_thread(frame.pack_strings)
-        await self._call(frame.encode(number), frame.attachments)
-
-    async def _call(self, data: bytes | None, attachments: list[Attachment]) -> None:
-        if not await self.peer.deliver(self.peer_id, data, attachments):
+        if not await self.peer.deliver(self.peer_id, frame.encode(number), frame.attachments):
             self._close()
 
     def _hold_frames_during(self, work: Awaitable[None]) -> None:
@@ -198,41 +211,80 @@ class Channel:
         try:
             await work
         except Exception as error:
-            level = logging.DEBUG if isinstance(error, ConnectionError) else logging.ERROR
-            logger.log(level, "a link broke: %s", error)
+            _log_break(error)
             self._close()
         self._calling = False
         self.flush()
 
-    def _ping(self) -> None:
-        if self.closed:
+    # Noticing that the other end is gone.
+
+    def _watch(self) -> None:
+        """A Unix socket tells of a death by closing. A dead or cut off node closes nothing."""
+        if self.closed or self.is_local:
             return
-        overdue = monotonic() - self._pinged_at > _IDLE_PING_PERIOD_S
-        needs_pings = overdue or self._closing or self._handler.needs_pings
-        if needs_pings and self._socket is None and not self._calling:  # A socket tells by closing.
-            self._pinged_at = monotonic()
-            self._hold_frames_during(self._call(None, []))
-        self.loop.call_later(_PING_PERIOD_S, self._ping)
+        self.loop.call_later(_PING_PERIOD_S, self._watch)
+        socket = self._socket
+        if socket is not None and socket.has_read:
+            socket.has_read, self._silent_periods, self._missed_heartbeats = False, 0, 0
+            return
+        self._silent_periods += 1
+        if self._missed_heartbeats >= _MOST_MISSED_HEARTBEATS:
+            logger.warning("a TCP link carries nothing, though Ray reaches its other end")
+            self._close()
+        elif not (self._pinging or self._calling) and self._is_ping_due():
+            self._pinging = True
+            spawn(self._ping())
+
+    def _is_ping_due(self) -> bool:
+        if self._silent_periods % _IDLE_PERIODS == 0:
+            return True
+        is_awaited = self._closing or self._handler.needs_pings
+        return is_awaited and (self._socket is None or self._silent_periods >= _QUIET_PERIODS)
+
+    async def _ping(self) -> None:
+        """Ray says whether the other end lives. If it does, it sends a heartbeat on the socket."""
+        try:
+            is_open = await self.peer.deliver(self.peer_id, None, [])
+        except Exception as error:
+            _log_break(error)
+            is_open = False
+        self._pinging = False
+        self._missed_heartbeats += self.has_socket
+        if not (is_open or self.is_local):
+            self._close()
+
+    def send_heartbeat(self) -> None:
+        if self._socket is not None:
+            self._socket.write(b"")
 
     # Receiving.
 
     def frame_received(self, frame: Buffer, attachments: Sequence[Attachment]) -> None:
         number, messages = decode_frame(frame)
-        self._poll_for_next(messages, sent=False)
-        self._out_of_order[number] = (messages, attachments)
+        if number != self._received:
+            self._out_of_order[number] = (messages, attachments)
+            return
+        is_few = len(messages) <= _FEW_MESSAGES
+        self._is_idle = is_few and self._sent_few
+        if is_few and self._poller is not None and self._poller.period_s:
+            self._poller.note_frame(False)
+        self._handle(messages, attachments)
         while self._received in self._out_of_order:
-            messages, attachments = self._out_of_order.pop(self._received)
-            self._received += 1
-            for message in messages:
-                if isinstance(message, Close):
-                    self._close()
-                if not self.closed:
-                    self._handler.message_received(message, attachments)
+            self._handle(*self._out_of_order.pop(self._received))
 
-    def _poll_for_next(self, messages: list[Message], sent: bool) -> None:
-        """A frame of many messages comes from a busy process, which needs no polling."""
-        if self._poller is not None and len(messages) <= 2:
-            self._poller.note_frame(sent)
+    def _handle(self, messages: list[Message], attachments: Sequence[Attachment]) -> None:
+        self._received += 1
+        for message in messages:
+            if self.closed:
+                return
+            if type(message) not in _FOR_THE_CHANNEL:
+                self._handler.message_received(message, attachments)
+            elif type(message) is Confirm:
+                self.send(Confirmed())
+            elif type(message) is Confirmed:
+                self._deliveries.popleft().set_result(True)
+            else:
+                self._close()
 
     def socket_writable(self) -> None:
         self.flush()
@@ -251,37 +303,32 @@ class Channel:
         if not self.closed:
             self.closed = True
             del open_channels[self.id]
-            unsent, self._unsent, self._out_of_order = self._unsent, Frame(), {}
-            self._end_deliveries()
+            unsent, self.unsent, self._out_of_order = self.unsent, Frame(), {}
+            while self._deliveries:
+                self._deliveries.popleft().set_result(False)
             if self._socket is not None:
                 self._socket.close()
-            self._handler.channel_closed(unsent.messages)
+            self._handler.channel_closed(unsent.calls())
 
-    def _end_deliveries(self) -> None:
-        for delivery in (self._sent_delivery, self._unsent_delivery):
-            if delivery is not None:
-                delivery.set_result(False)
-        self._sent_delivery = self._unsent_delivery = None
+
+def _log_break(error: Exception) -> None:
+    level = logging.DEBUG if isinstance(error, ConnectionError) else logging.ERROR
+    logger.log(level, "a link broke: %s", error)
 
 
 def flush_channels() -> None:
     """Send the frames that are being held for more messages."""
-    for channel in list(open_channels.values()):
-        if channel._flush_pending:
-            channel.flush()
+    for channel in list(_holding):
+        channel.flush()
 
 
 def frame_by_call(id: str, frame: bytes | None, attachments: Sequence[Attachment]) -> bool:
     """Take a frame, or a ping, on any thread. Gives whether the channel is still open."""
     channel = open_channels.get(id)
-    if channel is not None and frame is not None:
+    if channel is None:
+        return False
+    if frame is not None:
         channel.loop.call_soon_threadsafe(channel.frame_received, frame, attachments)
-    return channel is not None
-
-
-def attach_socket(id: str, socket: FrameSocket) -> Channel | None:
-    """Give an accepted socket to the channel that its first frame names."""
-    channel = open_channels.get(id)
-    if channel is not None:
-        channel.use_socket(socket)
-    return channel
+    elif channel.has_socket:
+        channel.loop.call_soon_threadsafe(channel.send_heartbeat)
+    return True

@@ -3,7 +3,7 @@
 import asyncio
 import time
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 import msgspec
@@ -28,7 +28,6 @@ from serve_app.links.wire import (
     Reply,
     Silence,
     Starting,
-    Submit,
     has_references,
     read_response,
 )
@@ -112,7 +111,8 @@ class Connection:
         call.standby = len(self.calls) >= self._window or request.standby
         self.calls[id(request)] = call
         request.holder = self
-        self._stream.next_frame().add_request(id(request), request, call.standby)
+        self._stream.frame().add_request(id(request), request, call.standby)
+        self._stream.channel.send_soon()
 
     async def probe(self) -> bool:
         token, answers, now = Request({}), asyncio.Queue[Response](), time.monotonic()
@@ -233,13 +233,11 @@ class Connection:
         self._leases -= 1
         self._close_if_done()
 
-    def channel_closed(self, unsent: list[Message]) -> None:
+    def channel_closed(self, unsent: Container[int]) -> None:
         calls, self.calls = self.calls, {}
         self.retire()
-        for message in unsent:
-            if isinstance(message, Submit):
-                calls[message.call].standby = True
-        for call in calls.values():
+        for number, call in calls.items():
+            call.standby |= number in unsent
             if call.responded or not self._owner.resend_after_death(call):
                 cause = f"the replica of model {self._model!r} that had this request died"
                 if call.responded:  # Its sequence was there.

@@ -5,8 +5,7 @@ Choosing a replica, retrying and cancelling happen on each stream apart.
 
 import asyncio
 import itertools
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import partial
 
 from serve_app.links.channel import Channel, MessageHandler
@@ -35,11 +34,13 @@ class Stream:
         self.channel = multiplexer.channel
         self.closed = self.closing = False
         self.when_closed: Callable[[Stream], None] = lambda stream: None
-        self.next_frame: Callable[[], Frame] = partial(multiplexer.frame_for, number)
+        self.frame: Callable[[], Frame] = partial(multiplexer.frame_for, number)
+        """The frame to add to. The channel's `send_soon` must follow."""
         self._multiplexer = multiplexer
 
     def send(self, message: Message) -> None:
-        self.next_frame().messages.append(message)
+        self.frame().messages.append(message)
+        self.channel.send_soon()
         if type(message) is Ping:
             self._multiplexer.await_sign_of_life()
 
@@ -48,7 +49,7 @@ class Stream:
             self.closing = True
             self.send(CloseStream())
 
-    def end(self, unsent: list[Message]) -> None:
+    def end(self, unsent: Container[int]) -> None:
         self.closed = True
         self.handler.channel_closed(unsent)
         self.when_closed(self)
@@ -68,7 +69,7 @@ class Multiplexer:
         self._accept = accept
         self._streams: dict[int, Stream] = {}
         self._numbers = itertools.count(_CHANNEL_ITSELF + 1)
-        self._sending = self._receiving = self._sending_when_frame_began = _CHANNEL_ITSELF
+        self._sending = self._receiving = _CHANNEL_ITSELF
         self._retired = self._draining = self._is_silent = False
         self._silence_timer: asyncio.TimerHandle | None = None
 
@@ -87,9 +88,7 @@ class Multiplexer:
         return stream
 
     def frame_for(self, number: int) -> Frame:
-        frame = self.channel.next_frame()
-        if not frame.messages:
-            self._sending_when_frame_began = self._sending
+        frame = self.channel.unsent
         if number != self._sending:
             self._sending = number
             frame.messages.append(SelectStream(number))
@@ -111,6 +110,7 @@ class Multiplexer:
     def announce_draining(self) -> None:
         self._draining = True
         self.frame_for(_CHANNEL_ITSELF).messages.append(Draining())
+        self.channel.send_soon()
 
     def retire(self) -> None:
         """Open no more streams, and close the channel after the last of them."""
@@ -134,7 +134,7 @@ class Multiplexer:
             self._received_outside_streams(message)
         elif type(message) is CloseStream:
             stream.close()
-            self._streams.pop(self._receiving).end([])
+            self._streams.pop(self._receiving).end(())
             self._close_if_done()
         else:
             stream.handler.message_received(message, attachments)
@@ -147,14 +147,9 @@ class Multiplexer:
             self.retire()
             self._tell_streams(message)
 
-    def channel_closed(self, unsent: list[Message]) -> None:
+    def channel_closed(self, unsent: Container[int]) -> None:
         streams, self._streams = self._streams, {}
         self._retired = True
         self._on_retired(self)
-        by_stream, number = defaultdict(list), self._sending_when_frame_began
-        for message in unsent:
-            if isinstance(message, SelectStream):
-                number = message.stream
-            by_stream[number].append(message)
-        for number, stream in streams.items():
-            stream.end(by_stream[number])
+        for stream in streams.values():
+            stream.end(unsent)

@@ -171,7 +171,8 @@ class _Session:
                 self._notices.answered(request)
         if not self._stream.closed:
             by_reference = request is not None and request.by_reference
-            self._stream.next_frame().add_response(call, response, by_reference)
+            self._stream.frame().add_response(call, response, by_reference)
+            self._stream.channel.send_soon()
 
     def channel_closed(self, unsent: object) -> None:
         self._sessions.open.discard(self)

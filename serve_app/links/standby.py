@@ -1,8 +1,8 @@
 """Tells callers which of their requests start, so that after a death they know which never did.
 
 A caller takes the first few requests that it has out with a replica, its window, to start at once.
-It marks the others as standby, and the replica runs one of those only after a `Starting` message
-for it has left the process.
+It marks the others as standby, and the replica runs one of those only when a `Starting` message for
+it is sure to reach the caller: it is in a Unix socket, or the caller has confirmed it.
 """
 
 import asyncio
@@ -90,15 +90,15 @@ class StartNotices:
 
     def answered(self, request: Request) -> None:
         self._release([request])
-        if not self._channel.has_socket and (ahead := self._next_in_line()):
+        if not self._channel.is_local and (ahead := self._next_in_line()):
             self._send_notice(ahead)
 
     def send(self, requests: list[Request]) -> list[asyncio.Future[bool]]:
         """Announce requests that are to run now. Gives the deliveries to wait for."""
         fresh = [request for request in requests if request in self._unannounced]
-        if self._channel.has_socket:
+        if self._channel.is_local:
             self._stream.send(self._notice(fresh))
-            if self._channel.flush_to_socket():
+            if self._channel.deliver_now():
                 self._release(requests)
                 return []
             self._await_delivery(fresh)
@@ -108,8 +108,8 @@ class StartNotices:
 
     @property
     def _window(self) -> int:
-        """An actor call takes milliseconds, so there the notices run ahead of the model."""
-        if self._channel.has_socket:
+        """Between nodes a notice takes a round trip, so the notices run ahead of the model."""
+        if self._channel.is_local:
             return self._standby.window
         execution_s = self._standby.scheduler.executions.last_s or _LOOKAHEAD_S * 2
         batches = min(_MOST_BATCHES_AHEAD, 2 + int(_LOOKAHEAD_S / execution_s))

@@ -154,10 +154,19 @@ class CloseStream(_Message, tag=15):
     """The last message on a stream. The replica answers with the same."""
 
 
+class Confirm(_Message, tag=17):
+    """Asks the other end to say that it has handled all that came before."""
+
+
+class Confirmed(_Message, tag=18):
+    pass
+
+
+_ForTheChannel: TypeAlias = Confirm | Confirmed | Close
 _Multiplexing: TypeAlias = OpenStream | SelectStream | CloseStream
 _ToReplica: TypeAlias = Submit | Malformed | Cancel | Acknowledge | Probe | Recall | Ping
 _ToCaller: TypeAlias = Reply | Starting | Pong | Silence | Draining
-Message: TypeAlias = _ToReplica | _ToCaller | _Multiplexing | Close | RpcMessage
+Message: TypeAlias = _ToReplica | _ToCaller | _Multiplexing | _ForTheChannel | RpcMessage
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(tuple[int, list[Message]]).decode
@@ -217,6 +226,10 @@ class Frame:
         """False if its attachments are all buffers that a socket may take."""
         self.unpacked: list[tuple[Array, list[int]]] = []
         """Tensors of many strings, each with the size and index that stand for it in a message."""
+
+    def calls(self) -> set[int]:
+        """Those whose requests it holds."""
+        return {message.call for message in self.messages if type(message) is Submit}
 
     def pack_strings(self) -> None:
         """Make the attachments that would take too long on an event loop. Call before `encode`."""

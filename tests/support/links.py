@@ -6,18 +6,20 @@ import uuid
 from concurrent.futures import Future
 
 import numpy as np
+import uvloop
 from google.protobuf import text_format
 
 from serve_app.config.model_config import ModelConfig
 from serve_app.config.serve_options import ServeOptions
 from serve_app.core.messages import Request, Response
+from serve_app.core.tasks import spawn
 from serve_app.links.balancer import Balancer
-from serve_app.links.channel import Address, Channel, attach_socket, frame_by_call, open_channels
+from serve_app.links.channel import Address, Channel, frame_by_call, new_channel_id, open_channels
 from serve_app.links.connection import Replica
-from serve_app.links.frame_socket import FrameSocket
 from serve_app.links.pool_transport import PoolChannels, StreamTransport
 from serve_app.links.replica_set import ReplicaSet, RoutingPolicy
 from serve_app.links.sessions import BusyTime, Callers, Sessions
+from serve_app.links.sockets import Dialer, Listener
 from serve_app.links.wire import needs_reference
 from serve_app.scheduling.batch_queue import BatchQueue
 from serve_app.scheduling.executions import ExecutionCounters
@@ -42,10 +44,8 @@ class _Reference:
 
 
 class _Peer:
-    """In one process the two ends of a channel need different ids, so it has the other's."""
-
-    def __init__(self, network, process, id):
-        self._network, self._process, self._id = network, process, id
+    def __init__(self, network, process):
+        self._network, self._process = network, process
 
     async def deliver(self, id, frame, attachments):
         await self._network.calls_pass.wait()
@@ -54,7 +54,7 @@ class _Peer:
         sent = [_Reference(each) if needs_reference(each) else each for each in attachments]
         self._network.calls += frame is not None
         self._network.stored += sum(isinstance(each, _Reference) for each in sent)
-        return frame_by_call(self._id, frame, sent)
+        return frame_by_call(id, frame, sent)
 
 
 class Process:
@@ -63,17 +63,14 @@ class Process:
     def __init__(self, network, node, accept=None):
         self.node, self.dead, self.channels = node, False, []
         self._network, self._accept = network, accept
-        self.address = Address(uuid.uuid4().hex, node, network.socket)
+        self.address = Address(uuid.uuid4().hex, node, network.socket, network.tcp)
         network.processes[self.address] = self
 
     def dial(self, address, handler):
         loop, other = asyncio.get_running_loop(), self._network.processes[address]
-        near, far = Channel(uuid.uuid4().hex, loop), Channel(uuid.uuid4().hex, loop)
-        near.peer, far.peer = (
-            _Peer(self._network, other, far.id),
-            _Peer(self._network, self, near.id),
-        )
-        self._network.far_ids[near.id] = far.id
+        near = Channel(new_channel_id(), new_channel_id(), loop)
+        far = Channel(near.peer_id, near.id, loop)
+        near.peer, far.peer = _Peer(self._network, other), _Peer(self._network, self)
         self.channels.append(near)
         other.channels.append(far)
 
@@ -81,8 +78,8 @@ class Process:
             if other.dead:
                 raise ConnectionRefusedError
             far.start(other._accept(far, None))
-            if address.socket and address.node == self.node:
-                await near.connect_socket(address.socket)
+            connecting = spawn(Dialer(self.node, self._network.tls).connect(near, address))
+            await asyncio.wait([connecting], timeout=self._network.socket_wait_s)
 
         near.start(handler, opening())
         return near
@@ -171,10 +168,11 @@ class ModelReplica:
 
 
 class Network:
-    """With a `socket`, processes on one node have the local link."""
+    """`link` is "local", "tcp" or "actor calls". With `tls`, TCP is encrypted."""
 
-    def __init__(self, socket):
-        self.socket, self.processes, self.far_ids = socket, {}, {}
+    def __init__(self, link, tls=None):
+        self.link, self.tls, self.processes = link, tls, {}
+        self.socket = self.tcp = self.socket_wait_s = None
         self.calls = self.stored = self.changes = 0
         self.reported = []
         self.calls_pass = asyncio.Event()
@@ -185,19 +183,21 @@ class Network:
     def run(self, scenario):
         faults = []
 
-        def identify(id, socket):
-            return attach_socket(self.far_ids[id], socket)
-
         async def main():
             loop = asyncio.get_running_loop()
             loop.set_exception_handler(lambda _, fault: faults.append(fault))
-            if self.socket:
-                await loop.create_unix_server(lambda: FrameSocket(identify=identify), self.socket)
+            listener = Listener()
+            if self.link == "local":
+                self.socket = await listener.open_local()
+            elif self.link == "tcp":
+                self.tcp = await listener.open_tcp("127.0.0.1", self.tls)
             await scenario(self)
             for process in self.processes.values():
                 process.die()
+            listener.close()
+            await asyncio.sleep(0)
 
-        asyncio.run(main())
+        uvloop.run(main())
         assert not faults
 
     def replica_set(self, replicas, config="", wake=None, idempotent=False, **options):

@@ -42,7 +42,22 @@ def test_messages_that_wait_share_a_frame(network):
             channel.send(Cancel(number))
         await eventually(lambda: len(far.numbers) == 1000)
         assert far.numbers == list(range(1000))
-        assert network.calls - before == (0 if network.socket else 1)
+        assert network.calls - before == (network.link == "actor calls")
+
+    network.run(scenario)
+
+
+def test_a_lone_exchange_waits_for_no_turn_of_the_loop_and_a_burst_still_shares_a_frame(network):
+    async def scenario(network):
+        channel, near, far, other = await opened(network)
+        other.channels[0].send(Cancel(1))
+        await eventually(lambda: near.numbers)
+        channel.send(Cancel(2))
+        assert bool(channel.unsent.messages) == (network.link == "actor calls")
+        channel.send(Cancel(3))
+        channel.send(Cancel(4))
+        assert channel.unsent.messages[-2:] == [Cancel(3), Cancel(4)]
+        await eventually(lambda: far.numbers == [2, 3, 4])
 
     network.run(scenario)
 
@@ -73,11 +88,12 @@ def test_which_tensors_take_the_store(network, nbytes, in_pipeline, by_socket, b
     async def scenario(network):
         channel, _, far, _ = await opened(network)
         response = Response({"Y": np.zeros(nbytes, np.uint8)})
-        channel.next_frame().add_response(1, response, in_pipeline)
+        channel.unsent.add_response(1, response, in_pipeline)
+        channel.send_soon()
         await asyncio.sleep(0)
         channel.send(Cancel(2))
         await eventually(lambda: far.numbers == [1, 2])
-        assert network.stored == (by_socket if network.socket else by_call)
+        assert network.stored == (by_call if network.link == "actor calls" else by_socket)
 
     network.run(scenario)
 

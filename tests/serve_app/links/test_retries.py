@@ -58,7 +58,7 @@ def test_a_notice_is_read_even_if_the_caller_writes_to_the_dead_replica_first(ne
             dying.process.die()
             for channel in network.caller.channels[:1]:
                 send(replica_set)
-                channel.flush_to_socket()
+                channel.flush()
             replica_set.set_replicas([other.replica])
 
         dying.run = start_and_die
@@ -132,7 +132,7 @@ def test_sequences_and_started_streams_are_never_retried(network, kind):
 
 def test_a_caller_that_cannot_be_reached_does_not_hold_up_the_model(network, monkeypatch):
     monkeypatch.setattr("serve_app.links.standby._DELIVERY_TIMEOUT_S", 0.01)
-    network.socket = None
+    network.link = "actor calls"
 
     async def scenario(network):
         replica = ModelReplica(network, blocked=True)
