@@ -9,9 +9,10 @@ from deployments import autoscaling
 from deployments.ingress.deployment import SUCCESSORS_S, Ingress
 from deployments.manager.applications import common_options
 from deployments.manager.deployment import Manager
-from deployments.ray_compat import ON_HEAD_NODE, ONE_EVENT_LOOP
+from deployments.ray_compat import ON_HEAD_NODE, ONE_EVENT_LOOP, run_at_worker_start
 from deployments.replica.deployment import ModelReplica
 from serve_app.config.settings import Settings
+from serve_app.core.model_process import allow_signal_handlers
 
 
 def application(settings: Settings, quiet: bool) -> serve.Application:
@@ -27,7 +28,8 @@ def application(settings: Settings, quiet: bool) -> serve.Application:
     ingress = serve.deployment(Ingress, name="ingress", **common).options(
         graceful_shutdown_timeout_s=drain_s,
         # One ingress may fail on purpose, to report an outage that the manager is waiting out.
-        max_constructor_retry_count=1 if quiet else 2,
+        # Another may be killed by a model as it loads, which is then set aside.
+        max_constructor_retry_count=3,
         **_ingress_options(settings),
     )
     bound_manager = manager.bind(settings, uuid.uuid4().hex, quiet, ModelReplica)
@@ -38,7 +40,8 @@ def _ingress_options(settings: Settings) -> dict[str, Any]:
     scaling = settings.ingress_options.autoscaling_config
     actor = settings.ingress_options.ray_actor_options.model_dump(exclude_none=True)
     runtime_env = actor.setdefault("runtime_env", {})
-    runtime_env["env_vars"] = ONE_EVENT_LOOP | runtime_env.get("env_vars", {})
+    variables = ONE_EVENT_LOOP | run_at_worker_start(allow_signal_handlers)
+    runtime_env["env_vars"] = variables | runtime_env.get("env_vars", {})
     placed = actor.keys() & {"resources", "label_selector", "accelerator_type"}
     if not (placed or scaling or settings.ingress_replicas > 1 or actor["num_cpus"]):
         actor["resources"] = ON_HEAD_NODE  # Or its address could change with each update.

@@ -21,7 +21,7 @@ ONE_EVENT_LOOP = {
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
 }
-"""For an ingress. Serve would run three loops, and a call through a handle would cross them."""
+"""For an ingress. Serve would run three loops, and a call through a handle would cross them all."""
 FOR_THE_DRIVER = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_DEDUP_LOGS": "0",  # Ray would fold lines that differ only in their numbers.

@@ -182,6 +182,9 @@ class ReplicaApi(MemberApi, Protocol):
     async def add_model(self, registration: Registration, needs_config: bool) -> ModelConfig | None:
         """As `ModelPool.prepare`. Raises RequestError if the load fails."""
 
+    async def config_of(self, load_id: str) -> ModelConfig:
+        """As `PooledModel.completed_config`."""
+
     async def remove_model(self, load_id: str) -> None: ...
 
     async def reload_model(self, load_id: str) -> None: ...

@@ -20,6 +20,7 @@ from deployments.ray_transport import RayTransport
 from serve_app.config.live_settings import SettingsChange
 from serve_app.core.errors import Code, RequestError
 from serve_app.core.log import logger
+from serve_app.core.model_id import ModelId
 from serve_app.core.tasks import Notifier, spawn
 from serve_app.links.rpc import RpcChannel, RpcClosedError
 from serve_app.repository.load_override import LoadOverride
@@ -123,6 +124,9 @@ class ManagerClient:
 
     async def unload(self, name: str, dependents: bool) -> None:
         await self.call(ManagerApi.unload, name, dependents)
+
+    async def describe(self, id: ModelId, version: int) -> None:
+        await self.call(ManagerApi.describe, id, version)
 
     async def snapshot(self, machines: bool) -> TelemetrySnapshot:
         return await self.call(ManagerApi.snapshot, machines)

@@ -24,6 +24,9 @@ from serve_app.links.replica_set import ReplicaSet, RoutingPolicy
 from serve_app.routing.routes import Route
 from serve_app.telemetry.counts import ModelKey
 
+_MOST_EAGER_CHANNELS = 128
+"""Past these, a model's first request from this caller waits some milliseconds for a channel."""
+
 
 class _Manager(Protocol):
     async def wake(self, load_id: str) -> None: ...
@@ -127,7 +130,7 @@ class ReplicaSets:
         balancer: Balancer,
     ) -> ReplicaSet:
         streams = StreamTransport(self._channels, pickle.dumps(target))
-        eager = self._eager and not info.is_shared
+        eager = self._eager and not info.is_shared and len(self._channels) < _MOST_EAGER_CHANNELS
         made = ReplicaSet(info.policy, streams, window, eager, wake, balancer, self._on_change)
         made.on_close = partial(self._forget, info.pool, made)
         made.set_replicas(self.pools.get(info.pool, []))

@@ -7,6 +7,7 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from serve_app.config.settings import Settings
+from serve_app.core.tasks import on_loop
 from serve_app.core.tensors import Buffer
 from serve_app.frontends.http.api import HttpApi
 from serve_app.frontends.http.exchange import Exchange, Sent
@@ -17,13 +18,26 @@ _OFF = "Manta answers through Serve's proxy only if the setting serve_proxy is t
 class ProxiedResponse(Response):
     """An ASGI response for Serve, and the `Responder` of the exchange that it makes."""
 
-    def __init__(self, api: HttpApi, settings: Settings) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, api: HttpApi, settings: Settings) -> None:
+        """`loop` is the one that `api` runs on."""
         super().__init__()
+        self._loop = loop
         self._api = api
         self._settings = settings
         self._unsent: asyncio.Queue[Message] = asyncio.Queue()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        serves_loop = asyncio.get_running_loop()
+
+        async def receive_from_serve() -> Message:
+            return await on_loop(serves_loop, receive())
+
+        async def send_to_serve(message: Message) -> None:
+            await on_loop(serves_loop, send(message))
+
+        await on_loop(self._loop, self._answer(scope, receive_from_serve, send_to_serve))
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         # The proxy decodes neither, but a route prefix with escapes may be spelled in any way.
         depth = scope.get("root_path", "").rstrip("/").count("/")
         target = b"/" + b"".join(scope["raw_path"].split(b"/", depth + 1)[depth + 1 :])

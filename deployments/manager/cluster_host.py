@@ -26,9 +26,10 @@ from serve_app.config.settings import Settings
 from serve_app.control.devices import first_device
 from serve_app.control.loader import Log
 from serve_app.control.pools.registration import Registration, config_without_loading
-from serve_app.core.errors import LoadError, RequestError
+from serve_app.core.errors import Code, LoadError, RequestError
 from serve_app.core.log import logger, printable
 from serve_app.core.tasks import spawn
+from serve_app.links.affinity import preference
 from serve_app.links.replica_set import RoutingPolicy
 from serve_app.links.rpc import RpcClosedError
 from serve_app.repository.source import ModelSource
@@ -82,8 +83,8 @@ class ClusterHost:
     # Starting.
 
     async def start(
-        self, source: ModelSource, version: int, waiting: Waiting
-    ) -> tuple[str, ModelConfig]:
+        self, source: ModelSource, version: int, waiting: Waiting, needs_config: bool
+    ) -> tuple[str, ModelConfig | None]:
         load_id, source = uuid.uuid4().hex[:16], _editable(source)
 
         def register(pool: str, device: Device, scales: bool) -> None:
@@ -106,13 +107,28 @@ class ClusterHost:
                 placed = partial(register, pool, _AS_CLAIMED, scales)
                 await self._deployments.start_for_model(pool, source, version, placed, waiting)
             loaded, config = self._versions[load_id], config_without_loading(source)
-            config = await self._add_to_replicas(loaded, config is None) or config
+            config = await self._add_to_replicas(loaded, needs_config and config is None) or config
         except BaseException:
             spawn(self._remove(load_id))
             raise
         loaded.has_served = True
         self._state.changed_versions.add(load_id)
         return load_id, config
+
+    async def config_of(self, load_id: str) -> ModelConfig:
+        """It is loaded in the replica to which callers will send its requests."""
+        await self.wake(load_id)
+        if (version := self._versions.get(load_id)) is None:
+            raise RequestError("the model was unloaded", Code.UNAVAILABLE)
+        pool, name = self._state.pools[version.pool], str(version.registration.id)
+        by_id = {each.member.id: each for each in self._replicas(version.pool)}
+        ranked = filter(None, pool.replicas([each.member for each in by_id.values()]))
+        first = min(ranked, key=lambda replica: preference(name, replica.rank))
+        try:
+            return await by_id[first.id].rpc.call(ReplicaApi.config_of, load_id)
+        except RpcClosedError:
+            cause = f"the replica that was loading model {version.registration.id.name!r} died"
+            raise RequestError(cause, Code.UNAVAILABLE) from None
 
     async def rescale(
         self, load_id: str, source: ModelSource, version: int, waiting: Waiting

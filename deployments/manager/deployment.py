@@ -68,6 +68,7 @@ class Manager:
         self.deployments = PoolDeployments(
             settings, store.server, self.registry, self.state.pools, self._log, serve_client
         )
+        await self.deployments.add_ingress()
         publish = self.publisher.publish
         self.host = ClusterHost(
             settings, self.state, store, self.registry, self.deployments, publish, self._log
@@ -76,7 +77,7 @@ class Manager:
         self._transport = RayTransport()
         address = await self._transport.listen(self._accept, settings)
         await asyncio.to_thread(self._store.set_manager_address, address)
-        spawn(collect_garbage(generation=1))
+        spawn(collect_garbage())
         self._starting = spawn(self._start())
         self._checking = spawn(self.health.run())
 
@@ -169,6 +170,7 @@ class Manager:
     async def _take_over(self) -> None:
         """Keep what a predecessor had in service, and delete whatever else it left."""
         catalog, running = self.state.catalog, await self.deployments.own_applications()
+        running[self._store.server] = 0  # The ingress. No route needs to wait for it.
         pools, versions = self.state.pools, self.state.versions
         alive = {id for id, pool in pools.items() if pool.apps.keys() <= running.keys()}
         alive = {id for id in alive if pools[id].has_served and not pools[id].stopping}

@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, field
 
 from deployments.discovery.control_protocol import Member
-from serve_app.config.serve_options import DeploymentOptions
+from serve_app.config.serve_options import INGRESS_POOL, DeploymentOptions
 from serve_app.control.placement import DeploymentSpec
 from serve_app.links.connection import Replica
 
@@ -40,7 +40,14 @@ class Pool:
         return bool(self.digest)
 
     @property
+    def is_ingress(self) -> bool:
+        """Then it is part of the server's own application, and the manager does not deploy it."""
+        return self.is_shared and self.name == INGRESS_POOL
+
+    @property
     def label(self) -> str:
+        if self.is_ingress:
+            return "the ingress"
         return f"pool {self.name}" if self.is_shared else self.name
 
     def fail(self, cause: str) -> None:
@@ -57,6 +64,8 @@ class Pool:
 
     @property
     def pause_s(self) -> float:
+        if self.is_ingress:  # All other models would wait too.
+            return 0
         if self.early_deaths < 3 or time.time() - self._last_death > _FORGOTTEN_S:
             return 0
         return min(_LONGEST_PAUSE_S, 2.0 ** min(self.early_deaths - 3, 10))

@@ -16,12 +16,14 @@ from deployments.manager.cluster_resources import cluster_resources, pending_rea
 from deployments.manager.members import MemberConnection, MemberRegistry, call_each
 from deployments.manager.pool import Pool
 from serve_app.config.model_config import ConfigError
+from serve_app.config.serve_options import INGRESS_POOL
 from serve_app.config.settings import Settings
 from serve_app.control.loader import Log
 from serve_app.control.placement import (
     ClusterResources,
     DeploymentSpec,
     place,
+    place_ingress,
     place_pool,
     wants_whole_gpus,
 )
@@ -92,6 +94,20 @@ class PoolDeployments:
             app = applications.name(self._server, f"pool-{name}", 0, id)
             await self._deploy(id, Pool(name, {app: spec}, options, digest), None, waiting)
         return id
+
+    async def add_ingress(self) -> None:
+        """Have the ingresses count as the replicas of a pool, whose id is its name."""
+        cluster = await asyncio.to_thread(cluster_resources, self._settings)
+        apps = {self._server: place_ingress(self._settings, cluster.only_node)}
+        options = self._settings.for_pool(INGRESS_POOL)
+        self._pools[INGRESS_POOL] = Pool(INGRESS_POOL, apps, options, INGRESS_POOL, has_served=True)
+
+    async def await_ingress(self, waiting: Waiting) -> None:
+        has_joined = partial(self.members, self._pools[INGRESS_POOL])
+        if not await self._registry.changed.wait_until(has_joined, _SLOW_TO_PLACE_S):
+            waiting("an ingress")
+            await self._registry.changed.wait_until(has_joined)
+            waiting("")
 
     async def _deploy(
         self, id: str, pool: Pool, source: ModelSource | None, waiting: Waiting

@@ -19,6 +19,7 @@ from serve_app.config.model_config import ModelConfig
 from serve_app.control.controller import Controller
 from serve_app.core.errors import RequestError
 from serve_app.core.log import logger, printable
+from serve_app.core.model_id import ModelId
 from serve_app.core.tasks import spawn
 from serve_app.links.channel import Channel
 from serve_app.links.rpc import RpcChannel
@@ -175,3 +176,6 @@ class ManagerService:
 
     async def unload(self, name: str, dependents: bool) -> None:
         await (await self._manager.controller).unload(name, dependents)
+
+    async def describe(self, id: ModelId, version: int) -> None:
+        await (await self._manager.controller).describe(id, version)

@@ -6,6 +6,7 @@ from collections import defaultdict
 
 from deployments.manager.pool_deployments import PoolDeployments, Waiting
 from deployments.manager.state import ManagerState
+from serve_app.config.serve_options import INGRESS_POOL
 from serve_app.config.settings import Settings
 from serve_app.control.digests import digest
 from serve_app.control.loader import Log
@@ -53,6 +54,9 @@ class SharedPools:
 
     async def running(self, name: str, waiting: Waiting) -> str:
         """The id of a pool, which is started if need be. Raises LoadError."""
+        if name == INGRESS_POOL:
+            await self._deployments.await_ingress(waiting)
+            return INGRESS_POOL
         if (known := self._pools.get(self._ids.get(name, ""))) and not known.stopping:
             return self._ids[name]
         if name not in self._starting:
@@ -83,7 +87,7 @@ class SharedPools:
         return id
 
     def delete_if_unused(self, id: str) -> None:
-        if self._state.load_ids.get(id) or (pool := self._pools.get(id)) is None:
+        if self._state.load_ids.get(id) or (pool := self._pools.get(id)) is None or pool.is_ingress:
             return
 
         async def delete(after_s: float) -> None:

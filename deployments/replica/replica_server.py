@@ -26,8 +26,8 @@ from serve_app.control.model_runner import capacity
 from serve_app.control.pools.pool import ModelPool
 from serve_app.control.pools.pooled_model import PooledModel
 from serve_app.control.pools.registration import Registration
-from serve_app.core import log, model_process, tensors
-from serve_app.core.errors import LoadError, RequestError, describe
+from serve_app.core import model_process, tensors
+from serve_app.core.errors import Code, LoadError, RequestError, describe
 from serve_app.core.garbage import collect_garbage, keep_freed_memory
 from serve_app.core.gpu.driver import usable_gpus
 from serve_app.core.log import logger
@@ -49,22 +49,23 @@ class ReplicaServer(RouteSubscriber):
     It follows the routes only once a model of its own calls another.
     """
 
-    def __init__(self, assignment: Assignment) -> None:
-        log.source = f"[{serve.get_replica_context().deployment}] "
+    def __init__(self, assignment: Assignment, eager: bool = False) -> None:
         LiveSettings(assignment.settings).configure_logging()
-        super().__init__(assignment.settings, assignment.server, eager=False)
+        super().__init__(assignment.settings, assignment.server, eager)
         budget = memory_budget(assignment)
         self.shares_process = budget is not None
         self._options = assignment.options
-        self._pool = ModelPool(assignment.name, budget, self)
+        self.pool = ModelPool(assignment.name, budget, self)
         self._busy_time = BusyTime()
-        self._sessions = PoolSessions(self._pool, self.data_plane, self._busy_time)
+        self.sessions = PoolSessions(self.pool, self.data_plane, self._busy_time)
         scaling = assignment.options.autoscaling_config
         self._meter = LoadMeter(0, scaling.target_ongoing_requests if scaling else 1)
         self._activity = ActivityMeter()
         self._watchdog = watchdog.Watchdog()
         self._record = ExecutionRecord() if self.shares_process else None
         self._started = asyncio.Event()
+        self.has_joined = asyncio.Event()
+        """Set once it takes requests."""
         self._stopped = self._others_serve = False
         self._loads = 0
         if self._record is not None:
@@ -91,9 +92,9 @@ class ReplicaServer(RouteSubscriber):
         if self._record is not None:
             self._record.delete_those_of_the_dead()  # The manager has read them by now.
         settings = self.data_plane.settings
-        address = await self.transport.listen(self._sessions.callers.accept, settings)
+        address = await self.transport.listen(self.sessions.callers.accept, settings)
         keep_freed_memory()
-        spawn(collect_garbage(generation=1))  # A model that loads after this can still be freed.
+        spawn(collect_garbage(self.oldest_generation))  # Before a shared pool's models load.
         tag, gpus = serve.get_replica_context().replica_tag, await self._gpus_for_regions()
         self._started.set()
         spawn(self._join(Replica(tag, address, has_readiness, window, gpus=gpus)))
@@ -110,9 +111,9 @@ class ReplicaServer(RouteSubscriber):
 
     async def _load_only_model(self, claim: ReplicaClaim) -> tuple[int, bool]:
         """Gives its window, and whether it has an opinion of its readiness."""
-        if not self._pool.models:
+        if not self.pool.models:
             raise LoadError("the model was unloaded")
-        (model,) = self._pool.models.values()
+        (model,) = self.pool.models.values()
         model.registration = dataclasses.replace(model.registration, device=claim.device)
         source, version = model.registration.source(), model.registration.version
         tensors.put_in_store = put_in_store  # Its outputs have no use in this process.
@@ -120,7 +121,7 @@ class ReplicaServer(RouteSubscriber):
             logger.info("starting again, to import the environment's packages and not the server's")
             await self.manager.call(ManagerApi.restarting)
             os._exit(0)
-        await self._pool.prepare(model, needs_config=True)
+        await self.pool.prepare(model, needs_config=True)
         assert model.runner is not None
         if timeout_s := source.options.execution_timeout_s:
             self._watchdog.watch_always(timeout_s)
@@ -136,13 +137,14 @@ class ReplicaServer(RouteSubscriber):
 
     async def _join(self, replica: Replica) -> None:
         """Load a predecessor's models. If no other replica serves, take requests meanwhile."""
-        models = [model for model in self._pool.models.values() if not model.registration.on_demand]
-        loads = (self._pool.prepare(model, needs_config=False) for model in models)
+        models = [model for model in self.pool.models.values() if not model.registration.on_demand]
+        loads = (self.pool.prepare(model, needs_config=False) for model in models)
         loading = asyncio.gather(*loads, return_exceptions=True)
         if self._others_serve:
             await loading
         if not self._stopped:
             self.manager.update(has_loaded=True, replica=replica)
+            self.has_joined.set()
         await loading
 
     def _naming_node(self, cause: str) -> str:
@@ -154,20 +156,30 @@ class ReplicaServer(RouteSubscriber):
         self._stopped = True
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self.manager.update(replica=None), _LEAVE_TIMEOUT_S)
-        await self._sessions.callers.drain()
+        await self.sessions.callers.drain()
         with contextlib.suppress(TimeoutError):  # Nobody waits for what is still running.
             async with asyncio.timeout(self.data_plane.settings.exit_timeout_secs):
-                for model in list(self._pool.runners()):
+                for model in list(self.pool.runners()):
                     await model.servable.drained()
-        await self._sessions.callers.drain()
+        await self.sessions.callers.drain()
         self.transport.stop_listening()
-        await self._pool.close()
+        await self.pool.close()
         if self._record is not None:
             self._record.path.unlink(missing_ok=True)
         await self.disconnect()
 
     async def autoscaling_stats(self) -> dict[str, float]:
-        return self._meter.read(self._busy_time.seconds)
+        return self._meter.read(self._busy_s())
+
+    def _busy_s(self) -> float:
+        return self._busy_time.seconds
+
+    def oldest_generation(self) -> int:
+        return 1
+
+    def exit_soon(self, stuck: bool) -> None:
+        self.sessions.give_back_all()
+        watchdog.exit_soon(log_threads=stuck)
 
     # In a shared pool, calls between models stay in this process where they can.
 
@@ -176,12 +188,12 @@ class ReplicaServer(RouteSubscriber):
         replicas = self.replica_sets.pools.get(info.pool, ())
         # A sequence's id decides its replica, for this caller as for any other.
         may_be_elsewhere = info.policy.stateful and len(replicas) > 1
-        if info.is_shared and load_id in self._pool.models and not may_be_elsewhere:
-            return self._pool.models[load_id]
+        if info.is_shared and load_id in self.pool.models and not may_be_elsewhere:
+            return self.pool.models[load_id]
         return super().servable(load_id)
 
     def run_elsewhere(self, ensemble: Route, behind: list[Route]) -> EnsembleServable | None:
-        if any(load_id in self._pool.models for step in behind for load_id in step.load_ids):
+        if any(load_id in self.pool.models for step in behind for load_id in step.load_ids):
             return None
         return super().run_elsewhere(ensemble, behind)
 
@@ -216,56 +228,60 @@ class ReplicaServer(RouteSubscriber):
             spawn(self.manager.call(ManagerApi.later_load_ended, *outcome))
 
     def model_is_stuck(self) -> None:
-        self._sessions.give_back_all()
-        watchdog.exit_soon(log_threads=True)
+        self.exit_soon(stuck=True)
 
     def pending(self) -> list[tuple[ModelKey, int]]:
-        return [*self._pool.pending(), *super().pending()]
+        return [*self.pool.pending(), *super().pending()]
 
     # Calls from the manager.
 
     async def set_models(self, models: list[GivenModel], others_serve: bool) -> None:
         self._others_serve = others_serve
-        gone = self._pool.models.keys() - {each.registration.load_id for each in models}
+        gone = self.pool.models.keys() - {each.registration.load_id for each in models}
         for load_id in gone if self.shares_process else ():
             spawn(self.remove_model(load_id))  # From a manager that died while it loaded.
         for registration, has_served, set_aside in models:
-            if registration.load_id not in self._pool.models:
-                self._pool.register(registration).is_replacement = has_served
+            if registration.load_id not in self.pool.models:
+                self.pool.register(registration).is_replacement = has_served
             if set_aside:
                 await self.set_model_aside(registration.load_id, set_aside)
 
     async def add_model(self, registration: Registration, needs_config: bool) -> ModelConfig | None:
-        model = self._pool.register(registration)
+        model = self.pool.register(registration)
         try:
             await self._started.wait()
-            return await self._pool.prepare(model, needs_config)
+            return await self.pool.prepare(model, needs_config)
         except LoadError as error:
             raise RequestError(self._naming_node(str(error))) from None
 
+    async def config_of(self, load_id: str) -> ModelConfig:
+        if (model := self.pool.models.get(load_id)) is None:
+            raise RequestError("the model was unloaded", Code.UNAVAILABLE)
+        return await model.completed_config()
+
     async def remove_model(self, load_id: str) -> None:
-        self._sessions.forget(load_id)
-        await self._pool.remove(load_id)
+        self.sessions.forget(load_id)
+        await self.pool.remove(load_id)
 
     async def reload_model(self, load_id: str) -> None:
-        if (model := self._pool.models.get(load_id)) is not None:
-            await self._pool.evict(model)
+        if (model := self.pool.models.get(load_id)) is not None:
+            await self.pool.evict(model)
 
     async def set_model_aside(self, load_id: str, cause: str) -> None:
-        if (model := self._pool.models.get(load_id)) is not None:
+        if (model := self.pool.models.get(load_id)) is not None:
             model.refuse(cause)
-            spawn(self._pool.evict(model))
+            spawn(self.pool.evict(model))
 
     async def sequences_ended(self, load_id: str) -> None:
-        if (model := self._pool.models.get(load_id)) is not None:
+        if (model := self.pool.models.get(load_id)) is not None:
             await model.sequences_ended()
 
     async def flush(self) -> list[ModelKey]:
         await super().flush()
-        return [runner.key for runner in self._pool.runners()]
+        return [runner.key for runner in self.pool.runners()]
 
     async def activity(self) -> dict[str, Activity]:
-        return self._activity.read(self._pool)
+        return self._activity.read(self.pool)
 
     async def apply_settings(self, live: LiveSettings) -> None:
         """A replica outlives an update of the settings, so it takes up the new ones."""
@@ -277,5 +293,4 @@ class ReplicaServer(RouteSubscriber):
             os._exit(0)
 
     async def exit(self, stuck: bool) -> None:
-        self._sessions.give_back_all()
-        watchdog.exit_soon(log_threads=stuck)
+        self.exit_soon(stuck)

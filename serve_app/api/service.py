@@ -31,6 +31,10 @@ class InferenceService:
         model = None
         try:
             model, servable = self._plane.route(name, version)
+            if not model.is_described:
+                again = partial(self.submit, name, version, request, stream, respond)
+                self._plane.when_described(model, request, respond, again)
+                return
             if model.decoupled and not stream:
                 raise RequestError(f"model {name!r} is decoupled: use stream", Code.UNSUPPORTED)
             model.signature.check_tensors(request)
@@ -55,11 +59,11 @@ class InferenceService:
 
     async def metadata(self, name: str, version: str) -> dict[str, Any]:
         if name:
-            return metadata.model_metadata(self._plane, name, version)
+            return await metadata.model_metadata(self._plane, name, version)
         return metadata.server_metadata(self._plane)
 
     async def config(self, name: str, version: str) -> dict[str, Any]:
-        return config_to_dict(self._plane.find(name, version).config)
+        return config_to_dict((await self._plane.describe(name, version)).config)
 
     async def statistics(self, name: str, version: str) -> list[dict[str, Any]]:
         return await model_statistics(self._plane, name, version)

@@ -42,7 +42,7 @@ async def _run(settings: Settings, stop_signals: list[signal.Signals]) -> int:
         loop.add_signal_handler(number, stop.set)
     model_process.clear_command_line()
     model_process.allow_signal_handlers(reserved=stop_signals)
-    spawn(collect_garbage(generation=1))  # Before any model loads, or it could never be freed.
+    spawn(collect_garbage())  # Before any model loads, or it could never be freed.
     host, status = _Host(settings, shares_process=True), 0
     try:
         await _serve(host, stop)

@@ -15,6 +15,8 @@ Task = Literal[
 ]
 NO_POOL = "none"
 """As a model's `pool`, this gives it a deployment of its own, whatever the defaults say."""
+INGRESS_POOL = "ingress"
+"""The pool whose replicas are the ingresses, so that its models' requests make no hop."""
 
 
 def _checked_pool_name(name: str) -> str:

@@ -19,6 +19,7 @@ from serve_app.config import setting_lists
 from serve_app.config.access_rules import checked_pattern, checked_rules
 from serve_app.config.hub_source import HubSource, is_hub_source
 from serve_app.config.serve_options import (
+    INGRESS_POOL,
     NO_POOL,
     IngressOptions,
     PoolName,
@@ -424,7 +425,14 @@ class Settings(StrictModel):
     @cached_property
     def _pools_over_defaults(self) -> dict[str, PoolOptions]:
         pools = self.pools | {"": PoolOptions()}
-        return {name: options.over(self.model_defaults) for name, options in pools.items()}
+        pools = {name: options.over(self.model_defaults) for name, options in pools.items()}
+        scaling = self.ingress_options.autoscaling_config
+        pools[INGRESS_POOL] = PoolOptions(
+            num_replicas=scaling.max_replicas if scaling else self.ingress_replicas,
+            ray_actor_options=self.ingress_options.ray_actor_options,
+            max_resident_bytes=pools.get(INGRESS_POOL, pools[""]).max_resident_bytes,
+        )
+        return pools
 
     def for_backend(self, backend: str) -> dict[str, str]:
         return self.backend_config.get("", {}) | self.backend_config.get(backend, {})

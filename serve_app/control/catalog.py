@@ -26,6 +26,8 @@ class VersionEntry:
     """The loaded versions that this one replaced and that have open sequences, newest first."""
     starts_sequences: bool = True
     """Whether new sequences start here. False until every caller knows this loaded version."""
+    is_described: bool = True
+    """False while only its first load on demand can tell its inputs and outputs."""
 
 
 @dataclass
@@ -97,8 +99,14 @@ class Catalog:
 
     def set_loaded(self, id: ModelId, loaded: LoadedModel | None) -> None:
         self.entry(id).loaded = loaded
-        for name in _step_names(loaded.ensemble if loaded else None):
+        self.note_steps(id, loaded.ensemble if loaded else None)
+
+    def note_steps(self, id: ModelId, ensemble: ModelSource | None) -> None:
+        for name in _step_names(ensemble):
             self._ensembles_over[name].add(id)
+
+    def is_step(self, name: str) -> bool:
+        return name in self._ensembles_over
 
     def take_changes(self) -> RouteChanges:
         """The routes of the models whose entries have changed since this was last called."""
@@ -254,4 +262,5 @@ def _routes(id: ModelId, entry: CatalogEntry) -> Iterator[Route]:
                 version.starts_sequences,
                 load_s=version.load_s,
                 options=loaded.route_options,
+                is_described=version.is_described,
             )

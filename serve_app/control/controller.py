@@ -91,7 +91,7 @@ class Controller:
         if self._advises_pools and (advice := pool_advice(sources, settings)):
             self._advises_pools = False
             self._log(logging.INFO, advice)
-        failures = await self._loader.load(ticket, found)
+        failures = await self._loader.load(ticket, found, needs_configs=False)
         self._started_up |= found.keys() - failures.keys()
         self._poller.note_start_up(files, found.keys() - failures.keys())
         for id, cause in failures.items():
@@ -189,6 +189,9 @@ class Controller:
     async def unload(self, name: str, dependents: bool) -> None:
         self._check_mode()
         await self._run_shielded(self._unload(name, dependents))
+
+    async def describe(self, id: ModelId, version: int) -> None:
+        await self._run_shielded(self._loader.describe(id, version))
 
     def _check_mode(self) -> None:
         if self._settings.model_control_mode != "explicit":

@@ -31,6 +31,8 @@ class Candidate(NamedTuple):
     source: ModelSource
     digests: dict[int, str]
     """A digest for each version. While that stays the same, the version need not load again."""
+    needs_config: bool = False
+    """Whether to load a model on demand at once, if only that gives its config."""
 
 
 Candidates: TypeAlias = dict[ModelId, Candidate | LoadError]

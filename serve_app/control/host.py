@@ -11,13 +11,17 @@ class Host(Protocol):
     """Starts and stops loaded versions. Each is named by a `load_id` that is never used again."""
 
     async def start(
-        self, source: ModelSource, version: int, waiting: Callable[[str], None]
-    ) -> tuple[str, ModelConfig]:
+        self, source: ModelSource, version: int, waiting: Callable[[str], None], needs_config: bool
+    ) -> tuple[str, ModelConfig | None]:
         """Load a version, and return its `load_id` and completed config.
 
+        Unless the caller `needs_config`, a model that loads on demand is not loaded only for that.
         It calls `waiting` with what it is waiting for, or with "" once that is nothing.
         If this raises LoadError or is cancelled, it leaves nothing running.
         """
+
+    async def config_of(self, load_id: str) -> ModelConfig:
+        """Load a version as a request would, and give its config. Raises RequestError."""
 
     async def rescale(
         self, load_id: str, source: ModelSource, version: int, waiting: Callable[[str], None]

@@ -1,6 +1,7 @@
 """Loading and replacing models, with no gap between the old version and the new."""
 
 import asyncio
+import copy
 import logging
 import time
 from collections.abc import Callable, Iterable
@@ -16,7 +17,7 @@ from serve_app.control.unloader import Unloader
 from serve_app.core.errors import LoadError, describe
 from serve_app.core.log import logger
 from serve_app.core.model_id import ModelId
-from serve_app.repository.source import OVERRIDE_IS_WHOLE, ModelSource
+from serve_app.repository.source import OVERRIDE_IS_WHOLE
 from serve_app.routing.management import UNLOADED
 from serve_app.routing.traffic import check_split
 from serve_app.storage.upload import UPLOADS
@@ -42,8 +43,18 @@ class Loader:
     def is_busy(self, id: ModelId) -> bool:
         return id in self.order.locked
 
-    async def load(self, ticket: Ticket, candidates: Candidates) -> Failures:
-        """Load the models that changed. An ensemble switches together with its serving steps."""
+    async def load(
+        self, ticket: Ticket, candidates: Candidates, needs_configs: bool = True
+    ) -> Failures:
+        """Load the models that changed. An ensemble switches together with its serving steps.
+
+        Unless it `needs_configs`, most models that load on demand are described when first asked.
+        """
+        for id, each in candidates.items():
+            if isinstance(each, Candidate):
+                self._catalog.note_steps(id, each.source)
+        if needs_configs:
+            candidates = {id: _needing_config(each) for id, each in candidates.items()}
         failures: Failures = {}
         wanted = {id: each for id, each in candidates.items() if ticket.may_load(id)}
         for id in candidates.keys() - wanted.keys():
@@ -86,8 +97,26 @@ class Loader:
         for version in loaded.versions.values() if loaded else ():
             if version.load_id == load_id:
                 config.version_policy.CopyFrom(version.config.version_policy)
-                version.config = config
+                version.config, version.is_described = config, True
                 await self._switch({}, [id])
+
+    async def describe(self, id: ModelId, number: int) -> None:
+        loaded = self._catalog.loaded(id.name).get(id)
+        version = loaded.versions.get(number) if loaded else None
+        if version is not None and not version.is_described:
+            await self.complete_config(
+                id, version.load_id, await self._host.config_of(version.load_id)
+            )
+
+    def _needs_config(self, candidate: Candidate) -> bool:
+        """Whether a model's config must be known before any client asks for the model."""
+        source, options = candidate.source, candidate.source.options
+        if candidate.needs_config or not source.on_demand or self._catalog.is_step(source.id.name):
+            return True
+        # Requests that wait for a config may be passed by later ones.
+        return bool(
+            options.traffic or options.shadow or source.config.HasField("sequence_batching")
+        )
 
     async def unload(self, ticket: Ticket, ids: Iterable[ModelId]) -> None:
         """Unload models and call off their earlier loads. What a later call has loaded stays."""
@@ -113,12 +142,12 @@ class Loader:
             options.for_route(),
         ):
             return True
-        return loaded.digests != candidate.digests or not all(
-            map(self._is_up, loaded.versions.values())
-        )
+        can_stay = (self._can_stay(version, candidate) for version in loaded.versions.values())
+        return loaded.digests != candidate.digests or not all(can_stay)
 
-    def _is_up(self, version: VersionEntry) -> bool:
-        return not self._host.why_down(version.load_id)
+    def _can_stay(self, version: VersionEntry, candidate: Candidate) -> bool:
+        lacks_config = not version.is_described and self._needs_config(candidate)
+        return not (lacks_config or self._host.why_down(version.load_id))
 
     def _overtaken(self, ticket: Ticket, id: ModelId, asked: Candidate | LoadError) -> Failures:
         """The outcome of a load that a later call overtook. It succeeds if its model serves."""
@@ -171,7 +200,7 @@ class Loader:
         """Start all of a model's changed versions. If one fails, the others are stopped again."""
         if isinstance(candidate, LoadError):
             raise candidate
-        source, digests = candidate
+        source, digests = candidate.source, candidate.digests
         before = self._catalog.entry(id).loaded
         versions: dict[int, VersionEntry] = {}
         root, replicas = source.folder.location.rpartition("/")[0], source.options.num_replicas
@@ -183,10 +212,10 @@ class Loader:
         async def start(number: int) -> None:
             is_same = before is not None and before.digests.get(number) == digests[number]
             running = before.versions.get(number) if before and is_same else None
-            if running is None or not self._is_up(running):
-                versions[number] = await self._start_version(source, number, None)
+            if running is None or not self._can_stay(running, candidate):
+                versions[number] = await self._start_version(candidate, number, None)
             elif before and before.num_replicas != source.options.num_replicas:
-                versions[number] = await self._start_version(source, number, running)
+                versions[number] = await self._start_version(candidate, number, running)
             else:
                 versions[number] = running
             if source.overridden and had_tensors and not _has_tensors(versions[number].config):
@@ -213,9 +242,10 @@ class Loader:
         )
 
     async def _start_version(
-        self, source: ModelSource, number: int, running: VersionEntry | None
+        self, candidate: Candidate, number: int, running: VersionEntry | None
     ) -> VersionEntry:
         """`running` differs only in its number of replicas, so the host may keep it."""
+        source, needs_config = candidate.source, self._needs_config(candidate)
         non_serving = self._catalog.entry(source.id).non_serving
         began = time.monotonic()
         pending_reason = ""
@@ -232,13 +262,15 @@ class Loader:
             async with asyncio.timeout(self._timeout_s):
                 if running and await self._host.rescale(running.load_id, source, number, waiting):
                     return running
-                version = VersionEntry(*await self._host.start(source, number, waiting))
+                load_id, config = await self._host.start(source, number, waiting, needs_config)
         except TimeoutError:
             cause = f"not loaded within {self._timeout_s} s (model_load_timeout_secs)"
             if pending_reason:
                 cause += f"; it was waiting for {pending_reason}"
             raise LoadError(cause) from None
-        took = version.load_s = time.monotonic() - began
+        took, is_described = time.monotonic() - began, config is not None
+        config = config or _without_tensors(source.config)
+        version = VersionEntry(load_id, config, took, is_described=is_described)
         if not source.pool:
             self._log(logging.INFO, f"Loaded {source.id} {number} in {took:.1f} s")
         elif len(self._starting) <= _FEW_LOADS:
@@ -283,6 +315,17 @@ class Loader:
             self._catalog.entry(id).required = False
             self._log(logging.WARNING, f"{id} no longer serves: {self._catalog.entry(id).failure}")
         await self.unloader.switch({id: old for id, old in replaced.items() if old is not None})
+
+
+def _needing_config(candidate: Candidate | LoadError) -> Candidate | LoadError:
+    return candidate._replace(needs_config=True) if isinstance(candidate, Candidate) else candidate
+
+
+def _without_tensors(config: ModelConfig) -> ModelConfig:
+    """Those that a config lists may be half described, for the load to complete."""
+    config = copy.deepcopy(config)
+    del config.input[:], config.output[:]
+    return config
 
 
 def _has_tensors(config: ModelConfig) -> bool:

@@ -22,6 +22,7 @@ from serve_app.control.model_runner import ModelRunner, load
 from serve_app.control.pools.pool import ModelPool
 from serve_app.control.pools.pooled_model import PooledModel
 from serve_app.control.pools.registration import Registration, config_without_loading
+from serve_app.core.errors import Code, RequestError
 from serve_app.core.log import logger, printable
 from serve_app.core.messages import Servable
 from serve_app.core.tasks import spawn
@@ -75,28 +76,36 @@ class LocalHost:
         return self._pooled(load_id) or self.runners[load_id].servable
 
     async def start(
-        self, source: ModelSource, version: int, waiting: Callable[[str], None]
-    ) -> tuple[str, ModelConfig]:
+        self, source: ModelSource, version: int, waiting: Callable[[str], None], needs_config: bool
+    ) -> tuple[str, ModelConfig | None]:
         source = dataclasses.replace(source, config=copy.deepcopy(source.config))
         device = await self.device_for(source)
         load_id = uuid.uuid4().hex
         if source.pool:
             registration = Registration.of(load_id, source, version, device)
-            return load_id, await self._start_in_pool(source, registration)
+            return load_id, await self._start_in_pool(source, registration, needs_config)
         self.runners[load_id] = await load(source, version, device, self.data_plane.settings, self)
         return load_id, self.runners[load_id].config
 
-    async def _start_in_pool(self, source: ModelSource, registration: Registration) -> ModelConfig:
+    async def _start_in_pool(
+        self, source: ModelSource, registration: Registration, needs_config: bool
+    ) -> ModelConfig | None:
         if source.pool not in self.pools:
             budget = self.data_plane.settings.for_pool(source.pool).max_resident_bytes
             budget_or_half = budget or psutil.virtual_memory().total // 2
             self.pools[source.pool] = ModelPool(source.pool, budget_or_half, self)
         pool, config = self.pools[source.pool], config_without_loading(source)
         try:
-            return await pool.prepare(pool.register(registration), config is None) or config
+            model = pool.register(registration)
+            return await pool.prepare(model, needs_config and config is None) or config
         except BaseException:
             spawn(pool.remove(registration.load_id))
             raise
+
+    async def config_of(self, load_id: str) -> ModelConfig:
+        if (model := self._pooled(load_id)) is None:
+            raise RequestError("the model was unloaded", Code.UNAVAILABLE)
+        return copy.deepcopy(await model.completed_config())
 
     async def device_for(self, source: ModelSource) -> Device:
         settings, group = self.data_plane.settings, source.config.instance_group[0]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from serve_app.backends import BACKENDS
 from serve_app.backends.base import USE_CPU_INSTEAD, Device
 from serve_app.config.model_config import ConfigError, Group, runs_on
-from serve_app.config.serve_options import DeploymentOptions, PoolOptions
+from serve_app.config.serve_options import INGRESS_POOL, DeploymentOptions, PoolOptions
 from serve_app.config.settings import Settings
 from serve_app.repository.source import ModelSource
 
@@ -141,6 +141,14 @@ def place_pool(options: PoolOptions, cluster: ClusterResources) -> DeploymentSpe
     if not cluster.expects_gpus:
         _reserve(spec, cluster, "pools")
     return spec
+
+
+def place_ingress(settings: Settings, only_node: str) -> DeploymentSpec:
+    """The ingress as a pool. The server's own application deploys it."""
+    options, scaling = settings.for_pool(INGRESS_POOL), settings.ingress_options.autoscaling_config
+    num_gpus, most = options.ray_actor_options.num_gpus or 0, options.num_replicas or 1
+    replicas = (ReplicaSpec(Device("GPU" if num_gpus else "CPU", ())),) * most
+    return DeploymentSpec(replicas, num_gpus, scaling.min_replicas if scaling else most, only_node)
 
 
 def _complete_group(

@@ -142,7 +142,7 @@ class Poller:
             if self.settings.model_control_mode != "explicit":
                 for id in filter(ticket.may_load, found):
                     self.catalog.entry(id).requested = self.catalog.entry(id).required = True
-            failures = await self.loader.load(ticket, found)
+            failures = await self.loader.load(ticket, found, needs_configs=False)
         for id, cause in failures.items():
             attempt = due[id]
             attempt.failures = min(attempt.failures + 1, 16)

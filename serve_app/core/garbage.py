@@ -5,6 +5,7 @@ import ctypes
 import gc
 import os
 import platform
+from collections.abc import Callable
 
 import psutil
 
@@ -33,12 +34,12 @@ def memory_in_use() -> int:
     return int(info.rss - getattr(info, "shared", 0))
 
 
-async def collect_garbage(generation: int) -> None:
-    """Collect up to `generation` periodically, from when the process is ready; not older ones."""
+async def collect_garbage(oldest_generation: Callable[[], int] = lambda: 1) -> None:
+    """Collect periodically, from when the process is ready. Older generations are left."""
     gc.freeze()  # What exists by now stays, so collections need not walk it again.
     gc.set_threshold(20_000)  # Above what the requests in flight hold, which is no garbage.
     while True:
         # A cycle, such as a failed request's traceback, can pin tensors in the object store, while
         # an idle server allocates too little for a collection to come by itself.
         await asyncio.sleep(_PERIOD_S)
-        gc.collect(generation)
+        gc.collect(oldest_generation())

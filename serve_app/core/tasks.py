@@ -2,7 +2,7 @@
 
 import asyncio
 import contextvars
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 from serve_app.core.log import logger
@@ -34,6 +34,15 @@ def spawn_guarded(
     task = spawn(guarded())
     task.add_done_callback(lambda _: work.close())  # In case it never began.
     return task
+
+
+async def on_loop(loop: asyncio.AbstractEventLoop, work: Awaitable[T]) -> T:
+    """Await work on another thread's event loop. A cancellation is passed on."""
+
+    async def run() -> T:
+        return await work
+
+    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(run(), loop))
 
 
 def _finished(task: asyncio.Task[None]) -> None:

@@ -1,6 +1,7 @@
 """The one way in: every protocol's requests are routed, decoded and checked here."""
 
 from collections.abc import Callable, Coroutine, Sequence
+from functools import partial
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 from serve_app.core import offload
@@ -61,6 +62,10 @@ class Inference:
         if (key := client.key) is not ANYONE:
             key.check_model(name)
         to = self._plane.route(name, version, "", self._has_sequence_ids)
+        if not to.model.is_described:
+            again = partial(self.submit, client, name, version, decode, start, is_large)
+            client.in_background(self._once_described(to.model, version, again))
+            return
         try:
             if is_large:
                 raise offload.LargeWork
@@ -75,12 +80,23 @@ class Inference:
         else:
             start(to, requests, extra)
 
+    async def _once_described(
+        self, model: ServedModel, version: str, submit: Callable[[], None]
+    ) -> None:
+        try:
+            await self._plane.describe(model.name, version)
+        except RequestError as error:
+            model.note_refusal(error)
+            raise
+        submit()
+
     async def _submit_large(
         self, client: Client, to: Destination, version: str, decode: Decode[T], start: Start[T]
     ) -> None:
         try:
             requests, extra = await offload.in_thread(decode, to.model)
             if not self._plane.serves(to.model):  # It was reloaded meanwhile.
+                await self._plane.describe(to.model.name, version)
                 to = self._plane.route(to.model.name, version, "", self._has_sequence_ids)
                 for request in requests:
                     to.model.signature.check_tensors(request)

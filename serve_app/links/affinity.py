@@ -19,7 +19,14 @@ _HOT_SHARE, _CALM_SHARE = 0.5, 0.1
 """Of the requests in a period, the share that found every replica in use busy with the model."""
 
 
+def preference(model: str, rank: int) -> bytes:
+    """A model's requests go to the replica for which this is least."""
+    return hashlib.blake2b(f"{rank} {model}".encode(), digest_size=8).digest()
+
+
 class AffinityBalancer(Balancer):
+    needs_every_replica = True
+
     def __init__(self, key: str, watches: bool, report_failing: Callable[[str], None]) -> None:
         super().__init__(watches, report_failing)
         self._key = key
@@ -28,7 +35,7 @@ class AffinityBalancer(Balancer):
         self._requests = self._found_busy = self._answers = self._hot_periods = 0
 
     def _order(self, connection: Connection) -> bytes:
-        return hashlib.blake2b(f"{connection.rank} {self._key}".encode(), digest_size=8).digest()
+        return preference(self._key, connection.rank)
 
     def _another_does_better(self, silent_s: float, now: float) -> bool:
         """A replica that is further down the order has had no request, and no chance to show it."""

@@ -34,6 +34,8 @@ class _Ejection:
 
 
 class Balancer:
+    needs_every_replica = False
+
     def __init__(self, watches: bool, report_failing: Callable[[str], None]) -> None:
         """With `watches`, it avoids sick replicas. It reports one that fails all its trials."""
         self._watches = watches

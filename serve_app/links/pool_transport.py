@@ -12,6 +12,9 @@ class PoolChannels:
         self.transport = transport
         self._multiplexers: dict[Address, Multiplexer] = {}
 
+    def __len__(self) -> int:
+        return len(self._multiplexers)
+
     def to(self, address: Address) -> Multiplexer:
         def forget(retired: Multiplexer) -> None:
             if self._multiplexers.get(address) is retired:

@@ -1,6 +1,7 @@
 """A loaded version as its callers see it: a servable that finds a replica for each request."""
 
 import asyncio
+import random
 import zlib
 from collections.abc import Awaitable, Callable, Sequence
 from time import monotonic
@@ -25,8 +26,11 @@ from serve_app.scheduling.batch_queue import BatchQueue
 from serve_app.scheduling.pending_requests import PendingRequests, queue_policies
 
 _REDIAL_S = 3
+_FIRST_CONNECTIONS = 8
+"""So a cluster's channels grow with its requests in flight, and not as callers times replicas."""
 _MOST_DEATHS = 16
 """A request that never started is given up after it has been on this many replicas that died."""
+_random = random.Random()  # Models seed the shared one.
 
 
 class RoutingPolicy(NamedTuple):
@@ -83,19 +87,17 @@ class ReplicaSet:
         self._closed = False
         self._replicas_by_rank: Sequence[Replica | None] = []
         self._replicas: dict[str, Replica] = {}
+        """By id, from its first use on. Few of a pool's thousands of models are in use."""
+        self._unconnected: list[str] = []
+        """The replicas that it has not needed so far, in a random order."""
 
     # Replicas.
 
     def set_replicas(self, replicas_by_rank: Sequence[Replica | None]) -> None:
         """With sequences, a replica keeps its rank for life, and a dead one leaves None there."""
-        before = self._replicas
         self._replicas_by_rank = replicas_by_rank
-        self._replicas = {each.id: each for each in replicas_by_rank if each is not None}
-        for id, connection in list(self._balancer.connections.items()):
-            if id not in self._replicas:
-                connection.retire()
         if self._connected:
-            self._connect(*(self._replicas.keys() - before.keys()))
+            self._update_connections()
 
     def close(self) -> None:
         if self._closed:
@@ -110,25 +112,45 @@ class ReplicaSet:
         self.close()
         await self._transport.closed()
 
-    def _connect_all(self) -> None:
-        self._connected = True
-        self._connect(*self._replicas)
+    def _update_connections(self) -> None:
+        before, self._connected = self._replicas, True
+        self._replicas = {each.id: each for each in self._serving()}
+        self._unconnected = [id for id in self._unconnected if id in self._replicas]
+        for id, connection in list(self._balancer.connections.items()):
+            if id not in self._replicas:
+                connection.retire()
+        self._add(*(self._replicas.keys() - before.keys()))
 
-    def _connect(self, *ids: str) -> None:
-        new = [id for id in ids if id in self._replicas and id not in self._balancer.connections]
-        for id in new:
-            replica = self._replicas[id]._replace(window=self._replicas[id].window or self._window)
-            self._balancer.add(Connection(self._model, self._transport, replica, self))
-        if new:
+    def _add(self, *ids: str) -> None:
+        """Connect to replicas on this node, and to a few others. The rest wait until needed."""
+        had = len(self._balancer.connections)
+        needs_all = self._stateful or self._balancer.needs_every_replica
+        for id in ids:
+            if id not in self._replicas or id in self._balancer.connections:
+                continue
+            if needs_all or self._replicas[id].address.node == self._transport.node:
+                self._connect(id)
+            elif id not in self._unconnected:
+                self._unconnected.insert(_random.randint(0, len(self._unconnected)), id)
+        while self._unconnected and len(self._balancer.connections) < _FIRST_CONNECTIONS:
+            self._connect(self._unconnected.pop())
+        if len(self._balancer.connections) > had:
             self._on_change()
             for call in self._pending.take_all():
                 self.resend(call)
 
+    def _connect(self, id: str) -> Connection:
+        replica = self._replicas[id]._replace(window=self._replicas[id].window or self._window)
+        connection = Connection(self._model, self._transport, replica, self)
+        self._balancer.add(connection)
+        return connection
+
     def connection_retired(self, connection: Connection) -> None:
         self._balancer.remove(connection)
+        self._add()
         self._on_change()
         # If the replica is gone, the routes will say so by then.
-        asyncio.get_running_loop().call_later(_REDIAL_S, self._connect, connection.id)
+        asyncio.get_running_loop().call_later(_REDIAL_S, self._add, connection.id)
 
     def health_changed(self) -> None:
         self._balancer.update()
@@ -143,20 +165,23 @@ class ReplicaSet:
     def ready(self) -> bool:
         if self._policy.scales:
             return not self._closed
-        reachable = len(self._balancer.connections if self._connected else self._replicas)
+        reachable = len(self._balancer.connections if self._connected else self._serving())
         if self._stateful:  # Only one rank can serve a sequence, so each must have a replica.
             return reachable >= max(1, len(self._replicas_by_rank))
         return reachable > 0
 
+    def _serving(self) -> list[Replica]:
+        return [each for each in self._replicas_by_rank if each is not None]
+
     async def probe(self) -> bool:
-        if not any(replica.has_readiness for replica in self._replicas.values()):
+        if not any(replica.has_readiness for replica in self._serving()):
             return True
         if not self._connected:
-            self._connect_all()
+            self._update_connections()
         return all(await asyncio.gather(*(each.probe() for each in self._balancer.usable)))
 
     def sees_gpu(self, gpu: str) -> bool:
-        replicas = self._replicas.values()
+        replicas = self._serving()
         return bool(replicas) and all(
             gpu in each.gpus and each.address.node == self._transport.node for each in replicas
         )
@@ -165,7 +190,7 @@ class ReplicaSet:
 
     def submit(self, request: Request, respond: Respond) -> None:
         if not self._connected:
-            self._connect_all()
+            self._update_connections()
         now = monotonic()
         self._send(Call(request, respond, now, now))
 
@@ -194,6 +219,8 @@ class ReplicaSet:
         pinned = sequence and self._replicas_by_rank
         connection = self._for_sequence(sequence) if pinned else self._balancer.choose()
         if connection is not None:
+            if connection.calls and self._unconnected:  # All that it is connected to are busy.
+                connection = self._connect(self._unconnected.pop())
             connection.submit(call)
         elif self._closed:
             call.respond(failure(f"model {self._model!r} was unloaded", Code.UNAVAILABLE))

@@ -35,8 +35,8 @@ def server_metadata(plane: DataPlane) -> dict[str, Any]:
     return {"name": plane.settings.id, "version": __version__, "extensions": list(_EXTENSIONS)}
 
 
-def model_metadata(plane: DataPlane, name: str, version: str) -> dict[str, Any]:
-    model = plane.find(name, version)
+async def model_metadata(plane: DataPlane, name: str, version: str) -> dict[str, Any]:
+    model = await plane.describe(name, version)
     fields: dict[str, Any] = {
         "name": model.name,
         "versions": [model.version] if version else list(plane.versions(name)),
@@ -49,8 +49,8 @@ def model_metadata(plane: DataPlane, name: str, version: str) -> dict[str, Any]:
     return fields
 
 
-def model_metadata_message(plane: DataPlane, name: str, version: str) -> Any:
-    fields = model_metadata(plane, name, version)
+async def model_metadata_message(plane: DataPlane, name: str, version: str) -> Any:
+    fields = await model_metadata(plane, name, version)
     entries = [{"key": key, "value": value} for key, value in fields.pop("properties", {}).items()]
     message = service_pb2.ModelMetadataResponse(**fields)
     message.MergeFromString(_WithProperties(properties=entries).SerializeToString())

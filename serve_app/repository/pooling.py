@@ -4,7 +4,13 @@ from typing import NamedTuple
 
 from serve_app.backends import BACKENDS
 from serve_app.config.model_config import Group, ModelConfig, runs_on
-from serve_app.config.serve_options import NO_POOL, DeploymentOptions, PoolOptions, ServeOptions
+from serve_app.config.serve_options import (
+    INGRESS_POOL,
+    NO_POOL,
+    DeploymentOptions,
+    PoolOptions,
+    ServeOptions,
+)
 from serve_app.config.settings import Settings
 from serve_app.config.strict import suggest
 
@@ -44,6 +50,8 @@ def choose_pool(
         return PoolChoice()
     if has_environment:
         obstacle = "it has a Python environment of its own"
+    elif name == INGRESS_POOL and config.HasField("sequence_batching"):
+        obstacle = "its sequences would end whenever an ingress is replaced"
     else:
         obstacle = _lacking(config, own, settings.for_pool(name), settings)
     if not own.pool:
@@ -96,12 +104,14 @@ def _warnings(
     config: ModelConfig, own: ServeOptions, name: str, settings: Settings
 ) -> tuple[str, ...]:
     unused = _options_of_the_pool(own)
-    warnings = [f"{what} has no effect in pool {name!r}: set it in pools" for what in unused]
+    setting = "ingress_replicas or ingress_options" if name == INGRESS_POOL else "pools"
+    warnings = [f"{what} has no effect in pool {name!r}: set it in {setting}" for what in unused]
     group, *others = config.instance_group
     has_threads = BACKENDS[runs_on(config)].threaded and not config.HasField("sequence_batching")
     if others or set(group.gpus) - {0} or (group.count > 1 and not has_threads):
         where = f"each replica of pool {name!r}"
         warnings.append(f"instance_group is cut down to what one process can run, in {where}")
-    if name not in settings.pools and (hint := suggest(name, settings.pools)):
+    known = [*settings.pools, INGRESS_POOL]
+    if name not in known and (hint := suggest(name, known)):
         warnings.append(f"pools has no {name!r}, so that pool gets default options{hint}")
     return tuple(warnings)

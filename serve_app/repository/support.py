@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from serve_app.backends import BACKENDS, OPENVINO_PROVIDER, accelerators
 from serve_app.config.hub_source import COMMIT_PARAMETER
 from serve_app.config.model_config import ModelConfig, is_cached, runs_on
+from serve_app.config.serve_options import INGRESS_POOL
 from serve_app.config.setting_lists import READERS
 from serve_app.config.settings import Settings
 from serve_app.config.strict import suggest
@@ -85,6 +86,12 @@ def ignored_settings(settings: Settings) -> Iterator[str]:
         yield "rate_limit_resource has no effect unless rate_limit is execution_count"
     if settings.backend_directory and not os.path.isdir(settings.backend_directory):
         yield f"backend_directory {settings.backend_directory} is not a folder on this machine"
+    if (pool := settings.pools.get(INGRESS_POOL)) is not None:
+        for name in sorted(pool.model_fields_set - {"max_resident_bytes"}):
+            yield (
+                f"pools.{INGRESS_POOL}.{name} has no effect, since that pool's models run in the "
+                "ingress: use ingress_replicas and ingress_options, or give the pool another name"
+            )
     for setting, read in READERS.items():
         for name in read(getattr(settings, setting)).ignored:
             yield f"{setting} {name!r} has no effect in Manta"

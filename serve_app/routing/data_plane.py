@@ -1,13 +1,14 @@
 """The models being served. Every frontend finds a model here and submits to it."""
 
 import asyncio
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from serve_app.config.live_settings import LiveSettings
 from serve_app.config.settings import Settings
 from serve_app.core.errors import Code, RequestError, quote
+from serve_app.core.messages import Request, Respond, cancellation, failure
 from serve_app.core.model_id import ModelId
-from serve_app.core.tasks import Notifier
+from serve_app.core.tasks import Notifier, Tasks
 from serve_app.routing.cache import ResponseCache
 from serve_app.routing.management import ModelControl, Monitoring
 from serve_app.routing.served_model import Destination, ServedModel
@@ -16,6 +17,7 @@ from serve_app.telemetry.recorder import Recorder
 from serve_app.telemetry.tracing import Tracer
 
 _ByNameNamespaceAndVersion = dict[str, dict[str, dict[str, ServedModel]]]
+_NEW_ROUTE_S = 1
 
 
 def _order(model: ServedModel) -> tuple[ModelId, int]:
@@ -53,6 +55,8 @@ class DataPlane:
         self._models: _ByNameNamespaceAndVersion = {}
         self._highest: dict[str, ServedModel] = {}  # Of the names with one namespace and no split.
         self._splits: dict[str, dict[str, TrafficSplit]] = {}  # By name and namespace.
+        self._describing: dict[ServedModel, asyncio.Task[None]] = {}
+        self._tasks = Tasks()
         self._failed: frozenset[str] = frozenset()
         self.failed_loads: Collection[str] = ()
         """The names of the models that do not serve because their last load failed."""
@@ -124,6 +128,43 @@ class DataPlane:
             return not self.stopping and await self.find(name, version, namespace).probe()
         except RequestError:
             return False
+
+    async def describe(self, name: str, version: str = "", namespace: str = "") -> ServedModel:
+        """As `find`, but it first loads a model whose inputs and outputs are not yet known."""
+        while not (model := self.find(name, version, namespace)).is_described:
+            if model not in self._describing:
+                self._describing[model] = self._tasks.start(self._describe(model))
+            await asyncio.shield(self._describing[model])
+        return model
+
+    def when_described(
+        self, model: ServedModel, request: Request, respond: Respond, submit: Callable[[], None]
+    ) -> None:
+        """Call `submit` after `describe`, or else answer the request with the error."""
+
+        async def describe_and_submit() -> None:
+            try:
+                await self.describe(model.name, model.version, model.id.namespace)
+            except RequestError as error:
+                model.note_refusal(error)
+                respond(failure(str(error), error.code))
+                return
+            if request.cancelled:
+                respond(cancellation())
+            else:
+                submit()
+
+        self._tasks.spawn(describe_and_submit())
+
+    async def _describe(self, model: ServedModel) -> None:
+        try:
+            await self.control.describe(model.id, int(model.version))
+            await self.changed.wait_until(lambda: not self.serves(model), _NEW_ROUTE_S)
+        except RequestError:
+            if self.serves(model):  # Otherwise a reload has replaced it.
+                raise
+        finally:
+            del self._describing[model]
 
     def versions(self, name: str, namespace: str = "") -> dict[str, ServedModel]:
         """A model's loaded versions, lowest first. A model in `namespace` is preferred."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol, TypeAlias
 
 from serve_app.config.live_settings import SettingsChange
+from serve_app.core.model_id import ModelId
 from serve_app.repository.load_override import LoadOverride
 from serve_app.telemetry.counts import Counts, ModelKey
 from serve_app.telemetry.machine import NodeMetrics
@@ -35,6 +36,9 @@ class ModelControl(Protocol):
     async def load(self, name: str, override: LoadOverride | None) -> None: ...
 
     async def unload(self, name: str, dependents: bool) -> None: ...
+
+    async def describe(self, id: ModelId, version: int) -> None:
+        """Complete the config of a version that loads on demand, by loading it."""
 
 
 class RunningReplica(NamedTuple):

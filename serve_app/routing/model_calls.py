@@ -111,6 +111,10 @@ class ModelCaller:
         model = None
         try:
             model, servable = self._plane.route(name, version, self._id.namespace)
+            if not model.is_described:
+                again = partial(self._route, name, version, request, respond, stream, parents)
+                self._plane.when_described(model, request, respond, again)
+                return
             if model.decoupled and not stream:
                 raise RequestError(f"model {name!r} is decoupled: call it with decoupled=True")
             model.signature.check_tensors(request)

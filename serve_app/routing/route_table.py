@@ -99,7 +99,9 @@ class RouteTable:
         def served(servable: Servable) -> ServedModel:
             facts = (route.config, route.labels, servable, route.load_s, route.options)
             has_python = any(versions[0].runs_python for versions in steps.values())
-            return ServedModel(self._plane, route.id, route.version, *facts, has_python)
+            model = ServedModel(self._plane, route.id, route.version, *facts, has_python)
+            model.is_described = route.is_described
+            return model
 
         if route.plan is None:
             loaded_versions = [self._servables(load_id) for load_id in route.load_ids]

@@ -25,6 +25,8 @@ class Route:
     """An ensemble's steps. An ensemble has no `load_ids`."""
     load_s: float = 0
     options: RouteOptions | None = None
+    is_described: bool = True
+    """False while its config lacks the inputs and outputs. See `DataPlane.describe`."""
 
 
 @dataclass(frozen=True)

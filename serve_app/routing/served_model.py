@@ -73,6 +73,8 @@ class ServedModel:
         self.config = config
         self.load_s = load_s
         self.options = options
+        self.is_described = True
+        """If not, `DataPlane.describe` must come before its signature or config is used."""
         self.created = int(time())
         self.shadow_backlog: dict[Any, int] = {}
         """The bytes of each copy of a request that it has as a shadow."""

@@ -93,6 +93,7 @@ class BatchQueue:
         self._preferred = frozenset(batching.preferred_batch_size or [self._max_rows])
         self._fewest_rows, self._most_rows = min(self._preferred), max(self._preferred)
         self._delay_s: float = batching.max_queue_delay_microseconds / 1e6 if self._max_rows else 0
+        self.has_delay = bool(self._delay_s)
         self._levels: int = batching.priority_levels
         self._default_level: int = batching.default_priority_level if self._levels else 0
         self._default_policy = Policy.read(batching.default_queue_policy)

@@ -64,6 +64,8 @@ class Queue(Protocol):
 
     is_plain: bool
     """Whether every batch is one request, and is due at once."""
+    has_delay: bool
+    """Whether a lone request may have to wait for others."""
 
     def __len__(self) -> int: ...
 

@@ -58,6 +58,8 @@ class Scheduler:
         self._running: dict[Request, Job] = {}  # From the first execution to the final response.
         self._siblings: dict[int, set[Job]] = {}  # The jobs made for one ensemble or BLS request.
         self._dispatch_pending = False
+        self._has_lone_requests = False
+        """Whether the last execution was quick, and of the only request that the model had."""
         self._delay_timer: asyncio.TimerHandle | None = None
         self._probing: asyncio.Future[bool] | None = None
         self._answered: Notifier | None = None
@@ -99,9 +101,9 @@ class Scheduler:
     def submit(self, request: Request, respond: Respond) -> None:
         request.holder = self
         job = Job(request, respond, time.monotonic() - request.waited_s)
-        # A request that can share no batch has nothing to wait for, if the model is idle.
-        can_skip_queue = self._queue.is_plain and not (self._queued or self._running)
-        if can_skip_queue and (instance := self._take_instance()):
+        # If the model is idle, a request that will hardly share a batch has nothing to wait for.
+        is_alone = self._queue.is_plain or (self._has_lone_requests and not self._queue.has_delay)
+        if is_alone and not (self._queued or self._running) and (instance := self._take_instance()):
             if request.root_request_id:
                 self._join_siblings(job)
             self._start(instance, [job], time.monotonic())
@@ -333,6 +335,7 @@ class Scheduler:
             if job.on_release is not None:
                 job.on_release(job, response)  # This queues the next request of its sequence.
         self._idle.append(instance)
+        self._has_lone_requests = self.unfinished == 1 and self._estimate.is_quick(is_alone=True)
         is_quick = self._estimate.is_quick(is_alone=False)
         if self._queued and not is_quick:
             self._dispatch()  # The model must not wait while the answers are sent.

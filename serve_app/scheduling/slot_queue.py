@@ -11,6 +11,7 @@ class SlotQueue:
     """The next job of each slot. It holds at most one for each, and refuses none."""
 
     is_plain = False
+    has_delay = True
 
     def __init__(self, config: ModelConfig, filler: Callable[[Request], Request]) -> None:
         direct = config.sequence_batching.direct

@@ -63,13 +63,14 @@ class Process:
     def __init__(self, network, node, accept=None):
         self.node, self.dead, self.channels = node, False, []
         self._network, self._accept = network, accept
+        self._loop = asyncio.get_running_loop()
         self.address = Address(uuid.uuid4().hex, node, network.socket, network.tcp)
         network.processes[self.address] = self
 
-    def dial(self, address, handler):
-        loop, other = asyncio.get_running_loop(), self._network.processes[address]
-        near = Channel(new_channel_id(), new_channel_id(), loop)
-        far = Channel(near.peer_id, near.id, loop)
+    def dial(self, address, handler, greeting=None):
+        other = self._network.processes[address]
+        near = Channel(new_channel_id(), new_channel_id(), self._loop)
+        far = Channel(near.peer_id, near.id, other._loop)
         near.peer, far.peer = _Peer(self._network, other), _Peer(self._network, self)
         self.channels.append(near)
         other.channels.append(far)
@@ -77,7 +78,8 @@ class Process:
         async def opening():
             if other.dead:
                 raise ConnectionRefusedError
-            far.start(other._accept(far, None))
+            far.loop.call_soon_threadsafe(lambda: far.start(other._accept(far, greeting)))
+            await asyncio.sleep(0)
             connecting = spawn(Dialer(self.node, self._network.tls).connect(near, address))
             await asyncio.wait([connecting], timeout=self._network.socket_wait_s)
 
@@ -177,8 +179,6 @@ class Network:
         self.reported = []
         self.calls_pass = asyncio.Event()
         self.calls_pass.set()
-        self.caller = Process(self, "here")
-        self.channels = PoolChannels(self.caller)
 
     def run(self, scenario):
         faults = []
@@ -186,6 +186,8 @@ class Network:
         async def main():
             loop = asyncio.get_running_loop()
             loop.set_exception_handler(lambda _, fault: faults.append(fault))
+            self.caller = Process(self, "here")
+            self.channels = PoolChannels(self.caller)
             listener = Listener()
             if self.link == "local":
                 self.socket = await listener.open_local()

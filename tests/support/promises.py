@@ -18,6 +18,7 @@ from tests.support.client import Gate, background, inputs, until
 from tests.support.repository import io, tensor
 
 PLACEMENTS = {"own": "", "pool": "pool: main\n", "demand": "pool: main\nload: on_demand\n"}
+PLACEMENTS["ingress"] = "pool: ingress\n"
 TARGETS = ("plain", "ensemble", "split")
 WAYS = ("http", "grpc", "generate", "stream", "openai")
 KEYS = """

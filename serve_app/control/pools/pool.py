@@ -7,7 +7,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
-from functools import partial
+from functools import cached_property, partial
 from typing import Protocol
 
 from serve_app.backends import backend_class
@@ -70,8 +70,11 @@ class ModelPool:
         self._turn, self._turn_to_preload = asyncio.Lock(), asyncio.Lock()
         self._loads_under_way = self._uncollected = 0
         self._has_warned = False
-        self._metrics = PoolMetrics(name, owner.data_plane.recorder if budget else None)
-        self._metrics.show(self._residency)
+
+    @cached_property
+    def _metrics(self) -> PoolMetrics:
+        """A shared pool's appear with its first model."""
+        return PoolMetrics(self.name, self._owner.data_plane.recorder if self._threads else None)
 
     def runners(self) -> Iterator[ModelRunner]:
         return (runner for _, runner in self.resident())
@@ -89,6 +92,8 @@ class ModelPool:
     # Models come and go.
 
     def register(self, registration: Registration) -> PooledModel:
+        if not self.models:
+            self._metrics.show(self._residency)
         if registration.load_id not in self.models:
             self.models[registration.load_id] = PooledModel(registration, self)
         if registration.on_demand and registration.runtime not in self._runtimes:

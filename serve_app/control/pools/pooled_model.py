@@ -4,6 +4,7 @@ import asyncio
 import time
 from typing import Protocol
 
+from serve_app.config.model_config import ModelConfig
 from serve_app.control.model_runner import ModelRunner
 from serve_app.control.pools.registration import Registration
 from serve_app.core.errors import Code, LoadError, RequestError
@@ -56,10 +57,22 @@ class PooledModel:
             self.runner.servable.submit(request, respond)
         elif request.flags & ONLY_IF_OPEN and request.correlation_id not in self._held.sequences:
             respond(failure("", Code.NOT_OPEN_HERE))  # It would be in memory if it had a sequence.
-        elif self.refusal or (self.failure and time.monotonic() < self._failed_at + _RETRY_AFTER_S):
+        elif self._is_unavailable():
             respond(failure(self._why_unavailable(), Code.UNAVAILABLE))
         else:
             self._held.hold(Job(request, respond, time.monotonic() - request.waited_s))
+
+    def _is_unavailable(self) -> bool:
+        has_just_failed = self.failure and time.monotonic() < self._failed_at + _RETRY_AFTER_S
+        return bool(self.refusal or has_just_failed)
+
+    async def completed_config(self) -> ModelConfig:
+        """Load it as a request would, and give its config. Raises RequestError."""
+        while self.runner is None:
+            if self._is_unavailable():
+                raise RequestError(self._why_unavailable(), Code.UNAVAILABLE)
+            await self._load()
+        return self.runner.config
 
     def _new_queue(self) -> BatchQueue:
         source = self.registration.source()

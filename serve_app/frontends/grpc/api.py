@@ -158,11 +158,12 @@ class GrpcApi:
 
     async def _model_metadata(self, key: Key, message: Any) -> Any:
         key.check_model(message.name)
-        return metadata.model_metadata_message(self._plane, message.name, message.version)
+        return await metadata.model_metadata_message(self._plane, message.name, message.version)
 
     async def _model_config(self, key: Key, message: Any) -> Any:
         key.check_model(message.name)
-        return pb.ModelConfigResponse(config=self._plane.find(message.name, message.version).config)
+        model = await self._plane.describe(message.name, message.version)
+        return pb.ModelConfigResponse(config=model.config)
 
     async def _index(self, key: Key, message: Any) -> Any:
         repository.check_repository_name(message.repository_name)

@@ -214,7 +214,10 @@ class HttpApi:
         exchange.respond_json(metadata.server_metadata(self._plane))
 
     def _model_metadata(self, exchange: Exchange, name: str, version: str) -> None:
-        exchange.respond_json(metadata.model_metadata(self._plane, name, version))
+        async def answer() -> None:
+            exchange.respond_json(await metadata.model_metadata(self._plane, name, version))
+
+        exchange.in_background(answer())
 
     def _openapi(self, exchange: Exchange, name: str, version: str) -> None:
         routes = {path: (route[1], route[3]) for path, route in self._routes.items()}
@@ -230,7 +233,11 @@ class HttpApi:
         exchange.in_background(answer())
 
     def _model_config(self, exchange: Exchange, name: str, version: str) -> None:
-        exchange.respond_json(config_to_dict(self._plane.find(name, version).config))
+        async def answer() -> None:
+            model = await self._plane.describe(name, version)
+            exchange.respond_json(config_to_dict(model.config))
+
+        exchange.in_background(answer())
 
     def _infer(self, exchange: Exchange, name: str, version: str) -> None:
         decode = functools.partial(self._decode, exchange)

@@ -33,18 +33,21 @@ class OpenAiRoutes:
 
     def list_models(self, exchange: Exchange, name: str, version: str) -> None:
         seen = (model for model in self._plane.models if exchange.key.sees(model.name))
-        offered = {model.name: model for model in seen if models.task_of(model)}
+        offered = {model.name: model for model in seen if models.is_offered(model)}
         exchange.respond_json({"object": "list", "data": [*map(models.describe, offered.values())]})
 
     def one_model(self, exchange: Exchange, name: str, version: str) -> None:
-        exchange.respond_json(models.describe(self._find(exchange, name, None)))
+        async def answer() -> None:
+            exchange.respond_json(models.describe(await self._find(exchange, name, None)))
 
-    def _find(self, exchange: Exchange, name: str, task: str | None) -> ServedModel:
+        exchange.in_background(answer())
+
+    async def _find(self, exchange: Exchange, name: str, task: str | None) -> ServedModel:
         """A model from the Hub has the last part of its id for a name. Clients may use either."""
         if not (exchange.key.sees(name) and self._plane.has(name)):
             name = name.rpartition("/")[2] or name
         exchange.key.check_model(name)
-        return models.find(self._plane, name, task)
+        return await models.find(self._plane, name, task)
 
     def _handle(
         self,
@@ -60,7 +63,7 @@ class OpenAiRoutes:
         async def read_and_submit() -> None:
             body = await offload.run(read_body, kind, exchange.body)
             is_large, exchange.body = len(exchange.body) > offload.LARGE_BYTES, b""
-            found = self._find(exchange, body.model, kind.task).name
+            found = (await self._find(exchange, body.model, kind.task)).name
             steps = (partial(_decode, body), partial(start, body))
             self._inference.submit(exchange, found, "", *steps, is_large)
 

@@ -8,6 +8,7 @@ from serve_app.protocol.openai.errors import ParameterError
 from serve_app.routing.data_plane import DataPlane
 from serve_app.routing.served_model import ServedModel
 
+_BACKENDS = ("huggingface", "vllm")
 _ROUTES = {
     "generation": "/v1/chat/completions and /v1/completions",
     "embedding": "/v1/embeddings",
@@ -20,16 +21,21 @@ def task_of(model: ServedModel) -> str:
     takes, gives = model.signature.inputs, model.signature.outputs
     if model.options and model.options.openai:
         return "generation"
-    if runs_on(model.config) not in ("huggingface", "vllm"):
+    if runs_on(model.config) not in _BACKENDS:
         return ""
     if "text_output" in gives:
         return "generation"
     return "embedding" if "embedding" in gives else "reranking" if "query" in takes else ""
 
 
-def find(plane: DataPlane, name: str, task: str | None) -> ServedModel:
+def is_offered(model: ServedModel) -> bool:
+    """A Hugging Face model that has never been loaded is taken to have a route."""
+    return bool(task_of(model)) or (not model.is_described and runs_on(model.config) in _BACKENDS)
+
+
+async def find(plane: DataPlane, name: str, task: str | None) -> ServedModel:
     try:
-        model = plane.find(name)
+        model = await plane.describe(name)
     except RequestError as error:
         kind = "model_not_found" if error.code == Code.NOT_FOUND else None
         raise ParameterError("model", str(error), error.code, kind) from None

@@ -42,6 +42,7 @@ def client(server):
 
 
 class TestOnRay(promises.Promises):
+    @pytest.mark.parametrize("placement", sorted(PLACEMENTS.keys() - {"ingress"}))
     def test_a_death_fails_only_the_ensembles_request_that_was_running(
         self, client, placement, tmp_path
     ):

@@ -57,14 +57,6 @@ def test_a_model_on_demand_is_ready_and_described_but_loads_at_its_first_request
     assert pool_metrics(client, "resident_models", "cold_loads_total") == [1, 1]
 
 
-def test_a_model_with_no_config_is_loaded_once_to_describe_it(repo, serve):
-    adder(repo, "m", 4, config=None)
-    client = serve(model_defaults={"load": "on_demand"})
-    assert client.call("/v2/models/m")[1]["outputs"][0]["name"] == "Y"
-    assert pool_metrics(client, "resident_models", pool="default") == [0]
-    assert client.infer("m", ONE)["Y"] == 5
-
-
 def test_what_the_first_load_adds_to_the_config_is_served_from_then_on(repo, serve):
     body = """
         @staticmethod

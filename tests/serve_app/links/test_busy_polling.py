@@ -23,6 +23,26 @@ class Loop:
         self.now = end
 
 
+class Traffic:
+    """A caller's exchanges, on a machine that takes `waking_us` to wake a core that slept."""
+
+    def __init__(self, monkeypatch, period_us, answer_us, pause_us):
+        self.loop, self._waits = Loop(), {True: answer_us, False: pause_us}
+        monkeypatch.setattr(busy_polling, "monotonic", lambda: self.loop.now)
+        self.poller = busy_polling.BusyPoller(self.loop, period_us)
+
+    def polled_us(self, count, waking_us):
+        """For each of so many exchanges."""
+        before = self.loop.turns
+        for _ in range(count):
+            for sent, wait_us in self._waits.items():
+                self.poller.note_frame(sent)
+                self.loop.run_for(wait_us)
+                if not self.loop.due:
+                    self.loop.run_for(waking_us)
+        return (self.loop.turns - before) * 5 / count
+
+
 @pytest.mark.parametrize(
     ("period_us", "answer_us", "pause_us", "polled_us"),
     [
@@ -35,15 +55,18 @@ class Loop:
 def test_it_polls_only_through_waits_that_have_been_short(
     monkeypatch, period_us, answer_us, pause_us, polled_us
 ):
-    loop = Loop()
-    monkeypatch.setattr(busy_polling, "monotonic", lambda: loop.now)
-    poller = busy_polling.BusyPoller(loop, period_us)
-    for _ in range(100):
-        poller.note_frame(sent=True)
-        loop.run_for(answer_us)
-        poller.note_frame(sent=False)
-        loop.run_for(pause_us)
-    assert loop.turns * 5 / 100 == pytest.approx(polled_us, rel=0.1)
-    assert poller.idle_s * 1e6 / 100 == pytest.approx(polled_us, rel=0.1)
-    loop.run_for(2000)
-    assert not loop.due
+    traffic = Traffic(monkeypatch, period_us, answer_us, pause_us)
+    traffic.polled_us(700, waking_us=100)
+    idle_s = traffic.poller.idle_s
+    assert traffic.polled_us(100, waking_us=100) == pytest.approx(polled_us, rel=0.1)
+    assert (traffic.poller.idle_s - idle_s) * 1e6 / 100 == pytest.approx(polled_us, rel=0.1)
+    traffic.loop.run_for(2000)
+    assert not traffic.loop.due
+
+
+def test_it_polls_only_while_that_shortens_the_waits(monkeypatch):
+    traffic = Traffic(monkeypatch, 1000, 200, 100)
+    for waking_us, polled_us in ((5, 0), (100, 300), (5, 0)):
+        traffic.loop.run_for(11e6)
+        traffic.polled_us(700, waking_us)
+        assert traffic.polled_us(100, waking_us) == pytest.approx(polled_us, rel=0.1)

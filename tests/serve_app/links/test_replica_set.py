@@ -36,6 +36,26 @@ def test_of_equally_busy_replicas_one_on_this_node_is_chosen(network):
     network.run(scenario)
 
 
+def test_a_caller_connects_to_as_many_far_replicas_as_it_keeps_busy(network):
+    async def scenario(network):
+        replicas = [HeldReplica(network, f"node {number}") for number in range(60)]
+        replica_set = network.replica_set(replicas)
+        assert len(network.channels) == 8
+        for _ in range(20):
+            send(replica_set)
+        assert max(await arrived(replicas, 20)) == 1 and len(network.channels) == 20
+        unused = [each for each in replicas if not each.held]
+        for replica in set(replicas) - set(unused):
+            replica.echo_all()
+        replica_set.set_replicas([each.replica for each in unused])
+        assert replica_set.ready
+        for _ in range(80):
+            send(replica_set)
+        assert await arrived(unused, 80) == [2] * 40
+
+    network.run(scenario)
+
+
 def test_every_caller_sends_a_sequence_to_one_rank(network):
     async def scenario(network):
         replicas = [HeldReplica(network) for _ in range(3)]
