@@ -1,8 +1,8 @@
-"""A simulated cluster: `python -m benchmarks.large_cluster [INGRESSES REPLICAS]`.
+"""A simulated cluster: `python -m benchmarks.large_cluster [INGRESSES MODELS REPLICAS_EACH]`.
 
 The manager's parts run on a thread of their own, whose CPU time is measured. All ingresses and
-replicas share a second thread. Their links are real TCP sockets, opened by the tests' stand-in for
-Ray's actor calls. Ray and Serve themselves are not simulated, and no model runs.
+replicas share a second thread. They reach the manager over real TCP sockets, and one another by the
+tests' stand-in for Ray's actor calls. Ray and Serve are not simulated, and no model runs.
 """
 
 import asyncio
@@ -29,6 +29,7 @@ from deployments.manager.publisher import Publisher
 from deployments.manager.service import ManagerService
 from deployments.manager.state import LoadedVersion, ManagerState
 from serve_app.backends.base import Device
+from serve_app.config.model_config import ModelConfig
 from serve_app.config.serve_options import ServeOptions
 from serve_app.config.settings import Settings
 from serve_app.control.catalog import LoadedModel, VersionEntry
@@ -43,10 +44,12 @@ from serve_app.routing.data_plane import DataPlane
 from serve_app.routing.route_table import RouteTable
 from serve_app.telemetry.counts import ModelKey
 from serve_app.telemetry.recorder import Recorder
-from tests.support.links import HeldReplica, Network, Process, config_of, eventually, send
+from tests.support.links import HeldReplica, Network, Process, eventually, send
 
 _SETTINGS = Settings(model_repository=".")
 _CPU = Device("CPU", ())
+_NEVER_REPLACED = ServeOptions(health_check_timeout_s=10**6)
+"""A simulated replica has no process that the manager could look at, or end."""
 _NODES = 250
 _IN_FLIGHT = 64
 """Requests that each ingress has out, over a few models."""
@@ -72,8 +75,7 @@ class Manager:
         spec = DeploymentSpec((ReplicaSpec(_CPU),) * replicas_each, 0, replicas_each, "")
         for number in range(models):
             name = f"m{number}"
-            self.state.pools[name] = Pool(name, {name: spec}, ServeOptions(), has_served=True)
-            self.load(name, name)
+            self.state.pools[name] = Pool(name, {name: spec}, _NEVER_REPLACED, has_served=True)
         self.process = Process(network, "head", self._accept)
         spawn(HealthChecker(self.registry, self.state).run())
 
@@ -82,23 +84,21 @@ class Manager:
         network.tcp = await Listener().open_tcp("127.0.0.1", None)
         manager = cls(network, models, replicas_each)
         await manager.publisher.publish()
-        for pool in manager.state.pools:  # As the loads do, which wait for their replicas.
-            spawn(manager.deployments.wake(pool))
+        for name in manager.state.pools:
+            spawn(manager.load(name, name))
         return manager
 
     def _accept(self, channel, member: Member) -> RpcChannel:
         return ManagerService(self, channel, member).connection.rpc
 
-    def load(self, name: str, load_id: str) -> None:
-        id, config = ModelId(name), config_of(f'name: "{name}"')
+    async def load(self, name: str, load_id: str) -> None:
+        await self.deployments.wake(name)
+        id, config = ModelId(name), ModelConfig(name=name)
         registration = Registration(load_id, id, 1, _CPU, False, "python", b"")
         policy = RoutingPolicy.of(config, ServeOptions(), False)
         self.state.add_version(LoadedVersion(name, registration, policy))
         versions = {1: VersionEntry(load_id, config)}
         self.state.catalog.set_loaded(id, LoadedModel("", False, {1: ""}, {}, versions, None))
-
-    async def reload(self, name: str, load_id: str) -> None:
-        self.load(name, load_id)
         await self.publisher.publish()
 
 
@@ -111,11 +111,15 @@ class _Member:
         self.rpc = RpcChannel(self, lambda: None)
         self.rpc.channel = process.dial(manager.process.address, self.rpc, member)
 
-    def report(self) -> None:
+    def _report(self) -> asyncio.Future[float]:
         """As if each of its models had been busy."""
         for key in self.keys:
             self.recorder.model_counters[key].executed(1, (1e-3, 1e-3, 1e-3))
-        self.rpc.call(ManagerApi.report, self.recorder.report())
+        return self.rpc.call(ManagerApi.report, self.recorder.report())
+
+    async def keep_reporting(self) -> None:
+        while True:
+            await asyncio.sleep(max(_REPORT_PERIOD_S, await self._report() or 0))
 
     async def apply_settings(self, live) -> None:
         pass
@@ -124,6 +128,7 @@ class _Member:
         pass
 
     async def flush(self) -> list[ModelKey]:
+        self._report()
         return self.keys
 
 
@@ -145,7 +150,7 @@ class Ingress(_Member):
         node, self.recorder = f"ingress {number}", Recorder()
         process = Process(network, node)
         self.plane = DataPlane(_SETTINGS, None, None, self.recorder)
-        self.sets = ReplicaSets(process, None, True, self.plane.changed.notify)
+        self.sets = ReplicaSets(process, self, True, self.plane.changed.notify)
         self._table = RouteTable(self.plane, self.sets.by_load_id.__getitem__)
         member = Member(node, "server", number, node, node, 0, subscribed=True, accepts=True)
         used = {f"m{(number * 7 + offset) % models}" for offset in range(20)}
@@ -154,6 +159,9 @@ class Ingress(_Member):
     async def apply_routes(self, update: RoutingUpdate) -> None:
         self.sets.apply(update, self._table.settled)
         self._table.apply(update.routes)
+
+    async def wake(self, load_id: str) -> None:
+        await asyncio.Event().wait()
 
     def send_requests(self) -> None:
         for number in range(_IN_FLIGHT):
@@ -164,7 +172,7 @@ async def simulate(ingresses: int, models: int, replicas_each: int) -> None:
     network, loop = Network("tcp"), uvloop.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     manager = await on_loop(loop, Manager.start(network, models, replicas_each))
-    network.tcp = await Listener().open_tcp("127.0.0.1", None)
+    network.tcp = None
 
     async def thread_s() -> float:
         return time.thread_time()
@@ -178,27 +186,25 @@ async def simulate(ingresses: int, models: int, replicas_each: int) -> None:
         print(f"  {title}: {took_s:.3f} s; {cpu}", flush=True)
 
     callers = [Ingress(network, manager, number, models) for number in range(ingresses)]
-    await eventually(lambda: all(each.plane.has("m0") for each in callers))
     replicas: list[Replica] = []
 
     async def start() -> None:
+        began = time.monotonic()
         for number in range(models * replicas_each):
             replicas.append(Replica(network, manager, f"m{number % models}", number))
-            await asyncio.sleep(1 / _JOINS_A_SECOND)
+            if (early_s := began + number / _JOINS_A_SECOND - time.monotonic()) > 0:
+                await asyncio.sleep(early_s)
         await asyncio.gather(*(each.has_joined for each in replicas))
-
-    async def keep_reporting(periods: int) -> None:
-        for _ in range(periods):
-            for each in (*callers, *replicas):
-                each.report()
-            await asyncio.sleep(_REPORT_PERIOD_S)
+        await eventually(lambda: all(len(each.sets.infos) == models for each in callers))
 
     async def scrape_while_reporting() -> None:
-        reporting, scrapes = spawn(keep_reporting(int(_SCRAPE_PERIOD_S / _REPORT_PERIOD_S))), []
+        reporting, scrapes = [spawn(each.keep_reporting()) for each in (*callers, *replicas)], []
         for caller in callers:
             scrapes.append(caller.rpc.call(ManagerApi.snapshot, True))
             await asyncio.sleep(_SCRAPE_PERIOD_S / len(callers))
-        await asyncio.gather(reporting, *scrapes)
+        await asyncio.gather(*scrapes)
+        for task in reporting:
+            task.cancel()
 
     async def lose_a_replica() -> None:
         lost = replicas.pop(0)
@@ -208,16 +214,15 @@ async def simulate(ingresses: int, models: int, replicas_each: int) -> None:
 
     print(f"{ingresses} ingresses, and {models} models of {replicas_each} replicas each")
     await measure("all replicas join", start)
-    gc.freeze()  # Fifty processes' objects would make each collection fifty times as slow.
     await measure("one period of scrapes, with every process busy", scrape_while_reporting)
-    await measure("a reload reaches every ingress", lambda: on_loop(loop, manager.reload("m1", "")))
+    await measure("a reload reaches every ingress", lambda: on_loop(loop, manager.load("m1", "")))
     await measure("a death reaches every ingress", lose_a_replica)
 
     tracemalloc.start()
     callers.append(last := Ingress(network, manager, ingresses, models))
     await eventually(lambda: last.plane.has("m0"))
     last.send_requests()
-    await eventually(lambda: all(each.has_socket for each in last.process.channels))
+    await asyncio.sleep(1)
     held = tracemalloc.take_snapshot().statistics("filename")
     tracemalloc.stop()
     for each in callers[:-1]:
@@ -231,7 +236,8 @@ async def simulate(ingresses: int, models: int, replicas_each: int) -> None:
 
 
 if __name__ == "__main__":
-    count, total = map(int, sys.argv[1:3] or (50, 2000))
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    uvloop.run(simulate(count, total // int(sys.argv[3]), int(sys.argv[3])))
+    gc.disable()  # A collection would walk the objects of thousands of processes.
+    sizes = [int(each) for each in sys.argv[1:]] or [50, 20, 100]
+    uvloop.run(simulate(*sizes))

@@ -114,7 +114,8 @@ class RoutingUpdate:
 
 
 class ManagerApi(ModelControl, Monitoring, Protocol):
-    async def report(self, report: MetricsReport) -> None: ...
+    async def report(self, report: MetricsReport) -> float:
+        """Gives the seconds until the next is wanted, which are more in a large cluster."""
 
     async def add_trace(self, records: list[Record]) -> None: ...
 

@@ -58,6 +58,7 @@ class ManagerClient:
         )
         self._rpc: RpcChannel | None = None
         self._changed = Notifier()
+        self._report_period_s = _REPORT_PERIOD_S
         self._connecting = spawn(self._stay_connected(store, transport, served))
 
     def _is_connected(self) -> bool:
@@ -78,13 +79,18 @@ class ManagerClient:
                 self._changed.notify()
                 self.report(whole=True)
             while self._is_connected():
-                await self._changed.wait_until(lambda: not self._is_connected(), _REPORT_PERIOD_S)
+                period_s = self._report_period_s
+                await self._changed.wait_until(lambda: not self._is_connected(), period_s)
                 self.report()
             await asyncio.sleep(_RETRY_S)  # Ray's key-value store cannot be watched.
 
     def report(self, whole: bool = False) -> None:
         if self._rpc is not None and (report := self._recorder.report(whole)):
-            self._rpc.call(ManagerApi.report, report)
+            self._rpc.call(ManagerApi.report, report).add_done_callback(self._set_report_period)
+
+    def _set_report_period(self, wanted: asyncio.Future[float]) -> None:
+        if not wanted.exception():
+            self._report_period_s = max(_REPORT_PERIOD_S, wanted.result())
 
     def update(self, **changes: Any) -> asyncio.Future[None]:
         """Change this process's `Member`. Done when every caller knows, or there is no manager."""
@@ -128,8 +134,8 @@ class ManagerClient:
     async def describe(self, id: ModelId, version: int) -> None:
         await self.call(ManagerApi.describe, id, version)
 
-    async def snapshot(self, machines: bool) -> TelemetrySnapshot:
-        return await self.call(ManagerApi.snapshot, machines)
+    async def snapshot(self, for_scrape: bool) -> TelemetrySnapshot:
+        return await self.call(ManagerApi.snapshot, for_scrape)
 
     def save_trace(self, records: list[Record]) -> None:
         if self._rpc is not None:

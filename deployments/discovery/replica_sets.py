@@ -17,7 +17,7 @@ from serve_app.config.serve_options import ServeOptions
 from serve_app.core.tasks import spawn
 from serve_app.links.affinity import AffinityBalancer
 from serve_app.links.balancer import Balancer
-from serve_app.links.channel import Transport
+from serve_app.links.channel import Address, Transport
 from serve_app.links.connection import Replica
 from serve_app.links.pool_transport import PoolChannels, StreamTransport
 from serve_app.links.replica_set import ReplicaSet, RoutingPolicy
@@ -78,12 +78,13 @@ class ReplicaSets:
 
     def _set_pools(self, changed: dict[str, list[Replica | None]]) -> None:
         for pool, replicas in changed.items():
-            if self.pools.get(pool) != replicas:
+            before = self.pools.pop(pool, [])
+            if replicas:
+                self.pools[pool] = replicas
+            if replicas != before:
                 for replica_set in self._in_pool.get(pool, ()):
                     replica_set.set_replicas(replicas)
-        if changed:
-            self.pools = {id: each for id, each in (self.pools | changed).items() if each}
-            self._channels.keep_only({x.address for each in self.pools.values() for x in each if x})
+                self._channels.retire(_addresses(before) - _addresses(replicas))
 
     def _for_model(self, load_id: str, info: ReplicaSetInfo) -> ReplicaSet:
         def report_failing(replica: str) -> None:
@@ -156,7 +157,12 @@ class ReplicaSets:
     def close(self) -> None:
         for replica_set in [each for in_pool in self._in_pool.values() for each in in_pool]:
             replica_set.close()
-        self._channels.keep_only(())
+        for replicas in self.pools.values():
+            self._channels.retire(_addresses(replicas))
+
+
+def _addresses(replicas: list[Replica | None]) -> set[Address]:
+    return {each.address for each in replicas if each is not None}
 
 
 def _balancer(info: ReplicaSetInfo, name: str, report_failing: Callable[[str], None]) -> Balancer:

@@ -12,7 +12,7 @@ from typing import Any
 import ray
 from ray import serve
 from ray.serve.handle import DeploymentHandle
-from ray.serve.schema import ApplicationStatusOverview
+from ray.serve.schema import ApplicationStatusOverview, ServeStatus
 
 from deployments import autoscaling, ray_compat
 from deployments.discovery.assignment import ENVIRONMENT_VARIABLE, Assignment
@@ -116,7 +116,7 @@ class ServeClient:
     def __init__(self, replica_class: type) -> None:
         self._replica_class = replica_class
         self._thread = ThreadPoolExecutor(1)
-        self._statuses: asyncio.Future[Any] | None = None
+        self._statuses: asyncio.Future[ServeStatus] | None = None
         self._read_at = 0.0
         self._handles: dict[str, DeploymentHandle[Any]] = {}
         self._waking: dict[str, asyncio.Task[None]] = {}
@@ -159,7 +159,7 @@ class ServeClient:
         old = time.monotonic() - self._read_at > _STATUS_AGE_S
         if self._statuses is None or (self._statuses.done() and old):
             self._statuses = self._call(read)
-        return dict((await asyncio.shield(self._statuses)).applications)
+        return (await asyncio.shield(self._statuses)).applications
 
     async def failure_of(self, apps: Iterable[str]) -> str:
         """Why one of these applications failed, where no replica lived to report it."""

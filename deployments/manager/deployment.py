@@ -215,7 +215,7 @@ class Manager:
                 await self.monitor.close()
                 await asyncio.to_thread(self._store.clear)
                 break
-            await self.registry.next_change(0.1)
+            await self.registry.next_change([name], 0.1)
         self._replaced, self.publisher.sends = True, False
         await self.monitor.close()
         self._transport.stop_listening()

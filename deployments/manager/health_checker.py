@@ -20,7 +20,9 @@ from deployments.manager.stuck import SHARE_OF_TIMEOUT, why_stuck
 from serve_app.core.log import logger, printable
 from serve_app.core.tasks import spawn
 
-_PERIOD_S = 1
+_PERIOD_S, _LONGEST_PERIOD_S = 1, 4
+_MOST_CHECKS_A_SECOND = 500
+"""So a large cluster is checked less often, but still so often that its links need no ping."""
 _SILENT_S = 3
 _SAMPLE_S = 0.5
 _EXIT_S = 5
@@ -49,14 +51,12 @@ class HealthChecker:
 
     async def run(self) -> None:
         while True:
-            await asyncio.sleep(_PERIOD_S)
+            period_s = len(self._checks) / _MOST_CHECKS_A_SECOND
+            await asyncio.sleep(min(max(_PERIOD_S, period_s), _LONGEST_PERIOD_S))
             serving = [each for each in self._registry.connections if each.member.replica]
             self._checks = {each: self._ask(each) for each in serving}
-            by_app: dict[str, list[MemberConnection]] = {}
-            for replica in serving:
-                by_app.setdefault(replica.member.app, []).append(replica)
             for pool in self._state.pools.values():
-                replicas = [each for app in pool.apps for each in by_app.get(app, ())]
+                replicas = [each for each in self._registry.of(pool.apps) if each.member.replica]
                 for replica in replicas:
                     self._judge(pool, replica, replicas)
 
@@ -77,6 +77,9 @@ class HealthChecker:
         check, timeout_s = self._checks[replica], pool.options.health_check_timeout_s
         silent_s = time.monotonic() - check.asked_at
         if check.ending:
+            return
+        is_slow = any(each.running_s > timeout_s / 2 for each in check.activities.values())
+        if silent_s < _PERIOD_S / 2 and not is_slow:
             return
         others = [self._checks[each] for each in replicas if each is not replica]
         if silent_s > _SILENT_S and not check.warned:

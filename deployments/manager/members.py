@@ -33,18 +33,46 @@ class MemberRegistry:
     def __init__(self) -> None:
         self.connections: list[MemberConnection] = []
         self.changed = Notifier()
+        self._by_app: dict[str, list[MemberConnection]] = {}
+        self._awaited: dict[str, set[asyncio.Event]] = {}
+        """By application, an event for each task that waits for a change in it."""
+
+    def add(self, connection: MemberConnection) -> None:
+        self.connections.append(connection)
+        self._by_app.setdefault(connection.member.app, []).append(connection)
+
+    def remove(self, connection: MemberConnection) -> None:
+        self.connections.remove(connection)
+        self._by_app[connection.member.app].remove(connection)
+        if not self._by_app[connection.member.app]:
+            del self._by_app[connection.member.app]
 
     def of(self, apps: Collection[str]) -> list[MemberConnection]:
-        return [each for each in self.connections if each.member.app in apps]
+        return [each for app in apps for each in self._by_app.get(app, ())]
 
     @property
     def subscribers(self) -> list[MemberConnection]:
         return [each for each in self.connections if each.member.subscribed]
 
-    async def next_change(self, timeout_s: float) -> None:
-        """Wait for a change, or until it is time to ask Serve again, which sends no events."""
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self.changed.next_change().wait(), timeout_s)
+    def note_change(self, app: str) -> None:
+        self.changed.notify()
+        for event in self._awaited.pop(app, ()):
+            event.set()
+
+    async def next_change(self, apps: Collection[str], timeout_s: float) -> None:
+        """Wait for a change in these, or until it is time to ask Serve, which sends no events."""
+        event, apps = asyncio.Event(), list(apps)
+        for app in apps:
+            self._awaited.setdefault(app, set()).add(event)
+        try:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(timeout_s):
+                    await event.wait()
+        finally:
+            for app in apps:
+                self._awaited.get(app, set()).discard(event)
+                if not self._awaited.get(app):
+                    self._awaited.pop(app, None)
 
 
 async def call_each(

@@ -1,11 +1,14 @@
 """The manager's part in telemetry: it sums every process's counts, and holds the live settings."""
 
 import asyncio
+import dataclasses
 import pickle
+from functools import partial
 
 from deployments.discovery.control_protocol import MemberApi
 from deployments.discovery.state_store import StateStore
 from deployments.manager.members import BROADCAST_TIMEOUT_S, MemberRegistry, call_each
+from deployments.manager.rounds import Rounds
 from serve_app.config.live_settings import LiveSettings, SettingsChange
 from serve_app.config.settings import Settings
 from serve_app.routing.management import IndexEntry, RunningReplica, TelemetrySnapshot
@@ -15,6 +18,8 @@ from serve_app.telemetry.trace_file import TraceFiles
 
 _ANSWER_S = 0.5
 """How long a process has to send its metrics. A slower one is shown as it last reported."""
+_PAUSE_S = 1.5e-3
+"""Between two rounds of asking every process, for each process: three seconds for 2,000."""
 
 
 class Monitor:
@@ -34,10 +39,21 @@ class Monitor:
         self._registry = registry
         self._saving = asyncio.Lock()
         self._closed = False
+        members = registry.connections
+        self._snapshots = Rounds(partial(self._collect, machines=False), members, _PAUSE_S)
+        self._scrapes = Rounds(partial(self._collect, machines=True), members, _PAUSE_S)
+        self._saves = Rounds(self._save, members, _PAUSE_S)
 
     async def snapshot(
-        self, node: str, rows: list[IndexEntry], machines: bool
+        self, node: str, rows: list[IndexEntry], for_scrape: bool
     ) -> TelemetrySnapshot:
+        whole = await (self._scrapes if for_scrape else self._snapshots).next()
+        if not for_scrape:
+            return dataclasses.replace(whole, here=node, rows=rows)
+        counters, gauges = ({node: x.get(node, {})} for x in (whole.counters, whole.gauges))
+        return dataclasses.replace(whole, here=node, rows=rows, counters=counters, gauges=gauges)
+
+    async def _collect(self, machines: bool) -> TelemetrySnapshot:
         sampled, _ = await asyncio.gather(self._machines(machines), self._flush())
         members = [each.member for each in self._registry.connections]
         ingresses = [member.host for member in members if member.accepts]
@@ -48,10 +64,8 @@ class Monitor:
                 await self._write()
         serving = (each for each in self._registry.connections if each.member.replica)
         replicas = [RunningReplica(key, x.member.host) for x in serving for key in x.resident]
-        gauges = self.aggregator.gauges(targets)
-        return TelemetrySnapshot(
-            node, targets, self.aggregator.counters, gauges, replicas, ingresses, rows, sampled
-        )
+        counters, gauges = self.aggregator.counters, self.aggregator.gauges(targets)
+        return TelemetrySnapshot("", targets, counters, gauges, replicas, ingresses, [], sampled)
 
     async def _flush(self) -> None:
         connections = list(self._registry.connections)
@@ -83,12 +97,15 @@ class Monitor:
 
     async def save(self) -> None:
         """Merge and save. Each process's leaving calls this, so nothing piles up unscraped."""
+        await self._saves.next()
+
+    async def _save(self) -> None:
         async with self._saving:
             self._merge()
             await self._write()
 
     async def close(self) -> None:
-        await self.save()
+        await self._save()
         self._closed = True
 
     async def _write(self) -> None:

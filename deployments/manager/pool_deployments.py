@@ -136,7 +136,7 @@ class PoolDeployments:
             # Or the next change would count a replica that is about to stop.
             count = sum(len(spec.replica_specs) for spec in wanted.values())
             while sum(member.replica is not None for member in self.members(pool)) > count:
-                await self._registry.next_change(_DIAGNOSE_PERIOD_S / 2)
+                await self._registry.next_change(pool.apps, _DIAGNOSE_PERIOD_S / 2)
         except BaseException:
             await asyncio.shield(self._resize(pool, before))
             raise
@@ -221,7 +221,7 @@ class PoolDeployments:
                     waiting(await self._pending_reason(pool, slow))
             if pool.failures:
                 raise LoadError(pool.cause)
-            await self._registry.next_change(_DIAGNOSE_PERIOD_S / 2)
+            await self._registry.next_change(pool.apps, _DIAGNOSE_PERIOD_S / 2)
         pool.has_served = True
 
     async def _pending_reason(self, pool: Pool, slow: bool) -> str:
@@ -249,7 +249,7 @@ class PoolDeployments:
             else:
                 if scales:
                     self.serve.wake(pool.apps)
-                await self._registry.next_change(_DIAGNOSE_PERIOD_S)
+                await self._registry.next_change(pool.apps, _DIAGNOSE_PERIOD_S)
                 continue
             what = "did not wake" if scales else "has no running replica"
             who = pool.label if pool.is_shared else f"model {pool.name!r}"
@@ -275,7 +275,7 @@ class PoolDeployments:
                 await call_each(connections, ReplicaApi.abandon_load, timeout_s=0)
             elif time.monotonic() > deadline or not (await self.serve.statuses()).keys() & apps:
                 return
-            await self._registry.next_change(0.2)
+            await self._registry.next_change(apps, 0.2)
 
     async def own_applications(self) -> dict[str, int]:
         """This server's pools' applications, each with its number of running replicas."""

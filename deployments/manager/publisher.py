@@ -1,16 +1,19 @@
 """Sends callers what has changed of the routes and the replicas."""
 
 import asyncio
-from collections import defaultdict
 from collections.abc import Callable
 
-from deployments.discovery.control_protocol import Member, MemberApi, ReplicaSetInfo, RoutingUpdate
+from deployments.discovery.control_protocol import MemberApi, ReplicaSetInfo, RoutingUpdate
 from deployments.manager.members import BROADCAST_TIMEOUT_S, MemberRegistry
+from deployments.manager.rounds import Rounds
 from deployments.manager.state import StateLog
 from serve_app.config.settings import Settings
 from serve_app.core.tasks import Tasks
 from serve_app.links.connection import Replica
 from serve_app.routing.routes import RouteChanges, Routes
+
+_PAUSE_S = 50e-6
+"""Between two broadcasts of replicas, for each process: a tenth of a second for 2,000."""
 
 
 class Publisher:
@@ -31,6 +34,8 @@ class Publisher:
         self._saving = asyncio.Lock()
         self._next: asyncio.Task[None] | None = None
         self._tasks = Tasks()
+        self._rest: tuple[int, Settings | None, str] | None = None
+        self._replica_rounds = Rounds(self._send_replicas, registry.connections, _PAUSE_S)
 
     async def publish(self) -> None:
         """Save the catalog and then send its routes, so a successor knows all that callers do.
@@ -53,6 +58,9 @@ class Publisher:
 
     async def publish_replicas(self) -> None:
         """Tell callers of the processes that have come or gone."""
+        await self._replica_rounds.next()
+
+    async def _send_replicas(self) -> None:
         if self._has_routes:
             await _wait(self._send(RouteChanges()))
 
@@ -74,6 +82,7 @@ class Publisher:
 
         ingresses = sum(each.member.accepts for each in self._registry.connections)
         rest = (ingresses, self._started_with(), self._state.fatal)
+        has_news, self._rest = bool(changes.routes or pools or rest != self._rest), rest
         answers = []
         for caller in self._registry.subscribers if self.sends else ():
             update = RoutingUpdate(False, changes, changed, pools, *rest)
@@ -81,15 +90,14 @@ class Publisher:
                 caller.has_routes = True
                 whole = self.routes.whole()
                 update = RoutingUpdate(True, whole, dict(self._replica_sets), self._pools, *rest)
+            elif not has_news:
+                continue
             answers.append(caller.rpc.call(MemberApi.apply_routes, update))
         return answers
 
     def _replicas_by_pool(self) -> dict[str, list[Replica | None]]:
-        by_app: defaultdict[str, list[Member]] = defaultdict(list)
-        for connection in self._registry.connections:
-            by_app[connection.member.app].append(connection.member)
         return {
-            id: pool.replicas([member for app in pool.apps for member in by_app[app]])
+            id: pool.replicas([each.member for each in self._registry.of(pool.apps)])
             for id, pool in self._state.pools.items()
         }
 

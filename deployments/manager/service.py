@@ -29,6 +29,8 @@ from serve_app.routing.wait_graph import WaitGraph
 from serve_app.telemetry.counts import MetricsReport
 from serve_app.telemetry.trace_file import Record
 
+_MOST_REPORTS_A_SECOND = 400
+
 
 class ManagerParts(Protocol):
     """What the `Manager` deployment has."""
@@ -57,7 +59,7 @@ class ManagerService:
         rpc = RpcChannel(self, self._disconnected)
         rpc.channel = channel
         self.connection = MemberConnection(member, rpc)
-        manager.registry.connections.append(self.connection)
+        manager.registry.add(self.connection)
         rpc.call(MemberApi.apply_settings, manager.monitor.live)
         pools = manager.state.pools.items()
         self._id = next((id for id, pool in pools if member.app in pool.apps), "")
@@ -71,11 +73,11 @@ class ManagerService:
         return self._manager.state.pools.get(self._id)
 
     async def _changed(self) -> None:
-        self._manager.registry.changed.notify()
+        self._manager.registry.note_change(self.connection.member.app)
         await self._manager.publisher.publish_replicas()
 
     def _disconnected(self) -> None:
-        self._manager.registry.connections.remove(self.connection)
+        self._manager.registry.remove(self.connection)
         member, pool = self.connection.member, self._pool
         if pool is not None and not pool.stopping:
             if pool.is_shared and (member.replica or not member.has_loaded):
@@ -90,16 +92,17 @@ class ManagerService:
         spawn(self._changed())
         spawn(self._manager.monitor.save())
 
-    async def report(self, report: MetricsReport) -> None:
+    async def report(self, report: MetricsReport) -> float:
         member = self.connection.member
         self._manager.monitor.aggregator.receive(member.id, member.host, report)
+        return len(self._manager.registry.connections) / _MOST_REPORTS_A_SECOND
 
     async def add_trace(self, records: list[Record]) -> None:
         self._manager.monitor.trace_files.save(self._manager.monitor.live, records)
 
-    async def snapshot(self, machines: bool) -> TelemetrySnapshot:
+    async def snapshot(self, for_scrape: bool) -> TelemetrySnapshot:
         rows = (await self._manager.controller).not_ready()
-        return await self._manager.monitor.snapshot(self.connection.member.host, rows, machines)
+        return await self._manager.monitor.snapshot(self.connection.member.host, rows, for_scrape)
 
     async def change(self, change: SettingsChange) -> None:
         await self._manager.controller
@@ -126,7 +129,7 @@ class ManagerService:
                 logger.error("%s", what)
             pool.fail(reason)
             pool.note_death(self._joined_at, 0)
-            self._manager.registry.changed.notify()
+            self._manager.registry.note_change(self.connection.member.app)
 
     async def restarting(self) -> None:
         self._exit_announced = True

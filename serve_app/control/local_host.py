@@ -174,7 +174,7 @@ class LocalHost:
         routed = [r for id, r in self.runners.items() if id in self.routes.load_ids_of(r.key.id)]
         return [RunningReplica(runner.key, _NODE) for runner in (*routed, *pooled)]
 
-    async def snapshot(self, machines: bool) -> TelemetrySnapshot:
+    async def snapshot(self, for_scrape: bool) -> TelemetrySnapshot:
         counters, gauges = self.recorder.report(whole=True) or MetricsReport({}, {})
         settings = self.data_plane.settings
         return TelemetrySnapshot(
@@ -185,7 +185,7 @@ class LocalHost:
             self._running(),
             [_NODE],
             self.controller.not_ready(),
-            [await asyncio.to_thread(self._sampler.sample, settings)] if machines else [],
+            [await asyncio.to_thread(self._sampler.sample, settings)] if for_scrape else [],
         )
 
     def save_trace(self, records: list[Record]) -> None:

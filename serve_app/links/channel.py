@@ -24,7 +24,7 @@ from serve_app.links.wire import Attachment, Close, Confirm, Confirmed, Frame, M
 _PING_PERIOD_S = 1
 _IDLE_PERIODS = 30
 """A channel on which nothing is awaited is pinged once in this many periods."""
-_QUIET_PERIODS = 2
+_QUIET_PERIODS = 5
 """A TCP socket needs no ping until it has been silent for this many."""
 _MOST_MISSED_HEARTBEATS = 20
 _FEW_MESSAGES = 2

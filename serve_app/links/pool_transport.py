@@ -25,9 +25,10 @@ class PoolChannels:
             multiplexer.channel = self.transport.dial(address, multiplexer)
         return self._multiplexers[address]
 
-    def keep_only(self, addresses: Collection[Address]) -> None:
-        for address in self._multiplexers.keys() - addresses:
-            self._multiplexers[address].retire()
+    def retire(self, addresses: Collection[Address]) -> None:
+        for address in addresses:
+            if address in self._multiplexers:
+                self._multiplexers[address].retire()
 
 
 class StreamTransport:

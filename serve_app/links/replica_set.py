@@ -26,8 +26,6 @@ from serve_app.scheduling.batch_queue import BatchQueue
 from serve_app.scheduling.pending_requests import PendingRequests, queue_policies
 
 _REDIAL_S = 3
-_FIRST_CONNECTIONS = 8
-"""So a cluster's channels grow with its requests in flight, and not as callers times replicas."""
 _MOST_DEATHS = 16
 """A request that never started is given up after it has been on this many replicas that died."""
 _random = random.Random()  # Models seed the shared one.
@@ -122,7 +120,10 @@ class ReplicaSet:
         self._add(*(self._replicas.keys() - before.keys()))
 
     def _add(self, *ids: str) -> None:
-        """Connect to replicas on this node, and to a few others. The rest wait until needed."""
+        """Connect to replicas on this node, and to others as they are needed.
+
+        So a cluster's channels grow with its requests in flight, and not as callers times replicas.
+        """
         had = len(self._balancer.connections)
         needs_all = self._stateful or self._balancer.needs_every_replica
         for id in ids:
@@ -132,12 +133,17 @@ class ReplicaSet:
                 self._connect(id)
             elif id not in self._unconnected:
                 self._unconnected.insert(_random.randint(0, len(self._unconnected)), id)
-        while self._unconnected and len(self._balancer.connections) < _FIRST_CONNECTIONS:
+        while self._unconnected and self._needs_another():
             self._connect(self._unconnected.pop())
         if len(self._balancer.connections) > had:
             self._on_change()
             for call in self._pending.take_all():
                 self.resend(call)
+
+    def _needs_another(self) -> bool:
+        """It takes two to tell that one is sick, and an idle one to take over a backlog."""
+        usable = self._balancer.usable
+        return len(usable) < 2 or all(each.calls for each in usable)
 
     def _connect(self, id: str) -> Connection:
         replica = self._replicas[id]._replace(window=self._replicas[id].window or self._window)
@@ -154,6 +160,7 @@ class ReplicaSet:
 
     def health_changed(self) -> None:
         self._balancer.update()
+        self._add()
 
     # Readiness.
 

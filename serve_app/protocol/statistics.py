@@ -15,7 +15,7 @@ async def model_statistics(
     models = [model for model in plane.models if sees(model.name)]
     if name:
         models = [plane.find(name, version)] if version else list(plane.versions(name).values())
-    totals = by_model((await plane.monitoring.snapshot(machines=False)).counters.values())
+    totals = by_model((await plane.monitoring.snapshot(for_scrape=False)).counters.values())
     return [_statistics(each, totals.get((each.id, int(each.version)), {})) for each in models]
 
 

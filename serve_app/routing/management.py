@@ -66,8 +66,11 @@ class TelemetrySnapshot:
 
 
 class Monitoring(Protocol):
-    async def snapshot(self, machines: bool) -> TelemetrySnapshot:
-        """The server's metrics, which count every request that was answered before the call."""
+    async def snapshot(self, for_scrape: bool) -> TelemetrySnapshot:
+        """The server's metrics, which count every request that was answered before the call.
+
+        One `for_scrape` has the machines' metrics too, and only this node's counters and gauges.
+        """
 
     def save_trace(self, records: list[Record]) -> None:
         """Have a request's records added to the trace file. This does not wait."""

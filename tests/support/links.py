@@ -133,7 +133,9 @@ def config_of(text):
 class ModelReplica:
     """A replica with a real scheduler. `answer` is its model; `blocked` holds its executions."""
 
-    def __init__(self, network, config="", blocked=False, answer=lambda request: Response()):
+    def __init__(
+        self, network, config="", blocked=False, answer=lambda request: Response(), node="here"
+    ):
         self.started, self.blocked, self.answer = [], blocked, answer
         self._executions = []
         config = config_of(config)
@@ -143,7 +145,7 @@ class ModelReplica:
         window = max(1, config.max_batch_size)
         self.sessions = Sessions(self.scheduler, self.scheduler, window, BusyTime())
         self.callers = Callers(lambda greeting: self.sessions)
-        self.process = Process(network, "here", self.callers.accept)
+        self.process = Process(network, node, self.callers.accept)
         self.replica = Replica(self.process.address.actor, self.process.address, False, window)
 
     def run(self, execution, is_quick):

@@ -83,7 +83,7 @@ class MetricsApi:
 
     def _metrics(self, exchange: Exchange) -> None:
         async def answer() -> None:
-            snapshot = await self._plane.monitoring.snapshot(machines=True)
+            snapshot = await self._plane.monitoring.snapshot(for_scrape=True)
             settings, models = self._plane.settings, self._plane.models
             if not exchange.key.reads_all_metrics:
                 models, snapshot = _as_seen_by(exchange.key, models, snapshot)
@@ -105,7 +105,7 @@ class MetricsApi:
         wanted = query.get("filter", [""])[0]
 
         async def answer() -> None:
-            snapshot = await self._plane.monitoring.snapshot(machines=False)
+            snapshot = await self._plane.monitoring.snapshot(for_scrape=False)
             models = self._plane.models
             if not (exchange.key.is_admin and exchange.key.reads_all_metrics):
                 models, snapshot = _as_seen_by(exchange.key, models, snapshot)

@@ -1,8 +1,8 @@
 import asyncio
 
 from serve_app.core.errors import Code, RequestError
-from serve_app.core.messages import SEQUENCE_START
-from tests.support.links import HeldReplica, eventually, send
+from serve_app.core.messages import SEQUENCE_START, Response, failure
+from tests.support.links import HeldReplica, ModelReplica, eventually, send
 
 SCALES = {"autoscaling_config": {"min_replicas": 0}, "max_queued_requests": 2}
 
@@ -40,7 +40,7 @@ def test_a_caller_connects_to_as_many_far_replicas_as_it_keeps_busy(network):
     async def scenario(network):
         replicas = [HeldReplica(network, f"node {number}") for number in range(60)]
         replica_set = network.replica_set(replicas)
-        assert len(network.channels) == 8
+        assert len(network.channels) == 2
         for _ in range(20):
             send(replica_set)
         assert max(await arrived(replicas, 20)) == 1 and len(network.channels) == 20
@@ -186,5 +186,35 @@ def test_a_new_sequence_waits_for_the_replacement_of_its_rank(network):
         replica_set.set_replicas([alive.replica, replacement.replica])
         assert await arrived([alive, replacement], 2) == [0, 2]
         assert [request.id for request, _ in replacement.held] == ["first", "second"]
+
+    network.run(scenario)
+
+
+def test_far_replicas_that_fail_are_passed_over_until_one_works(network):
+    async def scenario(network):
+        replicas = [ModelReplica(network, node="far") for _ in range(6)]
+        replica_set = network.replica_set(replicas)
+        for replica in replicas:
+            replica.answer = lambda request: failure("broken", Code.INTERNAL)
+        next(x for x in replicas if not x.process.channels).answer = lambda request: Response()
+        for _ in range(200):
+            _, responses = send(replica_set)
+            await eventually(responses.__len__)
+            if responses[0].error is None:
+                return
+        raise AssertionError("it never found the one that works")
+
+    network.run(scenario)
+
+
+def test_a_new_far_replica_takes_over_a_backlog(network):
+    async def scenario(network):
+        busy = [ModelReplica(network, blocked=True, node="far") for _ in range(2)]
+        replica_set = network.replica_set(busy)
+        for _ in range(20):
+            send(replica_set)
+        new = ModelReplica(network, node="far")
+        replica_set.set_replicas([each.replica for each in (*busy, new)])
+        await eventually(lambda: len(new.started) >= 10)
 
     network.run(scenario)

@@ -154,8 +154,8 @@ def test_a_models_states_and_totals(repo, serve, tmp_path, monkeypatch):
     assert (slow["state"], slow["nodes"]) == ("ready", [["localhost", 1]])
     assert slow["totals"].items() >= {"succeeded": 1, "failed": 0, "batches": 1, "rows": 3}.items()
 
-    async def without_replicas(machines, snapshot=client.server.host.snapshot):
-        return dataclasses.replace(await snapshot(machines), replicas=[])
+    async def without_replicas(for_scrape, snapshot=client.server.host.snapshot):
+        return dataclasses.replace(await snapshot(for_scrape), replicas=[])
 
     monkeypatch.setattr(client.server.host, "snapshot", without_replicas)
     assert models(client)["slow"]["state"] == "scaled to zero"
