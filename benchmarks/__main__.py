@@ -3,16 +3,30 @@
 import argparse
 import contextlib
 import itertools
+import platform
 import shlex
 import shutil
 import sys
+import sysconfig
 from collections import defaultdict
 from statistics import median
 
 from benchmarks import minilm
 from benchmarks.load import BenchmarkError, Measured, measure
 from benchmarks.servers import DIGITS, PROGRAMS, Running, paused, repository, running
-from benchmarks.workloads import BY_KEY, WORKLOADS, Workload
+from benchmarks.workloads import (
+    BY_CALLS,
+    BY_KEY,
+    IN_INGRESS,
+    MANTA,
+    NO_CONFIG,
+    NO_RAY,
+    OVER_TCP,
+    TRITON,
+    WITH_HAPROXY,
+    WORKLOADS,
+    Workload,
+)
 
 HOW_TO_GET = {
     "wrk": "apt-get install wrk, or brew install wrk",
@@ -21,46 +35,35 @@ HOW_TO_GET = {
     "see docs/performance.md",
     "mlserver": "pipx install mlserver",
 }
-NO_RAY = "Manta, no Ray"
-OTHERS = ("MLServer", "Ray Serve", "ONNX Runtime")
-START_TARGET_S = 8
+_COLUMNS = (TRITON, MANTA, IN_INGRESS)
 
 Results = dict[str, list[Measured]]
 """Of one workload, by server."""
 
 
-def cell(measured: list[Measured]) -> str:
-    rates = [each.rate for each in measured]
-    return f"{median(rates):,.0f} ({min(rates):,.0f} to {max(rates):,.0f})" if rates else ""
+def rate_cell(measured: list[Measured]) -> str:
+    return f"{median(each.rate for each in measured):,.0f}" if measured else ""
 
 
-def cpu_cell(measured: list[Measured]) -> str:
-    return f"{median(each.cpu_us for each in measured):,.0f}" if measured else "-"
-
-
-def share_of(ours: list[Measured], theirs: list[Measured]) -> float:
-    return median(a.rate / b.rate for a, b in zip(ours, theirs, strict=True))
+def share_cell(ours: list[Measured], theirs: list[Measured]) -> str:
+    """The median of the rounds' ratios, and their range. With no `theirs`, the rate."""
+    if not (ours and theirs):
+        return rate_cell(ours)
+    shares = [a.rate / b.rate for a, b in zip(ours, theirs, strict=True)]
+    return f"{median(shares):.2f} ({min(shares):.2f} to {max(shares):.2f})"
 
 
 def row(workload: Workload, results: Results) -> str:
-    ours = results[workload.manta]
-    peer = workload.target.peer if workload.target else "Triton"
-    share = verdict = ""
-    if theirs := results[peer]:
-        ratio = share_of(ours, theirs)
-        share = f"{ratio:.2f} of {peer}"
-        if workload.target:
-            times = workload.target.times
-            verdict = f"{times:g}, {'met' if ratio >= times else '**missed**'}"
-    ceiling = f"{share_of(results['Bare'], theirs):.2f}" if results["Bare"] and theirs else ""
-    compared = (ours, results[NO_RAY], results["Triton"])
-    others = "; ".join(f"{name} {cell(results[name])}" for name in OTHERS if results[name])
-    cpu = " / ".join(map(cpu_cell, compared))
-    return (
-        "| "
-        + " | ".join([workload.title, *map(cell, compared), others, share, verdict, ceiling, cpu])
-        + " |"
-    )
+    def other(name: str) -> str:
+        if name in (OVER_TCP, BY_CALLS, NO_CONFIG, "ONNX Runtime"):
+            return f"{name} {share_cell(results[name], results[MANTA])} of Manta"
+        return f"{name} {share_cell(results[name], results[TRITON])}"
+
+    shares = [share_cell(results[name], results[TRITON]) for name in _COLUMNS[1:]]
+    others = "; ".join(other(name) for name in workload.others if results[name])
+    cpu_us = ([each.cpu_us for each in results[name]] for name in _COLUMNS)
+    cpu = " / ".join(f"{median(each):,.0f}" if each else "-" for each in cpu_us)
+    return f"| {' | '.join([workload.title, rate_cell(results[TRITON]), *shares, others, cpu])} |"
 
 
 class Field:
@@ -72,8 +75,7 @@ class Field:
     def __init__(self, workloads: list[Workload], absent: set[str], manta_flags: list[str]) -> None:
         self._plan: dict[str, list[Workload]] = defaultdict(list)
         for workload in workloads:
-            no_ray = [NO_RAY] if workload.manta == "Manta" else []
-            for name in (workload.manta, *no_ray, *workload.peers):
+            for name in workload.servers:
                 if name not in absent:
                     self._plan[name].append(workload)
         self._manta_flags = manta_flags
@@ -126,6 +128,9 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=[*BY_KEY, "start"])
     parser.add_argument("--without", nargs="+", default=[], metavar="SERVER", help="leave out")
     parser.add_argument("--manta-flags", default="", help="such as '--local-link false'")
+    parser.add_argument(
+        "--haproxy", action="store_true", help="add Ray Serve's HAProxy, on every interface"
+    )
     args = parser.parse_args()
 
     missing = {program for program in HOW_TO_GET if not shutil.which(program)}
@@ -136,9 +141,14 @@ def main() -> None:
     workloads = [each for each in WORKLOADS if not args.only or each.key in args.only]
     absent = {name for name, program in PROGRAMS.items() if program in missing} | {*args.without}
 
-    print(f"Requests per second: the median of {args.rounds} rounds, and their range\n")
-    titles = ["Workload", "Manta", "`--no-ray`", "Triton", "Others", "Share", "Target", "Bare"]
-    titles.append("CPU for each request, µs: Manta / `--no-ray` / Triton")
+    if not args.haproxy:
+        absent.add(WITH_HAPROXY)
+
+    optimised = "--enable-optimizations" in sysconfig.get_config_var("CONFIG_ARGS")
+    print(f"Python {platform.python_version()}, built {'with' if optimised else 'WITHOUT'} PGO")
+    print(f"Shares of Triton's rate: the median of {args.rounds} rounds, and their range\n")
+    titles = ["Workload", "Triton, requests/s", "Manta", "`pool: ingress`", "Others"]
+    titles.append("CPU for each request, µs: Triton / Manta / `pool: ingress`")
     print(f"| {' | '.join(titles)} |\n" + "|---" * len(titles) + "|", flush=True)
     tails = {}
     for _, alike in itertools.groupby(workloads, lambda workload: workload.model):
@@ -152,7 +162,7 @@ def main() -> None:
     for name, p99_ms in tails.items():
         print(f"\np99 with 64 JSON clients, {name}: {p99_ms:.1f} ms", end="")
     if not args.only or "start" in args.only:
-        print(f"\n\nSeconds from the command to the first answer; the target is {START_TARGET_S}")
+        print("\n\nSeconds from the command to the first answer")
         for name in ("Manta", NO_RAY, "Ray Serve"):
             print(f"{name}: {median(start_up(name) for _ in range(3)):.1f}")
 

@@ -10,7 +10,7 @@ from matplotlib import pyplot, ticker
 
 from benchmarks.load import Measured, measure
 from benchmarks.servers import paused, repository, running
-from benchmarks.workloads import BY_KEY
+from benchmarks.workloads import BY_KEY, IN_INGRESS, MANTA, TRITON
 
 CLIENTS = (1, 4, 16, 64, 256)
 ROUNDS, SECONDS = 3, 1
@@ -23,7 +23,7 @@ def main() -> None:
             name: stack.enter_context(
                 running(name, stack.enter_context(repository(name, ["addsub"])))
             )
-            for name in ("Manta", "Triton")
+            for name in (MANTA, IN_INGRESS, TRITON)
         }
         for clients in CLIENTS * ROUNDS:
             for name, server in servers.items():

@@ -123,6 +123,16 @@ def on_demand() -> None:
             print(f"  polling every 15 s: {(server.cpu_s() - before) / 60:.2f} cores in all")
 
 
+def without_configs() -> None:
+    with copies_of_digits(10_000) as models:
+        for config in models.glob("*/config.pbtxt"):
+            config.unlink()
+        with running("Manta", models, [ON_DEMAND]) as server:
+            print(f"10,000 on demand with no config: ready in {server.start_s:.1f} s")
+            cold = [infer_ms(server, number) for number in range(0, 10_000, 50)]
+            print(f"  a model's first answer: median {median(cold):.0f} ms")
+
+
 def write_large_model(folder: Path) -> None:
     columns = LARGE_MB * 2**20 // (64 * 4)
     weights = np.random.default_rng().random((64, columns), np.float32)
@@ -181,7 +191,10 @@ def mlserver() -> None:
             show_costs(f"MLServer with {count:,}", server, count)
 
 
-PARTS = {part.__name__: part for part in (processes, resident, on_demand, over_budget, mlserver)}
+PARTS = {
+    part.__name__: part
+    for part in (processes, resident, on_demand, without_configs, over_budget, mlserver)
+}
 
 if __name__ == "__main__":
     try:

@@ -17,6 +17,17 @@ import psutil
 
 from benchmarks import minilm
 from benchmarks.load import BenchmarkError, Ports
+from benchmarks.workloads import (
+    BY_CALLS,
+    IN_INGRESS,
+    MANTA,
+    NO_CONFIG,
+    NO_RAY,
+    OVER_TCP,
+    POOLED,
+    TRITON,
+    WITH_HAPROXY,
+)
 
 MODELS = Path(__file__).with_name("models")
 DIGITS = Path(__file__).parents[1] / "examples/digits/models"
@@ -78,6 +89,8 @@ def repository(server: str, models: Collection[str]) -> Iterator[Path]:
         for model in {*models, *steps}:
             if model == "minilm":
                 minilm.install(server.partition(",")[0], Path(folder))
+                for file in Path(folder, model).glob("*.*") if server == NO_CONFIG else ():
+                    file.unlink()
             else:
                 shutil.copytree(MODELS / model, Path(folder, model))
         yield Path(folder)
@@ -91,12 +104,17 @@ def _command(name: str, models: Path, ports: Ports) -> list[str | Path]:
     pool = f"--backend-config=python,shm-default-byte-size={128 * 2**20}"
     mlserver = [f"MLSERVER_HTTP_PORT={ports.http}", f"MLSERVER_GRPC_PORT={ports.grpc}", "mlserver"]
     for_mlserver = models if (models / "settings.json").exists() else _PEERS / "mlserver"
+    plain_serve = [sys.executable, _PEERS / "plain_serve.py", str(ports.http)]
+    ray_serve = ["RAY_SERVE_THROUGHPUT_OPTIMIZED=1", *plain_serve]
     return {
-        "Manta": manta,
-        "Manta, link off": [*manta, "--local-link=false"],
-        "Manta, pooled": [*manta, "--model-defaults={pool: main, pool_python: true}"],
-        "Manta, no Ray": [*manta, "--no-ray"],
-        "Triton": ["env", "-u", "PYTHONPATH", "tritonserver", *flags, "--allow-metrics=0", pool],
+        MANTA: manta,
+        NO_CONFIG: manta,
+        OVER_TCP: [*manta, "--local-link=false"],
+        BY_CALLS: [*manta, "--local-link=false", "--tcp-link=false"],
+        IN_INGRESS: [*manta, "--model-defaults={pool: ingress, pool_python: true}"],
+        POOLED: [*manta, "--model-defaults={pool: main, pool_python: true}"],
+        NO_RAY: [*manta, "--no-ray"],
+        TRITON: ["env", "-u", "PYTHONPATH", "tritonserver", *flags, "--allow-metrics=0", pool],
         "MLServer": ["env", *mlserver, "start", for_mlserver],
         "Bare": [
             "env",
@@ -111,7 +129,8 @@ def _command(name: str, models: Path, ports: Ports) -> list[str | Path]:
             *("--served-model-name=m", "--host=127.0.0.1", f"--port={ports.http}"),
             *("--url-prefix=/v1", "--log-level=warning", "--no-bettertransformer"),
         ],
-        "Ray Serve": [sys.executable, _PEERS / "plain_serve.py", str(ports.http)],
+        "Ray Serve": ["env", *ray_serve],
+        WITH_HAPROXY: ["env", "RAY_SERVE_ENABLE_HA_PROXY=1", *ray_serve],
     }[name]
 
 

@@ -1,9 +1,9 @@
-"""What is measured, the right answer to each, and what Manta is held to."""
+"""What is measured, on which servers, and the right answer to each."""
 
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 
@@ -11,12 +11,11 @@ from benchmarks import minilm
 
 Tensors = dict[str, np.ndarray]
 
-
-class Target(NamedTuple):
-    """The least multiple of a peer's rate that Manta should reach."""
-
-    times: float
-    peer: str = "Triton"
+TRITON, MANTA = "Triton", "Manta"
+IN_INGRESS, POOLED, NO_RAY = "Manta, in the ingress", "Manta, pooled", "Manta, no Ray"
+OVER_TCP, BY_CALLS = "Manta, over TCP", "Manta, by actor calls"
+NO_CONFIG = "Manta, no config"
+WITH_HAPROXY = "Ray Serve, HAProxy"
 
 
 @dataclass(frozen=True)
@@ -28,14 +27,17 @@ class Workload:
     """The inputs that are sent in turn, each with its outputs."""
     protocol: Literal["json", "binary", "grpc", "stream"]
     clients: int
-    target: Target | None = None
-    peers: tuple[str, ...] = ("Triton", "Bare")
-    manta: str = "Manta"
+    others: tuple[str, ...] = ()
+    """The servers that it runs on beside Triton, Manta, and Manta with `pool: ingress`."""
     copies: tuple[str, ...] = ("",)
     """What follows `model` in the name of each model that the load is spread over."""
     has_key: bool = False
     longer: int = 1
     """How many times longer it is measured, so that many batches fit."""
+
+    @property
+    def servers(self) -> tuple[str, ...]:
+        return (TRITON, MANTA, IN_INGRESS, *self.others)
 
 
 def _values(*shape: int) -> np.ndarray:
@@ -56,49 +58,42 @@ def _sentences(*lengths: int) -> Callable[[], list[tuple[Tensors, Tensors]]]:
 
 
 _SMALL = ("addsub", _addsub)
-_JSON_PEERS = ("Triton", "Bare", "MLServer", "Ray Serve")
-_IN_A_POOL = (Target(1.2), ("Triton",), "Manta, pooled")
+_OTHER_SERVERS = ("MLServer", "Ray Serve", WITH_HAPROXY)
+_BETWEEN_NODES = (OVER_TCP, BY_CALLS)
 _MIXED = np.random.default_rng(0).permutation(range(8, 129, 4))
 
 # fmt: off
 WORKLOADS = [
     Workload("json-64", "Add and subtract, HTTP JSON, 64 clients", *_SMALL, "json", 64,
-             Target(1.5), _JSON_PEERS),
-    Workload("json-1", "The same, 1 client", *_SMALL, "json", 1, Target(1), _JSON_PEERS),
-    Workload("no-link", "The same, 64 clients, local link off", *_SMALL, "json", 64,
-             Target(30, "Ray Serve"), ("Ray Serve",), manta="Manta, link off"),
+             (*_BETWEEN_NODES, NO_RAY, "Bare", *_OTHER_SERVERS)),
+    Workload("json-1", "The same, 1 client", *_SMALL, "json", 1,
+             (*_BETWEEN_NODES, NO_RAY, "Bare", *_OTHER_SERVERS)),
     Workload("grpc-64", "Add and subtract, gRPC unary, 64 in flight", *_SMALL, "grpc", 64,
-             Target(1.5), ("Triton", "Bare", "MLServer")),
-    Workload("grpc-1", "The same, 1 in flight", *_SMALL, "grpc", 1, Target(1)),
-    Workload("stream", "The same, 4 gRPC streams", *_SMALL, "stream", 4, Target(1.5), ("Triton",)),
+             ("MLServer",)),
+    Workload("grpc-1", "The same, 1 in flight", *_SMALL, "grpc", 1, ("Bare",)),
+    Workload("stream", "The same, 4 gRPC streams", *_SMALL, "stream", 4),
     Workload("600kb", "600 KB in and out, binary HTTP, 1 client", "identity", echo(600_000),
-             "binary", 1, Target(1.5)),
-    Workload("600kb-grpc", "The same, gRPC", "identity", echo(600_000), "grpc", 1, Target(1)),
+             "binary", 1, (*_BETWEEN_NODES, "Bare")),
+    Workload("600kb-grpc", "The same, gRPC", "identity", echo(600_000), "grpc", 1, ("Bare",)),
     Workload("4mb", "4 MB in and out, binary HTTP, 1 client", "identity", echo(4_000_000),
-             "binary", 1),
+             "binary", 1, _BETWEEN_NODES),
     Workload("16mb", "16 MB in and out, binary HTTP, 1 client", "identity", echo(16_000_000),
-             "binary", 1, Target(1.2)),
-    Workload("16mb-grpc", "The same, gRPC", "identity", echo(16_000_000), "grpc", 1, Target(1)),
+             "binary", 1),
+    Workload("16mb-grpc", "The same, gRPC", "identity", echo(16_000_000), "grpc", 1),
     Workload("ensemble-small", "Three-step ensemble, 64 bytes, HTTP JSON, 1 client", "ensemble",
-             echo(64), "json", 1, Target(0.9)),
+             echo(64), "json", 1, (POOLED, "Bare")),
     Workload("ensemble-16mb", "The same, 16 MB, binary HTTP", "ensemble", echo(16_000_000),
-             "binary", 1, Target(1)),
-    Workload("pool-ensemble-small", "In a pool: the ensemble, 64 bytes", "ensemble", echo(64),
-             "json", 1, *_IN_A_POOL),
-    Workload("pool-ensemble-16mb", "In a pool: the ensemble, 16 MB", "ensemble", echo(16_000_000),
-             "binary", 1, *_IN_A_POOL),
+             "binary", 1, (POOLED,)),
     Workload("chain-small", "BLS chain of three calls, 64 bytes, HTTP JSON, 1 client", "chain",
-             echo(64), "json", 1, Target(0.9)),
+             echo(64), "json", 1, (POOLED,)),
     Workload("chain-16mb", "The same, 16 MB, binary HTTP", "chain", echo(16_000_000), "binary", 1,
-             Target(1)),
-    Workload("pool-chain-small", "In a pool: the chain, 64 bytes", "chain", echo(64), "json", 1,
-             *_IN_A_POOL),
-    Workload("pool-chain-16mb", "In a pool: the chain, 16 MB", "chain", echo(16_000_000), "binary",
-             1, *_IN_A_POOL),
+             (POOLED,)),
     Workload("minilm", "MiniLM, 32 tokens, binary HTTP, 16 clients", "minilm", _sentences(32),
-             "binary", 16, Target(0.9, "ONNX Runtime"), ("Triton", "ONNX Runtime"), longer=2),
+             "binary", 16, (NO_CONFIG, "ONNX Runtime"), longer=2),
+    Workload("minilm-4", "The same, 4 clients", "minilm", _sentences(32), "binary", 4,
+             (NO_CONFIG,), longer=2),
     Workload("minilm-mixed", "The same, 8 to 128 tokens, 32 clients", "minilm",
-             _sentences(*_MIXED), "binary", 32, Target(1.2), ("Triton",), longer=4),
+             _sentences(*_MIXED), "binary", 32, longer=3),
 ]
 # fmt: on
 BY_KEY = {workload.key: workload for workload in WORKLOADS}

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from typing import Any
 
 
@@ -10,7 +11,8 @@ def main() -> None:
     from deployments.launch.supervisor import supervise
     from serve_app.cli.main import run
 
-    run(serve_on_ray=supervise, score_on_ray=_score_on_ray)
+    itself = [sys.executable, "-P", "-m", "deployments.cli"]
+    run(serve_on_ray=supervise, score_on_ray=_score_on_ray, manta_command=itself)
 
 
 def _score_on_ray(*arguments: Any) -> Any:

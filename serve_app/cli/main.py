@@ -94,9 +94,11 @@ def _check_locally(settings: Settings) -> None:
 def run(
     serve_on_ray: Callable[[Settings, str | None, list[signal.Signals]], int],
     score_on_ray: Callable[..., Any],
+    manta_command: list[str],
 ) -> None:
+    """`manta_command` runs this command in another process."""
     given = parse(sys.argv[1:])
-    given.score_on_ray = score_on_ray
+    given.score_on_ray, given.manta_command = score_on_ray, manta_command
     try:
         if "run" in given:
             sys.exit(given.run(given))

@@ -8,6 +8,7 @@ import pytest
 
 from deployments.launch.supervisor import supervise
 from serve_app.cli import main
+from tests.support.processes import MANTA
 
 
 @pytest.fixture
@@ -18,7 +19,7 @@ def manta(monkeypatch, capsys):
         monkeypatch.setattr(sys, "argv", ["manta", *map(str, arguments)])
         monkeypatch.setattr(signal, "signal", signal.signal)  # The command replaces it.
         with pytest.raises(SystemExit) as ended:
-            main.run(serve_on_ray=supervise, score_on_ray=None)
+            main.run(serve_on_ray=supervise, score_on_ray=None, manta_command=MANTA)
         out, err = capsys.readouterr()
         return SimpleNamespace(status=ended.value.code, out=out, err=err)
 

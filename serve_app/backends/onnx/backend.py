@@ -1,19 +1,18 @@
-"""Runs `model.onnx`. Instances are threads on one session."""
+"""Runs `model.onnx`. Instances are threads, which share their sessions."""
 
 import ctypes
-import os
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import onnxruntime as ort
-import psutil
 
 from serve_app.backends.base import Context
 from serve_app.backends.graph import Graph, GraphTensor
 from serve_app.backends.onnx import zipmap
 from serve_app.backends.onnx.binding import ELEMENT_TYPES, run_bound
 from serve_app.backends.onnx.providers import load_providers, require_started, wanted_providers
+from serve_app.backends.onnx.threads import Overlap, thread_counts
 from serve_app.backends.stacking import StackingBackend
 from serve_app.backends.staging import Local, RunOnGpu
 from serve_app.config.model_config import ModelConfig
@@ -32,14 +31,17 @@ _SESSION_SWITCHES = (
     "session.inter_op.allow_spinning",
 )
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
-_BYTES_FOR_A_THREAD = 4 * 2**20
 _ARENA_SHRINKAGE = "memory.enable_memory_arena_shrinkage"
 
 
 class OnnxBackend(StackingBackend):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._session = _open_session(context)
+        alone, side_by_side = thread_counts(context)
+        self._session = self._shared_session = _open_session(context, alone)
+        if side_by_side != alone:
+            self._shared_session = _open_session(context, side_by_side)
+        self._overlap = Overlap()
         self._options = ort.RunOptions()
         if devices := context.text(_ARENA_SHRINKAGE):
             self._options.add_run_config_entry(_ARENA_SHRINKAGE, devices)
@@ -62,19 +64,28 @@ class OnnxBackend(StackingBackend):
         return {node.name: node.shape for node in nodes}
 
     def close(self) -> None:
-        del self._session  # The backend is in a cycle, which would hold the weights.
+        # The backend is in a cycle, which would hold the weights.
+        del self._session, self._shared_session
 
     def run(self, inputs: dict[str, Array], names: list[str]) -> list[Array]:
         feed = {
             name: _to_runtime(array.reshape(()) if name in self._scalars else array)
             for name, array in inputs.items()
         }
+        if self._shared_session is self._session:
+            return self._run_in(self._session, feed, names)
+        with self._overlap as is_shared:
+            return self._run_in(self._shared_session if is_shared else self._session, feed, names)
+
+    def _run_in(
+        self, session: ort.InferenceSession, feed: dict[str, Any], names: list[str]
+    ) -> list[Array]:
         try:
             if self._gives_bf16:
                 values = {name: _as_ort_value(value) for name, value in feed.items()}
-                outputs = self._session.run_with_ort_values(names, values, self._options)
+                outputs = session.run_with_ort_values(names, values, self._options)
             else:
-                outputs = self._session.run(names, feed, self._options)
+                outputs = session.run(names, feed, self._options)
         except Exception as error:  # The runtime's exceptions share no base class.
             raise RequestError(f"ONNX Runtime failed: {error}", Code.INTERNAL) from None
         return [_from_runtime(output) for output in outputs]
@@ -127,11 +138,11 @@ def _read_tensors(nodes: list[Any], optional: bool = False) -> dict[str, GraphTe
     return tensors
 
 
-def _open_session(context: Context) -> ort.InferenceSession:
+def _open_session(context: Context, threads: int) -> ort.InferenceSession:
     # A model whose weights lie in files of their own is a folder.
     file = context.file / "model.onnx" if context.file.is_dir() else context.file
     wanted = wanted_providers(context)
-    options = _session_options(context)
+    options = _session_options(context, threads)
     providers = load_providers(wanted, options)
     try:
         session = ort.InferenceSession(str(file), options, providers, enable_fallback=False)
@@ -145,30 +156,9 @@ def _open_session(context: Context) -> ort.InferenceSession:
     return session
 
 
-def _threads_in_pool(context: Context, most: int) -> int:
-    """A small model runs on its caller's thread alone. 0 leaves the number to the runtime.
-
-    The runtime can share one thread pool among sessions, but then refuses any other session, such
-    as one that a Python model opens.
-    """
-    files = context.version_directory.rglob("*")
-    threads = (
-        1 + sum(file.stat().st_size for file in files if file.is_file()) // _BYTES_FOR_A_THREAD
-    )
-    return (
-        threads
-        if threads == 1 or threads < (most or psutil.cpu_count(logical=False) or 1)
-        else most
-    )
-
-
-def _session_options(context: Context) -> ort.SessionOptions:
+def _session_options(context: Context, threads: int) -> ort.SessionOptions:
     options = ort.SessionOptions()
-    share = os.environ.get("OMP_NUM_THREADS", "")  # The runtime itself does not read it.
-    threads = int(share) if share.isdecimal() else 0
-    if context.in_pool:
-        threads = _threads_in_pool(context, most=threads)
-    options.intra_op_num_threads = context.number("intra_op_thread_count", threads)
+    options.intra_op_num_threads = threads
     options.inter_op_num_threads = context.number("inter_op_thread_count", 0)
     if context.switch("execution_mode", False):
         options.execution_mode = ort.ExecutionMode.ORT_PARALLEL

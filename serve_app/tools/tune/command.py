@@ -2,6 +2,7 @@
 
 import argparse
 import shutil
+import time
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from serve_app.core.errors import LoadError
 from serve_app.repository.scan import Repositories
 from serve_app.repository.source import ModelSource
 from serve_app.storage.folder import ListedFolder
+from serve_app.tools.tune import placement
+from serve_app.tools.tune.candidate import Candidate
 from serve_app.tools.tune.search import Search, typical
 from serve_app.tools.tune.trial import Point, Workload
 
@@ -26,6 +29,12 @@ def run(name: str, settings: dict[str, Any], given: argparse.Namespace) -> int:
     file = _config_file(source) if given.write else None
     workload = Workload(name, settings, given.requests, given.length, given.latency_ms)
     search = Search(workload, source.config, given.budget_s)
+    deadline = time.monotonic() + given.budget_s
+    search.measure_current()
+    lone_ms = search.curves[search.current][0].latency_ms
+    not_tried = placement.why_not_tried(source, workload, search.request, lone_ms)
+    if not (not_tried or search.leave(placement.NEEDS_S)):
+        not_tried = "it needs a larger --budget-s"
     search.run()
     before, after = search.confirm()
     current = typical(before) if before else search.best_point(search.current)
@@ -42,7 +51,24 @@ def run(name: str, settings: dict[str, Any], given: argparse.Namespace) -> int:
         print("Nothing was changed. With --write, these settings go into the model's config.")
     elif file:
         print("Nothing was written.")
+    if not_tried:
+        print(f"`pool: ingress` was not tried, since {not_tried}.")
+    else:
+        chosen = search.best if is_gain else search.current
+        print(_try_ingress(given.manta_command, workload, search, chosen, deadline))
     return 0
+
+
+def _try_ingress(
+    manta: list[str], workload: Workload, search: Search, chosen: Candidate, deadline: float
+) -> str:
+    search.say("Starting two servers, to try `pool: ingress`")
+    config, clients = search.config_of(chosen), search.best_point(chosen).clients
+    try:
+        gains = placement.compare(manta, workload, config, search.request, clients, deadline)
+    except (LoadError, TimeoutError) as error:
+        return f"`pool: ingress` could not be tried: {str(error) or 'raise --budget-s'}."
+    return placement.verdict(gains)
 
 
 def _read_model(name: str, settings: dict[str, Any]) -> ModelSource:

@@ -34,10 +34,10 @@ class Search:
         self._trial_s = 0.0
         self.is_cut_short = False
 
-    def run(self) -> None:
+    def measure_current(self) -> None:
         """Raises LoadError if the model does not run as it is."""
         try:
-            self._config, points = run_trial(
+            self._config, points, self.request = run_trial(
                 self._workload, self._config, (), _POINT_S, self._deadline
             )
         except TimeoutError:
@@ -48,10 +48,19 @@ class Search:
         self.current = Candidate.of(self._config)
         self._note(self.current, points)
         self._trial_s = time.monotonic() - self._began
+
+    def leave(self, seconds: float) -> bool:
+        """End that much before the budget does, if as much is left for the search."""
+        has_time = self._deadline - time.monotonic() >= 2 * seconds
+        self._deadline -= seconds if has_time else 0
+        return has_time
+
+    def run(self) -> None:
+        ends_at = self._began + _SHARE_FOR_SEARCH * (self._deadline - self._began)
         for candidate in self._candidates():
-            if time.monotonic() + self._trial_s > self._began + _SHARE_FOR_SEARCH * self._budget_s:
+            if time.monotonic() + self._trial_s > ends_at:
                 self.is_cut_short = True
-                self._say("The budget leaves no time for more candidates")
+                self.say("The budget leaves no time for more candidates")
                 break
             if candidate not in self.curves:
                 self._try(candidate)
@@ -99,14 +108,18 @@ class Search:
             self._note(candidate, self._measure(candidate, (), _POINT_S))
         except (LoadError, TimeoutError) as error:
             self.curves[candidate] = []
-            self._say(f"{candidate}: {str(error) or 'out of time'}")
+            self.say(f"{candidate}: {str(error) or 'out of time'}")
 
     def _measure(
         self, candidate: Candidate, clients: tuple[int, ...], seconds: float
     ) -> list[Point]:
+        config = self.config_of(candidate)
+        return run_trial(self._workload, config, clients, seconds, self._deadline).points
+
+    def config_of(self, candidate: Candidate) -> ModelConfig:
         config = copy.deepcopy(self._config)
         candidate.apply(config, self.current, self.max_batch_size)
-        return run_trial(self._workload, config, clients, seconds, self._deadline).points
+        return config
 
     def best_point(self, candidate: Candidate) -> Point:
         return self._best_of(self.curves[candidate])
@@ -137,18 +150,18 @@ class Search:
         rounds: list[list[Point]] = []
         try:
             while len(rounds) < _ROUNDS and self.best != self.current:
-                self._say(f"Confirming, round {len(rounds) + 1} of {_ROUNDS}")
+                self.say(f"Confirming, round {len(rounds) + 1} of {_ROUNDS}")
                 rounds.append([self._best_of(self._measure(x, clients, seconds)) for x in pair])
         except TimeoutError:
-            self._say("The budget is spent")
+            self.say("The budget is spent")
         return [each[0] for each in rounds], [each[1] for each in rounds]
 
     def _note(self, candidate: Candidate, points: list[Point]) -> None:
         self.curves[candidate] = points
         point = self.best_point(candidate)
-        self._say(f"{candidate}: {point.rate:,.0f} requests/s at {point.latency_ms:.1f} ms")
+        self.say(f"{candidate}: {point.rate:,.0f} requests/s at {point.latency_ms:.1f} ms")
 
-    def _say(self, text: str) -> None:
+    def say(self, text: str) -> None:
         spent_s = time.monotonic() - self._began
         print(f"[{spent_s:4.0f} of {self._budget_s:g} s] {text}", file=sys.stderr, flush=True)
 

@@ -56,6 +56,8 @@ class Outcome(NamedTuple):
     config: ModelConfig
     """As the backend completed it."""
     points: list[Point]
+    request: Request
+    """One of those that were sent."""
 
 
 def run_trial(
@@ -117,7 +119,7 @@ async def _report_trial(
     points: list[Point] = []
     for count in clients or _ever_more(points, workload.latency_ms):
         points.append(await _measure(model, requests, count, seconds))
-    sender.send(Outcome(model.config, points))
+    sender.send(Outcome(model.config, points, next(requests)))
 
 
 def _ever_more(points: list[Point], latency_ms: float) -> Iterator[int]:

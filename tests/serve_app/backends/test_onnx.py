@@ -1,4 +1,5 @@
 import sys
+import threading
 
 import ml_dtypes
 import numpy as np
@@ -198,3 +199,46 @@ def test_the_openvino_accelerator(repo, serve):
     client = serve()
     assert client.server.loaded["m", 1].backend._session.get_providers()[0] == providers.OPENVINO
     assert client.infer("m", {"X": np.float32([[1, 2]])})["Y"].tolist() == [[-1, -2]]
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "sessions"),
+    [
+        ("", "", [2, 1]),
+        ("instance_group { kind: KIND_CPU count: 1 }", "", [2]),
+        (parameters(intra_op_thread_count=2), "", [2]),
+        ("", "load: on_demand", [2]),
+    ],
+)
+def test_instances_that_run_at_once_share_the_cores_and_one_alone_has_them_all(
+    repo, serve, monkeypatch, config, options, sessions
+):
+    used, both_run = [], threading.Barrier(2)
+
+    class Session(ort.InferenceSession):
+        def __init__(self, *arguments, **more):
+            super().__init__(*arguments, **more)
+            self.threads = self.get_session_options().intra_op_num_threads
+            opened.append(self.threads)
+
+        def run(self, names, feed, options):
+            used.append(self.threads)
+            if feed["X"].any():
+                both_run.wait(30)
+            return super().run(names, feed, options)
+
+    opened = []
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    monkeypatch.setattr(ort, "InferenceSession", Session)
+    unary(repo, config + io("FP32", [1, 2]), shape=(1, 2))
+    repo.add("m", None, {"serve.yaml": f"pool: main\n{options}", "1/weights": bytes(2**23)})
+    client = serve(force_cpu=True)
+    client.infer("m", {"X": np.float32([[0, 0]])})
+    assert opened == sessions and used[-1] == 2
+    if len(sessions) == 2:
+        calls = [background(client.infer, "m", {"X": np.float32([[1, 2]])}) for _ in range(2)]
+        assert [call.result()["Y"].tolist() for call in calls] == [[[-1, -2]]] * 2
+        assert used[-1] == 1
+        for _ in range(5):
+            client.infer("m", {"X": np.float32([[0, 0]])})
+        assert used[-1] == 2

@@ -3,7 +3,7 @@
 import pytest
 
 from serve_app.config.model_config import ConfigFile
-from serve_app.tools.tune import command, search
+from serve_app.tools.tune import command, placement, search
 from serve_app.tools.tune.trial import Point
 from tests.support.repository import io
 
@@ -27,6 +27,7 @@ def test_it_finds_a_gain_and_writes_only_when_asked(repo, manta, tmp_path, monke
     (requests := tmp_path / "requests").write_text('{"X": 7}\r\n\r\n{"X":\n [7]}')
     done = manta("tune", folder, "--latency-ms", 500, "--requests", requests, "--write")
     assert "out of memory" in done.err and "The best settings give" in done.out, done
+    assert "`pool: ingress` was not tried, since the model takes 2" in done.out
     written = ConfigFile("", (folder / "config.pbtxt").read_text()).parse()
     assert (written.max_batch_size, written.dynamic_batching.preferred_batch_size) == (8, [8])
     assert (folder / "config.pbtxt.before-tune").read_text() == config
@@ -54,3 +55,26 @@ def test_a_gain_within_the_noise_is_called_so(rates, says):
     before, after = [Point(1, 100, 10)] * len(rates), [Point(1, rate, 10) for rate in rates]
     is_gain, text = command._verdict(Searched(), before, after, 50)
     assert says in text and is_gain == says.startswith("give")
+
+
+@pytest.mark.ray
+@pytest.mark.long
+def test_it_tries_a_quick_model_in_the_ingress(repo, manta, monkeypatch):
+    monkeypatch.setattr(search, "_POINT_S", 0.05)
+    folder = repo.each("m", io("BYTES"))
+    flags = ["--latency-ms=2", "--backend-config=default-max-batch-size=8", "--force-cpu=true"]
+    done = manta("tune", folder, "--budget-s=600", *flags)
+    assert "In the ingress, a whole server gave" in done.out, done
+    assert "needs a larger --budget-s" in manta("tune", folder, "--budget-s=60", *flags).out
+
+
+@pytest.mark.parametrize(
+    ("lone", "many", "is_advised"),
+    [
+        ((1.5, 1.4, 0.9, 1.6, 1.5), (1, 1, 1, 1, 1), True),
+        ((1.5, 1.4, 1.4, 1.6, 1.5), (0.7, 0.8, 1, 0.8, 0.8), False),
+        ((1.3, 0.9, 0.9, 1.2, 1.2), (1.05,) * 5, False),
+    ],
+)
+def test_the_ingress_is_advised_only_for_a_sure_gain_and_no_loss(lone, many, is_advised):
+    assert ("Add `pool: ingress`" in placement.verdict({1: lone, 8: many})) == is_advised
