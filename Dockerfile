@@ -2,7 +2,7 @@
 # docker build -t manta:gpu --build-arg EXTRAS=cuda,torch .
 #
 # CUDA's libraries come as wheels and the driver comes from the node, so both share a base.
-ARG BASE=python:3.11-slim
+ARG BASE=python:3.14-slim
 FROM ${BASE}
 
 # KubeRay starts Ray with bash, and the probes that it adds call wget.

@@ -81,7 +81,7 @@ Tensor: TypeAlias = Array | Stored | DeviceTensor | InCudaRegion
 
 LARGE_TENSOR_BYTES = 2**20
 """From this size on, a tensor goes through the store, unless a socket can take it."""
-HUGE_TENSOR_BYTES = 8 * 2**20
+HUGE_TENSOR_BYTES = 16 * 2**20
 """From this size on, a pipeline passes a tensor through the store. Below it, copies cost less."""
 
 put_in_store: Callable[[Array], Reference] | None = None

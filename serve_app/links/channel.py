@@ -27,6 +27,8 @@ _IDLE_PERIODS = 30
 _QUIET_PERIODS = 5
 """A TCP socket needs no ping until it has been silent for this many."""
 _MOST_MISSED_HEARTBEATS = 20
+_MOST_UNANSWERED_TRIES = 8
+"""TCP takes about a minute for these. By itself it would go on for a quarter of an hour."""
 _FEW_MESSAGES = 2
 """A frame of more messages comes from a busy process."""
 _FULL_FRAME_MESSAGES, _FULL_FRAME_BYTES = 16, 2**20
@@ -231,8 +233,12 @@ class Channel:
         if self._missed_heartbeats >= _MOST_MISSED_HEARTBEATS:
             logger.warning("a TCP link carries nothing, though Ray reaches its other end")
             self._close()
+        elif self._pinging and socket and socket.unanswered_tries >= _MOST_UNANSWERED_TRIES:
+            logger.warning("a TCP link is closed, since the node at its other end does not answer")
+            self._close()
         elif not (self._pinging or self._calling) and self._is_ping_due():
             self._pinging = True
+            self.send_heartbeat()  # For the other node's kernel to acknowledge.
             spawn(self._ping())
 
     def _is_ping_due(self) -> bool:

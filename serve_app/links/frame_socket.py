@@ -5,6 +5,7 @@ import contextlib
 import os
 import socket
 import struct
+import sys
 from collections.abc import Callable, Sequence
 from typing import Protocol, cast
 
@@ -139,6 +140,15 @@ class FrameSocket(asyncio.BufferedProtocol):
         for attachment in attachments:
             parts += (_LENGTH.pack(_IS_ATTACHMENT + len(attachment)), attachment)
         transport.writelines((*parts, _LENGTH.pack(len(frame)), frame))
+
+    @property
+    def unanswered_tries(self) -> int:
+        """How often TCP has sent in vain. A busy process's kernel still answers. Only on Linux."""
+        if self._transport is None or self._transport.is_closing() or sys.platform != "linux":
+            return 0
+        raw = self._transport.get_extra_info("socket")
+        _, _, retransmits, probes = raw.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 4)
+        return int(max(retransmits, probes))
 
     def close(self) -> None:
         """What TCP has not delivered is dropped, or it could arrive when a partition has ended."""

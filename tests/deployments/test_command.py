@@ -5,17 +5,21 @@ import os
 import re
 import signal
 import socket
+import ssl
 import subprocess
 from pathlib import Path
 
 import numpy as np
 import onnxruntime as ort
+import psutil
 import pytest
+import trustme
 import yaml
 from tokenizers import Tokenizer
 
 from tests.support import habits, hub
 from tests.support.client import PROTOCOLS, Client, Gate, free_ports, until
+from tests.support.cluster import has_tcp_link
 from tests.support.processes import BIN, Command, MantaServe
 from tests.support.repository import ROOT, io
 
@@ -138,3 +142,26 @@ def test_serve_run_answers_the_readmes_curl_and_serves_minilm(repo, tmp_path):
             assert np.array_equal(got, expected)
         server.process.send_signal(signal.SIGINT)
         assert server.wait() == 0
+
+
+def test_links_have_tls_when_ray_has(repo, tmp_path, monkeypatch):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "ca")
+    own = authority.issue_cert("localhost", "127.0.0.1")
+    own.private_key_and_cert_chain_pem.write_to_path(tmp_path / "own")
+    monkeypatch.setenv("RAY_USE_TLS", "1")
+    for name, file in (("SERVER_CERT", "own"), ("SERVER_KEY", "own"), ("CA_CERT", "ca")):
+        monkeypatch.setenv(f"RAY_TLS_{name}", str(tmp_path / file))
+    repo.constant("m", "os.getpid()")
+    with MantaServe("--model-repository", repo.path, "--local-link=false") as server:
+        server.await_output("Serving HTTP")
+        replica = psutil.Process(server.client.infer("m", {"X": np.int32([1])})["Y"].item())
+        (ingress,) = (x for x in server.survivors() if ":ingress" in " ".join(x.cmdline()))
+        assert has_tcp_link(ingress.pid, replica.pid) and "WARNING" not in server.output
+        tls = ssl.create_default_context(cafile=tmp_path / "ca")
+        tls.load_cert_chain(tmp_path / "own")
+        tls.set_alpn_protocols(["h2"])
+        for port in (x.laddr for x in replica.net_connections("tcp") if x.status == "LISTEN"):
+            assert port.ip.endswith("127.0.0.1")
+            with socket.create_connection(("127.0.0.1", port.port), 30) as plain:
+                tls.wrap_socket(plain, server_hostname="127.0.0.1").close()

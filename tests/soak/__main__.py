@@ -18,12 +18,14 @@ os.environ.update(FOR_A_LOCAL_CLUSTER | FOR_THE_DRIVER)
 
 import psutil
 import ray
+from ray.cluster_utils import Cluster
 from tritonclient.utils import InferenceServerException
 
 from tests.soak.clients import (
     IDEMPOTENT,
     KEYS,
     PATIENCE_S,
+    PLACES,
     POOL,
     VICTIMS,
     Caller,
@@ -86,7 +88,7 @@ class Soak:
         until(lambda: all(cluster.pids(self.server.app, name) for name in names))
 
     def reload(self, number):
-        for model in ("reloaded", "pooled"):
+        for model in ("reloaded", "pooled", "in_ingress"):
             config = self.server.client.call(f"/v2/models/{model}/config", None, bearer("root"))[1]
             config["parameters"] = {"number": {"string_value": str(number)}}
             self.server.client.load(model, config=json.dumps(config), headers=bearer("root"))
@@ -130,7 +132,7 @@ class Soak:
         monitors = [
             each for each in psutil.Process().children() if "log_monitor" in str(each.cmdline())
         ]
-        groups["Ray's log monitor"] = monitors
+        groups["Ray's log monitors"] = monitors
         groups["all of Ray"] = psutil.Process().children(recursive=True)
         held = {"object store, MB": cluster.store().object_store_bytes_used / 2**20}
         for name, processes in groups.items():
@@ -159,18 +161,23 @@ def _judge(error, hurt, took_s):
 
 def main():
     seconds = 60 * float(sys.argv[1] if sys.argv[1:] else 20)
-    ray.init("local", include_dashboard=False, log_to_driver=False)
+    nodes = Cluster()
+    for name in ("near", "far"):
+        nodes.add_node(num_cpus=1, resources={name: 100}, include_dashboard=False)
+    ray.init(nodes.address, log_to_driver=False)
     flags = ["--model-control-mode=explicit", "--load-model=*", "--ingress-replicas=2"]
     with tempfile.TemporaryDirectory() as folder:
         write_models(repo := Repository(Path(folder, "models")))
         Path(folder, "keys").write_text(KEYS)
         flags.append(f"--api-keys={folder}/keys")
-        with cluster.Deployed(repo, "--force-cpu=true", POOL, *flags) as server:
+        with cluster.Deployed(repo, "--force-cpu=true", POOL, *PLACES, *flags) as server:
             soak = Soak(server, repo)
             soak.run(seconds / 10)
             warm = soak.holdings()
             soak.run(seconds * 9 / 10)
             end = soak.holdings()
+    ray.shutdown()
+    nodes.shutdown()
     failed = dict.fromkeys(("lost", "wrong", "hung"), 0)
     print("\nCalls:", failed | soak.outcomes)
     for example, count in soak.examples.most_common(10):

@@ -24,6 +24,9 @@ IDEMPOTENT = "negate"
 COLD = [f"cold{number}" for number in range(10)]
 """They load on demand, in a pool with room for a few of them."""
 POOL = "--pools={main: {max_resident_bytes: 60 MiB}}"
+_NEAR, _FAR = (f"ray_actor_options: {{resources: {{{node}: 1}}}}" for node in ("near", "far"))
+PLACES = (f"--ingress-options={{{_NEAR}}}", f"--model-defaults={{{_FAR}}}")
+"""The models are on another node than the ingresses, but for two."""
 KEYS = "".join(f"- {{name: user{n}, key: key{n}}}\n" for n in range(64))
 KEYS += "- {name: ops, key: root, admin: true}"
 _POOLED = {"serve.yaml": "pool: main"}
@@ -40,7 +43,7 @@ def split_options(weight):
 def write_models(repo):
     rows = "max_batch_size: 8 dynamic_batching {}" + io(dims=[-1])
     repo.each("double", rows, "reply(Y=get(r) * 2)")
-    repo.each("reloaded", rows, "reply(Y=get(r) + 1)")
+    repo.each("reloaded", rows, "reply(Y=get(r) + 1)", files={"serve.yaml": _NEAR})
     side = (TensorProto.INT32, ["rows", "n"])
     repo.onnx("negate", [make_node("Neg", ["X"], ["Y"])], {"X": side}, {"Y": side}, rows)
     pipelines.relay(repo, "relay", "double", rows)
@@ -59,6 +62,9 @@ def write_models(repo):
         repo.python(name, rows, body, files={"serve.yaml": "{pool: main, load: on_demand}"})
     repo.onnx("pooled_negate", [make_node("Neg", ["X"], ["Y"])], {"X": side}, {"Y": side}, rows)
     repo.add("pooled_negate", None, _POOLED)
+    repo.onnx("in_ingress", [make_node("Neg", ["X"], ["Y"])], {"X": side}, {"Y": side}, rows)
+    repo.add("in_ingress", None, {"serve.yaml": "pool: ingress"})
+    pipelines.relay(repo, "relay_to_ingress", "in_ingress", rows, files=_POOLED)
     steps = [("cold0", "X", "a"), ("pooled", "a", "b"), ("pooled_negate", "b", "Y")]
     pipelines.ensemble(repo, "pooled_steps", config, *(pipelines.step(*each) for each in steps))
     answer = "reply(Y=get(r) + int(self.args['model_version']))"
@@ -75,6 +81,8 @@ _RIGHT = {
     "steps": lambda x: -(x * 2 + 1),
     "pooled_relay": lambda x: x + 1,
     "pooled_negate": lambda x: -x,
+    "in_ingress": lambda x: -x,
+    "relay_to_ingress": lambda x: -x,
     "pooled_steps": lambda x: -(x * 3 + 1),
 }
 
@@ -131,7 +139,7 @@ class Caller:
         self._check((self._random.randint(1, 4), self._random.choice([4, 16])))
 
     def large(self):
-        self._check((1, self._random.choice([100_000, 1_000_000, 2_500_000])))
+        self._check((1, self._random.choice([100_000, 1_000_000, 4_500_000])))
 
     def cold(self):
         x = self._values.integers(0, 2**20, (1, 4), "i4")

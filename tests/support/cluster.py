@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 import ray
 from ray import serve
@@ -83,3 +84,11 @@ def store():
     """The object store's statistics, summed over the nodes."""
     state = internal_api.get_state_from_address(ray.get_runtime_context().gcs_address)
     return internal_api.get_memory_info_reply(state).store_stats
+
+
+def has_tcp_link(caller, replica):
+    """Whether a caller has a socket to a port of the replica's beside the one of Ray's worker."""
+    theirs = psutil.Process(replica).net_connections("tcp")
+    ports = {each.laddr.port for each in theirs if each.status == psutil.CONN_LISTEN}
+    reached = {x.raddr.port for x in psutil.Process(caller).net_connections("tcp") if x.raddr}
+    return len(ports & reached) > 1

@@ -1,12 +1,18 @@
 """A Ray cluster whose nodes each have an address, a network namespace and a temporary folder."""
 
+import collections
 import contextlib
+import fcntl
 import json
 import os
 import random
+import select
 import shutil
+import struct
 import subprocess
 import tempfile
+import threading
+import time
 import urllib.request
 import uuid
 from pathlib import Path
@@ -18,6 +24,8 @@ from tests.support.client import until
 from tests.support.processes import BIN
 
 _TOOLS = ("ip", "unshare", "nsenter", "mount")
+TUN = "/dev/net/tun"
+_TUNSETIFF, _TUN_WITH_NO_HEADER = 0x400454CA, 0x1001
 
 
 def _can_make_namespaces():
@@ -70,6 +78,49 @@ class Node:
     def end(self):
         self._holder.kill()
         self._holder.wait()
+
+
+class Wire:
+    """Carries all packets between two nodes through this process, which delays and loses them.
+
+    So it needs only TUN devices, and not the kernel's `netem`.
+    """
+
+    def __init__(self, one, other):
+        self.delay_s = self.loss = 0
+        self._ends = [_tunnel(one, other), _tunnel(other, one)]
+        self._is_open = True
+        self._thread = threading.Thread(target=self._carry, daemon=True)
+
+    def __enter__(self):
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self._is_open = False
+        self._thread.join()
+        for end in self._ends:
+            os.close(end)  # Its route goes with it.
+
+    def _carry(self):
+        on_the_way, chance = collections.deque(), random.Random(0)
+        while self._is_open:
+            for end in select.select(self._ends, [], [], 0.002)[0]:
+                packet, to = os.read(end, 2**16), self._ends[end == self._ends[0]]
+                if chance.random() >= self.loss:
+                    on_the_way.append((time.monotonic() + self.delay_s, to, packet))
+            while on_the_way and on_the_way[0][0] <= time.monotonic():
+                os.write(*on_the_way.popleft()[1:])
+
+
+def _tunnel(node, to):
+    """Route a node's packets for another into a file descriptor, which this gives."""
+    end, name = os.open(TUN, os.O_RDWR), f"wire{node.pid}"
+    fcntl.ioctl(end, _TUNSETIFF, struct.pack("16sH", name.encode(), _TUN_WITH_NO_HEADER))
+    _run("ip", "link", "set", name, "netns", node.pid)
+    node.run("ip", "link", "set", name, "up")
+    node.run("ip", "route", "add", f"{to.address}/32", "dev", name, "src", node.address)
+    return end
 
 
 class Nodes:

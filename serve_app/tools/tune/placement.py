@@ -106,7 +106,8 @@ def _flags(settings: dict[str, Any]) -> Iterator[str]:
         if name == "backend_config":
             value = [f"{x},{k}={v}" for x, given in value.items() for k, v in given.items()]
         for each in value if isinstance(value, list) else [value]:
-            yield f"--{name.replace('_', '-')}={each if isinstance(each, str) else json.dumps(each)}"
+            text = each if isinstance(each, str) else json.dumps(each)
+            yield f"--{name.replace('_', '-')}={text}"
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""One contract, with the local link on and off."""
+"""One contract, over each kind of link."""
 
 import os
 import signal
@@ -20,7 +20,7 @@ CPU = "instance_group { kind: KIND_CPU }"
 MB = 2**20
 
 
-@pytest.fixture(scope="module", params=["true", "false"], ids=["socket", "actor calls"])
+@pytest.fixture(scope="module", params=["local", "tcp", "actor calls"])
 def server(request, tmp_path_factory):
     repo = Repository(tmp_path_factory.mktemp("links"))
     repo.echo().rename(repo.path / "mirror")
@@ -31,20 +31,22 @@ def server(request, tmp_path_factory):
     unready = tmp_path_factory.mktemp("signals") / "unready"
     with (repo.path / "flood/1/model.py").open("a") as code:
         code.write(f"    def is_ready(self): return not os.path.exists('{unready}')\n")
-    flags = ["--local-link", request.param, "--force-cpu=true", *cluster.conformance_flags()]
-    if request.param == "false":  # For speed, conformance's own models share a pool.
+    link = request.param
+    flags = [f"--local-link={link == 'local'}", f"--tcp-link={link == 'tcp'}", "--force-cpu=true"]
+    flags += cluster.conformance_flags()
+    if link != "local":  # For speed, conformance's own models share a pool.
         flags.append("--model-defaults={pool: main, pool_python: true}")
         for folder in repo.path.iterdir():
             (folder / "serve.yaml").write_text("pool: none")
     with cluster.Deployed(repo, *flags) as server:
-        server.local_link = request.param == "true"
+        server.link, server.has_socket = link, link != "actor calls"
         server.unready = unready
         yield server
 
 
 @cluster.needs_conformance
 def test_conformance(server):
-    control = ["control"] if server.local_link else []  # Loads are slow, and use neither link.
+    control = ["control"] if server.has_socket else []
     cluster.check_conformance(server, "core", "pipelines", "operations", *control)
 
 
@@ -64,7 +66,10 @@ def test_the_models_own_readiness_is_asked(server):
 def test_the_setting_decides_whether_there_is_a_socket(server):
     (pid,) = until(lambda: cluster.pids(server.app, "mirror"))
     paths = [connection.laddr for connection in psutil.Process(pid).net_connections("unix")]
-    assert any(path.endswith(".socket") for path in paths) == server.local_link
+    assert any(path.endswith(".socket") for path in paths) == (server.link == "local")
+    (ingress,) = cluster.pids(server.app, "ingress")
+    server.client.infer("mirror", {"INT32": np.int32([[1]])})
+    assert cluster.has_tcp_link(ingress, pid) == (server.link == "tcp")
 
 
 @pytest.mark.parametrize("width", [0, 3, MB])
@@ -84,7 +89,7 @@ def test_large_tensors_take_the_socket_or_else_the_store(server, protocol, sent,
     got = server.client.infer("resize", {"X": np.full(sent, returned, np.int32)}, protocol)["Y"]
     assert got.shape == (returned,) and (got == returned + 1).all()
     stored = cluster.store().cumulative_created_bytes - before.cumulative_created_bytes
-    assert round(stored / MB) == (0 if server.local_link else round(4 * (sent + returned) / MB))
+    assert round(stored / MB) == (0 if server.has_socket else round(4 * (sent + returned) / MB))
     until(lambda: cluster.store().object_store_bytes_used <= before.object_store_bytes_used)
 
 
@@ -94,7 +99,7 @@ def test_many_strings_take_the_store_where_few_take_a_socket(server, count):
     sent = np.full((1, count), b"a" * (2 * MB // count - 4), object)
     assert np.array_equal(server.client.infer("mirror", {"BYTES": sent})["out_BYTES"], sent)
     stored = cluster.store().cumulative_created_bytes - before
-    assert round(stored / MB) == (0 if server.local_link and count == 2 else 4)
+    assert round(stored / MB) == (0 if server.has_socket and count == 2 else 4)
 
 
 def test_many_callers_each_get_their_own_answer(server):

@@ -5,7 +5,9 @@ The tests share the cluster. One of them replaces c, so its number and address a
 """
 
 import contextlib
+import itertools
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -19,7 +21,7 @@ from tritonclient.utils import InferenceServerException
 
 from tests.support import manifests
 from tests.support.client import Client, Gate, background, given, until
-from tests.support.nodes import Nodes, needs_namespaces
+from tests.support.nodes import TUN, Nodes, Wire, needs_namespaces
 from tests.support.pipelines import ensemble, step
 from tests.support.prometheus import Prometheus, needs_prometheus
 from tests.support.repository import Repository, io
@@ -100,8 +102,13 @@ def cluster(tmp_path_factory):
     spread = {"serve.yaml": "{num_replicas: 2, max_replicas_per_node: 1}"}
     code = repo.gated("pair", CPU, files=spread) / "1/model.py"
     code.write_text(code.read_text().replace("os.getpid()", NODE))
+    note = f"print(get(r).item(), file=open('{folder}/runs', 'a'), flush=True) or time.sleep(0.02)"
+    repo.each("once", io() + CPU, f"{note} or reply(Y=np.int32([{NODE}]))", files=spread)
     on_c = {"serve.yaml": "ray_actor_options: {resources: {small_disk: 1}}"}
     repo.each("hog", io(dims=[-1]) + CPU, "reply(Y=np.ones(get(r)[0], np.int32))", files=on_c)
+    repo.each("first", io(dims=[-1]) + CPU, "reply(Y=get(r)[:1])", **on("disk"))
+    steps = (step("hog", "X", "t"), step("first", "t", "Y"))
+    ensemble(repo, "hog_then_first", io(dims=[-1]), *steps)
     partial.constant("unseen", 1, CPU, **on("disk"))
     partial.add("unseen", None, {"1/weights": bytes(20 * 2**20)})
     with Nodes() as nodes, contextlib.ExitStack() as stack:
@@ -289,20 +296,51 @@ def test_new_args_fail_no_request_and_unload_no_model(server, sent):
 
 def test_a_full_store_fails_only_what_does_not_fit(server):
     def hog(count):
-        return background(server.at_b.infer, "hog", {"X": np.int32([count])}, "http")
+        return background(server.at_b.infer, "hog_then_first", {"X": np.int32([count])}, "http")
 
-    server.at_b.load("hog")
+    server.at_b.load("hog_then_first")
     with Traffic(server.at_a, "on_gpu", 1):
         cause = str(hog(60_000_000).exception())
         assert "[503]" in cause and "/tmp" not in cause
-        until(lambda: hog(1_000_000).exception() is None)
-    server.at_b.unload("hog")
+        until(lambda: hog(5_000_000).exception() is None)
+    server.at_b.unload("hog_then_first", unload_dependents=True)
 
 
 @pytest.mark.skipif(not shutil.which("nft"), reason="needs nftables")
 def test_a_node_is_cut_off_and_returns(server):
     with Traffic(server.at_a, "on_b", 1), Traffic(server.at_b, "on_gpu", 1), server.c.cut_off():
         time.sleep(4)
+
+
+@pytest.mark.skipif(not os.path.exists(TUN), reason=f"needs {TUN}")
+def test_no_request_fails_or_runs_twice_through_delay_loss_and_a_partition(server):
+    numbers, answers, is_over = itertools.count(), {}, False
+
+    def ask():
+        while not is_over:
+            number = next(numbers)
+            answers[number] = server.at_b.infer("once", {"X": np.int32([number])})["Y"].item()
+
+    def until_more_from(node):
+        before = list(answers.values()).count(node.number)
+        until(lambda: list(answers.values()).count(node.number) > before + 30)
+
+    server.at_b.load("once")
+    clients = [background(ask) for _ in range(16)]
+    try:
+        with Wire(server.b, server.c) as wire:
+            wire.delay_s, wire.loss = 0.02, 0.05
+            until_more_from(server.c)
+            wire.loss = 1
+            time.sleep(7)  # Past the time after which each end asks Ray about the other.
+            wire.loss = 0.05
+            until_more_from(server.c)
+    finally:
+        is_over = True
+    assert [each.exception() for each in clients] == [None] * 16
+    runs = (server.repo.path.parent / "runs").read_text().split()
+    assert sorted(map(int, runs)) == sorted(answers)
+    server.at_b.unload("once")
 
 
 def test_a_node_dies_and_another_takes_its_place(server):

@@ -16,6 +16,8 @@ from tests.serve_app.backends.configs import HAS_GPU, WAIT, accelerator, context
 from tests.support.client import background
 from tests.support.repository import io, tensor
 
+_TWO = "instance_group { kind: KIND_CPU count: 2 }"
+
 
 def unary(repo, config=None, kind=T.FLOAT, shape=("n", 2), op="Neg"):
     spec = (kind, list(shape))
@@ -204,10 +206,10 @@ def test_the_openvino_accelerator(repo, serve):
 @pytest.mark.parametrize(
     ("config", "options", "sessions"),
     [
-        ("", "", [2, 1]),
+        (_TWO, "", [2, 1]),
         ("instance_group { kind: KIND_CPU count: 1 }", "", [2]),
-        (parameters(intra_op_thread_count=2), "", [2]),
-        ("", "load: on_demand", [2]),
+        (_TWO + parameters(intra_op_thread_count=2), "", [2]),
+        (_TWO, "load: on_demand", [2]),
     ],
 )
 def test_instances_that_run_at_once_share_the_cores_and_one_alone_has_them_all(

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import ctypes
 import socket
 import struct
+import sys
 import tracemalloc
 
 import pytest
@@ -177,5 +179,35 @@ def test_a_slow_answer_keeps_its_link_and_a_link_that_carries_nothing_is_replace
         assert responses[0].error is not None
         replica.held.clear()
         assert await echoes(replica_set, replica)
+
+    network.run(scenario)
+
+
+def drop_all_packets(channel):
+    """With a filter on its socket, whose one instruction accepts no bytes."""
+    program = ctypes.create_string_buffer(struct.pack("HBBI", 6, 0, 0, 0))
+    raw, attach_filter = channel._socket._transport.get_extra_info("socket"), 26
+    raw.setsockopt(
+        socket.SOL_SOCKET, attach_filter, struct.pack("HP", 1, ctypes.addressof(program))
+    )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's TCP_INFO")
+def test_a_partition_ends_a_link_and_a_process_that_reads_nothing_does_not(network, monkeypatch):
+    monkeypatch.setattr("serve_app.links.channel._MOST_UNANSWERED_TRIES", 2)
+
+    async def scenario(network):
+        busy, far = HeldReplica(network), HeldReplica(network)
+        sets = [network.replica_set([each]) for each in (busy, far)]
+        waiting, lost = (send(each)[1] for each in sets)
+        await eventually(lambda: busy.held and far.held)
+        network.calls_pass.clear()
+        cut(busy.process.channels[0])
+        send(sets[0], 10_000_000)
+        await asyncio.sleep(1)
+        drop_all_packets(far.process.channels[0])
+        send(sets[1])
+        await eventually(lambda: lost)
+        assert lost[0].error is not None and not waiting
 
     network.run(scenario)

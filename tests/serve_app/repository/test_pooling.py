@@ -8,6 +8,7 @@ from serve_app.core.errors import LoadError
 from serve_app.core.model_id import ModelId
 from serve_app.repository.pool_advice import pool_advice
 from serve_app.repository.scan import scan
+from serve_app.repository.support import ignored_settings
 from tests.support.pools import adder
 from tests.support.repository import io
 
@@ -15,6 +16,8 @@ MAIN = "{model_defaults: {pool: main}}"
 WITH_PYTHON = "{model_defaults: {pool: main, pool_python: true}}"
 WITH_GPU = "{model_defaults: {pool: main}, pools: {main: {ray_actor_options: {num_gpus: 1}}}}"
 SCALING = "{model_defaults: {pool: main}, pools: {main: {num_replicas: auto}}}"
+IN_INGRESS = "{model_defaults: {pool: ingress}}"
+INGRESS_WITH_GPU = "{ingress_options: {ray_actor_options: {num_gpus: 1}}}"
 ON_GPU = "instance_group { kind: KIND_GPU }"
 ENV = "ray_actor_options: {runtime_env: {env_vars: {A: b}}}"
 
@@ -54,6 +57,14 @@ def read(repo, backend, own, settings, config=""):
         ("onnx", f"{{pool: a, {ENV}}}", "{}", "", "", "its runtime_env differs"),
         ("onnx", f"{{pool: a, {ENV}}}", f"{{pools: {{a: {{{ENV}}}}}}}", "", "a", ""),
         ("onnx", "pool: main", SCALING, "sequence_batching {}", "", "sequences need fixed"),
+        ("onnx", "", IN_INGRESS, "", "ingress", ""),
+        ("onnx", "pool: Ingress", "{}", "", "Ingress", "did you mean 'ingress'"),
+        ("onnx", "pool: ingress", "{}", "sequence_batching {}", "", "its sequences would end"),
+        ("onnx", "pool: ingress", "{}", ON_GPU, "", "it needs a GPU"),
+        ("onnx", "pool: ingress", INGRESS_WITH_GPU, ON_GPU, "ingress", ""),
+        ("onnx", "{pool: ingress, num_replicas: 2}", "{}", "", "ingress", "in ingress_replicas"),
+        ("python", "", IN_INGRESS, "", "", ""),
+        ("python", "pool: ingress", "{}", "", "ingress", ""),
         ("python", "", MAIN, "", "", ""),
         ("python", "", WITH_PYTHON, "", "main", ""),
         ("python", "pool: main", "{}", "", "main", ""),
@@ -82,6 +93,14 @@ def test_a_pool_takes_what_it_does_not_give_from_the_defaults(repo):
     assert (given.num_replicas, given.max_resident_bytes) == (2, 2**31)
     assert (named.num_replicas, named.max_resident_bytes) == (3, None)
     assert given.ray_actor_options.num_cpus == named.ray_actor_options.num_cpus == 1
+
+
+def test_the_options_of_a_users_own_pool_named_ingress_are_each_warned_of(repo):
+    text = "{ingress_replicas: 2, pools: {ingress: {num_replicas: 5, max_resident_bytes: 1 GiB}}}"
+    settings = settings_of(repo, text)
+    pool, (warning,) = settings.for_pool("ingress"), ignored_settings(settings)
+    assert (pool.num_replicas, pool.max_resident_bytes) == (2, 2**30)
+    assert "pools.ingress.num_replicas has no effect" in warning and "another name" in warning
 
 
 @pytest.mark.parametrize(
