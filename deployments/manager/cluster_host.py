@@ -115,8 +115,8 @@ class ClusterHost:
         self._state.changed_versions.add(load_id)
         return load_id, config
 
-    async def config_of(self, load_id: str) -> ModelConfig:
-        """It is loaded in the replica to which callers will send its requests."""
+    async def config_of(self, load_id: str, asker: str) -> ModelConfig:
+        """It is loaded where the asker's requests will run: in the asker, if that can be."""
         await self.wake(load_id)
         if (version := self._versions.get(load_id)) is None:
             raise RequestError("the model was unloaded", Code.UNAVAILABLE)
@@ -125,7 +125,7 @@ class ClusterHost:
         ranked = filter(None, pool.replicas([each.member for each in by_id.values()]))
         first = min(ranked, key=lambda replica: preference(name, replica.rank))
         try:
-            return await by_id[first.id].rpc.call(ReplicaApi.config_of, load_id)
+            return await by_id.get(asker, by_id[first.id]).rpc.call(ReplicaApi.config_of, load_id)
         except RpcClosedError:
             cause = f"the replica that was loading model {version.registration.id.name!r} died"
             raise RequestError(cause, Code.UNAVAILABLE) from None
@@ -199,6 +199,9 @@ class ClusterHost:
     async def _look_into_death(self, pool: str, member: Member) -> None:
         running = [each for each in await _record_of(member) if each.load_id in self._versions]
         suspects = {each.load_id for each in running}
+        if suspects:
+            names = sorted(str(self._versions[load_id].registration.id) for load_id in suspects)
+            logger.warning("It was loading or running %s", printable(", ".join(names[:10])))
         if len(suspects) == 1 and not self._versions[running[0].load_id].has_served:
             cause = (
                 "its pool's process died while it loaded: it crashed, exited or ran out of memory"
@@ -206,7 +209,8 @@ class ClusterHost:
             self._set_aside(running[0].load_id, cause)
         elif culprit := self._blame[pool].culprit(running, time.monotonic()):
             load_id, deaths = culprit
-            cause = f"it was set aside, since its pool's process died {deaths} times while it ran"
+            died = f"its pool's process died {deaths} times while it ran or loaded"
+            cause = f"it was set aside, since {died}"
             self._set_aside(load_id, f"{cause}; mend it or give it `pool: none`, and load it again")
             spawn(self.publish())
 

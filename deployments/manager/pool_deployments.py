@@ -243,6 +243,8 @@ class PoolDeployments:
                 cause = "it was unloaded"
             elif pool.failures > failures or (pool.cause and not scales):
                 cause = "its replica failed to load; see the server's log"
+            elif pool.is_ingress and await self.serve.failure_of(pool.apps):
+                cause = "Serve gave up on it, since it died three times before it had started"
             elif time.monotonic() - began > limit_s:
                 reason = await self._pending_reason(pool, slow=True)
                 cause = f"it waited too long for {reason or 'a replica'}"

@@ -181,4 +181,4 @@ class ManagerService:
         await (await self._manager.controller).unload(name, dependents)
 
     async def describe(self, id: ModelId, version: int) -> None:
-        await (await self._manager.controller).describe(id, version)
+        await (await self._manager.controller).describe(id, version, self.connection.member.id)

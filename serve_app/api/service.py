@@ -31,7 +31,7 @@ class InferenceService:
         model = None
         try:
             model, servable = self._plane.route(name, version)
-            if not model.is_described:
+            if model.undescribed:
                 again = partial(self.submit, name, version, request, stream, respond)
                 self._plane.when_described(model, request, respond, again)
                 return

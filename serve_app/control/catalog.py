@@ -12,7 +12,7 @@ from serve_app.repository.ensemble_plan import Plan
 from serve_app.repository.ensembles import plan_ensembles
 from serve_app.repository.source import ModelSource
 from serve_app.routing.management import IndexEntry, ModelState
-from serve_app.routing.routes import Route, RouteChanges, Routes
+from serve_app.routing.routes import Route, RouteChanges, Routes, Undescribed
 
 
 @dataclass
@@ -26,8 +26,7 @@ class VersionEntry:
     """The loaded versions that this one replaced and that have open sequences, newest first."""
     starts_sequences: bool = True
     """Whether new sequences start here. False until every caller knows this loaded version."""
-    is_described: bool = True
-    """False while only its first load on demand can tell its inputs and outputs."""
+    undescribed: Undescribed | None = None
 
 
 @dataclass
@@ -262,5 +261,5 @@ def _routes(id: ModelId, entry: CatalogEntry) -> Iterator[Route]:
                 version.starts_sequences,
                 load_s=version.load_s,
                 options=loaded.route_options,
-                is_described=version.is_described,
+                undescribed=version.undescribed,
             )

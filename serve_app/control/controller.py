@@ -190,8 +190,8 @@ class Controller:
         self._check_mode()
         await self._run_shielded(self._unload(name, dependents))
 
-    async def describe(self, id: ModelId, version: int) -> None:
-        await self._run_shielded(self._loader.describe(id, version))
+    async def describe(self, id: ModelId, version: int, asker: str = "") -> None:
+        await self._run_shielded(self._loader.describe(id, version, asker))
 
     def _check_mode(self) -> None:
         if self._settings.model_control_mode != "explicit":

@@ -20,8 +20,11 @@ class Host(Protocol):
         If this raises LoadError or is cancelled, it leaves nothing running.
         """
 
-    async def config_of(self, load_id: str) -> ModelConfig:
-        """Load a version as a request would, and give its config. Raises RequestError."""
+    async def config_of(self, load_id: str, asker: str) -> ModelConfig:
+        """Load a version as a request from that process would, and give its config.
+
+        Raises RequestError.
+        """
 
     async def rescale(
         self, load_id: str, source: ModelSource, version: int, waiting: Callable[[str], None]

@@ -14,11 +14,12 @@ from serve_app.control.digests import Candidate, Candidates
 from serve_app.control.host import Host
 from serve_app.control.ordering import CallOrder, Ticket
 from serve_app.control.unloader import Unloader
-from serve_app.core.errors import LoadError, describe
+from serve_app.core.errors import LoadError, RequestError, describe
 from serve_app.core.log import logger
 from serve_app.core.model_id import ModelId
-from serve_app.repository.source import OVERRIDE_IS_WHOLE
+from serve_app.repository.source import OVERRIDE_IS_WHOLE, ModelSource
 from serve_app.routing.management import UNLOADED
+from serve_app.routing.routes import Undescribed
 from serve_app.routing.traffic import check_split
 from serve_app.storage.upload import UPLOADS
 
@@ -97,26 +98,37 @@ class Loader:
         for version in loaded.versions.values() if loaded else ():
             if version.load_id == load_id:
                 config.version_policy.CopyFrom(version.config.version_policy)
-                version.config, version.is_described = config, True
+                version.config, version.undescribed = config, None
                 await self._switch({}, [id])
 
-    async def describe(self, id: ModelId, number: int) -> None:
+    async def describe(self, id: ModelId, number: int, asker: str = "") -> None:
         loaded = self._catalog.loaded(id.name).get(id)
         version = loaded.versions.get(number) if loaded else None
-        if version is not None and not version.is_described:
-            await self.complete_config(
-                id, version.load_id, await self._host.config_of(version.load_id)
-            )
+        if version is not None and version.undescribed:
+            config = await self._host.config_of(version.load_id, asker)
+            await self.complete_config(id, version.load_id, config)
+
+    async def _describe_steps(self, ensemble: ModelSource) -> None:
+        """Those that were loaded before any ensemble had them as steps."""
+        for step in ensemble.config.ensemble_scheduling.step:
+            loaded = self._catalog.loaded(step.model_name)
+            for id in steps_of(ensemble, loaded) - self._starting.keys():
+                try:
+                    for number in loaded[id].versions:
+                        await self.describe(id, number)
+                except RequestError as error:
+                    raise LoadError(str(error)) from None
 
     def _needs_config(self, candidate: Candidate) -> bool:
         """Whether a model's config must be known before any client asks for the model."""
         source, options = candidate.source, candidate.source.options
         if candidate.needs_config or not source.on_demand or self._catalog.is_step(source.id.name):
             return True
-        # Requests that wait for a config may be passed by later ones.
-        return bool(
-            options.traffic or options.shadow or source.config.HasField("sequence_batching")
-        )
+        # Requests that wait for a config are not yet decoded, and so in no queue or sequence.
+        batching = source.config.dynamic_batching
+        has_policy = batching.HasField("default_queue_policy") or batching.priority_levels
+        is_stateful = source.config.HasField("sequence_batching")
+        return bool(options.traffic or options.shadow or has_policy or is_stateful)
 
     async def unload(self, ticket: Ticket, ids: Iterable[ModelId]) -> None:
         """Unload models and call off their earlier loads. What a later call has loaded stays."""
@@ -146,7 +158,7 @@ class Loader:
         return loaded.digests != candidate.digests or not all(can_stay)
 
     def _can_stay(self, version: VersionEntry, candidate: Candidate) -> bool:
-        lacks_config = not version.is_described and self._needs_config(candidate)
+        lacks_config = version.undescribed and self._needs_config(candidate)
         return not (lacks_config or self._host.why_down(version.load_id))
 
     def _overtaken(self, ticket: Ticket, id: ModelId, asked: Candidate | LoadError) -> Failures:
@@ -224,6 +236,7 @@ class Loader:
         for warning in source.warnings:
             self._log(logging.WARNING, f"{id}: {warning}")
         if source.is_ensemble:
+            await self._describe_steps(source)
             return LoadedModel(
                 root, source.overridden, digests, source.labels, {}, source, replicas, routing
             )
@@ -268,9 +281,11 @@ class Loader:
             if pending_reason:
                 cause += f"; it was waiting for {pending_reason}"
             raise LoadError(cause) from None
-        took, is_described = time.monotonic() - began, config is not None
-        config = config or _without_tensors(source.config)
-        version = VersionEntry(load_id, config, took, is_described=is_described)
+        took = time.monotonic() - began
+        version = VersionEntry(load_id, config or _without_tensors(source.config), took)
+        if config is None:
+            options = source.options
+            version.undescribed = Undescribed(options.max_queued_requests, options.max_queued_bytes)
         if not source.pool:
             self._log(logging.INFO, f"Loaded {source.id} {number} in {took:.1f} s")
         elif len(self._starting) <= _FEW_LOADS:

@@ -102,7 +102,7 @@ class LocalHost:
             spawn(pool.remove(registration.load_id))
             raise
 
-    async def config_of(self, load_id: str) -> ModelConfig:
+    async def config_of(self, load_id: str, asker: str) -> ModelConfig:
         if (model := self._pooled(load_id)) is None:
             raise RequestError("the model was unloaded", Code.UNAVAILABLE)
         return copy.deepcopy(await model.completed_config())

@@ -28,6 +28,10 @@ class Client(Headers, Protocol):
     @property
     def key(self) -> Key: ...
 
+    @property
+    def nbytes(self) -> int:
+        """The size of its message."""
+
     def in_background(self, work: Coroutine[Any, Any, None]) -> None:
         """Go on in a task, whose error is the client's answer."""
 
@@ -62,9 +66,9 @@ class Inference:
         if (key := client.key) is not ANYONE:
             key.check_model(name)
         to = self._plane.route(name, version, "", self._has_sequence_ids)
-        if not to.model.is_described:
+        if to.model.undescribed:
             again = partial(self.submit, client, name, version, decode, start, is_large)
-            client.in_background(self._once_described(to.model, version, again))
+            client.in_background(self._once_described(to.model, version, client.nbytes, again))
             return
         try:
             if is_large:
@@ -81,10 +85,10 @@ class Inference:
             start(to, requests, extra)
 
     async def _once_described(
-        self, model: ServedModel, version: str, submit: Callable[[], None]
+        self, model: ServedModel, version: str, nbytes: int, submit: Callable[[], None]
     ) -> None:
         try:
-            await self._plane.describe(model.name, version)
+            await self._plane.describe(model.name, version, nbytes=nbytes)
         except RequestError as error:
             model.note_refusal(error)
             raise

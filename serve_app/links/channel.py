@@ -233,12 +233,13 @@ class Channel:
         if self._missed_heartbeats >= _MOST_MISSED_HEARTBEATS:
             logger.warning("a TCP link carries nothing, though Ray reaches its other end")
             self._close()
-        elif self._pinging and socket and socket.unanswered_tries >= _MOST_UNANSWERED_TRIES:
-            logger.warning("a TCP link is closed, since the node at its other end does not answer")
-            self._close()
-        elif not (self._pinging or self._calling) and self._is_ping_due():
-            self._pinging = True
+        elif self._pinging or self._calling:  # Ray has not answered either.
             self.send_heartbeat()  # For the other node's kernel to acknowledge.
+            if socket is not None and socket.unanswered_tries >= _MOST_UNANSWERED_TRIES:
+                logger.warning("a TCP link is closed, since its other node does not answer")
+                self._close()
+        elif self._is_ping_due():
+            self._pinging = True
             spawn(self._ping())
 
     def _is_ping_due(self) -> bool:

@@ -8,7 +8,6 @@ from serve_app.config.serve_options import (
     INGRESS_POOL,
     NO_POOL,
     DeploymentOptions,
-    PoolOptions,
     ServeOptions,
 )
 from serve_app.config.settings import Settings
@@ -53,7 +52,7 @@ def choose_pool(
     elif name == INGRESS_POOL and config.HasField("sequence_batching"):
         obstacle = "its sequences would end whenever an ingress is replaced"
     else:
-        obstacle = _lacking(config, own, settings.for_pool(name), settings)
+        obstacle = _lacking(config, own, name, settings)
     if not own.pool:
         obstacle = obstacle or _needs_consent(config, own, options)
     if not obstacle:
@@ -63,15 +62,17 @@ def choose_pool(
     return PoolChoice("", obstacle, (warning,) if own.pool or own.load == "on_demand" else ())
 
 
-def _lacking(config: ModelConfig, own: ServeOptions, pool: PoolOptions, settings: Settings) -> str:
+def _lacking(config: ModelConfig, own: ServeOptions, name: str, settings: Settings) -> str:
     """What the model needs, and the pool's replicas do not have."""
+    pool = settings.for_pool(name)
     wanted, offered = own.ray_actor_options, pool.ray_actor_options
     on_gpu = any(
         group.kind in (Group.KIND_GPU, Group.KIND_MODEL) for group in config.instance_group
     )
     if (on_gpu or wanted.num_gpus) and not settings.force_cpu:
         if not offered.num_gpus:
-            return "it needs a GPU, and the pool has no num_gpus"
+            lacking = "ingress_options" if name == INGRESS_POOL else "the pool"
+            return f"it needs a GPU, and {lacking} has no num_gpus"
         if (wanted.num_gpus or 0) > offered.num_gpus:
             return f"it needs {wanted.num_gpus:g} GPUs, and the pool has {offered.num_gpus:g}"
     for option in _PLACEMENT:

@@ -11,6 +11,7 @@ from serve_app.core.model_id import ModelId
 from serve_app.core.tasks import Notifier, Tasks
 from serve_app.routing.cache import ResponseCache
 from serve_app.routing.management import ModelControl, Monitoring
+from serve_app.routing.routes import Undescribed
 from serve_app.routing.served_model import Destination, ServedModel
 from serve_app.routing.traffic import TrafficSplit
 from serve_app.telemetry.recorder import Recorder
@@ -26,6 +27,28 @@ def _order(model: ServedModel) -> tuple[ModelId, int]:
 
 def _is_only_shadow(model: ServedModel) -> bool:
     return model.options is not None and int(model.version) in model.options.only_shadows
+
+
+class _Describing:
+    """The load that describes a model, and the requests that wait for it."""
+
+    def __init__(self, load: asyncio.Task[None]) -> None:
+        self._load = load
+        self._count = self._bytes = 0
+
+    async def wait(self, name: str, nbytes: int, limits: Undescribed) -> None:
+        limit = ""
+        if self._count >= limits.max_queued_requests:
+            limit = f"max_queued_requests, {limits.max_queued_requests}"
+        elif self._count and self._bytes + nbytes > limits.max_queued_bytes:
+            limit = f"max_queued_bytes, {limits.max_queued_bytes}"
+        if limit:
+            raise RequestError(f"the queue of {name!r} is full ({limit})", Code.UNAVAILABLE)
+        self._count, self._bytes = self._count + 1, self._bytes + nbytes
+        try:
+            await asyncio.shield(self._load)
+        finally:
+            self._count, self._bytes = self._count - 1, self._bytes - nbytes
 
 
 class DataPlane:
@@ -55,7 +78,7 @@ class DataPlane:
         self._models: _ByNameNamespaceAndVersion = {}
         self._highest: dict[str, ServedModel] = {}  # Of the names with one namespace and no split.
         self._splits: dict[str, dict[str, TrafficSplit]] = {}  # By name and namespace.
-        self._describing: dict[ServedModel, asyncio.Task[None]] = {}
+        self._describing: dict[ServedModel, _Describing] = {}
         self._tasks = Tasks()
         self._failed: frozenset[str] = frozenset()
         self.failed_loads: Collection[str] = ()
@@ -129,12 +152,17 @@ class DataPlane:
         except RequestError:
             return False
 
-    async def describe(self, name: str, version: str = "", namespace: str = "") -> ServedModel:
-        """As `find`, but it first loads a model whose inputs and outputs are not yet known."""
-        while not (model := self.find(name, version, namespace)).is_described:
+    async def describe(
+        self, name: str, version: str = "", namespace: str = "", nbytes: int = 0
+    ) -> ServedModel:
+        """As `find`, but it first loads a model whose inputs and outputs are not yet known.
+
+        `nbytes` is the size of the request that waits for that.
+        """
+        while limits := (model := self.find(name, version, namespace)).undescribed:
             if model not in self._describing:
-                self._describing[model] = self._tasks.start(self._describe(model))
-            await asyncio.shield(self._describing[model])
+                self._describing[model] = _Describing(self._tasks.start(self._describe(model)))
+            await self._describing[model].wait(name, nbytes, limits)
         return model
 
     def when_described(
@@ -144,7 +172,8 @@ class DataPlane:
 
         async def describe_and_submit() -> None:
             try:
-                await self.describe(model.name, model.version, model.id.namespace)
+                nbytes = sum(tensor.nbytes for tensor in request.inputs.values())
+                await self.describe(model.name, model.version, model.id.namespace, nbytes)
             except RequestError as error:
                 model.note_refusal(error)
                 respond(failure(str(error), error.code))

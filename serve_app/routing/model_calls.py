@@ -111,7 +111,7 @@ class ModelCaller:
         model = None
         try:
             model, servable = self._plane.route(name, version, self._id.namespace)
-            if not model.is_described:
+            if model.undescribed:
                 again = partial(self._route, name, version, request, respond, stream, parents)
                 self._plane.when_described(model, request, respond, again)
                 return

@@ -100,7 +100,7 @@ class RouteTable:
             facts = (route.config, route.labels, servable, route.load_s, route.options)
             has_python = any(versions[0].runs_python for versions in steps.values())
             model = ServedModel(self._plane, route.id, route.version, *facts, has_python)
-            model.is_described = route.is_described
+            model.undescribed = route.undescribed
             return model
 
         if route.plan is None:

@@ -10,6 +10,17 @@ from serve_app.repository.ensemble_plan import Plan, Step
 
 
 @dataclass(frozen=True)
+class Undescribed:
+    """Marks a version whose inputs and outputs only its first load on demand can tell.
+
+    `DataPlane.describe` must come before its config is used. So many may wait for that.
+    """
+
+    max_queued_requests: int
+    max_queued_bytes: int
+
+
+@dataclass(frozen=True)
 class Route:
     """One loaded version of a model."""
 
@@ -25,8 +36,7 @@ class Route:
     """An ensemble's steps. An ensemble has no `load_ids`."""
     load_s: float = 0
     options: RouteOptions | None = None
-    is_described: bool = True
-    """False while its config lacks the inputs and outputs. See `DataPlane.describe`."""
+    undescribed: Undescribed | None = None
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from serve_app.core.messages import Request, Respond, Response, Servable
 from serve_app.core.model_id import ModelId
 from serve_app.routing.cache import CachedModel, ResponseCache
 from serve_app.routing.ordering import InOrder
+from serve_app.routing.routes import Undescribed
 from serve_app.telemetry.counts import Values
 from serve_app.telemetry.recorder import Recorder, RequestCounter, SummarizingCounter
 from serve_app.telemetry.tracing import Tracer
@@ -73,8 +74,7 @@ class ServedModel:
         self.config = config
         self.load_s = load_s
         self.options = options
-        self.is_described = True
-        """If not, `DataPlane.describe` must come before its signature or config is used."""
+        self.undescribed: Undescribed | None = None
         self.created = int(time())
         self.shadow_backlog: dict[Any, int] = {}
         """The bytes of each copy of a request that it has as a shadow."""

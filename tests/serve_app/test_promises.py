@@ -13,7 +13,8 @@ from tests.support.repository import Repository
 
 class TestWithoutRay(promises.Promises):
     @pytest.fixture(scope="class")
-    def client(self, tmp_path_factory):
+    @classmethod
+    def client(cls, tmp_path_factory):
         folder = tmp_path_factory.mktemp("promises")
         promises.write_models(repo := Repository(folder / "models"))
         (folder / "keys").write_text(promises.KEYS)

@@ -233,6 +233,7 @@ class GrpcApi:
         return pb.CudaSharedMemoryUnregisterResponse()
 
     def _infer(self, call: Call, data: Buffer) -> None:
+        call.nbytes = len(data)
         try:
             message, raw = grpc_infer.parse_request(data)
         except offload.LargeWork:

@@ -70,6 +70,8 @@ class Call:
     """Called if the call ends before its method ends it: by the client, a deadline or an error."""
     finished = False
     key: Key = ANYONE
+    nbytes = 0
+    """The size of its request, if it is one for inference."""
     _response_headers: Sequence[Header] | None = RESPONSE_HEADERS  # None once they are sent.
     _on_request: Callable[["Call", Buffer], None] | None = None
     _handler: StreamHandler | None = None

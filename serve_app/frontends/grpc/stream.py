@@ -52,6 +52,7 @@ class _Entry(msgspec.Struct, eq=False):
     call: Call
     key: Key
     run_in_order: Callable[["_Entry", Coroutine[Any, Any, None]], None]
+    nbytes: int
     id: str = ""
     model: ServedModel | None = None
     request: Request | None = None
@@ -100,7 +101,7 @@ class InferStream:
     # Requests.
 
     def message_received(self, message: Buffer) -> None:
-        entry = _Entry(self._call, self._call.key, self._run_in_order)
+        entry = _Entry(self._call, self._call.key, self._run_in_order, len(message))
         self._unfinished.add(entry)
         try:
             self._submit(entry, *grpc_infer.parse_request(message), False)

@@ -50,6 +50,10 @@ class Exchange(msgspec.Struct, eq=False):
     cors: bytes = b""
     """The headers that let a web page read the answer."""
 
+    @property
+    def nbytes(self) -> int:
+        return len(self.body)
+
     def header(self, name: bytes) -> bytes | None:
         return self.headers.get(name)
 

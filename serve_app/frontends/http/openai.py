@@ -47,7 +47,7 @@ class OpenAiRoutes:
         if not (exchange.key.sees(name) and self._plane.has(name)):
             name = name.rpartition("/")[2] or name
         exchange.key.check_model(name)
-        return await models.find(self._plane, name, task)
+        return await models.find(self._plane, name, task, exchange.nbytes)
 
     def _handle(
         self,
@@ -62,8 +62,8 @@ class OpenAiRoutes:
 
         async def read_and_submit() -> None:
             body = await offload.run(read_body, kind, exchange.body)
-            is_large, exchange.body = len(exchange.body) > offload.LARGE_BYTES, b""
             found = (await self._find(exchange, body.model, kind.task)).name
+            is_large, exchange.body = len(exchange.body) > offload.LARGE_BYTES, b""
             steps = (partial(_decode, body), partial(start, body))
             self._inference.submit(exchange, found, "", *steps, is_large)
 

@@ -30,12 +30,12 @@ def task_of(model: ServedModel) -> str:
 
 def is_offered(model: ServedModel) -> bool:
     """A Hugging Face model that has never been loaded is taken to have a route."""
-    return bool(task_of(model)) or (not model.is_described and runs_on(model.config) in _BACKENDS)
+    return bool(task_of(model) or (model.undescribed and runs_on(model.config) in _BACKENDS))
 
 
-async def find(plane: DataPlane, name: str, task: str | None) -> ServedModel:
+async def find(plane: DataPlane, name: str, task: str | None, nbytes: int) -> ServedModel:
     try:
-        model = await plane.describe(name)
+        model = await plane.describe(name, nbytes=nbytes)
     except RequestError as error:
         kind = "model_not_found" if error.code == Code.NOT_FOUND else None
         raise ParameterError("model", str(error), error.code, kind) from None

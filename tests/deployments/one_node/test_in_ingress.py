@@ -118,19 +118,26 @@ class TestOneIngress:
 def test_every_ingress_has_them_and_one_that_crashes_as_it_loads_fails_alone(repo):
     repo.each("pid", io(), PID, files=HERE)
     repo.python("crash", io(), "def initialize(self, args): os._exit(1)\nexecute = None", HERE)
+    for number in range(6):
+        adder(repo, f"cold{number}", 1, config=None)
+        repo.add(f"cold{number}", None, {"serve.yaml": "{pool: ingress, load: on_demand}"})
     flags = ["--ingress-replicas=2", "--exit-on-error=false", "--strict-readiness=false"]
     with cluster.Deployed(repo, "--force-cpu=true", *flags) as server:
         seen, pids = set(), set(cluster.pids(server.app, "ingress"))
         until(lambda: seen.add(server.client.infer("pid", ONE, "http")["Y"].item()) or seen == pids)
         assert len(pids) == 2 and "died while it loaded" in server.client.index("crash")[0]
+        assert all(server.client.infer(f"cold{number}", ONE)["Y"] == 2 for number in range(6))
+        assert pool_metrics(server.client, "cold_loads_total", pool="ingress") == [6]
 
 
-def test_a_model_that_crashes_it_at_the_start_is_named(repo):
-    repo.python("crash", io(), "def initialize(self, args): os._exit(1)\nexecute = None", HERE)
+def test_models_that_crash_it_until_serve_gives_up_are_named_and_the_command_ends(repo):
+    for number in range(4):
+        code = "def initialize(self, args): os._exit(1)\nexecute = None"
+        repo.python(f"crash{number}", io(), code, HERE)
     server = cluster.Deployed(repo, "--force-cpu=true")
     try:
         assert server.wait() == 1
-        assert "crash" in server.output and "died while it loaded" in server.output
+        assert "died while it loaded" in server.output and "Serve gave up" in server.output
     finally:
         server.__exit__()
 

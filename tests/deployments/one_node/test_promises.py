@@ -42,21 +42,22 @@ def client(server):
 
 
 class TestOnRay(promises.Promises):
-    @pytest.mark.parametrize("placement", sorted(PLACEMENTS.keys() - {"ingress"}))
-    def test_a_death_fails_only_the_ensembles_request_that_was_running(
-        self, client, placement, tmp_path
-    ):
-        def ask(given):
-            return background(client.infer, f"{placement}-steps", given, headers=KEY)
+    pass
 
-        gate, pid = Gate(tmp_path / "gate"), ask(Gate.OPEN).result(60)["Y"][0, 0]
-        running = ask(gate.input)
-        until(lambda: gate.reached)
-        waiting, model = [ask(Gate.OPEN) for _ in range(7)], f"{placement}-gated"
-        until(lambda: scrape(client, KEY)("nv_inference_pending_request_count", model=model) == 7)
-        os.kill(pid, signal.SIGKILL)
-        assert "died" in str(running.exception(120))
-        assert [each.exception(120) for each in waiting] == [None] * 7
+
+@pytest.mark.parametrize("placement", sorted(PLACEMENTS.keys() - {"ingress"}))
+def test_a_death_fails_only_the_ensembles_request_that_was_running(client, placement, tmp_path):
+    def ask(given):
+        return background(client.infer, f"{placement}-steps", given, headers=KEY)
+
+    gate, pid = Gate(tmp_path / "gate"), ask(Gate.OPEN).result(60)["Y"][0, 0]
+    running = ask(gate.input)
+    until(lambda: gate.reached)
+    waiting, model = [ask(Gate.OPEN) for _ in range(7)], f"{placement}-gated"
+    until(lambda: scrape(client, KEY)("nv_inference_pending_request_count", model=model) == 7)
+    os.kill(pid, signal.SIGKILL)
+    assert "died" in str(running.exception(120))
+    assert [each.exception(120) for each in waiting] == [None] * 7
 
 
 def test_a_timeout_in_a_pool_ends_a_model_that_holds_the_gil_and_no_neighbour_that_does(client):

@@ -258,7 +258,7 @@ def test_a_load_has_a_deadline(repo, serve, tmp_path):
 
 
 def test_a_load_that_ran_out_of_time_says_what_it_waited_for(repo, serve):
-    async def never_placed(source, version, waiting):
+    async def never_placed(source, version, waiting, needs_config):
         waiting("a GPU")
         await asyncio.Event().wait()
 

@@ -1,12 +1,14 @@
 """Models that load on demand and have no config: they are described when they are first asked."""
 
+import re
+
 import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException
 
 from serve_app import Server
 from tests.support import pipelines
-from tests.support.client import background, given, until
+from tests.support.client import PROTOCOLS, background, given, until
 from tests.support.pools import ON_DEMAND, ONE, adder, pool_metrics
 from tests.support.repository import io
 
@@ -103,3 +105,33 @@ def test_a_changed_file_is_what_the_first_request_gets_in_poll_mode(repo, serve)
     until(lambda: client.index("new") == ["1 READY"])
     assert client.infer("new", {"X": np.int32([1])})["Y"] == 10
     until(lambda: client.infer("m", ONE)["Y"] == 8)
+
+
+def test_an_ensemble_that_comes_later_in_poll_mode_has_its_step_described(repo, serve):
+    adder(repo, "m", 4, config=None)
+    client = serve(model_defaults=ON_DEMAND, model_control_mode="poll", repository_poll_secs=1)
+    pipelines.ensemble(repo, "over", io(), pipelines.step("m", "X", "Y"))
+    until(lambda: re.search("READY|UNAVAILABLE", client.index("over")[0]))
+    assert client.infer("over", ONE)["Y"] == 5
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+@pytest.mark.parametrize("limit", ["max_queued_requests: 1", "max_queued_bytes: 9"])
+def test_the_requests_that_wait_for_it_are_bounded(repo, serve, tmp_path, protocol, limit):
+    body = f"""
+        @staticmethod
+        def auto_complete_config(config):
+            wait_for({str(tmp_path / "go")!r})
+            config.add_input(dict(name="X", data_type="TYPE_INT32", dims=[1]))
+            config.add_output(dict(name="Y", data_type="TYPE_INT32", dims=[1]))
+            return config
+        def execute(self, requests):
+            return [reply(Y=get(r)) for r in requests]
+    """
+    repo.python("m", None, body, {"serve.yaml": limit})
+    client = serve(model_defaults=ON_DEMAND)
+    calls = [background(client.infer, "m", ONE, protocol) for _ in range(4)]
+    until(lambda: sum(call.done() for call in calls) == 3)
+    (tmp_path / "go").touch()
+    refused = [call for call in calls if limit.replace(":", ",") in str(call.exception())]
+    assert len(refused) == 3 and [x.result()["Y"] for x in calls if x not in refused] == [1]

@@ -16,7 +16,7 @@ from deployments.ingress.serve_proxy import ProxiedResponse
 from serve_app.config.access_rules import Category
 from serve_app.core.errors import LoadError
 from tests.support.client import PROTOCOLS, inputs
-from tests.support.local import LocalServer, run
+from tests.support.local import LOOP, LocalServer, run
 from tests.support.repository import Repository, io
 
 X = {"X": np.int32([1])}
@@ -114,7 +114,9 @@ def test_it_holds_behind_serves_proxy(locked):
         async def send(message):
             sent.append(message)
 
-        response = ProxiedResponse(api, plane.settings.model_copy(update={"serve_proxy": True}))
+        response = ProxiedResponse(
+            LOOP, api, plane.settings.model_copy(update={"serve_proxy": True})
+        )
         await response({"method": "GET", "raw_path": b"/v2", "headers": headers}, receive, send)
         return sent[0]["status"]
 

@@ -8,9 +8,11 @@ import struct
 import sys
 import tracemalloc
 
+import numpy as np
 import pytest
 import trustme
 
+from serve_app.core.messages import Request
 from serve_app.links import sockets
 from serve_app.links.channel import Channel, new_channel_id
 from serve_app.links.sockets import LinkTls
@@ -193,7 +195,10 @@ def drop_all_packets(channel):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's TCP_INFO")
-def test_a_partition_ends_a_link_and_a_process_that_reads_nothing_does_not(network, monkeypatch):
+@pytest.mark.parametrize("strings", [0, 50_000], ids=["on the socket", "in a call"])
+def test_a_partition_ends_a_link_and_a_process_that_reads_nothing_does_not(
+    network, monkeypatch, strings
+):
     monkeypatch.setattr("serve_app.links.channel._MOST_UNANSWERED_TRIES", 2)
 
     async def scenario(network):
@@ -204,10 +209,10 @@ def test_a_partition_ends_a_link_and_a_process_that_reads_nothing_does_not(netwo
         network.calls_pass.clear()
         cut(busy.process.channels[0])
         send(sets[0], 10_000_000)
-        await asyncio.sleep(1)
         drop_all_packets(far.process.channels[0])
-        send(sets[1])
+        sets[1].submit(Request({"X": np.full(strings, b"", object)}), lambda response: None)
         await eventually(lambda: lost)
+        await asyncio.sleep(1)
         assert lost[0].error is not None and not waiting
 
     network.run(scenario)
