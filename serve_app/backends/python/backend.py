@@ -151,14 +151,17 @@ class PythonBackend(Backend):
     def _fail(
         self, requests: list[InferenceRequest], error: BaseException
     ) -> list[Response | None]:
+        code = Code.INTERNAL
         if isinstance(error, RequestError):
             cause = str(error)
+            if error.code == Code.UNAVAILABLE:  # An input was lost from the object store.
+                code = error.code
         else:
             cause = describe(error)
             self._log_traceback(error)
         # A traceback that is part of a cycle would keep the batch's tensors until a collection.
         traceback.clear_frames(error.__traceback__)
-        return [failure(cause, Code.INTERNAL) if _close_sender(each) else None for each in requests]
+        return [failure(cause, code) if _close_sender(each) else None for each in requests]
 
     @property
     def has_readiness(self) -> bool:

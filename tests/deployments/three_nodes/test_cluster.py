@@ -294,16 +294,27 @@ def test_new_args_fail_no_request_and_unload_no_model(server, sent):
     until(lambda: not server.replicas("sent"), 60)
 
 
-def test_a_full_store_fails_only_what_does_not_fit(server):
+@pytest.fixture
+def load(server):
+    """Loads a model until the test is over."""
+    with contextlib.ExitStack() as stack:
+
+        def load(name):
+            stack.callback(server.at_b.unload, name, unload_dependents=True)
+            server.at_b.load(name)
+
+        yield load
+
+
+def test_a_full_store_fails_only_what_does_not_fit(server, load):
     def hog(count):
         return background(server.at_b.infer, "hog_then_first", {"X": np.int32([count])}, "http")
 
-    server.at_b.load("hog_then_first")
+    load("hog_then_first")
     with Traffic(server.at_a, "on_gpu", 1):
         cause = str(hog(60_000_000).exception())
         assert "[503]" in cause and "/tmp" not in cause
         until(lambda: hog(5_000_000).exception() is None)
-    server.at_b.unload("hog_then_first", unload_dependents=True)
 
 
 @pytest.mark.skipif(not shutil.which("nft"), reason="needs nftables")
@@ -313,7 +324,7 @@ def test_a_node_is_cut_off_and_returns(server):
 
 
 @pytest.mark.skipif(not os.path.exists(TUN), reason=f"needs {TUN}")
-def test_no_request_fails_or_runs_twice_through_delay_loss_and_a_partition(server):
+def test_no_request_fails_or_runs_twice_through_delay_loss_and_a_partition(server, load):
     numbers, answers, is_over = itertools.count(), {}, False
 
     def ask():
@@ -325,7 +336,7 @@ def test_no_request_fails_or_runs_twice_through_delay_loss_and_a_partition(serve
         before = list(answers.values()).count(node.number)
         until(lambda: list(answers.values()).count(node.number) > before + 30)
 
-    server.at_b.load("once")
+    load("once")
     clients = [background(ask) for _ in range(16)]
     try:
         with Wire(server.b, server.c) as wire:
@@ -340,7 +351,6 @@ def test_no_request_fails_or_runs_twice_through_delay_loss_and_a_partition(serve
     assert [each.exception() for each in clients] == [None] * 16
     runs = (server.repo.path.parent / "runs").read_text().split()
     assert sorted(map(int, runs)) == sorted(answers)
-    server.at_b.unload("once")
 
 
 def test_a_node_dies_and_another_takes_its_place(server):
