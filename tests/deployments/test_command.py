@@ -19,7 +19,7 @@ from tokenizers import Tokenizer
 
 from tests.support import habits, hub
 from tests.support.client import PROTOCOLS, Client, Gate, free_ports, until
-from tests.support.cluster import has_tcp_link
+from tests.support.cluster import ports_reached
 from tests.support.processes import BIN, Command, MantaServe
 from tests.support.repository import ROOT, io
 
@@ -157,11 +157,12 @@ def test_links_have_tls_when_ray_has(repo, tmp_path, monkeypatch):
         server.await_output("Serving HTTP")
         replica = psutil.Process(server.client.infer("m", {"X": np.int32([1])})["Y"].item())
         (ingress,) = (x for x in server.survivors() if ":ingress" in " ".join(x.cmdline()))
-        assert has_tcp_link(ingress.pid, replica.pid) and "WARNING" not in server.output
+        ports = ports_reached(ingress.pid, replica.pid)
+        assert len(ports) == 2 and "WARNING" not in server.output
         tls = ssl.create_default_context(cafile=tmp_path / "ca")
         tls.load_cert_chain(tmp_path / "own")
         tls.set_alpn_protocols(["h2"])
-        for port in (x.laddr for x in replica.net_connections("tcp") if x.status == "LISTEN"):
+        for port in ports:
             assert port.ip.endswith("127.0.0.1")
             with socket.create_connection(("127.0.0.1", port.port), 30) as plain:
                 tls.wrap_socket(plain, server_hostname="127.0.0.1").close()

@@ -86,9 +86,8 @@ def store():
     return internal_api.get_memory_info_reply(state).store_stats
 
 
-def has_tcp_link(caller, replica):
-    """Whether a caller has a socket to a port of the replica's beside the one of Ray's worker."""
-    theirs = psutil.Process(replica).net_connections("tcp")
-    ports = {each.laddr.port for each in theirs if each.status == psutil.CONN_LISTEN}
+def ports_reached(caller, replica):
+    """The replica's TCP addresses to which a caller has a socket. One is that of Ray's worker."""
     reached = {x.raddr.port for x in psutil.Process(caller).net_connections("tcp") if x.raddr}
-    return len(ports & reached) > 1
+    theirs = psutil.Process(replica).net_connections("tcp")
+    return {x.laddr for x in theirs if x.status == psutil.CONN_LISTEN and x.laddr.port in reached}

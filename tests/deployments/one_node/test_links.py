@@ -69,7 +69,7 @@ def test_the_setting_decides_whether_there_is_a_socket(server):
     assert any(path.endswith(".socket") for path in paths) == (server.link == "local")
     (ingress,) = cluster.pids(server.app, "ingress")
     server.client.infer("mirror", {"INT32": np.int32([[1]])})
-    assert cluster.has_tcp_link(ingress, pid) == (server.link == "tcp")
+    assert len(cluster.ports_reached(ingress, pid)) == 1 + (server.link == "tcp")
 
 
 @pytest.mark.parametrize("width", [0, 3, MB])
