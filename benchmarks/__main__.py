@@ -106,7 +106,13 @@ class Field:
             length = workload.cases()[0][0]["input_ids"].size
             return Measured(minilm.direct(length, seconds * workload.longer))
         server, cpu_s = self._servers[name], []
-        measured = measure(workload, server.ports, seconds, lambda: cpu_s.append(server.cpu_s()))
+        try:
+            measured = measure(
+                workload, server.ports, seconds, lambda: cpu_s.append(server.cpu_s())
+            )
+        except Exception as error:
+            server.log.seek(0)
+            raise BenchmarkError(f"{name}: {error}\nIts log:\n{server.log.read()}") from error
         requests = measured.rate * seconds * workload.longer
         return measured._replace(cpu_us=1e6 * (cpu_s[1] - cpu_s[0]) / requests)
 

@@ -11,7 +11,7 @@ import tempfile
 import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import psutil
 
@@ -49,6 +49,7 @@ class Running(NamedTuple):
     ports: Ports
     process: psutil.Process
     start_s: float
+    log: IO[str]
 
     def cpu_s(self) -> float:
         """The CPU time that all its processes have used so far."""
@@ -151,7 +152,7 @@ def running(name: str, models: Path, flags: Sequence[str] = ()) -> Iterator[Runn
                 time.sleep(0.05)
             took = time.monotonic() - began
             time.sleep(_SETTLE_S)
-            yield Running(ports, server, took)
+            yield Running(ports, server, took, log)
         finally:
             _stop(server)
 
