@@ -29,7 +29,7 @@ from serve_app.config.settings import Settings
 from serve_app.control.controller import Controller
 from serve_app.control.start_up_report import failure_summary, format_table
 from serve_app.core.errors import LoadError, describe, is_transient
-from serve_app.core.garbage import collect_garbage
+from serve_app.core.garbage import collect_garbage, without_collections
 from serve_app.core.log import logger, printable
 from serve_app.core.tasks import spawn
 from serve_app.links.channel import Channel, MessageHandler
@@ -134,7 +134,8 @@ class Manager:
         """Load the models. Gives why the server must not start, or nothing."""
         for warning in ignored_settings(self.settings):
             self._log(logging.WARNING, warning)
-        fatal = await self._load_models(controller)
+        with without_collections():
+            fatal = await self._load_models(controller)
         if fatal and not self._quiet:  # Nothing starts an application again that Serve has failed.
             return await self._retry_during_outage(controller, fatal)
         return fatal

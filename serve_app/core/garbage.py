@@ -1,11 +1,12 @@
 """Python's garbage collector and the C allocator, set up for a process that serves requests."""
 
 import asyncio
+import contextlib
 import ctypes
 import gc
 import os
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import psutil
 
@@ -42,4 +43,16 @@ async def collect_garbage(oldest_generation: Callable[[], int] = lambda: 1) -> N
         # A cycle, such as a failed request's traceback, can pin tensors in the object store, while
         # an idle server allocates too little for a collection to come by itself.
         await asyncio.sleep(_PERIOD_S)
-        gc.collect(oldest_generation())
+        if gc.isenabled():
+            gc.collect(oldest_generation())
+
+
+@contextlib.contextmanager
+def without_collections() -> Iterator[None]:
+    """While many objects are made that will stay. Each collection would walk them all."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -1,5 +1,6 @@
 """Whether a model runs in a pool, or in a deployment of its own."""
 
+import functools
 from typing import NamedTuple
 
 from serve_app.backends import BACKENDS
@@ -16,6 +17,7 @@ from serve_app.config.strict import suggest
 DEFAULT_POOL = "default"
 """The pool of a model that loads on demand, and names none."""
 _PLACEMENT = ("runtime_env", "resources", "accelerator_type", "label_selector")
+_suggest = functools.lru_cache(suggest)  # Thousands of models name the same pool.
 
 
 class PoolChoice(NamedTuple):
@@ -112,7 +114,7 @@ def _warnings(
     if others or set(group.gpus) - {0} or (group.count > 1 and not has_threads):
         where = f"each replica of pool {name!r}"
         warnings.append(f"instance_group is cut down to what one process can run, in {where}")
-    known = [*settings.pools, INGRESS_POOL]
-    if name not in known and (hint := suggest(name, known)):
+    known = (*settings.pools, INGRESS_POOL)
+    if name not in known and (hint := _suggest(name, known)):
         warnings.append(f"pools has no {name!r}, so that pool gets default options{hint}")
     return tuple(warnings)

@@ -35,13 +35,10 @@ class Registration:
 
 def config_without_loading(source: ModelSource) -> ModelConfig | None:
     """The config to serve until the first request. None if only a load can give it."""
-    config = copy.deepcopy(source.config)
-    if (
-        not source.on_demand
-        or source.folder.lists_no_tensors
-        or not (config.input and config.output)
-    ):
+    lists_tensors = source.config.input and source.config.output
+    if not (source.on_demand and lists_tensors) or source.folder.lists_no_tensors:
         return None
+    config = copy.deepcopy(source.config)
     try:
         apply_defaults(config)
         validate_complete(config)
