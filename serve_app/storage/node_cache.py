@@ -17,6 +17,7 @@ import json
 import os
 import resource
 import shutil
+import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
@@ -88,11 +89,12 @@ def sweep(cache: Path, unused_s: float) -> None:
 
 
 def sweep_if_due(cache: Path, unused_s: float) -> None:
+    """In the background, since a request may be waiting for the caller's load."""
     marker = cache / "swept"
     if not marker.exists() or time.time() - marker.stat().st_mtime > _SWEEP_PERIOD_S:
         with contextlib.suppress(OSError):
             marker.touch()
-        sweep(cache, unused_s)
+        threading.Thread(target=sweep, args=(cache, unused_s), name="sweep", daemon=True).start()
 
 
 def copy_file(source: Path, target: Path) -> None:

@@ -1,5 +1,6 @@
 import os
 import shutil
+import threading
 import time
 
 import pytest
@@ -135,6 +136,7 @@ def test_a_copy_goes_once_it_has_been_unused_for_a_day(folder, repo, cache):
     copies = [copy_of("old", 2), copy_of("recent", 0.5), copy_of("held", 2, is_held=True)]
     (cache / "local/swept").unlink()
     take(folder, cache).localize(cache, 1)
+    until(lambda: not any(each.name == "sweep" for each in threading.enumerate()))
     assert [copy.exists() for copy in copies] == [False, True, True]
 
 
